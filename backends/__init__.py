@@ -1,0 +1,1 @@
+"""Devices, code generation and the runtimes."""

@@ -1,0 +1,44 @@
+"""A plain description of a device: all that recipes and limit checks may know about it."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+Target = Literal["opencl", "cuda"]
+
+MAX_LANES = 16
+
+
+@dataclass(frozen=True, kw_only=True)
+class Device:
+    """The defaults describe a modest CPU, which stands in when a schedule is made with no device."""
+
+    id: str = "generic"
+    """What `device=` takes to open it again, such as ``opencl:0:0``."""
+    name: str = "generic CPU"
+    vendor: str = ""
+    driver: str = ""
+    target: Target = "opencl"
+    kind: Literal["cpu", "gpu", "simulator"] = "cpu"
+    compute_units: int = 4
+    vector_bytes: int = 32
+    """Width of a vector register on a CPU, and of the widest load on a GPU."""
+    warp_size: int = 1
+    max_group_size: int = 1024
+    max_group_shape: tuple[int, ...] = (1024, 1024, 64)
+    local_bytes: int = 32 << 10
+    constant_bytes: int = 64 << 10
+    private_bytes: int = 1 << 20
+    """Private memory that one work-group may hold in all."""
+    cache_bytes: int = 8 << 20
+    max_array_bytes: int = 2 << 30
+    global_bytes: int = 8 << 30
+    has_double: bool = True
+
+    def vector_width(self, dtype: DTypeLike) -> int:
+        """Lanes in one vector of `dtype`. Complex parts take a vector each, and half computes as float32."""
+        dtype = np.dtype(dtype)
+        lane_bytes = dtype.itemsize // 2 if dtype.kind == "c" else dtype.itemsize
+        return max(2, min(MAX_LANES, self.vector_bytes // max(lane_bytes, 4)))

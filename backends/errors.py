@@ -1,0 +1,46 @@
+"""Every error that Loopwright raises on purpose."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class Error(Exception):
+    """Base of all Loopwright errors. The message names the cause."""
+
+
+class InputError(Error, ValueError):
+    """A kernel, size, array, space or option that cannot be used as given."""
+
+
+class DeviceError(Error):
+    """A device that is missing, broken or out of memory."""
+
+
+class BuildError(Error):
+    """Code could not be generated for a kernel, or the device's compiler refused it."""
+
+
+class StoreError(Error):
+    """A results store that cannot be read or written."""
+
+
+class StepError(Error):
+    """A step that cannot be applied as written, such as one that names an unknown loop."""
+
+
+class IllegalStep(StepError):
+    """A step that would change what the kernel computes."""
+
+
+class Rejected(Error):
+    """A candidate ruled out before it runs, by `require` or by a limit of the device."""
+
+
+def unknown(what: str, name: object, choices: Iterable[str]) -> str:
+    """Word the answer to an unknown name: ``no loop 'ii'. The loops are i, j. Did you mean 'i'?``"""
+    known = sorted(choices)
+    if not known:
+        return f"no {what} {name!r}. There are no {what}s."
+    close = difflib.get_close_matches(str(name), known, n=1)
+    hint = f" Did you mean {close[0]!r}?" if close else ""
+    return f"no {what} {name!r}. The {what}s are {', '.join(known)}.{hint}"

@@ -1,0 +1,46 @@
+"""What the search asks of an open device. OpenCL and CUDA each implement it."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol
+
+import numpy as np
+
+from loopwright.backends.device import Device
+from loopwright.backends.program import Program
+
+Buffer = Any
+"""Device memory, freed when the last reference to it goes."""
+
+VIEW_ALIGNMENT = 4096
+
+
+class Runtime(Protocol):
+    """An open device. Every method has finished its work when it returns."""
+
+    device: Device
+
+    def allocate(self, nbytes: int) -> Buffer: ...
+
+    def view(self, buffer: Buffer, offset: int, nbytes: int) -> Buffer:
+        """Part of `buffer`, from a byte `offset` that is a multiple of `VIEW_ALIGNMENT`."""
+
+    def write(self, buffer: Buffer, host: np.ndarray, offset: int = 0) -> None:
+        """Copy the bytes of a contiguous array to the device."""
+
+    def read(self, buffer: Buffer, host: np.ndarray, offset: int = 0) -> None:
+        """Fill a contiguous array with bytes from the device."""
+
+    def copy(self, destination: Buffer, source: Buffer, nbytes: int) -> None: ...
+
+    def build(self, program: Program, sizes: Mapping[str, int]) -> bytes:
+        """Do all the compiling that `program` needs at `sizes`, and run none of it. Raises `BuildError`.
+
+        Handing the result to `bind`, in any process on the same device, leaves nothing to compile there.
+        """
+
+    def bind(self, program: Program, values: Mapping[str, Any], binary: bytes | None = None) -> Callable[[], float]:
+        """Tie `program` to a buffer or number for each of its arguments, and allocate its temporaries.
+
+        The result runs all the launches once, and returns the seconds from the start of the first to the end of
+        the last, by the device's own events.
+        """

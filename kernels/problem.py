@@ -1,0 +1,57 @@
+"""A Problem: a kernel at given sizes, with everything needed to tune, check and rate it."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+
+from loopwright.backends.device import Device
+from loopwright.backends.errors import InputError
+from loopwright.transforms.recipe import Recipe
+from loopwright.transforms.schedule import Schedule
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Problem:
+    name: str
+    kernel: Any
+    """The plain maths, as a loopy `TranslationUnit`."""
+    sizes: Mapping[str, int]
+    """Values for the sizes that `kernel` leaves symbolic."""
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    """Every size and option as `get` takes them, defaults included."""
+    flops: int
+    bytes: int
+    """The least traffic to and from memory."""
+    metric: Literal["GFLOP/s", "GB/s"] = "GFLOP/s"
+    make_inputs: Callable[[np.random.Generator], dict[str, Any]] = field(repr=False)
+    compute: Callable[..., dict[str, np.ndarray]] = field(repr=False)
+    """The maths in NumPy. It is handed the inputs in double precision."""
+    cpu_recipes: tuple[Recipe, ...] = ()
+    gpu_recipes: tuple[Recipe, ...] = ()
+
+    def inputs(self, seed: int = 0) -> dict[str, Any]:
+        """Random input arguments by name."""
+        return self.make_inputs(np.random.default_rng(seed))
+
+    def reference(self, **inputs: Any) -> dict[str, np.ndarray]:
+        """The outputs by name, computed by NumPy in double precision."""
+        return self.compute(**{name: _widened(value) for name, value in inputs.items() if name not in self.sizes})
+
+    def recipes(self, device: Device | None = None) -> tuple[Recipe, ...]:
+        """The recipes that suit `device`, the most promising first. With no device, all of them."""
+        if device is None:
+            return tuple(dict.fromkeys(self.cpu_recipes + self.gpu_recipes))
+        return self.cpu_recipes if device.kind == "cpu" else self.gpu_recipes
+
+    def schedule(self, device: Device | None = None) -> Schedule:
+        """The untransformed Schedule, for a recipe to start from."""
+        return Schedule(self.kernel, sizes=self.sizes, device=device)
+
+
+def _widened(value: Any) -> Any:
+    array = np.asarray(value)
+    if array.dtype.kind not in "iufc":
+        raise InputError(f"a reference takes NumPy arrays and numbers, not {type(value).__name__}")
+    return array.astype(np.result_type(array.dtype, np.float64), copy=False) if array.dtype.kind in "fc" else value

@@ -1,0 +1,1 @@
+"""The search: driver, strategies, workers and store."""

@@ -1,0 +1,1 @@
+"""Schedules, their steps, recipes and spaces."""
