@@ -32,6 +32,8 @@ class Device:
     constant_bytes: int = 64 << 10
     private_bytes: int = 1 << 20
     """Private memory that one work-group may hold in all."""
+    item_private_bytes: int | None = None
+    """Private memory for one work-item, where that has a limit of its own, as on GPUs."""
     cache_bytes: int = 8 << 20
     max_array_bytes: int = 2 << 30
     global_bytes: int = 8 << 30

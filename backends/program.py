@@ -7,11 +7,19 @@ the counters of enclosing host loops. It may use integers, ``+ - * // %``, compa
 
 from __future__ import annotations
 
+import dataclasses
+import hashlib
+import json
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from loopwright.backends.device import Target
+from loopwright.backends.errors import InputError
 
 Formula = str
+
+FORMAT_VERSION = 1
 
 NARROW_INDEX_MACRO = "LW_NARROW_INDEX"
 """Indices are 64 bits wide. A runtime may define this macro for 32-bit ones, where every array and size fits."""
@@ -71,10 +79,86 @@ class Program:
     name: str
     target: Target
     source: str
-    """Stands alone: it includes no header of ours or of pyopencl."""
+    """Stands alone: it includes no header of ours or of pyopencl.
+
+    Each device function reads ``void NAME(parameters)\\n{``, with its parameters in the order of `Launch.arguments`,
+    no parentheses among them, and pointers that can be assigned to. A runtime relies on this to add offsets.
+    """
     arguments: tuple[Array | Scalar, ...]
     temporaries: tuple[Array, ...] = ()
     """Global scratch arrays, which the runtime allocates and need not clear."""
     launches: tuple[Launch | HostLoop, ...]
     assumptions: tuple[Formula, ...] = ()
     """Conditions on the sizes. The code is wrong where one fails, so every call checks them."""
+
+    @property
+    def arrays(self) -> tuple[Array, ...]:
+        return tuple(argument for argument in self.arguments if isinstance(argument, Array))
+
+    @property
+    def size_names(self) -> tuple[str, ...]:
+        return tuple(arg.name for arg in self.arguments if isinstance(arg, Scalar) and arg.is_size)
+
+    @property
+    def functions(self) -> tuple[Launch, ...]:
+        """Every launch as written, those inside host loops included."""
+        return tuple(_leaves(self.launches))
+
+    def digest(self) -> str:
+        """A hash of all that runs, the same in every process."""
+        fields = _encode(self)
+        del fields["name"]
+        return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()
+
+    def to_json(self) -> str:
+        return json.dumps({"version": FORMAT_VERSION, "program": _encode(self)}, sort_keys=True)
+
+    @staticmethod
+    def from_json(text: str) -> Program:
+        try:
+            stored = json.loads(text.lstrip("\ufeff"))
+            version = stored["version"]
+            program = _decode(stored["program"], Program) if version == FORMAT_VERSION else None
+        except (KeyError, TypeError, ValueError, RecursionError) as error:
+            raise InputError(f"this is not a stored program ({type(error).__name__}: {error}).") from None
+        if version != FORMAT_VERSION:
+            raise InputError(
+                f"the program is stored in format {version!r}, and this Loopwright reads format {FORMAT_VERSION}."
+            )
+        if not isinstance(program, Program):
+            raise InputError("this is not a stored program.")
+        return program
+
+
+def _leaves(body: Iterable[Launch | HostLoop]) -> Iterator[Launch]:
+    for node in body:
+        if isinstance(node, HostLoop):
+            yield from _leaves(node.body)
+        else:
+            yield node
+
+
+_RECORDS: dict[str, tuple[type, ...]] = {
+    "arguments": (Array, Scalar),
+    "temporaries": (Array,),
+    "launches": (Launch, HostLoop),
+    "body": (Launch, HostLoop),
+}
+
+
+def _encode(value: Any) -> Any:
+    if dataclasses.is_dataclass(value):
+        fields = {field.name: _encode(getattr(value, field.name)) for field in dataclasses.fields(value)}
+        return {"kind": type(value).__name__, **fields}
+    if isinstance(value, tuple | list):
+        return [_encode(item) for item in value]
+    return value.item() if hasattr(value, "item") else value  # NumPy's integers and booleans
+
+
+def _decode(value: Any, *kinds: type) -> Any:
+    if isinstance(value, list):
+        return tuple(_decode(item, *kinds) for item in value)
+    if isinstance(value, dict):
+        kind = {kind.__name__: kind for kind in kinds}[value.pop("kind")]
+        return kind(**{name: _decode(item, *_RECORDS.get(name, ())) for name, item in value.items()})
+    return value

@@ -1,0 +1,59 @@
+"""A device's limits, checked from the Program: drivers misreport them, and crash when they are passed."""
+
+import math
+
+import numpy as np
+
+from loopwright.backends.device import Device
+from loopwright.backends.errors import DeviceError, Rejected
+from loopwright.backends.program import Launch, Program
+from loopwright.backends.sizes import Sizes, bytes_of
+
+_DOUBLES = (np.dtype(np.float64), np.dtype(np.complex128))
+
+
+def check_limits(program: Program, device: Device, sizes: Sizes) -> None:
+    """Raise `Rejected` if `program` asks more of `device` than it has."""
+    if not device.has_double:
+        for argument in (*program.arguments, *program.temporaries):
+            if np.dtype(argument.dtype) in _DOUBLES:
+                raise Rejected(f"{argument.name!r} is {argument.dtype}, and {device.name} has no double precision")
+    constants = [array for array in program.arrays if array.is_constant and array.shape is not None]
+    for launch in program.functions:
+        _check_launch(launch, device)
+        needed = sum(bytes_of(array, sizes) for array in constants if array.name in launch.arguments)
+        _require("constant memory", needed, device.constant_bytes, "bytes")
+
+
+def _check_launch(launch: Launch, device: Device) -> None:
+    items = math.prod(launch.items)
+    _require("a work-group", items, device.max_group_size, "items")
+    for axis, (length, limit) in enumerate(zip(launch.items, device.max_group_shape, strict=False)):
+        _require(f"axis {axis} of a work-group", length, limit, "items")
+    _require("local memory", launch.local_bytes, device.local_bytes, "bytes")
+    if device.item_private_bytes is not None:
+        _require("private memory of a work-item", launch.private_bytes, device.item_private_bytes, "bytes")
+    # Barrier or not: PoCL puts implicit barriers in loops, and then keeps every item's copy on one thread's stack.
+    _require("private memory of a work-group", launch.private_bytes * items, device.private_bytes, "bytes")
+
+
+def _require(what: str, needed: int, limit: int, unit: str) -> None:
+    if needed > limit:
+        raise Rejected(f"{what} needs {needed} {unit}, the limit is {limit}")
+
+
+def check_memory(program: Program, device: Device, sizes: Sizes) -> None:
+    """Raise `DeviceError` if the arrays do not fit on `device`."""
+    arrays = (*program.arrays, *program.temporaries)
+    needed = {array.name: bytes_of(array, sizes) for array in arrays if array.shape is not None}
+    for name, nbytes in needed.items():
+        if nbytes > device.max_array_bytes:
+            raise DeviceError(
+                f"array {name!r} needs {nbytes} bytes, the limit for one array on {device.name} is "
+                f"{device.max_array_bytes}. Use smaller sizes or another device."
+            )
+    if sum(needed.values()) > device.global_bytes:
+        raise DeviceError(
+            f"the arrays need {sum(needed.values())} bytes in all, the limit on {device.name} is "
+            f"{device.global_bytes}. Use smaller sizes or another device."
+        )
