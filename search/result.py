@@ -1,0 +1,235 @@
+"""What a search hands back: a Trial for each candidate, and the Result that ranks them."""
+
+from __future__ import annotations
+
+import functools
+import math
+import zlib
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, field
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+
+from loopwright.backends.device import Device
+from loopwright.backends.errors import InputError
+from loopwright.backends.program import Program
+
+if TYPE_CHECKING:
+    from loopwright.transforms.schedule import Schedule
+
+Status = Literal["ok", "rejected", "build_failed", "wrong", "crashed", "timeout"]
+
+BASELINE = "untransformed"
+"""The recipe name of the baseline's Trial."""
+
+RESULT_VERSION = 1
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Trial:
+    """One candidate and what became of it. An `ok` Trial can be called, and runs the very code that was checked."""
+
+    recipe: str
+    params: dict[str, Any]
+    status: Status
+    reason: str = ""
+    """Why it failed. Empty when it is `ok`."""
+    seconds: float = math.inf
+    """The median time of one run on the device. Infinite unless it is `ok`."""
+    spread: float = 0.0
+    """The interquartile range of the runs, as a fraction of `seconds`."""
+    runs: int = 0
+    """How many timed runs `seconds` rests on."""
+    is_finalist: bool = False
+    """Whether it was checked at other sizes and timed again, in turn with its rivals."""
+    is_reused: bool = False
+    """Whether the measurement came from the store, or from an earlier candidate with the same code."""
+
+    _packed_program: bytes | None = field(default=None, repr=False)
+    _make_schedule: Callable[[], Schedule] | None = field(default=None, repr=False)
+    _compile: Callable[[Program], Callable[..., dict[str, Any]]] | None = field(default=None, repr=False)
+
+    @property
+    def label(self) -> str:
+        """Such as ``staged(wg=64, stage=True)``."""
+        return BASELINE if self.recipe == BASELINE else f"{self.recipe}({', '.join(self._keywords())})"
+
+    @property
+    def line(self) -> str:
+        """Python to paste, which applies this candidate to a kernel `knl`."""
+        if self.recipe == BASELINE:
+            return "knl  # untransformed"
+        return f"knl = {self.recipe}({', '.join(['knl', *self._keywords()])})"
+
+    @functools.cached_property
+    def schedule(self) -> Schedule | None:
+        """None if the recipe did not finish. It is made on first use, so that a long search holds no kernels."""
+        return self._make_schedule() if self._make_schedule else None
+
+    @property
+    def kernel(self) -> Any:
+        """The transformed loopy kernel, or None if the recipe did not finish."""
+        return None if self.schedule is None else self.schedule.kernel
+
+    @property
+    def program(self) -> Program | None:
+        """None if no code was generated."""
+        return None if self._packed_program is None else unpack_program(self._packed_program)
+
+    @property
+    def source(self) -> str | None:
+        program = self.program
+        return None if program is None else program.source
+
+    def __call__(self, /, **arguments: Any) -> dict[str, Any]:
+        """Run it, and return the outputs by name. NumPy in, NumPy out; device arrays in, device arrays out."""
+        return self._compiled(**arguments)
+
+    @functools.cached_property
+    def _compiled(self) -> Callable[..., dict[str, Any]]:
+        program = self.program
+        if self.status != "ok" or program is None or self._compile is None:
+            raise InputError(f"{self.label} cannot be called: its status is {self.status} ({self.reason})")
+        return self._compile(program)
+
+    def _keywords(self) -> list[str]:
+        return [f"{name}={value!r}" for name, value in self.params.items()]
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain data for JSON. `seconds` is None for a failure."""
+        return {
+            "recipe": self.recipe,
+            "params": plain(self.params),
+            "status": self.status,
+            "reason": self.reason,
+            "seconds": self.seconds if self.status == "ok" else None,
+            "spread": self.spread,
+            "runs": self.runs,
+            "is_finalist": self.is_finalist,
+            "is_reused": self.is_reused,
+            "line": self.line,
+        }
+
+    def __repr__(self) -> str:
+        outcome = f"{self.seconds * 1e3:.4g} ms" if self.status == "ok" else f"{self.status}: {self.reason}"
+        return f"<Trial {self.label}: {outcome}>"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Progress:
+    """What `progress=` is told after each finished trial, the baseline included."""
+
+    trial: Trial
+    best: Trial | None
+    """The fastest so far. None until one is `ok`."""
+    done: int
+    """Candidates finished, not counting the baseline."""
+    budget: int | None
+    """The most candidates that this run will try, where that is known."""
+    elapsed: float
+    time_limit: float | None
+
+
+ProgressCallback = Callable[[Progress], object]
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Result:
+    name: str
+    sizes: Mapping[str, int]
+    device: Device
+    best: Trial
+    """The winner. It is the baseline when nothing beat that."""
+    baseline: Trial
+    """The untransformed kernel. Its status is `timeout` if it was cut short."""
+    trials: tuple[Trial, ...]
+    """The candidates in the order proposed. The baseline is not among them."""
+    ties: tuple[Trial, ...] = ()
+    """The other finalists that the timings cannot tell from `best`."""
+    checked_against: str = ""
+    """In words, such as ``the reference``."""
+    flops: int | None = None
+    bytes: int | None = None
+    metric: Literal["GFLOP/s", "GB/s"] | None = None
+    interrupted: bool = False
+    """Whether Ctrl-C ended the search."""
+    elapsed: float = 0.0
+    time_spent: Mapping[str, float] = field(default_factory=dict)
+    """`elapsed` by phase, in seconds: ``setup``, ``building``, ``checking``, ``timing``, ``finals``, ``other``."""
+
+    @property
+    def ranking(self) -> list[Trial]:
+        """Every `ok` trial and the baseline: the winner, the other finalists, then the rest, each fastest first."""
+        passed = [trial for trial in (self.baseline, *self.trials) if trial.status == "ok"]
+        return sorted(passed, key=lambda trial: (trial is not self.best, not trial.is_finalist, trial.seconds))
+
+    @property
+    def failures(self) -> dict[str, int]:
+        """How many candidates failed, by status, the commonest first."""
+        return dict(Counter(trial.status for trial in self.trials if trial.status != "ok").most_common())
+
+    def speedup(self, trial: Trial | None = None) -> float | None:
+        """How many times faster than the baseline `trial` is (by default the winner). None if either has no time."""
+        trial = trial or self.best
+        return self.baseline.seconds / trial.seconds if trial.status == self.baseline.status == "ok" else None
+
+    def rate(self, trial: Trial | None = None) -> float | None:
+        """The speed of `trial` (by default the winner) in `metric`. None where that is unknown."""
+        trial = trial or self.best
+        work = self.flops if self.metric == "GFLOP/s" else self.bytes
+        return work / trial.seconds / 1e9 if self.metric and work is not None and trial.status == "ok" else None
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain data for JSON, with a `version`."""
+
+        def rated(trial: Trial) -> dict[str, Any]:
+            return {**trial.to_dict(), "rate": self.rate(trial), "speedup": self.speedup(trial)}
+
+        return {
+            "version": RESULT_VERSION,
+            "name": self.name,
+            "sizes": plain(self.sizes),
+            "device": plain(asdict(self.device)),
+            "best": rated(self.best),
+            "baseline": rated(self.baseline),
+            "ties": [rated(trial) for trial in self.ties],
+            "trials": [rated(trial) for trial in self.trials],
+            "failures": self.failures,
+            "checked_against": self.checked_against,
+            "flops": self.flops,
+            "bytes": self.bytes,
+            "metric": self.metric,
+            "interrupted": self.interrupted,
+            "elapsed": self.elapsed,
+            "time_spent": dict(self.time_spent),
+        }
+
+    def __repr__(self) -> str:
+        return (
+            f"<Result {self.name} on {self.device.name}: {self.best.label} in {self.best.seconds * 1e3:.4g} ms, "
+            f"the best of {len(self.trials)} candidates and the baseline>"
+        )
+
+
+def plain(value: Any) -> Any:
+    """`value` as JSON can hold it. What JSON has no form for becomes its `repr`."""
+    if isinstance(value, np.generic):
+        value = value.item()
+    if isinstance(value, Mapping):
+        return {str(key): plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    if value is None or isinstance(value, str | int) or (isinstance(value, float) and math.isfinite(value)):
+        return value
+    return repr(value)
+
+
+def pack_program(program: Program) -> bytes:
+    """Compressed JSON: a few kilobytes, so that every Trial can keep its code."""
+    return zlib.compress(program.to_json().encode())
+
+
+def unpack_program(packed: bytes) -> Program:
+    return Program.from_json(zlib.decompress(packed).decode())
