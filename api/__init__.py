@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from loopwright.backends.errors import Error as Error
     from loopwright.backends.errors import IllegalStep as IllegalStep
     from loopwright.search.driver import tune as tune
+    from loopwright.search.minimize import minimize as minimize
     from loopwright.transforms.recipe import recipe as recipe
     from loopwright.transforms.recipe import require as require
     from loopwright.transforms.schedule import Schedule as Schedule
@@ -23,6 +24,7 @@ _HOMES = {
     "IllegalStep": "backends.errors",
     "Schedule": "transforms.schedule",
     "Space": "transforms.space",
+    "minimize": "search.minimize",
     "recipe": "transforms.recipe",
     "require": "transforms.recipe",
     "tune": "search.driver",

@@ -1,0 +1,50 @@
+"""Strategies decide which points to try. They see only parameters and times, through `ask` and `tell`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from loopwright.backends.errors import InputError, unknown
+from loopwright.search.strategies.base import Point, Strategy
+from loopwright.search.strategies.custom import Custom
+from loopwright.search.strategies.genetic import Genetic
+from loopwright.search.strategies.local import Local
+from loopwright.search.strategies.model import Model
+from loopwright.search.strategies.plain import Exhaustive, Random
+from loopwright.transforms.space import Space, grid_of
+
+__all__ = ["NAMES", "Genetic", "Point", "Strategy", "make_strategy"]
+
+_BUILT_IN: dict[str, type[Strategy]] = {
+    "exhaustive": Exhaustive,
+    "genetic": Genetic,
+    "local": Local,
+    "model": Model,
+    "random": Random,
+}
+NAMES = ("auto", *_BUILT_IN)
+
+
+def make_strategy(
+    strategy: Any,
+    spaces: Sequence[Space],
+    *,
+    starts: Sequence[Point] = (),
+    budget: int | None = None,
+    seed: int | None = 0,
+) -> Strategy:
+    """Start a strategy on one space for each recipe.
+
+    `strategy` is one of `NAMES`, or a user's own: an object with `ask` and `tell`, or a class or function that makes
+    one from ``(spaces, *, budget, seed)``. `budget` is for planning: the caller decides when to stop. Starts that
+    lie outside their space are passed over, and so is an empty space unless all are empty.
+    """
+    if not isinstance(strategy, str):
+        return Custom(strategy, spaces, starts=starts, budget=budget, seed=seed)
+    if strategy not in NAMES:
+        raise InputError(unknown("strategy name", strategy, NAMES))
+    if strategy == "auto":
+        sizes = [grid_of(space).size for space in spaces]
+        fits = budget is not None and None not in sizes and sum(size or 0 for size in sizes) <= budget
+        # In random order, so that a search cut short by its time limit has still seen a fair sample.
+        strategy = "random" if fits else "model"
+    return _BUILT_IN[strategy](spaces, starts=starts, budget=budget, seed=seed)

@@ -1,0 +1,161 @@
+"""What every strategy shares: the ask and tell contract, and how trials are divided between recipes."""
+
+import math
+import numbers
+import random
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from loopwright.backends.errors import InputError
+from loopwright.transforms.axis import identity
+from loopwright.transforms.constraints import Index
+from loopwright.transforms.grid import Grid
+from loopwright.transforms.space import Space, grid_of, seeded
+
+TOLERANCE = 0.03
+"""Times this close count as equal when climbing to a local optimum."""
+
+
+@dataclass(frozen=True, eq=False)
+class Point:
+    space: int
+    """Which of the search's spaces, and so which recipe."""
+    params: dict[str, Any]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Point) and (self.space, identity(self.params)) == (other.space, identity(other.params))
+
+    def __hash__(self) -> int:
+        return hash((self.space, identity(self.params)))
+
+
+class Ledger:
+    """What a search knows about one space."""
+
+    def __init__(self, number: int, grid: Grid, rng: random.Random) -> None:
+        self.number = number
+        self.grid = grid
+        self.starts: list[Index] = []
+        self.times: dict[Index, float] = {}
+        self.pending: list[Index] = []
+        self.seen: set[Index] = set()
+        """Every point that was asked for or told."""
+        self.best = math.inf
+        self._shuffled = grid.shuffled(rng)
+
+    def fresh(self) -> Index | None:
+        """A random point not seen yet."""
+        return next((index for index in self._shuffled if index not in self.seen), None)
+
+    def ranked(self) -> list[Index]:
+        """The points that worked, fastest first."""
+        return sorted(
+            (index for index, seconds in self.times.items() if seconds < math.inf), key=self.times.__getitem__
+        )
+
+
+class Strategy:
+    """Hands out points, starts first and none twice, and hears their times in any order."""
+
+    def __init__(
+        self, spaces: Sequence[Space], *, starts: Sequence[Point] = (), budget: int | None = None, seed: int | None = 0
+    ) -> None:
+        self._rng = seeded(seed)
+        self._budget = budget
+        self._ledgers = [Ledger(number, grid_of(space), self._rng) for number, space in enumerate(spaces)]
+        self._open = [ledger for ledger in self._ledgers if not ledger.grid.trouble]
+        if not self._open:
+            raise InputError(self._ledgers[0].grid.trouble if self._ledgers else "there is no space to search")
+        self._starts = deque(found for found in map(self._locate, starts) if found)
+        for ledger, index in self._starts:
+            ledger.starts.append(index)
+
+    def ask(self, n: int = 1) -> list[Point]:
+        """Up to `n` new points. Earlier ones need not have been told. An empty list means that none is left."""
+        points: list[Point] = []
+        while len(points) < n and (found := self._starts.popleft() if self._starts else self._next()):
+            ledger, index = found
+            if index not in ledger.seen:
+                ledger.seen.add(index)
+                ledger.pending.append(index)
+                points.append(Point(ledger.number, ledger.grid.params(index)))
+        return points
+
+    def tell(self, point: Point, seconds: float) -> None:
+        """Record a time, `inf` for a failure. A point that was never asked for counts too, if it is in its space."""
+        if not isinstance(seconds, numbers.Real):
+            raise InputError(f"a time must be a number, or inf for a failure, not {seconds!r}")
+        if found := self._locate(point):
+            ledger, index = found
+            if index in ledger.pending:
+                ledger.pending.remove(index)
+            ledger.seen.add(index)
+            ledger.times[index] = float(seconds) if math.isfinite(seconds) else math.inf
+            ledger.best = min(ledger.best, ledger.times[index])
+
+    def at_local_optimum(self) -> bool:
+        """Whether the fastest point, or one within 3% of it, has had every neighbour measured."""
+        best = min(ledger.best for ledger in self._ledgers)
+        return best < math.inf and any(
+            all(near in ledger.times for near in ledger.grid.neighbours(index))
+            for ledger in self._ledgers
+            for index, seconds in ledger.times.items()
+            if seconds <= best + TOLERANCE * abs(best)
+        )
+
+    def _propose(self, ledger: Ledger) -> Index | None:
+        """A point of this space that is not in `ledger.seen`, or None when the strategy is done with the space."""
+        raise NotImplementedError
+
+    def _next(self) -> tuple[Ledger, Index] | None:
+        while self._open:
+            ledger = self._choose() if len(self._open) > 1 else self._open[0]
+            if (index := self._propose(ledger)) is not None:
+                return ledger, index
+            self._open.remove(ledger)
+        return None
+
+    def _choose(self) -> Ledger:
+        """The space that is furthest behind its share of the trials.
+
+        Each gets a few to show what it can do. After that its share falls steeply with how far its best lags the
+        best of all, with a benefit of the doubt that shrinks as it is tried.
+        """
+        for ledger in sorted(self._open, key=lambda ledger: len(ledger.seen)):
+            if len(ledger.seen) < (2 if ledger.starts else 4):
+                return ledger
+        rates = speeds([ledger.best for ledger in self._ledgers])
+
+        def turn(ledger: Ledger) -> float:
+            worked = sum(seconds < math.inf for seconds in ledger.times.values())
+            if not worked:
+                return len(ledger.seen) * max(1.0, len(ledger.times) / 2)
+            doubt = 1 + (2 if ledger.starts else 5) / worked
+            return len(ledger.seen) / max(min(1.0, rates[ledger.number] * doubt) ** 4, 1e-3)
+
+        return min(self._open, key=turn)
+
+    def _locate(self, point: Point) -> tuple[Ledger, Index] | None:
+        if not isinstance(point, Point) or point.space not in range(len(self._ledgers)):
+            raise InputError(f"expected a Point(space, params) with space below {len(self._ledgers)}, not {point!r}")
+        ledger = self._ledgers[point.space]
+        index = ledger.grid.index(point.params)
+        return (ledger, index) if index is not None and index in ledger.grid else None
+
+
+def speeds(times: Sequence[float]) -> np.ndarray:
+    """Each time as a fraction of the best speed: 1 for the fastest, 0 for a failure."""
+    values = np.array(times, dtype=float)
+    worked = values[np.isfinite(values)]
+    if not worked.size:
+        return np.zeros(len(values))
+    least = worked.min()
+    if least > 0:
+        return least / values
+    # An objective that is not a time may reach zero or less: measure from a little below its least.
+    margin = 0.25 * (np.median(worked) - least) or 1.0
+    return margin / (values - least + margin)

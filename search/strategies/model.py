@@ -1,0 +1,111 @@
+"""The model-based strategy: try the point that a Gaussian process expects to improve most on the best speed."""
+
+import functools
+import itertools
+import math
+import random
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from scipy import special
+from threadpoolctl import ThreadpoolController
+
+from loopwright.search.strategies.base import Ledger, Strategy, speeds
+from loopwright.search.strategies.process import Predictor, Process
+from loopwright.transforms.constraints import Index
+
+_SCOUTS = 8  # Random points before the model takes over, where no start works.
+_REMEMBERED = 200  # The most points that the model is given, which bounds the cost of a proposal.
+_LEARNT_FROM = 128
+_CENTRES = 4
+_POOL = 300
+_ROUNDS = 2
+_PESSIMISM = 0.5
+_POWER = 1.0
+
+
+class Model(Strategy):
+    @functools.cached_property
+    def _guides(self) -> list["_Guide"]:
+        return [_Guide(ledger, self._rng, self._budget) for ledger in self._ledgers]
+
+    def _propose(self, ledger: Ledger) -> Index | None:
+        if len(ledger.seen) == ledger.grid.size:
+            return None
+        # BLAS threads spin for a while after their work, which would slow a kernel being timed on the same cores.
+        with _thread_pools().limit(limits=1):
+            index = self._guides[ledger.number].propose()
+        return ledger.fresh() if index is None else index
+
+
+class _Guide:
+    """The model of one space."""
+
+    def __init__(self, ledger: Ledger, rng: random.Random, budget: int | None) -> None:
+        self._ledger = ledger
+        self._rng = rng
+        self._scouts = _SCOUTS if budget is None else max(3, min(_SCOUTS, budget // 4))
+        self._process = Process(ledger.grid.axes)
+        self._learnt_at = 0
+        self._pool: deque[Index] = deque(maxlen=_POOL)
+        self._neighbours = functools.lru_cache(maxsize=256)(ledger.grid.neighbours)
+
+    def propose(self) -> Index | None:
+        """The most promising point, or None where a random one will do as well."""
+        ledger = self._ledger
+        starts = [index for index in ledger.starts if ledger.times.get(index) != math.inf]
+        if not starts and len(ledger.seen) < self._scouts:
+            return None
+        ranked = ledger.ranked()
+        if not ranked:
+            near = [index for start in starts for index in self._neighbours(start) if index not in ledger.seen]
+            return self._rng.choice(near) if near else None
+        predict, best = self._fit()
+        # Draws from a tightly constrained space are dear, so the pool of random candidates is renewed gradually.
+        draws = 100 if ledger.grid.size else 10
+        self._pool.extend(ledger.grid.draw(self._rng) for _ in range(draws))
+        gains: dict[Index, float] = {}
+        candidates = itertools.chain(self._pool, *map(self._neighbours, ranked[:_CENTRES]))
+        for _ in range(1 + _ROUNDS):
+            new = [index for index in dict.fromkeys(candidates) if index not in ledger.seen and index not in gains]
+            if not new:
+                break
+            self._rng.shuffle(new)  # Ties must not always fall to the first axis.
+            gains.update(zip(new, _expected_gain(*predict(new), best).tolist(), strict=True))
+            leaders = sorted(gains, key=gains.__getitem__, reverse=True)[:_CENTRES]
+            candidates = itertools.chain.from_iterable(map(self._neighbours, leaders))
+        return max(gains, key=gains.__getitem__, default=None)
+
+    def _fit(self) -> tuple[Predictor, float]:
+        """The model of speed given all that is known, and the best speed on the model's own scale."""
+        times = self._ledger.times
+        rates = speeds(list(times.values())) ** _POWER
+        # Measured points are a flattering sample, most of all when they are starts. Expect less of the unknown.
+        rates -= min(rates.mean(), _PESSIMISM)
+        values = dict(zip(times, rates.tolist(), strict=True))
+        if len(times) >= max(4, self._learnt_at * 1.1):
+            self._learnt_at = len(times)
+            self._process.learn(*_digest(values, _LEARNT_FROM))
+        return self._process.given(*_digest(values, _REMEMBERED), self._ledger.pending[-64:]), rates.max()
+
+
+def _digest(values: dict[Index, float], most: int) -> tuple[Sequence[Index], np.ndarray]:
+    """At most `most` of the points and their values: the best, the latest, and an even spread of the rest."""
+    points = list(values)
+    if len(points) > most:
+        best = sorted(points, key=values.__getitem__, reverse=True)[: most // 3]
+        spread = points[:: math.ceil(len(points) / (most // 3))]
+        points = list(dict.fromkeys([*best, *spread, *reversed(points)]))[:most]
+    return points, np.array([values[point] for point in points])
+
+
+def _expected_gain(mean: np.ndarray, deviation: np.ndarray, best: float) -> np.ndarray:
+    z = (mean - best) / deviation
+    return deviation * (z * special.ndtr(z) + np.exp(-0.5 * z * z) / math.sqrt(2 * math.pi))
+
+
+@functools.cache
+def _thread_pools() -> Any:
+    return ThreadpoolController()
