@@ -1,0 +1,90 @@
+"""The user's call: arguments by name in, a dict of outputs out."""
+
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from loopwright.backends import host
+from loopwright.backends.device import Device
+from loopwright.backends.devices import open_runtime, resolve
+from loopwright.backends.plan import check_names, make_plan, to_scalar
+from loopwright.backends.program import Program, Scalar
+from loopwright.backends.runtime import Runtime
+
+
+class Compiled:
+    """A Program as a function. Call it with its arguments by name; it returns a dict of its outputs.
+
+    NumPy arrays are copied to `device`, and the outputs are NumPy arrays. If any argument is a device array, the
+    work is enqueued on that array's queue, with no copy and no wait, and the outputs are device arrays.
+    Outputs may be passed in. `sizes` are defaults for sizes that the arguments do not determine.
+    """
+
+    def __init__(self, program: Program, device: Any = None, sizes: Mapping[str, int] | None = None) -> None:
+        self.program = program
+        self._device = device
+        self._sizes = dict(sizes or {})
+        self._optional = frozenset(array.name for array in program.arrays if array.is_output) | {*program.size_names}
+        self._runtime: Runtime | None = None
+        self._on_opencl_arrays: Callable[[dict[str, Any], Any], dict[str, Any]] | None = None
+
+    def __call__(self, /, **args: Any) -> dict[str, Any]:
+        # Nobody holds one of its arrays unless the module is loaded.
+        array_type = getattr(sys.modules.get("pyopencl.array"), "Array", ())
+        first = None
+        for name, value in tuple(args.items()):
+            if isinstance(value, array_type):
+                if first is None or first.queue is None:
+                    first = value
+            elif value is None and name in self._optional:
+                del args[name]
+        if first is None:
+            return self._on_host_arrays(args)
+        if self._on_opencl_arrays is None:
+            from loopwright.backends.opencl_call import DeviceCall
+
+            self._on_opencl_arrays = DeviceCall(self.program, self._device, self._sizes)
+        return self._on_opencl_arrays(args, first)
+
+    def _on_host_arrays(self, args: dict[str, Any]) -> dict[str, Any]:
+        program = self.program
+        check_names(program, args)
+        given = {
+            array.name: host.as_host_array(array, args[array.name]) for array in program.arrays if array.name in args
+        }
+        host.check_outputs_apart(program, given)
+        runtime = self._runtime = self._runtime or open_runtime(self._device)
+        sizes, layouts = make_plan(program, runtime.device, args | given, self._sizes)
+
+        values: dict[str, Any] = {}
+        memories = {}
+        for argument in program.arguments:
+            name = argument.name
+            if isinstance(argument, Scalar):
+                values[name] = to_scalar(argument, sizes[name] if argument.is_size else args[name])
+                continue
+            # Outputs go to the device too, so that elements which the kernel skips keep their values.
+            layout = layouts[name]
+            memory = host.pack(given[name], layout) if name in given else np.zeros(layout.nbytes, np.uint8)
+            values[name] = runtime.allocate(memory.nbytes)
+            runtime.write(values[name], memory)
+            if argument.is_output:
+                memories[name] = memory
+        runtime.bind(program, values)()
+
+        outputs = {}
+        for name, memory in memories.items():
+            runtime.read(values[name], memory)
+            if name in given:
+                host.unpack(memory, layouts[name], given[name])
+            outputs[name] = args[name] if name in given else host.view_as(memory, layouts[name])
+        return outputs
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        is_plain = self._device is None or isinstance(self._device, str | Device)
+        return type(self), (self.program, self._device if is_plain else resolve(self._device), self._sizes)
+
+    def __repr__(self) -> str:
+        return f"<compiled {self.program.name}({', '.join(argument.name for argument in self.program.arguments)})>"

@@ -1,0 +1,81 @@
+"""pyopencl arrays: where they lie, and copies between layouts."""
+
+from typing import Any
+
+import numpy as np
+import pyopencl as cl
+import pyopencl.array as cla
+
+from loopwright.backends.opencl_build import build_once
+from loopwright.backends.plan import Layout
+
+_PARENT = cl.mem_info.ASSOCIATED_MEMOBJECT
+
+
+def empty(queue: cl.CommandQueue, layout: Layout, allocator: Any = None) -> cla.Array:
+    """An array with room for the gaps in `layout`, which pyopencl's own constructor leaves out."""
+    data = None
+    if nbytes := layout.nbytes:
+        data = allocator(nbytes) if allocator else cl.Buffer(queue.context, cl.mem_flags.READ_WRITE, nbytes)
+    return cla.Array(queue, layout.shape, layout.dtype, allocator=allocator, data=data, strides=layout.strides)
+
+
+def empty_like(model: cla.Array, nbytes: int, allocator: Any) -> cla.Array:
+    """`empty` for a repeated call: it skips the constructor's checks, which cost more than a launch."""
+    array = object.__new__(cla.Array)
+    array.__dict__.update(model.__dict__, events=[], allocator=allocator)
+    if nbytes:
+        array.base_data = allocator(nbytes) if allocator else cl.Buffer(model.context, cl.mem_flags.READ_WRITE, nbytes)
+    return array
+
+
+def address(array: cla.Array) -> tuple[int, int]:
+    """Which allocation holds `array`, and the byte at which its first element lies there."""
+    data = array.base_data
+    if not isinstance(data, cl.MemoryObjectHolder):  # Shared virtual memory is one address space.
+        return 0, getattr(data, "svm_ptr", 0) + array.offset
+    parent = data.get_info(_PARENT)
+    if parent is None:
+        return data.int_ptr, array.offset
+    return parent.int_ptr, data.get_info(cl.mem_info.OFFSET) + array.offset
+
+
+def share_elements(first: cla.Array, second: cla.Array) -> bool:
+    """Whether two arrays in one allocation overlap. NumPy decides, on stand-ins whose memory is never read."""
+    origin = min(address(first)[1], address(second)[1])
+    anchor = np.zeros(1, np.uint8)
+
+    def stand_in(array: cla.Array) -> np.ndarray:
+        start = np.lib.stride_tricks.as_strided(anchor, (2, 1), (address(array)[1] - origin, 1))[1]
+        return np.lib.stride_tricks.as_strided(start, (*array.shape, array.dtype.itemsize), (*array.strides, 1))
+
+    return bool(np.shares_memory(stand_in(first), stand_in(second)))
+
+
+def _copy_source(axes: int, itemsize: int) -> str:
+    parameters = "".join(f", long length{axis}, long to{axis}, long from{axis}" for axis in range(axes))
+    moves = "".join(
+        f"  to_start += rest % length{axis} * to{axis}; from_start += rest % length{axis} * from{axis};\n"
+        f"  rest /= length{axis};\n"
+        for axis in reversed(range(axes))
+    )
+    return (
+        "__kernel void rearrange(__global char *to, long to_start, __global char const *from, long from_start"
+        f"{parameters})\n{{\n  long rest = get_global_id(0);\n{moves}"
+        f"  for (int byte = 0; byte < {itemsize}; ++byte) to[to_start + byte] = from[from_start + byte];\n}}\n"
+    )
+
+
+def copy(queue: cl.CommandQueue, destination: cla.Array, source: cla.Array) -> None:
+    """Enqueue a copy between arrays of one shape and dtype, whatever their strides and alignment."""
+    if not source.size:
+        return
+    code = _copy_source(source.ndim, source.dtype.itemsize)
+    kernel = cl.Kernel(build_once(queue.context, queue.device, code, ("-w", "-cl-std=CL1.2")), "rearrange")
+    values = [destination.base_data, np.int64(destination.offset), source.base_data, np.int64(source.offset)]
+    for axis in zip(source.shape, destination.strides, source.strides, strict=True):
+        values += map(np.int64, axis)
+    for index, value in enumerate(values):
+        kernel.set_arg(index, value)
+    wait_for = destination.events + source.events
+    destination.add_event(cl.enqueue_nd_range_kernel(queue, kernel, (source.size,), None, None, wait_for))

@@ -1,0 +1,152 @@
+"""Compiling a Program with OpenCL, and enqueueing its launches."""
+
+import functools
+import os
+import re
+import threading
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyopencl as cl
+
+from loopwright.backends.device import Device
+from loopwright.backends.errors import BuildError, InputError
+from loopwright.backends.plan import fits_narrow_index, to_scalar
+from loopwright.backends.program import NARROW_INDEX_MACRO, Program, Scalar
+from loopwright.backends.sizes import Sizes, walk
+
+_POCL_SPECIALIZE = "POCL_BINARY_SPECIALIZE_WG"
+_POCL_SMALL_GRID = 65535
+_BUILD_LOCK = threading.RLock()  # Warning filters and the environment belong to the whole process.
+
+
+def build_options(program: Program, device: Device, sizes: Sizes) -> tuple[str, ...]:
+    if program.target != "opencl":
+        raise InputError(f"{program.name} was generated for {program.target}, and {device.id} runs opencl.")
+    # Without a version PoCL reads the much longer headers of OpenCL C 3.0, for every candidate.
+    options = ("-w", "-cl-std=CL1.2")
+    if device.kind == "gpu" and fits_narrow_index(program, sizes):
+        return (*options, f"-D{NARROW_INDEX_MACRO}")
+    return options
+
+
+def build(context: cl.Context, handle: cl.Device, code: str | bytes, options: tuple[str, ...]) -> cl.Program:
+    """Build source text, or load a binary."""
+    with _BUILD_LOCK, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        try:
+            program = cl.Program(context, code) if isinstance(code, str) else cl.Program(context, [handle], [code])
+            # Drivers keep a cache of their own, and pyopencl's can block on a stale lock.
+            return program.build(list(options), devices=[handle], cache_dir=False)
+        except cl.Error as error:
+            lines = [line for line in str(error).splitlines() if "error" in line.lower()] or str(error).splitlines()
+            faults = [re.sub(r"\S*[/\\]\S*\.cl:", "line ", line).strip() for line in lines[:5]]
+            raise BuildError("the OpenCL compiler refused the code: " + "\n".join(faults)) from None
+
+
+build_once = functools.lru_cache(maxsize=64)(build)
+
+
+def finished_binary(built: cl.Program, handle: cl.Device, program: Program, sizes: Sizes) -> bytes:
+    """The binary of `built`, with nothing left to compile for the launches at `sizes`.
+
+    PoCL makes machine code at the first launch, specialised on the work-group's shape and on whether the grid is
+    small. An environment variable has it put just those versions into the binary instead, with no launch.
+    """
+    versions = set()
+    for launch, groups, _ in walk(program, sizes):
+        shape = "-".join(map(str, (*launch.items, 1, 1)[:3]))
+        is_small = max(_grid(groups, launch.items)) < _POCL_SMALL_GRID
+        versions.add(f"{shape}-goffs0{'-smallgrid' if is_small else ''}")
+    with _BUILD_LOCK:
+        previous = os.environ.get(_POCL_SPECIALIZE)
+        os.environ[_POCL_SPECIALIZE] = ",".join(sorted(versions))
+        try:
+            return bytes(built.binaries[built.devices.index(handle)])
+        except cl.Error as error:
+            raise BuildError(f"the OpenCL compiler gave no binary: {error}") from None
+        finally:
+            if previous is None:
+                del os.environ[_POCL_SPECIALIZE]
+            else:
+                os.environ[_POCL_SPECIALIZE] = previous
+
+
+def _grid(groups: Sequence[int], items: Sequence[int]) -> tuple[int, ...]:
+    return tuple(count * length for count, length in zip(groups, items, strict=True))
+
+
+def source_with_offsets(program: Program) -> str:
+    """The source with one more parameter for each array argument of a function: where in its buffer it starts."""
+    source, arrays = program.source, {array.name for array in program.arrays}
+    for launch in {launch.name: launch for launch in program.functions}.values():
+        found = re.search(rf"\bvoid\s+{re.escape(launch.name)}\(([^()]*)\)\s*\{{", source)
+        if found is None:
+            raise BuildError(f"the source of {program.name} has no function {launch.name!r}.")
+        parameters = zip(found[1].split(","), launch.arguments, strict=False)
+        pointers = [re.findall(r"\w+", parameter)[-1] for parameter, name in parameters if name in arrays]
+        added = "".join(f", long const lw_offset_{pointer}" for pointer in pointers)
+        moves = "".join(f" {pointer} += lw_offset_{pointer};" for pointer in pointers)
+        source = f"{source[: found.end(1)]}{added})\n{{{moves}{source[found.end() :]}"
+    return source
+
+
+class Launches:
+    """A Program's launches at fixed sizes, ready to enqueue. One thread at a time may use it."""
+
+    def __init__(self, built: cl.Program, program: Program, sizes: Sizes, with_offsets: bool = False) -> None:
+        scalars = {argument.name: argument for argument in program.arguments if isinstance(argument, Scalar)}
+        dtypes = {array.name: np.dtype(array.dtype) for array in program.arrays}
+        temporaries = {temporary.name for temporary in program.temporaries}
+        self._buffers: list[tuple[Any, int, str]] = []
+        self._numbers: list[tuple[Any, int, Scalar]] = []
+        self._offsets: list[tuple[Any, int, str, int]] = []
+        self._steps = []
+        kernels = {}
+        for launch, groups, counters in walk(program, sizes):
+            if launch not in kernels:
+                try:
+                    kernels[launch] = kernel = cl.Kernel(built, launch.name)
+                except cl.Error:
+                    raise BuildError(f"the source of {program.name} has no function {launch.name!r}.") from None
+                next_offset = len(launch.arguments)
+                for index, name in enumerate(launch.arguments):
+                    if name in dtypes or name in temporaries:
+                        self._buffers.append((kernel, index, name))
+                    elif name in scalars and scalars[name].is_size:
+                        kernel.set_arg(index, to_scalar(scalars[name], sizes[name]))
+                    elif name in scalars:
+                        self._numbers.append((kernel, index, scalars[name]))
+                    if with_offsets and name in dtypes:
+                        self._offsets.append((kernel, next_offset, name, pointee_bytes(dtypes[name])))
+                        next_offset += 1
+            counts = [
+                (index, np.int32(counters[name])) for index, name in enumerate(launch.arguments) if name in counters
+            ]
+            self._steps.append((kernels[launch], _grid(groups, launch.items), launch.items, counts))
+
+    def set_arguments(self, values: Mapping[str, Any], offsets: Mapping[str, int]) -> None:
+        """`values` holds a buffer for each array and temporary, and the numbers. `offsets` are in bytes."""
+        for kernel, index, name in self._buffers:
+            kernel.set_arg(index, values[name])
+        for kernel, index, scalar in self._numbers:
+            kernel.set_arg(index, to_scalar(scalar, values[scalar.name]))
+        for kernel, index, name, unit in self._offsets:
+            kernel.set_arg(index, np.int64(offsets.get(name, 0) // unit))
+
+    def enqueue(self, queue: cl.CommandQueue, wait_for: list[cl.Event]) -> list[cl.Event]:
+        """Each launch waits for the one before, since the queue may be out of order."""
+        events = []
+        for kernel, grid, items, counts in self._steps:
+            for index, count in counts:
+                kernel.set_arg(index, count)
+            wait_for = [cl.enqueue_nd_range_kernel(queue, kernel, grid, items, None, wait_for)]
+            events += wait_for
+        return events
+
+
+def pointee_bytes(dtype: np.dtype) -> int:
+    """The size of what a kernel's pointer to `dtype` points at: complex arrays are interleaved reals."""
+    return dtype.itemsize // 2 if dtype.kind == "c" else dtype.itemsize

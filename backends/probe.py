@@ -1,0 +1,107 @@
+"""Whether a device works, found by a tiny build in another process: a broken driver aborts the process it is in."""
+
+import contextlib
+import functools
+import hashlib
+import os
+import platform
+import secrets
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import platformdirs
+
+from loopwright.backends.device import Device
+from loopwright.backends.program import Array, Launch, Program
+
+_TIMEOUT_SECONDS = 120
+_LINKER_SIGNS = ("final linking", "linker", "cannot find -l", "crti.o", "crtbegin")
+
+# For each package manager: its command, the OpenCL driver for CPUs, and what that driver links kernels with.
+_PACKAGES = {
+    "apt-get": ("sudo apt-get install -y", "pocl-opencl-icd", "binutils gcc libc6-dev"),
+    "dnf": ("sudo dnf install -y", "pocl", "binutils gcc glibc-devel"),
+    "zypper": ("sudo zypper install -y", "pocl", "binutils gcc glibc-devel"),
+    "pacman": ("sudo pacman -S", "pocl", "binutils gcc"),
+}
+
+
+def cache_dir() -> Path:
+    """Where Loopwright keeps what it can work out again. The folder may be missing or unwritable."""
+    return Path(os.environ.get("LOOPWRIGHT_CACHE_DIR") or platformdirs.user_cache_dir("loopwright"))
+
+
+@functools.cache
+def diagnose(device: Device) -> str | None:
+    """None if `device` builds and runs a kernel, else what is wrong and how to cure it. Success is remembered."""
+    # The host and the linker count too: a cluster's nodes share a home folder, but not their tools.
+    identity = (device.name, device.vendor, device.driver, platform.node(), sys.prefix, shutil.which("ld"))
+    marker = cache_dir() / "working-devices-v1" / hashlib.sha256(repr(identity).encode()).hexdigest()
+    if os.path.exists(marker):
+        return None
+    script = f"import sys; sys.path[:] = sys.argv[2:]; import {__name__} as probe; probe.run_tiny_kernel(sys.argv[1])"
+    try:
+        done = subprocess.run(
+            [sys.executable, "-c", script, device.id, *map(str, sys.path)],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            encoding="utf-8",
+            errors="replace",
+            timeout=_TIMEOUT_SECONDS,
+        )
+    except subprocess.TimeoutExpired:
+        return f"a tiny kernel did not finish in {_TIMEOUT_SECONDS} s. Check the driver, or choose another device."
+    if done.returncode != 0:
+        return explain(device, done.stderr.strip() or f"exit status {done.returncode}")
+    with contextlib.suppress(OSError):
+        marker.parent.mkdir(parents=True, exist_ok=True)
+        marker.touch()
+    return None
+
+
+def explain(device: Device, output: str) -> str:
+    """Word a failed probe's `output`, with its cure."""
+    is_pocl = device.driver.startswith("PoCL")
+    if is_pocl and any(sign in output.lower() for sign in _LINKER_SIGNS):
+        command, _, linker = _packages()
+        cure = "xcode-select --install" if sys.platform == "darwin" else f"{command} {linker}"
+        return f"PoCL needs a linker and the C library's development files. Install them with: {cure}"
+    if is_pocl and "unknown target cpu" in output.lower():
+        return f"this build of PoCL is older than the CPU. {install_driver_advice()}"
+    advice = install_driver_advice() if device.kind == "cpu" else "Check its driver, or choose another device."
+    return f"a tiny kernel failed ({output.splitlines()[-1][:300]}). {advice}"
+
+
+def install_driver_advice() -> str:
+    command, driver, linker = _packages()
+    if sys.platform != "linux" or os.path.isdir(os.path.join(sys.prefix, "conda-meta")):
+        return "Install a driver for the CPU with: conda install -c conda-forge pocl"
+    return f"Install a driver for the CPU with: {command} {driver} {linker}"
+
+
+def _packages() -> tuple[str, str, str]:
+    return _PACKAGES[next((manager for manager in _PACKAGES if shutil.which(manager)), "apt-get")]
+
+
+def run_tiny_kernel(device_id: str) -> None:
+    """The other process's half of `diagnose`."""
+    from loopwright.backends.devices import list_devices, open_runtime
+
+    runtime = open_runtime({device.id: device for device in list_devices()}[device_id])
+    token = 1 + secrets.randbelow(1 << 30)  # New source each time, so that no compiler cache can answer.
+    program = Program(
+        name="probe",
+        target="opencl",
+        source=f"__kernel void probe(__global int *out)\n{{\n  *out = {token};\n}}\n",
+        arguments=(Array(name="out", dtype="int32", shape=("1",), strides=("1",), is_output=True),),
+        launches=(Launch(name="probe", arguments=("out",), groups=("1",), items=(1,)),),
+    )
+    out = np.zeros(1, np.int32)
+    buffer = runtime.allocate(out.nbytes)
+    runtime.bind(program, {"out": buffer})()
+    runtime.read(buffer, out)
+    if out[0] != token:
+        sys.exit("it gave a wrong value")
