@@ -1,0 +1,40 @@
+"""`loopwright devices`."""
+
+import argparse
+from dataclasses import asdict
+
+from loopwright.backends.errors import DeviceError
+from loopwright.cli.report import Report, printable, table
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    """It has no options of its own."""
+
+
+def run(args: argparse.Namespace) -> Report:
+    from loopwright.backends.devices import list_devices, resolve
+    from loopwright.backends.probe import diagnose
+
+    devices = list_devices()
+    faults = {device: diagnose(device) for device in devices}
+    remarks = [f"{device.id} does not work: {fault}" for device, fault in faults.items() if fault]
+    try:
+        default = resolve(None)
+    except DeviceError as error:
+        if not devices:
+            raise
+        default, remarks = None, remarks or [str(error)]
+
+    rows = []
+    for device, fault in faults.items():
+        usable = "for checking only" if device.kind == "simulator" else "default" if device == default else "works"
+        memory = f"{device.global_bytes / 2**30:.1f} GiB"
+        state = "broken" if fault else usable
+        rows.append([device.id, device.name, device.kind, str(device.compute_units), memory, device.driver, state])
+    listed = [{**asdict(d), "is_default": d == default, "works": not f, "fault": f} for d, f in faults.items()]
+    return Report(
+        {"devices": listed},
+        table(["device", "name", "kind", "units", "memory", "driver", "state"], rows, right=["units", "memory"]),
+        printable("".join(f"{remark}\n" for remark in remarks)),
+        status=0 if default else 1,
+    )

@@ -1,0 +1,143 @@
+"""What `tune` and `dump` work on: a kernel at given sizes, with its recipes and space."""
+
+from __future__ import annotations
+
+import argparse
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from loopwright.backends.errors import InputError, unknown
+from loopwright.cli import files, values
+
+if TYPE_CHECKING:
+    from loopwright.backends.device import Device
+    from loopwright.kernels.problem import Problem
+    from loopwright.transforms.recipe import Recipe
+    from loopwright.transforms.schedule import Schedule
+    from loopwright.transforms.space import Space
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("kernel", metavar="KERNEL", help="a name from `loopwright list`, or file.py:name")
+    parser.add_argument("settings", nargs="*", default=[], metavar="size=value", help="such as elements=1e5")
+    parser.add_argument("--recipe", metavar="R", help="one of the kernel's own recipes, or file.py:name")
+    parser.add_argument("--space", metavar="S", help="the recipe's space, as file.py:name")
+
+
+@dataclass(kw_only=True)
+class Subject:
+    kernel: Any
+    problem: Problem | None = None
+    sizes: dict[str, int] = field(default_factory=dict)
+    scalars: dict[str, Any] = field(default_factory=dict)
+    """Values given for floating-point arguments, such as ``alpha=0.5``."""
+    recipe: Recipe | None = None
+    space: Space | None = None
+
+    def schedule(self, device: Device) -> Schedule:
+        from loopwright.transforms.schedule import Schedule
+
+        if self.problem:
+            return self.problem.schedule(device)
+        return Schedule(self.kernel, sizes=self.sizes, device=device)
+
+
+def load(args: argparse.Namespace) -> Subject:
+    settings = {name: values.size(text) for name, text in values.pairs(args.settings, "elements=1000").items()}
+    subject = _subject(args.kernel, settings)
+    if args.recipe is not None:
+        subject.recipe = _recipe(args.recipe, subject)
+    if args.space is not None:
+        subject.space = _space(args.space)
+        subject.recipe = subject.recipe or _recipe_for(subject.space, subject)
+    return subject
+
+
+def parameters(recipe: Recipe) -> dict[str, inspect.Parameter]:
+    """What a recipe takes by name, after the kernel."""
+    after_kernel = list(inspect.signature(recipe).parameters.values())[1:]
+    return {p.name: p for p in after_kernel if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
+
+
+def _subject(spec: str, settings: dict[str, Any]) -> Subject:
+    import loopy as lp
+
+    from loopwright import kernels
+    from loopwright.kernels.problem import Problem
+
+    kinds = (Problem, lp.TranslationUnit, lp.LoopKernel)
+    takes: list[str] = []
+    if not files.is_file_spec(spec):
+        if spec not in kernels.catalog():
+            raise InputError(f"{unknown('kernel', spec, kernels.catalog())} Give your own as file.py:name.")
+        found, settings = kernels.get(spec, **settings), {}
+    else:
+        found = files.load(spec, "kernel", lambda value: isinstance(value, kinds))
+        if callable(found) and not isinstance(found, kinds):
+            found, takes = _call(found, spec, settings)
+    if not isinstance(found, kinds):
+        raise InputError(f"{spec} gives a {type(found).__name__}, not a loopy kernel or a Problem")
+    rest = {name: value for name, value in settings.items() if name not in takes}
+    if isinstance(found, Problem):
+        if rest and takes:
+            raise InputError(unknown("size", next(iter(rest)), takes))
+        if rest:
+            raise InputError(f"{spec} is a Problem, whose sizes are fixed. To set them, name a function that makes it.")
+        return Subject(kernel=found.kernel, problem=found)
+
+    knl = found if isinstance(found, lp.LoopKernel) else found.default_entrypoint
+    numbers = {arg.name: arg for arg in knl.args if isinstance(arg, lp.ValueArg)}
+    subject = Subject(kernel=found)
+    for name, value in settings.items():
+        if name in numbers:
+            is_size = name in knl.all_params() or numbers[name].dtype is None or numbers[name].dtype.is_integral()
+            if type(value) not in ((int,) if is_size else (int, float, complex)):
+                raise InputError(f"{name} must be a {'whole ' if is_size else ''}number, not {value!r}")
+            (subject.sizes if is_size else subject.scalars)[name] = value
+        elif name in rest:
+            raise InputError(unknown("size", name, {*numbers, *takes}))
+    return subject
+
+
+def _call(function: Callable[..., Any], spec: str, settings: dict[str, Any]) -> tuple[Any, list[str]]:
+    """Call a function that makes a kernel with the settings that it takes. Also returns the names that it takes."""
+    listed = inspect.signature(function).parameters.values()
+    named = [p for p in listed if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
+    takes = list(settings) if any(p.kind is p.VAR_KEYWORD for p in listed) else [p.name for p in named]
+    if missing := [p.name for p in named if p.default is p.empty and p.name not in settings]:
+        raise InputError(f"{spec} needs a value for {', '.join(missing)}: add {missing[0]}=VALUE after it")
+    return function(**{name: value for name, value in settings.items() if name in takes}), takes
+
+
+def _recipe(spec: str, subject: Subject) -> Recipe:
+    from loopwright.transforms.recipe import Recipe, as_recipe
+
+    if files.is_file_spec(spec):
+        return as_recipe(files.load(spec, "recipe", lambda value: isinstance(value, Recipe)))
+    own = {recipe.name: recipe for recipe in subject.problem.recipes()} if subject.problem else {}
+    if spec not in own:
+        raise InputError(f"{unknown('recipe', spec, own)} Give your own as file.py:name.")
+    return own[spec]
+
+
+def _space(spec: str) -> Space:
+    from loopwright.transforms.space import Space
+
+    if not files.is_file_spec(spec):
+        raise InputError(f"--space takes file.py:name, not {spec!r}")
+    found = files.load(spec, "space", lambda value: isinstance(value, Space))
+    if not isinstance(found, Space):
+        raise InputError(f"{spec} is a {type(found).__name__}, not a Space such as lw.Space(wg=[32, 64])")
+    return found
+
+
+def _recipe_for(space: Space, subject: Subject) -> Recipe:
+    """The first of the kernel's own recipes that takes every axis of `space`."""
+    own = subject.problem.recipes() if subject.problem else ()
+    for recipe in own:
+        if space.axes.keys() <= parameters(recipe).keys():
+            return recipe
+    offers = "".join(f" {recipe.name} takes {', '.join(parameters(recipe))}." for recipe in own)
+    raise InputError(f"--space needs a --recipe that takes {', '.join(space.axes)}.{offers}")

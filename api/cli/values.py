@@ -1,0 +1,76 @@
+"""Numbers and `name=value` words, as people type them."""
+
+import argparse
+import ast
+import math
+import re
+from collections.abc import Iterable
+from decimal import Decimal, InvalidOperation
+from typing import Any
+
+from loopwright.backends.errors import InputError
+
+_WORDS = {"true": True, "false": False, "none": None}
+_MOST_DIGITS = 30
+_SECONDS = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600}
+
+
+def pairs(words: Iterable[str], example: str) -> dict[str, str]:
+    """The text of each value by name. One word may hold several pairs, as in ``wg=64, stage=True``."""
+    found: dict[str, str] = {}
+    for word in words:
+        for pair in re.split(r",\s*(?=[\w-]+\s*=)", word.strip().rstrip(",")):
+            name, _, text = (part.strip() for part in pair.partition("="))
+            name = name.replace("-", "_")
+            if not name.isidentifier() or not text:
+                raise InputError(f"expected name=value with no spaces, such as {example}, not {pair!r}")
+            if name in found:
+                raise InputError(f"{name} is given twice")
+            found[name] = text
+    return found
+
+
+def literal(text: str) -> Any:
+    """A number, True, False, None or a tuple of them if `text` spells one, and else the text. Nothing is run."""
+    if text.lower() in _WORDS:
+        return _WORDS[text.lower()]
+    if power := re.fullmatch(r"(\d{1,9})(?:\*\*|\^)(\d{1,2})", text):
+        return int(power[1]) ** int(power[2])
+    try:
+        number = Decimal(text)
+    except InvalidOperation:
+        try:
+            return ast.literal_eval(text)
+        except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
+            return text
+    if not number.is_finite():
+        return text
+    is_whole = number.adjusted() < _MOST_DIGITS and number == number.to_integral_value()
+    return int(number) if is_whole else float(number)
+
+
+def size(text: str) -> Any:
+    """As `literal`, but ``100,000`` is a number and not a tuple."""
+    return literal(text.replace(",", "") if re.fullmatch(r"\d{1,3}(,\d{3})+", text) else text)
+
+
+def count(text: str) -> int:
+    value = size(text)
+    if type(value) is not int or value < 1:
+        raise argparse.ArgumentTypeError(f"expected a whole number, 1 or more, not {text!r}")
+    return value
+
+
+def seed(text: str) -> int:
+    value = size(text)
+    if type(value) is not int or value < 0:
+        raise argparse.ArgumentTypeError(f"expected a whole number, 0 or more, not {text!r}")
+    return value
+
+
+def seconds(text: str) -> float:
+    digits = text.rstrip("sminh")
+    value, unit = size(digits.strip()), text[len(digits) :]
+    if type(value) not in (int, float) or unit not in _SECONDS or not 0 < value < math.inf:
+        raise argparse.ArgumentTypeError(f"expected a positive time, such as 60, 90s or 5m, not {text!r}")
+    return float(value * _SECONDS[unit])
