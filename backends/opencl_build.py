@@ -1,25 +1,26 @@
 """Compiling a Program with OpenCL, and enqueueing its launches."""
 
 import functools
-import os
 import re
 import threading
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import pyopencl as cl
 
+from loopwright.backends import pocl
 from loopwright.backends.device import Device
 from loopwright.backends.errors import BuildError, InputError
 from loopwright.backends.plan import fits_narrow_index, to_scalar
 from loopwright.backends.program import NARROW_INDEX_MACRO, Program, Scalar
 from loopwright.backends.sizes import Sizes, walk
 
-_POCL_SPECIALIZE = "POCL_BINARY_SPECIALIZE_WG"
-_POCL_SMALL_GRID = 65535
 _BUILD_LOCK = threading.RLock()  # Warning filters and the environment belong to the whole process.
+
+# set_arg finds that a value is a number by trying every other type first, which costs more than a launch.
+_set_number = getattr(cl.Kernel, "_set_arg_buf", cl.Kernel.set_arg)
 
 
 def build_options(program: Program, device: Device, sizes: Sizes) -> tuple[str, ...]:
@@ -50,39 +51,19 @@ build_once = functools.lru_cache(maxsize=64)(build)
 
 
 def finished_binary(built: cl.Program, handle: cl.Device, program: Program, sizes: Sizes) -> bytes:
-    """The binary of `built`, with nothing left to compile for the launches at `sizes`.
-
-    PoCL makes machine code at the first launch, specialised on the work-group's shape and on whether the grid is
-    small. An environment variable has it put just those versions into the binary instead, with no launch.
-    """
-    versions = set()
-    for launch, groups, _ in walk(program, sizes):
-        shape = "-".join(map(str, (*launch.items, 1, 1)[:3]))
-        is_small = max(_grid(groups, launch.items)) < _POCL_SMALL_GRID
-        versions.add(f"{shape}-goffs0{'-smallgrid' if is_small else ''}")
-    with _BUILD_LOCK:
-        previous = os.environ.get(_POCL_SPECIALIZE)
-        os.environ[_POCL_SPECIALIZE] = ",".join(sorted(versions))
+    """The binary of `built`, with nothing left to compile for the launches at `sizes`."""
+    with _BUILD_LOCK, pocl.specialized_for(walk(program, sizes)):
         try:
             return bytes(built.binaries[built.devices.index(handle)])
         except cl.Error as error:
             raise BuildError(f"the OpenCL compiler gave no binary: {error}") from None
-        finally:
-            if previous is None:
-                del os.environ[_POCL_SPECIALIZE]
-            else:
-                os.environ[_POCL_SPECIALIZE] = previous
-
-
-def _grid(groups: Sequence[int], items: Sequence[int]) -> tuple[int, ...]:
-    return tuple(count * length for count, length in zip(groups, items, strict=True))
 
 
 def source_with_offsets(program: Program) -> str:
     """The source with one more parameter for each array argument of a function: where in its buffer it starts."""
     source, arrays = program.source, {array.name for array in program.arrays}
     for launch in {launch.name: launch for launch in program.functions}.values():
-        found = re.search(rf"\bvoid\s+{re.escape(launch.name)}\(([^()]*)\)\s*\{{", source)
+        found = re.search(rf"\b{re.escape(launch.name)}\(([^()]*)\)\s*\{{", source)
         if found is None:
             raise BuildError(f"the source of {program.name} has no function {launch.name!r}.")
         parameters = zip(found[1].split(","), launch.arguments, strict=False)
@@ -105,7 +86,8 @@ class Launches:
         self._offsets: list[tuple[Any, int, str, int]] = []
         self._steps = []
         kernels = {}
-        for launch, groups, counters in walk(program, sizes):
+        for step in walk(program, sizes):
+            launch, counters = step.launch, step.counters
             if launch not in kernels:
                 try:
                     kernels[launch] = kernel = cl.Kernel(built, launch.name)
@@ -125,23 +107,23 @@ class Launches:
             counts = [
                 (index, np.int32(counters[name])) for index, name in enumerate(launch.arguments) if name in counters
             ]
-            self._steps.append((kernels[launch], _grid(groups, launch.items), launch.items, counts))
+            self._steps.append((kernels[launch], step.grid, launch.items, counts))
 
     def set_arguments(self, values: Mapping[str, Any], offsets: Mapping[str, int]) -> None:
         """`values` holds a buffer for each array and temporary, and the numbers. `offsets` are in bytes."""
         for kernel, index, name in self._buffers:
             kernel.set_arg(index, values[name])
         for kernel, index, scalar in self._numbers:
-            kernel.set_arg(index, to_scalar(scalar, values[scalar.name]))
+            _set_number(kernel, index, to_scalar(scalar, values[scalar.name]))
         for kernel, index, name, unit in self._offsets:
-            kernel.set_arg(index, np.int64(offsets.get(name, 0) // unit))
+            _set_number(kernel, index, np.int64(offsets.get(name, 0) // unit))
 
     def enqueue(self, queue: cl.CommandQueue, wait_for: list[cl.Event]) -> list[cl.Event]:
         """Each launch waits for the one before, since the queue may be out of order."""
         events = []
         for kernel, grid, items, counts in self._steps:
             for index, count in counts:
-                kernel.set_arg(index, count)
+                _set_number(kernel, index, count)
             wait_for = [cl.enqueue_nd_range_kernel(queue, kernel, grid, items, None, wait_for)]
             events += wait_for
         return events

@@ -96,7 +96,8 @@ class _Prepared:
         self._launches: dict[bool, Launches] = {}
         self._outputs = [array.name for array in program.arrays if array.is_output]
         # Where a sum is empty or a launch is skipped, the kernel may leave outputs unwritten.
-        self._clears = 0 in self.sizes.values() or next(walk(program, self.sizes), None) is None
+        has_empty = any(layout.nbytes == 0 for layout in self._layouts.values())
+        self._clears = has_empty or next(walk(program, self.sizes), None) is None
 
         self._new: list[tuple[str, cla.Array, int]] = []
         self._misplaced: list[str] = []
@@ -194,8 +195,7 @@ class _Prepared:
         last = launches.enqueue(stream.queue, wait_for)[-1:]
         if last:
             for name in self._outputs:
-                # This event follows all that were there. Views share the list, so it is changed in place.
-                arrays[name].events[:] = last
+                _supersede(arrays[name].events, wait_for, last[0])
             if stream.temporaries:
                 stream.temporaries_free = last
 
@@ -205,3 +205,15 @@ class _Prepared:
         built = build_once(queue.context, queue.device, source, build_options(program, stream.device, self.sizes))
         self._launches[with_offsets] = launches = Launches(built, program, self.sizes, with_offsets)
         return launches
+
+
+def _supersede(events: list[cl.Event], earlier: list[cl.Event], event: cl.Event) -> None:
+    """Put `event` in place of those that it waits for. pyopencl's `add_event` blocks to keep the list short."""
+    events.append(event)
+    for old in events[:-1]:
+        if old not in earlier:
+            continue
+        try:  # noqa: SIM105 (a context manager would cost as much as the rest of this function)
+            events.remove(old)
+        except ValueError:  # Another thread has removed it, through a view of the same array.
+            pass

@@ -1,15 +1,12 @@
 """OpenCL's devices as plain descriptions, and queues on them."""
 
-import atexit
-import ctypes
 import functools
 import os
-import shutil
-import tempfile
 from typing import Any, Literal
 
 import pyopencl as cl
 
+from loopwright.backends import pocl
 from loopwright.backends.device import Device
 from loopwright.backends.errors import DeviceError
 
@@ -17,29 +14,12 @@ from loopwright.backends.errors import DeviceError
 _GPU_ITEM_PRIVATE_BYTES = 16 << 10
 
 
-def prepare_environment() -> None:
-    """Settings that PoCL reads once, as it starts. The user's own are kept."""
-    # PoCL pins thread i to CPU i, even outside the CPUs that taskset or a batch system gave this process.
-    # With fewer threads than CPUs, several processes would all pile onto the first few.
-    has_every_cpu = hasattr(os, "sched_getaffinity") and os.sched_getaffinity(0) == set(range(os.cpu_count() or 0))
-    if has_every_cpu and not {"POCL_MAX_PTHREAD_COUNT", "POCL_CPU_MAX_CU_COUNT"} & os.environ.keys():
-        os.environ.setdefault("POCL_AFFINITY", "1")
-
-    # PoCL reports no device at all if it cannot write to its cache.
-    if "POCL_CACHE_DIR" not in os.environ:
-        folder = os.path.join(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "pocl", "kcache")
-        try:
-            os.makedirs(folder, exist_ok=True)
-            tempfile.TemporaryFile(dir=folder).close()
-        except OSError:
-            os.environ["POCL_CACHE_DIR"] = folder = tempfile.mkdtemp(prefix="loopwright-pocl-")
-            atexit.register(shutil.rmtree, folder, ignore_errors=True)
-
-
 @functools.cache
 def discover() -> dict[Device, cl.Device]:
     """Every OpenCL device, with its handle."""
-    prepare_environment()
+    pocl.prepare_environment()
+    if not pocl.has_writable_cache("pytools"):  # pyopencl could make no kernel, and it has read this setting already.
+        cl._PYOPENCL_NO_CACHE = True
     try:
         platforms = cl.get_platforms()
     except cl.Error:  # How the loader says that no driver is installed.
@@ -108,7 +88,7 @@ def _describe(handle: cl.Device, device_id: str) -> Device:
         kind, vector_bytes, warp_size, private_bytes = "simulator", 16, 1, 4 << 20
     elif handle.type & cl.device_type.CPU:
         # A work-group runs on one thread's stack. Half is left for what the compiler spills or keeps across barriers.
-        private_bytes = thread_stack_bytes() // 2 if platform == "PoCL" else 1 << 20
+        private_bytes = pocl.thread_stack_bytes() // 2 if platform == "PoCL" else 1 << 20
         kind, vector_bytes, warp_size = "cpu", max(16, 4 * handle.native_vector_width_float), 1
     else:
         private_bytes = _GPU_ITEM_PRIVATE_BYTES * handle.max_work_group_size
@@ -142,15 +122,3 @@ def _warp_size(handle: cl.Device) -> int:
     if "cl_amd_device_attribute_query" in handle.extensions:
         return handle.wavefront_width_amd
     return 32
-
-
-def thread_stack_bytes() -> int:
-    """The stack of a new thread. It follows ``ulimit -s``, except that "unlimited" gives only 2 MB on x86-64."""
-    size = ctypes.c_size_t(512 << 10)
-    if os.name == "posix":
-        libc = ctypes.CDLL(None)
-        attributes = (ctypes.c_uint64 * 32)()  # Room for any platform's pthread_attr_t.
-        if libc.pthread_attr_init(attributes) == 0:
-            libc.pthread_attr_getstacksize(attributes, ctypes.byref(size))
-            libc.pthread_attr_destroy(attributes)
-    return size.value

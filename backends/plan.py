@@ -1,5 +1,6 @@
 """From a call's arguments to what it needs: sizes, layouts and scalars, checked, for any target."""
 
+import functools
 import math
 import numbers
 from collections.abc import Mapping
@@ -138,18 +139,26 @@ def _suggest_strides(array: Array, value: Any) -> tuple[int, ...]:
     return row_major(layout.shape)
 
 
+@functools.cache
+def _scalar_type(name: str) -> tuple[np.dtype, int, int]:
+    """A dtype, and its range if it holds whole numbers."""
+    dtype = np.dtype(name)
+    return (dtype, np.iinfo(dtype).min, np.iinfo(dtype).max) if dtype.kind in "iu" else (dtype, 0, 1)
+
+
 def to_scalar(argument: Scalar, value: Any) -> np.generic:
     """`value` in the argument's own type. Only rounding is allowed."""
-    dtype = np.dtype(argument.dtype)
-    if isinstance(value, np.ndarray | np.generic) and value.ndim == 0:
+    dtype, low, high = _scalar_type(argument.dtype)
+    if type(value) is dtype.type:
+        return value
+    if isinstance(value, (np.ndarray, np.generic)) and value.ndim == 0:
         value = value.item()
     if dtype.kind in "iub":
         is_whole = isinstance(value, int) or (isinstance(value, float) and value.is_integer())
-        low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
         if is_whole and low <= value <= high:
             return dtype.type(value)
         wanted = f"a whole number from {low} to {high}"
-    elif isinstance(value, float | int) or isinstance(value, numbers.Complex if dtype.kind == "c" else numbers.Real):
+    elif isinstance(value, (float, int, numbers.Complex if dtype.kind == "c" else numbers.Real)):
         return dtype.type(value)
     else:
         wanted = "a number" if dtype.kind == "c" else "a real number"
@@ -165,7 +174,7 @@ def fits_narrow_index(program: Program, sizes: Sizes) -> bool:
             return False
         reals = 2 if np.dtype(array.dtype).kind == "c" else 1
         counts.append(reals * span(shape_of(array, sizes), strides_of(array, sizes)))
-    counts += (math.prod(step.groups) * math.prod(step.launch.items) for step in walk(program, sizes))
+    counts += (math.prod(step.grid) for step in walk(program, sizes))
     return max(counts, default=0) < _NARROW_LIMIT
 
 

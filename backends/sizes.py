@@ -109,6 +109,11 @@ class Step(NamedTuple):
     counters: dict[str, int]
     """The values of the host loops around it."""
 
+    @property
+    def grid(self) -> tuple[int, ...]:
+        """Work-items along each axis."""
+        return tuple(count * length for count, length in zip(self.groups, self.launch.items, strict=True))
+
 
 def walk(program: Program, sizes: Sizes) -> Iterator[Step]:
     """The launches that run at `sizes`, in order: host loops are unrolled, and empty launches left out."""
@@ -201,7 +206,7 @@ def _learn(facts: Iterable[_Fact], sizes: dict[str, int], origins: dict[str, str
             continue
         (name,) = unknowns
         if fact.formula == name:
-            sizes[name] = fact.value
+            sizes[name] = int(fact.value)
         elif len(solutions := _solve(fact, name, sizes)) == 1 and not (fact.value == 0 and name in defaults):
             sizes[name] = solutions[0]
         else:
@@ -215,7 +220,7 @@ def _solve(fact: _Fact, name: str, sizes: Sizes) -> list[int]:
     """Up to two values of `name` that make `fact` true, by bisection: lengths rise or fall steadily with a size."""
 
     def excess(value: int) -> int:
-        return evaluate(fact.formula, {**sizes, name: value}) - fact.value
+        return evaluate(fact.formula, {**sizes, name: value}) - int(fact.value)
 
     sign = 1 if excess(_LARGEST_SIZE) >= excess(1) else -1
     low, high = 1, _LARGEST_SIZE

@@ -1,0 +1,99 @@
+import os
+import subprocess
+import sys
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from handmade import AXPY, FLIPS, vector
+from numpy.testing import assert_array_equal
+
+from loopwright.backends.call import Compiled
+from loopwright.backends.device import Device
+from loopwright.backends.devices import open_runtime
+from loopwright.backends.errors import BuildError, DeviceError
+from loopwright.backends.opencl_build import build_options
+from loopwright.backends.program import NARROW_INDEX_MACRO, Launch, Program
+from loopwright.backends.runtime import VIEW_ALIGNMENT
+
+
+@pytest.fixture
+def runtime(device):
+    return open_runtime(device)
+
+
+def test_a_bound_program_runs_on_views_and_is_timed(runtime):
+    whole, copied = runtime.allocate(2 * VIEW_ALIGNMENT), runtime.allocate(20)
+    u = np.arange(5, dtype=np.int32)
+    runtime.write(whole, u, VIEW_ALIGNMENT)
+    sizes, view = {"n": 5, "steps": 3}, runtime.view(whole, VIEW_ALIGNMENT, 20)
+    run = runtime.bind(FLIPS, {"u": view, **sizes}, runtime.build(FLIPS, sizes))
+    assert 0 < run() < 60
+    runtime.copy(copied, view, 20)
+    runtime.read(copied, u[:4], 4)
+    assert_array_equal(u[:4], [6, 5, 4, 3])
+
+
+def test_empty_and_oversized_buffers(runtime):
+    empty = runtime.view(runtime.allocate(VIEW_ALIGNMENT), VIEW_ALIGNMENT, 0)
+    runtime.write(empty, np.zeros(0))
+    runtime.read(empty, np.zeros(0))
+    assert runtime.bind(FLIPS, {"u": empty, "n": 0, "steps": 1})() == 0
+    with pytest.raises(DeviceError, match=f"needs {1 << 60} bytes, the limit"):
+        runtime.allocate(1 << 60)
+
+
+def test_a_binary_leaves_nothing_to_compile(runtime, tmp_path):
+    """It runs where PoCL has an empty cache, and adds nothing to that cache by running."""
+    if not runtime.device.driver.startswith("PoCL"):
+        pytest.skip("only PoCL compiles at the first launch")
+    for n in (5, 70000):  # PoCL has separate code for large grids.
+        (tmp_path / f"{n}.bin").write_bytes(runtime.build(FLIPS, {"n": n, "steps": 1}))
+    script = f"""
+from pathlib import Path
+from loopwright.backends.device import Device
+from loopwright.backends.devices import open_runtime
+from loopwright.backends.program import Program
+runtime = open_runtime({runtime.device!r})
+for n in (5, 70000):
+    values = dict(u=runtime.allocate(4 * n), n=n, steps=1)
+    run = runtime.bind(Program.from_json({FLIPS.to_json()!r}), values, Path(f"{{n}}.bin").read_bytes())
+    before = set(Path("cache").rglob("*.so"))
+    run()
+    assert before and set(Path("cache").rglob("*.so")) == before
+"""
+    environment = os.environ | {"POCL_CACHE_DIR": str(tmp_path / "cache")}
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=environment, check=True)
+
+
+def test_warnings_are_silent_and_errors_name_the_fault(runtime, capfd, recwarn):
+    runtime.build(replace(AXPY, source=f"#warning loud {os.urandom(8).hex()}\n{AXPY.source}"), {"n": 1})
+    assert (capfd.readouterr().err, list(recwarn)) == ("", [])
+    with pytest.raises(BuildError, match=r"compiler refused the code: .*undeclared identifier 'beta'"):
+        runtime.build(replace(AXPY, source=AXPY.source.replace("alpha *", "beta *")), {"n": 1})
+
+
+def test_narrow_indices_are_for_gpus_and_small_arrays():
+    def is_narrow(kind, n):
+        return f"-D{NARROW_INDEX_MACRO}" in build_options(AXPY, Device(kind=kind), {"n": n})
+
+    assert (is_narrow("gpu", 1000), is_narrow("gpu", 2**31 - 1), is_narrow("cpu", 1000)) == (True, False, False)
+
+
+@pytest.mark.parametrize("items", [1, 64])
+def test_all_the_private_memory_on_offer_can_be_used(device, items):
+    length = min(device.private_bytes // items, device.item_private_bytes or 1 << 24) // 4
+    source = f"""
+__kernel void fill(__global int *out)
+{{
+  int held[{length}];
+  for (int i = 0; i < {length}; ++i) held[i] = i + get_local_id(0);
+  barrier(CLK_GLOBAL_MEM_FENCE);
+  out[get_global_id(0)] = held[out[get_global_id(0)]];
+}}
+"""
+    launch = Launch(name="fill", arguments=("out",), groups=("1",), items=(items,), private_bytes=4 * length)
+    out = vector("out", "int32", str(items), is_input=True, is_output=True)
+    program = Program(name="fill", target="opencl", source=source, arguments=(out,), launches=(launch,))
+    result = Compiled(program, device)(out=np.full(items, length - 1, np.int32))["out"]
+    assert_array_equal(result, length - 1 + np.arange(items))
