@@ -10,7 +10,7 @@ import pyopencl as cl
 
 from loopwright.backends.device import Device
 from loopwright.backends.errors import DeviceError, InputError
-from loopwright.backends.opencl_build import Launches, build, build_once, build_options, finished_binary
+from loopwright.backends.opencl_build import Launches, build_binary, build_once, build_options
 from loopwright.backends.plan import temporary_bytes
 from loopwright.backends.program import Program
 from loopwright.backends.runtime import Buffer
@@ -60,8 +60,7 @@ class OpenCLRuntime:
                 cl.enqueue_copy(self.queue, destination, source, byte_count=nbytes).wait()
 
     def build(self, program: Program, sizes: Mapping[str, int]) -> bytes:
-        built = build(self.queue.context, self.queue.device, program.source, build_options(program, self.device, sizes))
-        return finished_binary(built, self.queue.device, program, sizes)
+        return build_binary(self.queue, program, self.device, sizes)
 
     def bind(self, program: Program, values: Mapping[str, Any], binary: bytes | None = None) -> Callable[[], float]:
         missing = [argument.name for argument in program.arguments if argument.name not in values]

@@ -50,9 +50,12 @@ def build(context: cl.Context, handle: cl.Device, code: str | bytes, options: tu
 build_once = functools.lru_cache(maxsize=64)(build)
 
 
-def finished_binary(built: cl.Program, handle: cl.Device, program: Program, sizes: Sizes) -> bytes:
-    """The binary of `built`, with nothing left to compile for the launches at `sizes`."""
-    with _BUILD_LOCK, pocl.specialized_for(walk(program, sizes)):
+def build_binary(queue: cl.CommandQueue, program: Program, device: Device, sizes: Sizes) -> bytes:
+    """A binary that leaves nothing to compile for the launches at `sizes`."""
+    handle, steps = queue.device, list(walk(program, sizes))
+    options = build_options(program, device, sizes) + pocl.distinguishing_options(steps)
+    built = build(queue.context, handle, program.source, options)
+    with _BUILD_LOCK, pocl.specialized_for(steps):
         try:
             return bytes(built.binaries[built.devices.index(handle)])
         except cl.Error as error:

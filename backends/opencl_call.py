@@ -72,7 +72,8 @@ class _Stream:
         self.lock = threading.Lock()
         self.plans: dict[tuple[Any, ...], _Prepared] = {}
         self.temporaries: dict[str, cl.Buffer] = {}
-        self.temporaries_free: list[cl.Event] = []
+        self.is_in_order = not queue.properties & cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE
+        self.latest: list[cl.Event] = []
 
     def prepare(self, key: tuple[Any, ...], args: dict[str, Any], hosts: dict[str, np.ndarray]) -> "_Prepared":
         prepared = self.plans.get(key)
@@ -183,21 +184,20 @@ class _Prepared:
 
     def _enqueue(self, stream: _Stream, args: dict[str, Any], arrays: dict[str, cla.Array]) -> None:
         values = args | stream.temporaries
-        wait_for = stream.temporaries_free.copy()
+        earlier = stream.latest.copy() if stream.temporaries else []
         offsets = {}
         for name, array in arrays.items():
             values[name] = array.base_data
-            wait_for += array.events
+            earlier += array.events
             if array.offset:
                 offsets[name] = array.offset
         launches = self._launches.get(bool(offsets)) or self._build(stream, bool(offsets))
         launches.set_arguments(values, offsets)
-        last = launches.enqueue(stream.queue, wait_for)[-1:]
-        if last:
+        is_implied = stream.is_in_order and earlier == stream.latest  # Drivers are slower with a wait list.
+        if events := launches.enqueue(stream.queue, [] if is_implied else earlier):
+            stream.latest = events[-1:]
             for name in self._outputs:
-                _supersede(arrays[name].events, wait_for, last[0])
-            if stream.temporaries:
-                stream.temporaries_free = last
+                _supersede(arrays[name].events, earlier, events[-1])
 
     def _build(self, stream: _Stream, with_offsets: bool) -> Launches:
         program, queue = stream.program, stream.queue

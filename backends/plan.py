@@ -151,6 +151,8 @@ def to_scalar(argument: Scalar, value: Any) -> np.generic:
     dtype, low, high = _scalar_type(argument.dtype)
     if type(value) is dtype.type:
         return value
+    if type(value) is float and dtype.kind == "f":  # The commonest case, on the path of every call.
+        return dtype.type(value)
     if isinstance(value, (np.ndarray, np.generic)) and value.ndim == 0:
         value = value.item()
     if dtype.kind in "iub":

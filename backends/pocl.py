@@ -56,6 +56,12 @@ def thread_stack_bytes() -> int:
     return size.value
 
 
+def distinguishing_options(steps: Iterable[Step]) -> tuple[str, ...]:
+    """PoCL skips the code for large grids if this process has made that for small ones from the same build."""
+    large = {step.launch.name for step in steps if max(step.grid) >= _SMALL_GRID}
+    return tuple(f"-DLW_LARGE_GRID_{name}" for name in sorted(large))
+
+
 @contextlib.contextmanager
 def specialized_for(steps: Iterable[Step]) -> Iterator[None]:
     """Have binaries taken in this block hold finished code for `steps`. One thread at a time may use it.

@@ -1,0 +1,48 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+
+# The install is a tree of links to these files, which lets mypy and editors resolve `loopwright`.
+SOURCES := $(sort $(shell find api backends kernels search transforms -type f ! -name '*.pyc' ! -name '.*'))
+INSTALLED := $(CURDIR) $(SOURCES)
+
+.PHONY: demo test lint format install clean
+
+demo: install
+	$(BIN)/loopwright tune dg-diff --time-limit 60
+
+test: install
+	$(BIN)/python -m pytest $(PYTEST_ARGS)
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	MYPYPATH="$$(echo build/__editable__.loopwright-*)" $(BIN)/mypy -p loopwright
+
+format: install
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+install: $(VENV)/dependencies.stamp
+	@if ! echo '$(INSTALLED)' | cmp -s - build/sources.stamp || [ $< -nt build/sources.stamp ]; then \
+		echo "Linking the sources into $(VENV)"; \
+		rm -rf build/__editable__.loopwright-* && \
+		$(PIP) --no-deps --no-build-isolation --config-settings editable_mode=strict --editable . && \
+		echo '$(INSTALLED)' > build/sources.stamp; \
+	fi
+
+$(VENV)/dependencies.stamp: pyproject.toml constraints.txt | $(BIN)/pip
+	@echo "Installing dependencies into $(VENV)"
+	@$(PIP) --constraint constraints.txt --config-settings editable_mode=strict --editable '.[check,dev]'
+	@touch $@
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+		{ echo "Loopwright needs Python 3.11 or later. Name one with: make PYTHON=python3.12"; exit 1; }
+	@$(PYTHON) -m venv $(VENV) || \
+		{ echo "On Debian and Ubuntu, install venv with: sudo apt-get install -y python3-venv"; exit 1; }
+	@$(PIP) 'pip>=23.1'
+
+clean:
+	rm -rf build dist loopwright.egg-info .mypy_cache .pytest_cache .ruff_cache
