@@ -40,7 +40,7 @@ def identity(value: Any) -> Hashable:
     if isinstance(value, Mapping):
         return dict, frozenset((key, identity(part)) for key, part in value.items())
     if isinstance(value, float) or not isinstance(value, Hashable):
-        return type(value), repr(value)
+        return type(value).__name__, repr(value)
     return type(value), value
 
 

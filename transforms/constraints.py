@@ -19,10 +19,11 @@ from loopwright.transforms.axis import ABSENT, Axis
 Index = tuple[int, ...]
 
 _NARROW = 20_000  # The most combinations of one constraint's own axes to try in advance.
-_LIST = 150_000  # Effort to list every solution of a group.
-_LAST_RESORT = 1_200_000  # The same, once sampling has found nothing.
-_DIVE = 300  # Effort of one random descent.
-_DIVES = 400
+_LIST = 100_000  # Effort to list every solution of a group.
+_LAST_RESORT = 1_200_000  # The same, where they are too rare to sample.
+_DIVE = 400  # Effort of one random descent.
+_DIVES = 300
+_CHUNK = 4096
 _SEEDS = 48
 
 
@@ -56,8 +57,19 @@ class Constraint:
         self._required = {p.name for p in named if p.default is p.empty}
         leading = [p.name for p in named if p.kind is p.POSITIONAL_ONLY and p.name in axes]
         self.function: Callable[..., object] = function
+        by_position = tuple(p.name for p in named if p.kind is not p.KEYWORD_ONLY)
+        is_plain = by_position[: len(self.names)] == self.names and not hasattr(function, "__wrapped__")
+        self._positional = function if is_plain else None
         if leading:
             self.function = lambda **values: function(*[values.pop(name) for name in leading], **values)
+
+    def sweep(self, given: dict[str, Any], name: str, values: Iterable[Any]) -> Iterable[object]:
+        """Its verdict on each of the `values` of one axis, with the others as `given`."""
+        if self._positional:  # Ten times as fast as calls by keyword.
+            columns = [values if other == name else itertools.repeat(given[other]) for other in self.names]
+            return map(self._positional, *columns)
+        arguments = {other: given.get(other) for other in self.names}
+        return (self.function(**arguments) for arguments[name] in values)
 
     def holds(self, values: dict[str, Any]) -> bool:
         """It says nothing against a listed point that lacks an axis it needs."""
@@ -126,7 +138,8 @@ class Tangle:
         self._slots = {c: [slots[name] for name in c.names] for c in constraints}
         self._order: list[int] = []  # The axes of small constraints first, so that those prune early.
         while left := [rest for c in constraints if (rest := [s for s in self._slots[c] if s not in self._order])]:
-            self._order += sorted(min(left, key=len), key=lambda slot: len(axes[slot]))
+            fewest = min(left, key=len)
+            self._order += sorted(fewest, key=lambda slot: len(axes[slot]))
         self._due = {
             slot: [c for c in constraints if max(self._slots[c], key=self._order.index) == slot] for slot in self._order
         }
@@ -149,11 +162,13 @@ class Tangle:
         rng = random.Random(0)
         hits = [index for _ in range(1000) if (index := self._guess(rng)) in self]
         self._loose = len(hits) >= 20
-        found = hits + rows[:: max(1, len(rows) // 8)]
-        dives = (self._dive(rng) for _ in range(0 if self._loose else _DIVES))
-        self._seeds = found + list(itertools.islice(filter(None, dives), _SEEDS))
-        if len(set(self._seeds)) < _SEEDS and math.prod(map(len, self._domains)) <= _LAST_RESORT:
+        if not self._loose and math.prod(map(len, self._domains)) <= _LAST_RESORT:
             return Table(self._descend(math.inf), self._constraints)
+        dives = (self._dive(rng) for _ in range(0 if self._loose else _DIVES))
+        self._seeds = hits + rows[:: max(1, len(rows) // 8)] + list(itertools.islice(filter(None, dives), _SEEDS))
+        if not self._loose and len(set(self._seeds)) < _SEEDS and len(self._axes) <= 3:
+            side = int(_LAST_RESORT ** (1 / len(self._axes)))  # Descents see little of long axes: list their low end.
+            self._seeds += itertools.islice(self._descend(math.inf, arrange=lambda domain: domain[:side]), _NARROW)
         if not self._seeds:
             self.trouble = (
                 f"the space seems empty: a search found no point that satisfies {_labels(self._constraints)}. "
@@ -241,18 +256,13 @@ class Tangle:
             nonlocal left
             slot = self._order[depth]
             name, choices = self._axes[slot].name, self._axes[slot].values
-            checks = [(c, {other: values.get(other) for other in c.names}) for c in self._due[slot]]
-            for position in arrange(self._domains[slot]):
-                left -= 1
+            positions = iter(arrange(self._domains[slot]))
+            while chunk := list(itertools.islice(positions, _CHUNK)):
+                left -= len(chunk)
                 if left < 0:
                     raise Stalled(f"too few points satisfy {_labels(self._constraints)} to list them: sample instead")
-                value = choices[position]
-                for constraint, given in checks:
-                    given[name] = value
-                    if not self._may_hold(constraint, given):
-                        break
-                else:
-                    index[slot], values[name] = position, value
+                for position in self._sift(slot, chunk, values):
+                    index[slot], values[name] = position, choices[position]
                     if depth + 1 < len(index):
                         yield from extend(depth + 1)
                     elif not self._raised or tuple(index) in self:
@@ -260,6 +270,18 @@ class Tangle:
                         yield tuple(index)
 
         return extend(0)
+
+    def _sift(self, slot: int, positions: list[int], given: dict[str, Any]) -> list[int]:
+        """Those `positions` on one axis that pass the constraints which it completes."""
+        name, choices = self._axes[slot].name, self._axes[slot].values
+        for constraint in self._due[slot]:
+            values = [choices[position] for position in positions]
+            try:
+                positions = list(itertools.compress(positions, constraint.sweep(given, name, values)))
+            except Exception:
+                points = ({other: v if other == name else given[other] for other in constraint.names} for v in values)
+                positions = list(itertools.compress(positions, (self._may_hold(constraint, p) for p in points)))
+        return positions
 
 
 def _labels(constraints: Sequence[Constraint]) -> str:

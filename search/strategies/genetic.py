@@ -35,9 +35,9 @@ class Genetic(Strategy):
         for name, limit in ("generations", generations), ("time_limit", time_limit):
             if limit is not None and not (isinstance(limit, numbers.Real) and limit > 0):
                 raise InputError(f"{name} must be a positive number, not {limit!r}")
-        self._population = population
-        self._generations = generations
-        self._deadline = None if time_limit is None else time.monotonic() + time_limit
+        self._population: int = int(population)
+        self._generations: int | None = generations
+        self._deadline: float | None = None if time_limit is None else time.monotonic() + time_limit
         self._parents: dict[int, tuple[int, list[Index]]] = {}
 
     def _propose(self, ledger: Ledger) -> Index | None:
