@@ -15,11 +15,10 @@ import numpy as np
 from loopwright.backends.device import Device
 from loopwright.backends.errors import InputError
 from loopwright.backends.program import Program
+from loopwright.search.measurement import Status
 
 if TYPE_CHECKING:
     from loopwright.transforms.schedule import Schedule
-
-Status = Literal["ok", "rejected", "build_failed", "wrong", "crashed", "timeout"]
 
 BASELINE = "untransformed"
 """The recipe name of the baseline's Trial."""

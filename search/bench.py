@@ -1,0 +1,204 @@
+"""The device worker's service: run Programs between guard zones, check what they did, and time them.
+
+Nothing here imports loopy, so that a worker lost to a crash is quickly replaced.
+"""
+
+import time
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from loopwright.backends.device import Device
+from loopwright.backends.devices import open_runtime
+from loopwright.backends.program import Program
+from loopwright.backends.runtime import VIEW_ALIGNMENT, Runtime
+from loopwright.search.checking import Case, Layout, compare, poison, same_bytes
+
+GUARD_BYTES = 16 * VIEW_ALIGNMENT
+SLOW_RUN = 0.5
+"""Seconds. A run this long is its own warm-up."""
+
+_SHORTEST_RUN = 1e-9  # An event clock may report 0.
+
+
+class Code(NamedTuple):
+    program: Program
+    binary: bytes | None = None
+
+
+class _GuardedArray:
+    """An array on the device, with a zone of known bytes on either side."""
+
+    def __init__(self, runtime: Runtime, layout: Layout, fill: int) -> None:
+        self._runtime = runtime
+        self._host = np.empty(layout.count, layout.dtype)
+        self._guard = np.full(GUARD_BYTES, fill, np.uint8)
+        self._whole = runtime.allocate(self._host.nbytes + 2 * GUARD_BYTES)
+        self.buffer = runtime.view(self._whole, GUARD_BYTES, max(self._host.nbytes, 1))
+        self._zones = {"before the start": 0, "past the end": GUARD_BYTES + self._host.nbytes}
+
+    def write(self, flat: np.ndarray) -> None:
+        if flat.size:
+            self._runtime.write(self._whole, flat, GUARD_BYTES)
+
+    def read(self) -> np.ndarray:
+        """The contents, valid until the next `read`."""
+        if self._host.size:
+            self._runtime.read(self._whole, self._host, GUARD_BYTES)
+        return self._host
+
+    def set_guards(self) -> None:
+        for offset in self._zones.values():
+            self._runtime.write(self._whole, self._guard, offset)
+
+    def broken_guard(self) -> str:
+        found = np.empty_like(self._guard)
+        for side, offset in self._zones.items():
+            self._runtime.read(self._whole, found, offset)
+            if not same_bytes(found, self._guard):
+                return side
+        return ""
+
+
+class _Stage:
+    """Device memory for the cases of one shape."""
+
+    def __init__(self, runtime: Runtime, case: Case) -> None:
+        self._runtime = runtime
+        # Around inputs lie NaNs, which spoil what is computed from a stray read. Around each output lies a finite
+        # pattern of its own, which a stray copy or `+=` cannot leave as it was.
+        self.arrays = {
+            name: _GuardedArray(runtime, layout, 0x30 + number % 12 if name in case.outputs else 0xFF)
+            for number, (name, layout) in enumerate(case.layouts.items())
+        }
+        self._poison = {
+            name: poison(layout.dtype, layout.count) for name, layout in case.layouts.items() if name not in case.values
+        }
+
+    def load(self, case: Case) -> None:
+        for name, array in self.arrays.items():
+            array.set_guards()
+            array.write(case.values[name] if name in case.values else self._poison[name])
+
+    def bind(self, code: Code, case: Case) -> Callable[[], float]:
+        """A function that restores the in-place arguments, runs the code and returns its seconds."""
+        values = {**case.sizes, **case.values, **{name: array.buffer for name, array in self.arrays.items()}}
+        launch = self._runtime.bind(code.program, {a.name: values[a.name] for a in code.program.arguments}, code.binary)
+        in_place = [name for name in case.outputs if name in case.values]
+
+        def run() -> float:
+            for name in in_place:
+                self.arrays[name].write(case.values[name])
+            return max(launch(), _SHORTEST_RUN)
+
+        return run
+
+    def fault(self, case: Case) -> str:
+        """What the last run did wrong. Empty if nothing."""
+        for name, array in self.arrays.items():
+            if side := array.broken_guard():
+                return f"it wrote {side} of {name}{case.label}"
+        for name, array in self.arrays.items():
+            if name in case.expected:
+                if problem := compare(name, array.read(), case.expected[name], case.layouts[name]):
+                    return problem + case.label
+            elif name in case.values and name not in case.outputs and not same_bytes(array.read(), case.values[name]):
+                return f"it changed its input {name}{case.label}"
+        return ""
+
+
+class Run(NamedTuple):
+    outputs: dict[str, np.ndarray]
+    seconds: float
+    fault: str
+
+
+class Timed(NamedTuple):
+    fault: str
+    samples: tuple[float, ...] = ()
+    timing_seconds: float = 0.0
+    """The wall-clock time that went into timing rather than checking."""
+
+
+class Bench:
+    def __init__(self, device: Device) -> None:
+        self._runtime = open_runtime(device)
+        self._cases: dict[Hashable, Case] = {}
+        self._stages: dict[Any, _Stage] = {}
+
+    def keep(self, key: Hashable, case: Case) -> None:
+        self._cases[key] = case
+
+    def build(self, program: Program, sizes: dict[str, int]) -> bytes:
+        return self._runtime.build(program, sizes)
+
+    def run(self, code: Code, case: Case) -> Run:
+        stage, run = self._prepare(code, case)
+        seconds, fault = run(), stage.fault(case)
+        return Run({name: stage.arrays[name].read() for name in case.outputs}, seconds, fault)
+
+    def check(self, code: Code, keys: Sequence[Hashable]) -> str:
+        """The first fault in these cases. Empty if there is none."""
+        for key in keys:
+            stage, run = self._prepare(code, self._cases[key])
+            run()
+            if fault := stage.fault(self._cases[key]):
+                return fault
+        return ""
+
+    def measure(self, code: Code, keys: Sequence[Hashable], best: float, allowance: float) -> Timed:
+        """Check `code` on every case, and time it on the first. Repeats stop early if it is far behind `best`."""
+        case = self._cases[keys[0]]
+        stage, run = self._prepare(code, case)
+        warm_up = run()
+        if fault := stage.fault(case):
+            return Timed(fault)
+        began = time.monotonic()
+        samples = [warm_up] if warm_up > min(SLOW_RUN, allowance) or warm_up > max(0.05, 10 * best) else []
+        if not samples:
+            while not _is_enough(samples, time.monotonic() - began, best, allowance):
+                samples.append(run())
+        timing_seconds = time.monotonic() - began
+        # A race, or state that one run leaves for the next, may show only now.
+        if len(samples) > 1 and (fault := stage.fault(case)):
+            return Timed(f"on a later run, {fault}")
+        return Timed(self.check(code, keys[1:]), tuple(samples), timing_seconds)
+
+    def race(self, codes: Sequence[Code], key: Hashable, seconds: float) -> list[tuple[float, ...]]:
+        """Time `codes` in turn for about `seconds`, so that a drift in the machine's speed touches all alike."""
+        case = self._cases[key]
+        stage = self._stage(case)
+        stage.load(case)
+        runs = [stage.bind(code, case) for code in codes]
+        began = time.monotonic()
+        samples: list[list[float]] = [[] for _ in runs]
+        for turn in range(100):
+            for place in range(len(runs)):
+                number = (place + turn) % len(runs)
+                first = runs[number]()  # Warms the caches after a rival's run.
+                samples[number].append(first if first > SLOW_RUN / 5 else runs[number]())
+            if (time.monotonic() - began) * (turn + 2) / (turn + 1) > seconds:
+                break
+        return [tuple(times) for times in samples]
+
+    def _stage(self, case: Case) -> _Stage:
+        shape = tuple(case.layouts.items())
+        if shape not in self._stages:
+            self._stages[shape] = _Stage(self._runtime, case)
+        return self._stages[shape]
+
+    def _prepare(self, code: Code, case: Case) -> tuple[_Stage, Callable[[], float]]:
+        stage = self._stage(case)
+        stage.load(case)
+        return stage, stage.bind(code, case)
+
+
+def _is_enough(samples: list[float], spent: float, best: float, allowance: float) -> bool:
+    if not samples:
+        return False
+    if spent > allowance or (min(samples) > 4 * best and spent > 0.005):
+        return True
+    if len(samples) >= 3 and (min(samples) > 1.5 * best or spent > 0.3):
+        return True
+    return len(samples) >= 25 or (len(samples) >= 7 and spent > 0.05)

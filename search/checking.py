@@ -1,0 +1,133 @@
+"""Cases: inputs with the outputs that they must give, as plain data for the device worker."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from loopwright.backends.sizes import row_major, span
+
+_CHUNK = 1 << 16  # Elements. The temporaries of one chunk stay in cache.
+_POISON_NANS = {2: 0x7EA5, 4: 0x7FE5A5A5, 8: 0x7FFDA5A5A5A5A5A5}
+_POISON_BYTE = 0xA5
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How an array lies in memory. Arrays are kept flat, as the device sees them, padding included."""
+
+    dtype: np.dtype
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    @property
+    def count(self) -> int:
+        return span(self.shape, self.strides)
+
+    @property
+    def is_dense(self) -> bool:
+        return self.count == math.prod(self.shape)
+
+    def pack(self, values: Any, dtype: Any = None) -> np.ndarray:
+        """Flat storage for `values`, with zeros as padding. It may share memory with them."""
+        if self.strides == row_major(self.shape):
+            return np.ascontiguousarray(values, dtype or self.dtype).reshape(self.count)
+        flat = np.zeros(self.count, dtype or self.dtype)
+        self.unpack(flat)[...] = np.reshape(values, self.shape)
+        return flat
+
+    def unpack(self, flat: np.ndarray) -> np.ndarray:
+        return np.lib.stride_tricks.as_strided(flat, self.shape, [stride * flat.itemsize for stride in self.strides])
+
+    def subscript(self, offset: int) -> str:
+        index = [0] * len(self.shape)
+        for axis in sorted(range(len(index)), key=lambda axis: -self.strides[axis]):
+            if self.shape[axis] > 1 and self.strides[axis]:
+                index[axis], offset = divmod(offset, self.strides[axis])
+        return f"[{', '.join(map(str, index))}]" if index else ""
+
+
+@dataclass(frozen=True, eq=False)
+class Expected:
+    """What one output must hold. Poison among the `values` marks an element that must stay unwritten."""
+
+    values: np.ndarray
+    tolerance: np.ndarray | None = None
+    """For each element. None asks for equality."""
+    zeros_may_be_unwritten: bool = False
+    """Set when only the reference is known, and it cannot say which elements the kernel leaves alone."""
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Case:
+    sizes: dict[str, int]
+    layouts: dict[str, Layout]
+    """Of every array argument."""
+    values: dict[str, Any]
+    """Flat arrays, and scalars other than sizes. An array that is not here starts as poison."""
+    outputs: tuple[str, ...]
+    expected: dict[str, Expected] = field(default_factory=dict)
+    label: str = ""
+    """Ends the reason for a failure: `` at n=7``."""
+
+
+def poison(dtype: np.dtype, count: int) -> np.ndarray:
+    """What outputs hold before a run: a NaN that arithmetic does not make, or a byte pattern for integers."""
+    if dtype.kind not in "fc":
+        return np.full(count * dtype.itemsize, _POISON_BYTE, np.uint8).view(dtype)
+    width = np.finfo(dtype).dtype.itemsize
+    return np.full(count * dtype.itemsize // width, _POISON_NANS[width], f"u{width}").view(dtype)
+
+
+def is_poison(array: np.ndarray) -> np.ndarray:
+    bits = f"u{array.real.itemsize}"
+    return array.real.view(bits) == poison(array.dtype, 1).real.view(bits)[0]
+
+
+def same_bytes(first: np.ndarray, second: np.ndarray) -> bool:
+    word = np.uint64 if first.nbytes % 8 == 0 else np.uint8
+    return np.array_equal(first.view(np.uint8).view(word), second.view(np.uint8).view(word))
+
+
+def compare(name: str, got: np.ndarray, expected: Expected, layout: Layout) -> str:
+    """Say how the flat array `got` is wrong. Empty if it is right."""
+    first, count = -1, 0
+    with np.errstate(all="ignore"):
+        for start in range(0, got.size, _CHUNK):
+            wrong = _wrong_elements(got, expected, slice(start, start + _CHUNK))
+            if wrong.size and not count:
+                first = start + int(wrong[0])
+            count += wrong.size
+    if not count:
+        return ""
+    one = slice(first, first + 1)
+    if is_poison(got[one])[0]:
+        problem = "was never written"
+    elif is_poison(expected.values[one])[0]:
+        problem = "was written, but the untransformed kernel leaves it alone"
+    else:
+        problem = f"is {got[first]!s}, not {expected.values[first]!s}"
+        if expected.tolerance is not None and np.isfinite(expected.tolerance[first]):
+            problem += f" within {expected.tolerance[first]:.2g}"
+    return f"{name}{layout.subscript(first)} {problem} ({count} of {math.prod(layout.shape)} values are wrong)"
+
+
+def _wrong_elements(got: np.ndarray, expected: Expected, part: slice) -> np.ndarray:
+    got, want = got[part], expected.values[part]
+    close = got == want if expected.tolerance is None else np.abs(got - want) <= expected.tolerance[part]
+    if close.all():
+        return np.empty(0, np.intp)
+    doubtful = np.flatnonzero(~close)
+    got, want = got[doubtful], want[doubtful]
+    unwritten = is_poison(got)
+    right = np.zeros(doubtful.size, bool)
+    if got.dtype.kind in "fc":
+        # Complex arithmetic has no one rule for which parts overflow to inf and which to NaN.
+        lost = np.isnan if got.dtype.kind == "f" else lambda array: ~np.isfinite(array)
+        right = (got == want) | (lost(got) & lost(want) & (unwritten == is_poison(want)))
+    if expected.zeros_may_be_unwritten:
+        right |= unwritten & ((want == 0) | (want != want))
+    return doubtful[~right]

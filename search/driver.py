@@ -1,0 +1,269 @@
+"""`tune`: ask a strategy for candidates, have them built, checked and timed, and hold the finals."""
+
+import contextlib
+import functools
+import math
+import shutil
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NoReturn
+
+from loopwright.backends.devices import resolve
+from loopwright.backends.errors import Error, InputError
+from loopwright.search.clock import Clock
+from loopwright.search.evaluator import Evaluator, LocalEvaluator, Outcome
+from loopwright.search.finals import hold_finals, ties
+from loopwright.search.judge import Judge
+from loopwright.search.ledger import BASELINE_NUMBER, Ledger
+from loopwright.search.plan import Plan, check_limits, make_plan
+from loopwright.search.pool import BuildPool
+from loopwright.search.process import make_scratch, usable_cores
+from loopwright.search.result import Progress, ProgressCallback, Result, Trial
+from loopwright.search.shipping import ship
+from loopwright.search.store import Store
+from loopwright.search.strategies import Point, Strategy, make_strategy
+from loopwright.search.task import Task, make_task
+from loopwright.search.testbed import Testbed
+
+_MOST_BUILDERS = 16
+_CANDIDATES_PER_SECOND = 0.7  # For each builder. Only a guess, by which a strategy plans under a time limit.
+_STARVED_SECONDS = 1.0
+_ENOUGH_FAILURES = 20
+
+
+def tune(
+    knl: Any,
+    recipe: Any = None,
+    space: Any = None,
+    *,
+    sizes: Mapping[str, int] | None = None,
+    inputs: Mapping[str, Any] | None = None,
+    reference: Callable[..., Any] | None = None,
+    budget: int | None = None,
+    time_limit: float | None = None,
+    timeout: float | None = None,
+    strategy: Any = "auto",
+    device: Any = None,
+    store: Any = None,
+    seed: int | None = 0,
+    progress: ProgressCallback | None = None,
+) -> Result:
+    """Find the fastest right version of a loopy kernel, or of a library Problem.
+
+    :param recipe: a recipe, a plain loopy function ``f(knl, **params) -> knl``, or a list of them to search together.
+    :param space: their parameters' values, or a list with a space for each. By default each recipe's own.
+    :param sizes: values for symbolic sizes. Sizes and dtypes that are missing are read from `inputs`.
+    :param inputs: arrays and scalars by name. They are never changed. The rest are generated.
+    :param reference: ``reference(**inputs)`` gives the right outputs. By default the untransformed kernel does.
+    :param budget: the most candidates to try, failures included and the baseline not.
+    :param time_limit: seconds for the whole run. It is 60 when there is no `budget` either.
+    :param timeout: seconds for one candidate to build, and as many again to run. By default 30.
+    :param store: the path of the store, or False for none. A repeated run resumes from it.
+    :param progress: called with a `Progress` after each trial.
+
+    Ctrl-C ends the search and returns the best so far.
+    """
+    budget, time_limit, timeout = check_limits(budget, time_limit, timeout)
+    if progress is not None and not callable(progress):
+        raise InputError(f"progress must be a function of one argument, not {progress!r}")
+    clock = Clock(time_limit, timeout)
+    with contextlib.ExitStack() as stack:
+        with clock.phase("setup"):
+            described = resolve(device)
+            records = stack.enter_context(contextlib.closing(Store(store)))
+            scratch = make_scratch()
+            stack.callback(shutil.rmtree, scratch, ignore_errors=True)
+            testbed = stack.enter_context(contextlib.closing(Testbed(described, scratch, lambda: pool.paused())))
+            task = make_task(knl, sizes, inputs, reference, described)
+            plan = make_plan(task, recipe, space)
+            most = min((count for count in (budget, plan.size) if count is not None), default=None)
+            builders = min(usable_cores(), _MOST_BUILDERS, _MOST_BUILDERS if most is None else most)
+            shipped = ship((task.schedule, plan.recipes), plan.functions)
+            pool = stack.enter_context(contextlib.closing(BuildPool(builders, shipped, scratch, timeout)))
+            # The workers start up meanwhile.
+            expected = budget or (math.ceil(time_limit * builders * _CANDIDATES_PER_SECOND) if time_limit else most)
+            proposer = None
+            if plan.recipes:
+                proposer = make_strategy(strategy, plan.spaces, starts=plan.starts, budget=expected, seed=seed)
+            judge = Judge(task, testbed, records, clock)
+            ledger = Ledger(
+                task,
+                plan.recipes,
+                shipped,
+                records,
+                judge.key,
+                described if isinstance(device, str) else device or described,
+            )
+        ship_params = functools.partial(ship, functions=plan.functions)
+        evaluator = LocalEvaluator(task, pool, judge, records, clock, window=3 * builders, ship=ship_params)
+        run = _Run(task, plan, judge, ledger, clock, most, progress)
+        interrupted = False
+        try:
+            run.search(proposer, evaluator)
+            pool.close()
+            run.conclude()
+        except KeyboardInterrupt:
+            if run.best is None:
+                raise
+            interrupted = True
+        return run.result(records, interrupted)
+
+
+class _Run:
+    def __init__(
+        self,
+        task: Task,
+        plan: Plan,
+        judge: Judge,
+        ledger: Ledger,
+        clock: Clock,
+        budget: int | None,
+        progress: ProgressCallback | None,
+    ) -> None:
+        self._task, self._plan, self._judge, self._ledger, self._clock = task, plan, judge, ledger, clock
+        self._budget, self._progress = budget, progress
+        self._is_cut_short = False
+        self.best: Trial | None = None
+        """The fastest so far. It has passed every check."""
+
+    def search(self, strategy: Strategy | None, evaluator: Evaluator) -> None:
+        """The strategy hears of candidates in the order that it proposed them, and always the same number behind.
+
+        So what it proposes does not depend on which build ends first, and a repeated run retraces the stored one.
+        """
+        self._report(self._ledger.add_baseline(*self._judge.measure_baseline()))
+        numbers: dict[Point, int] = {}
+        untold: deque[Point] = deque()
+        times: dict[Point, float] = {}
+
+        def propose() -> bool:
+            has_room = strategy and len(numbers) < (self._budget or math.inf)
+            points = (
+                strategy.ask(1) if strategy and has_room and (self._clock.left_to_search > 0 or not numbers) else []
+            )
+            for point in points:
+                numbers[point] = len(numbers)
+                untold.append(point)
+                evaluator.submit(point)
+            return bool(points)
+
+        while len(untold) < evaluator.window and propose():
+            pass
+        heard = time.monotonic()
+        while strategy and untold:
+            left = self._clock.left_to_search
+            if left <= 0 and self.best is not None:
+                self._is_cut_short = True
+                return
+            outcome = evaluator.collect(min(left, 0.25) if left > 0 else 0.25)
+            if outcome is None:
+                if evaluator.is_starved and time.monotonic() - heard > _STARVED_SECONDS:
+                    propose()  # One slow build must not leave the other workers idle.
+                continue
+            if outcome.bug:
+                self._raise_bug(outcome)
+            trial = self._ledger.add(numbers[outcome.point], outcome)
+            times[outcome.point] = trial.seconds
+            self._report(trial)
+            while untold and untold[0] in times:
+                strategy.tell(untold[0], times.pop(untold[0]))
+                untold.popleft()
+                heard = time.monotonic()
+                while len(untold) < evaluator.window and propose():
+                    pass
+        self._is_cut_short = self._clock.left_to_search <= 0 and len(numbers) != self._budget
+
+    def conclude(self) -> None:
+        ledger, judge, clock = self._ledger, self._judge, self._clock
+        trials = ledger.candidates
+        ended_too_soon = self._is_cut_short and self.best is not None and len(trials) < _ENOUGH_FAILURES
+        if trials and not ended_too_soon and all(trial.status != "ok" for trial in trials):
+            raise InputError(_count_reasons(trials))
+        with clock.phase("finals"):
+            cut_at = judge.baseline.limit if judge.baseline else None
+            if cut_at is not None and cut_at < min(judge.best_seconds, clock.timeout):  # It may yet be the fastest.
+                self._report(ledger.add_baseline(*judge.measure_baseline(min(clock.timeout, 1.5 * judge.best_seconds))))
+            if self.best is None:
+                raise InputError(f"nothing could be run: {ledger.entries[BASELINE_NUMBER].trial.reason}")
+            hold_finals(ledger, judge, clock)
+
+    def result(self, store: Store, interrupted: bool) -> Result:
+        assert self.best is not None
+        passed = self._ledger.passed()
+        # Finalists were timed side by side, so they outrank any timing taken apart. Otherwise the leader stands.
+        leaders = [entry for entry in passed if entry.trial.is_finalist]
+        leaders = leaders or [entry for entry in passed if entry.trial.seconds >= self.best.seconds][:1]
+        baseline = self._ledger.entries[BASELINE_NUMBER]
+        if baseline.trial.seconds < leaders[0].trial.seconds:
+            leaders.insert(0, baseline)
+        best, problem = leaders[0].trial, self._task.problem
+        tied = ties(best, [entry.trial for entry in leaders])
+        finalists = [
+            {"program": entry.digest, "is_tied": entry.trial in tied}
+            | {name: getattr(entry.trial, name) for name in ("recipe", "params", "seconds", "spread", "runs")}
+            for entry in leaders
+        ]
+        store.add_ranking(self._judge.key, finalists, is_complete=not interrupted)
+        spent = self._clock.account()
+        return Result(
+            name=self._task.name,
+            sizes=self._task.sizes,
+            device=self._task.device,
+            best=best,
+            baseline=baseline.trial,
+            trials=tuple(self._ledger.candidates),
+            ties=tied,
+            checked_against=self._judge.checked_against,
+            flops=problem.flops if problem else None,
+            bytes=problem.bytes if problem else None,
+            metric=problem.metric if problem else None,
+            interrupted=interrupted,
+            elapsed=sum(spent.values()),
+            time_spent=spent,
+        )
+
+    def _report(self, trial: Trial) -> None:
+        if trial.seconds < (self.best.seconds if self.best else math.inf):
+            self.best = trial
+        if self._progress:
+            clock, done = self._clock, len(self._ledger.entries) - 1
+            self._progress(
+                Progress(
+                    trial=trial,
+                    best=self.best,
+                    done=done,
+                    budget=self._budget,
+                    elapsed=clock.elapsed,
+                    time_limit=clock.time_limit,
+                )
+            )
+
+    def _raise_bug(self, outcome: Outcome) -> NoReturn:
+        """Run the recipe again here, so that the user gets their own exception, and frames to debug."""
+        recipe, params = self._plan.recipes[outcome.point.space], outcome.point.params
+        try:
+            recipe.schedule(self._task.schedule, **params)
+        except Exception as error:
+            if not isinstance(error, Error):
+                error.add_note(f"in the recipe {recipe.describe(params)}")
+            raise
+        raise InputError(f"{recipe.describe(params)} failed in a worker, though not in this process:\n{outcome.bug}")
+
+
+def _count_reasons(trials: Sequence[Trial]) -> str:
+    """Reasons that differ only in their numbers count as one."""
+
+    def kind(trial: Trial) -> tuple[str, str]:
+        return trial.status, "".join(character for character in trial.reason if character.isalpha())[:80]
+
+    examples = {kind(trial): trial for trial in reversed(trials)}
+    counts = Counter(map(kind, trials)).most_common()
+    lines = [f"all {len(trials)} candidates failed:" if len(trials) > 1 else "the only candidate failed:"]
+    for key, count in counts[:4]:
+        trial = examples[key]
+        lines.append(f"  {count} {trial.status}, such as {trial.label}: {trial.reason.partition(chr(10))[0][:200]}")
+    rest = Counter(trial.status for trial in trials if kind(trial) not in dict(counts[:4]))
+    if rest:
+        lines.append(f"  for other reasons, {', '.join(f'{count} {status}' for status, count in rest.items())}")
+    return "\n".join(lines)

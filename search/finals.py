@@ -1,0 +1,67 @@
+"""The finals. The fastest of many noisy timings is partly luck, so the leaders are timed again, in turn."""
+
+import math
+
+from loopwright.search.clock import Clock
+from loopwright.search.judge import Judge
+from loopwright.search.ledger import BASELINE_NUMBER, Entry, Ledger
+from loopwright.search.result import Trial
+
+_FINALISTS = 5
+_CONTENDS_WITHIN = 1.3
+_ROUNDS = 3
+_RACE_SECONDS = 1.0
+_LEAST_TIE = 0.02
+
+
+def hold_finals(ledger: Ledger, judge: Judge, clock: Clock) -> None:
+    """Another round follows if the winner has slipped behind the first timing of one that was left out."""
+    finalists: dict[str | None, Entry] = {}
+    for _ in range(_ROUNDS):
+        if not _invite(ledger, judge, clock, finalists):
+            return
+        one_turn = sum(entry.trial.seconds for entry in finalists.values())
+        # A slow kernel times steadily, and a very slow baseline must not be waited for again.
+        if one_turn > max(clock.finals_seconds, 0.5) or (len(finalists) == 1 and one_turn > 0.1):
+            return
+        programs = [program for entry in finalists.values() if (program := entry.trial.program)]
+        results = judge.race(programs, max(_RACE_SECONDS, min(6 * one_turn, clock.finals_seconds)))
+        for digest, found in (results or {}).items():
+            ledger.revise(digest, found)
+        if results is None or ledger.passed()[0].trial.is_finalist or clock.left < _RACE_SECONDS:
+            return
+
+
+def _invite(ledger: Ledger, judge: Judge, clock: Clock, finalists: dict[str | None, Entry]) -> bool:
+    """Add the leaders that are right at other sizes too, and say whether there were any."""
+    invited = 0
+    baseline = ledger.entries[BASELINE_NUMBER]
+    for entry in ledger.passed():
+        lead = min((rival.trial.seconds for rival in finalists.values()), default=math.inf)
+        if entry.trial.seconds > _CONTENDS_WITHIN * lead:
+            break
+        is_full = invited >= _FINALISTS or (finalists and clock.left < min(_RACE_SECONDS, clock.finals_seconds / 2))
+        program = entry.trial.program
+        if entry.digest in finalists or program is None or (is_full and entry is not baseline):
+            continue
+        if (verdict := judge.verify(program)).status == "ok":
+            finalists[entry.digest] = entry
+            invited += 1
+        else:
+            ledger.revise(entry.digest, verdict)
+    return invited > 0
+
+
+def ties(best: Trial, others: list[Trial]) -> tuple[Trial, ...]:
+    """The finalists whose medians lie within two standard errors of the winner's, or within 2%."""
+
+    def error(trial: Trial) -> float:
+        return 0.93 * trial.spread / math.sqrt(trial.runs)  # Of a median, from the interquartile range.
+
+    return tuple(
+        trial
+        for trial in others
+        if trial.is_finalist
+        and trial is not best
+        and trial.seconds / best.seconds - 1 <= max(_LEAST_TIE, 2 * math.hypot(error(trial), error(best)))
+    )

@@ -1,0 +1,302 @@
+"""The Judge: checks and times Programs on one device, and never measures what the store already knows."""
+
+import dataclasses
+import hashlib
+import math
+import time
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+from loopwright.backends.errors import BuildError, DeviceError, InputError, Rejected
+from loopwright.backends.program import Program
+from loopwright.search.bench import SLOW_RUN, Code
+from loopwright.search.builder import kernel_key
+from loopwright.search.clock import Clock
+from loopwright.search.measurement import Measurement
+from loopwright.search.oracle import MAIN, Oracle
+from loopwright.search.other_sizes import other_sizes
+from loopwright.search.process import WorkerDied, WorkerLost, WorkerTimedOut
+from loopwright.search.store import Store
+from loopwright.search.task import Task
+from loopwright.search.testbed import NoWorker, Testbed
+
+RUN, OTHER_SIZES = "run", "other sizes"
+
+_PATIENCE = 4.0
+"""Seconds to wait for a kernel that cannot win and is not needed as the oracle."""
+_ORACLE_PATIENCE = 15.0
+_SOLE_ORACLE_PATIENCE = 60.0
+_BYTES_PER_SECOND = 5e7  # Moving and comparing arrays, on a busy machine.
+_BINARIES_KEPT = 10
+
+CandidateFault = (WorkerLost, BuildError, DeviceError, Rejected)
+
+
+class OutOfTime(Exception):
+    """The run's time ended during a measurement, which therefore says nothing."""
+
+
+def as_failure(error: Exception, doing: str, limit: float) -> Measurement:
+    if isinstance(error, NoWorker):
+        raise error
+    if isinstance(error, WorkerTimedOut):
+        return Measurement("timeout", f"{doing} was still running after {limit:.3g} s", limit=limit)
+    if isinstance(error, WorkerDied):
+        return Measurement("crashed", f"{doing} {error}")
+    if isinstance(error, DeviceError):
+        return Measurement("crashed", str(error))
+    return Measurement("rejected" if isinstance(error, Rejected) else "build_failed", str(error))
+
+
+def is_lasting(found: Measurement) -> bool:
+    """Whether it is worth storing. A process killed from outside says nothing about the code that it ran."""
+    return not (found.status == "crashed" and "SIGKILL" in found.reason)
+
+
+class Judge:
+    def __init__(self, task: Task, testbed: Testbed, store: Store, clock: Clock) -> None:
+        self._task, self._testbed, self._store, self._clock = task, testbed, store, clock
+        self._oracle = Oracle(task, testbed)
+        self._is_prepared = False
+        self._codes: dict[str, tuple[float, Code]] = {}
+        self._best: Program | None = None
+        self._best_wall = 0.0
+        self.best_seconds = math.inf
+        """Of the fastest program so far that has passed every check."""
+        self._overhead = sum(a.count * a.dtype.itemsize for a in self._oracle.case.layouts.values()) / _BYTES_PER_SECOND
+        device, problem = task.device, task.problem
+        identity = (
+            self._oracle.identity(),
+            task.sizes,
+            device.name,
+            device.vendor,
+            device.driver,
+            device.compute_units,
+        )
+        self.key = hashlib.sha256(repr(identity).encode()).hexdigest()
+        store.add_program(task.program)
+        store.add_task(
+            self.key,
+            name=task.name,
+            kernel=kernel_key(task.schedule.kernel),
+            baseline=task.program.digest(),
+            sizes=task.sizes,
+            settings=problem.settings if problem else {},
+            device=dataclasses.asdict(device),
+            has_reference=task.reference is not None,
+            **({"flops": problem.flops, "bytes": problem.bytes, "metric": problem.metric} if problem else {}),
+        )
+        self.baseline = self._stored(task.program, RUN)
+        self._limit = self._baseline_limit()
+        # The limit follows `time_limit`, and a little more time is no reason to wait all over again.
+        if self.baseline and self.baseline.status == "timeout" and self._limit > 2 * (self.baseline.limit or 0):
+            self.baseline = None
+
+    @property
+    def checked_against(self) -> str:
+        if not self._oracle.needs_kernel:
+            return "the reference"
+        if self.baseline and self.baseline.status == "timeout":
+            return "the untransformed kernel at small sizes, and each other at full size"
+        return "the untransformed kernel" + " and the reference" * (self._task.reference is not None)
+
+    def measure_baseline(self, limit: float | None = None) -> tuple[Measurement, bool]:
+        """The baseline's measurement, and whether it is reused. With `limit`, one that was cut short gets that long."""
+        if limit is not None:
+            self._limit, self.baseline = limit, None
+        is_reused = self.baseline is not None
+        if not is_reused:
+            with self._clock.phase("checking"):
+                self._prepare()
+        assert self.baseline is not None
+        if self.baseline.seconds < self.best_seconds:
+            self.best_seconds, self._best = self.baseline.seconds, self._task.program
+        return self.baseline, is_reused
+
+    def recall(self, program: Program) -> Measurement | None:
+        """What is known of `program` at full size, unless that is a timeout which more time might overturn."""
+        if program.digest() == self._task.program.digest():
+            return self.baseline
+        found = self._stored(program, RUN)
+        if found and found.limit is not None and found.limit < self._clock.timeout:
+            return found if found.reason.endswith("the best") and self.best_seconds < found.limit / 10 else None
+        return found
+
+    def remember(self, program: Program, found: Measurement, kind: str = RUN) -> Measurement:
+        if is_lasting(found):
+            self._store.add_measurement(self.key, program.digest(), kind, found)
+        return found
+
+    def measure(self, code: Code) -> Measurement:
+        """Check and time code that has not been measured. Raises `OutOfTime`."""
+        with self._clock.phase("checking"):
+            if not self._is_prepared:
+                self._prepare()
+            return self.remember(code.program, self._measure(code))
+
+    def confirm(self, program: Program, found: Measurement) -> Measurement:
+        """Let `program` take the lead only once it is right at other sizes too, so that the best so far is sound."""
+        if found.seconds < self.best_seconds:
+            if (verdict := self.verify(program)).status != "ok":
+                return verdict
+            self.best_seconds, self._best = found.seconds, program
+        return found
+
+    def verify(self, program: Program) -> Measurement:
+        """Check `program` at awkward small sizes."""
+        if program.digest() == self._task.program.digest() or not any(other_sizes(self._task, program)):
+            return Measurement("ok")
+        if (found := self._stored(program, OTHER_SIZES)) and (found.limit or math.inf) >= self._clock.timeout:
+            return found
+        with self._clock.phase("checking"):
+            if not self._is_prepared:
+                self._prepare()
+            try:
+                code = self._code(program)
+            except CandidateFault as error:
+                return as_failure(error, "the compiler", self._clock.timeout)
+            return self.remember(program, self._check_small(code), OTHER_SIZES)
+
+    def race(self, programs: Sequence[Program], seconds: float) -> dict[str, Measurement] | None:
+        """Time `programs` in turn, by digest. None if one of them failed."""
+        digests = [program.digest() for program in programs]
+        samples = self._store.race(self.key, digests)
+        if samples is None:
+            self._testbed.cases.setdefault(MAIN, self._oracle.case)
+            limit = seconds + len(programs) * (self._clock.timeout + self._overhead)
+            try:
+                codes = [self._code(program) for program in programs]
+                seconds = min(seconds, max(self._clock.left - 0.3, 0.2))
+                times = self._testbed.call("race", codes, MAIN, seconds, cases=[MAIN], timeout=limit, timed=True)
+            except CandidateFault:
+                return None
+            self._store.add_race(self.key, samples := dict(zip(digests, times, strict=True)))
+        return {digest: Measurement("ok", samples=times) for digest, times in samples.items()}
+
+    def _stored(self, program: Program, kind: str) -> Measurement | None:
+        return self._store.measurement(self.key, program.digest(), kind)
+
+    def _code(self, program: Program) -> Code:
+        if kept := self._codes.get(program.digest()):
+            return kept[1]
+        limit = max(self._clock.timeout, _SOLE_ORACLE_PATIENCE)
+        code = Code(program, self._testbed.call("build", program, self._task.sizes, timeout=limit, timed=False))
+        self._keep(code, 0.0 if program is self._task.program else self.best_seconds)
+        return code
+
+    def _keep(self, code: Code, seconds: float) -> None:
+        self._codes[code.program.digest()] = (seconds, code)
+        if len(self._codes) > _BINARIES_KEPT:
+            del self._codes[max(self._codes, key=lambda digest: self._codes[digest][0])]
+
+    def _baseline_limit(self) -> float:
+        clock = self._clock
+        if self._oracle.needs_kernel and not any(other_sizes(self._task, self._task.program)):
+            return max(clock.timeout, min(_SOLE_ORACLE_PATIENCE, clock.time_limit or math.inf))
+        patience = _ORACLE_PATIENCE if self._oracle.needs_kernel else _PATIENCE
+        return min(clock.timeout, patience, max(1.0, (clock.time_limit or math.inf) / 4))
+
+    def _prepare(self) -> None:
+        """Run the baseline, as the oracle and, unless its time is known, as a candidate."""
+        task, oracle, found = self._task, self._oracle, self.baseline
+        earlier = self._stored(task.program, RUN)
+        limit = self._limit if found is None or found.status != "ok" else max(self._limit, 5 * found.seconds)
+        try:
+            task.admit(task.program)
+            oracle.set_baseline(code := self._code(task.program))
+            if found is None or found.status == "ok":
+                seconds = oracle.learn(code, limit + self._overhead).seconds
+                if found is None and earlier and earlier.status != "ok" and oracle.needs_kernel:
+                    self._store.forget(self.key)  # Those candidates were only compared with each other.
+                    if self._best and (late := self._time(self._code(self._best), oracle.keys, limit)).status != "ok":
+                        raise InputError(
+                            f"the candidates agree with each other, but not with the kernel: {late.reason}"
+                        )
+                is_slow = seconds > SLOW_RUN
+                found = found or (
+                    Measurement("ok", samples=(seconds,)) if is_slow else self._time(code, [MAIN], limit + 5)
+                )
+        except CandidateFault as error:
+            found = as_failure(error, "the untransformed kernel", limit)
+        if self.baseline is None:
+            self.baseline = self.remember(task.program, found)
+        if not oracle.keys:
+            if not oracle.needs_kernel:
+                oracle.learn_from_reference()
+            elif found.status != "timeout" or not oracle.small_keys(task.program):
+                cure = " or a longer timeout" * (found.status == "timeout")
+                raise InputError(
+                    f"there is nothing to check candidates against: {found.reason}. Pass reference={cure}."
+                )
+        self._is_prepared = True
+
+    def _measure(self, code: Code) -> Measurement:
+        oracle, clock = self._oracle, self._clock
+        assert self.baseline is not None
+        by_agreement = oracle.needs_kernel and self.baseline.status != "ok"
+        if oracle.is_blunt or by_agreement:
+            verdict = self.remember(code.program, self._check_small(code), OTHER_SIZES)
+            if verdict.status != "ok":
+                return verdict
+            if by_agreement and not oracle.keys and not oracle.small_keys(code.program):
+                return Measurement(
+                    "rejected", "it runs only at sizes where the untransformed kernel is too slow to check it"
+                )
+        limit = clock.timeout
+        if self.best_seconds < math.inf:
+            limit = min(limit, max(_PATIENCE, 10 * self._best_wall, 50 * self.best_seconds))
+        is_last = self._best is not None and clock.left_to_search + 0.5 < limit
+        allowed = max(clock.left_to_search, 0) + 0.5 if is_last else limit + self._overhead
+        began = time.monotonic()
+        for is_retry in (False, True):
+            was_fresh = self._testbed.candidates_run == 0
+            try:
+                if not oracle.keys:  # Right at small sizes, it stands in for a baseline too slow to wait for.
+                    oracle.learn(self._code(self._best) if self._best else code, allowed)
+                self._testbed.candidates_run += 1
+                found = self._time(code, oracle.keys, allowed)
+                break
+            except CandidateFault as error:
+                if isinstance(error, WorkerTimedOut) and is_last:
+                    raise OutOfTime from None
+                if isinstance(error, DeviceError):
+                    self._testbed.restart()
+                found = as_failure(error, "the kernel", limit)
+                # An earlier candidate may have damaged the process, and left the crash to this one.
+                if found.status != "crashed" or was_fresh or is_retry:
+                    break
+        if found.status == "timeout" and limit < clock.timeout:
+            return dataclasses.replace(found, reason=f"{found.reason}, far behind the best")
+        if found.status == "wrong" and by_agreement and "values are wrong" in found.reason:
+            self._store.forget(self.key)
+            raise InputError(
+                f"two candidates disagree at full size ({found.reason}), and the untransformed kernel is too slow "
+                "to say which is right. Pass reference=, or tune at smaller sizes."
+            )
+        if found.status == "ok":
+            self._keep(code, found.seconds)
+            if found.seconds < self.best_seconds:
+                self._best_wall = time.monotonic() - began
+        return found
+
+    def _time(self, code: Code, keys: Sequence[Hashable], limit: float) -> Measurement:
+        allowance = min(1.0, limit / 5)
+        timed = self._testbed.call(
+            "measure", code, keys, self.best_seconds, allowance, cases=keys, timeout=limit, timed=True
+        )
+        self._clock.move(timed.timing_seconds, "checking", "timing")
+        return self._verdict(timed.fault, samples=timed.samples)
+
+    def _check_small(self, code: Code) -> Measurement:
+        keys = self._oracle.small_keys(code.program)
+        limit = self._clock.timeout
+        try:
+            self._testbed.candidates_run += 1
+            return self._verdict(self._testbed.call("check", code, keys, cases=keys, timeout=limit + 5, timed=False))
+        except CandidateFault as error:
+            return as_failure(error, "at small sizes, the kernel", limit)
+
+    def _verdict(self, fault: str, **passed: Any) -> Measurement:
+        if fault.startswith("it wrote"):  # It may have written further than the guard zone.
+            self._testbed.restart()
+        return Measurement("wrong", fault) if fault else Measurement("ok", **passed)

@@ -1,0 +1,236 @@
+"""The Oracle: what candidates must compute, from the user's reference or else the untransformed kernel."""
+
+import dataclasses
+import hashlib
+import time
+from collections.abc import Callable, Hashable
+
+import numpy as np
+
+from loopwright.backends.errors import Error, InputError
+from loopwright.backends.program import Program
+from loopwright.search.bench import Code, Run
+from loopwright.search.checking import Case, compare, is_poison
+from loopwright.search.inputs import DRAWS, Draw, make_case, needed_inputs
+from loopwright.search.other_sizes import other_sizes
+from loopwright.search.process import WorkerLost
+from loopwright.search.task import Task
+from loopwright.search.testbed import Testbed
+from loopwright.search.tolerance import LONG_SUM, Outputs, Rerun, Tolerances, sum_length
+from loopwright.transforms.schedule import Schedule
+
+CHECKS_VERSION = 1
+"""Part of every stored measurement's key. Raise it when the checks or the generated inputs change."""
+
+MAIN, WHOLE = "main", "whole numbers"
+
+_QUICK = 0.7
+"""Seconds. An oracle this quick is run several more times, to sharpen the tolerances."""
+_SMALL_CASE_SECONDS = 20.0
+
+
+class Oracle:
+    def __init__(self, task: Task, testbed: Testbed) -> None:
+        self._task, self._testbed = task, testbed
+        self._draw = DRAWS[0]
+        self._exact: Outputs = {}
+        self._reference_seconds = 0.0
+        self._baseline: Code | None = None
+        self._small: dict[Hashable, list[Hashable]] = {}
+        self.keys: list[Hashable] = []
+        """The cases at full size, the one to time on first. Empty until `learn` has succeeded."""
+        self.is_blunt = False
+        """Whether the checks at full size are weak enough that every candidate needs those at small sizes too."""
+        if task.reference:
+            self.case, self._exact = self._informative(self._ask_reference)
+        else:
+            self.case = self._make(task.sizes, self._draw)
+
+    @property
+    def needs_kernel(self) -> bool:
+        """Whether some output can be had only by running a kernel."""
+        return not self._exact.keys() >= set(self.case.outputs)
+
+    def identity(self) -> str:
+        """A hash of all that candidates are checked against."""
+        digest = hashlib.sha256(f"{CHECKS_VERSION} {self._task.program.digest()} {self.case.layouts}".encode())
+        with np.errstate(all="ignore"):
+            exact = {f"exact {name}": flat.astype(self.case.layouts[name].dtype) for name, flat in self._exact.items()}
+        for name, value in sorted({**self.case.values, **exact}.items()):
+            digest.update(name.encode())
+            digest.update(np.atleast_1d(value).view(np.uint8).data)
+        return digest.hexdigest()
+
+    def set_baseline(self, code: Code) -> None:
+        self._baseline = code
+
+    def learn(self, code: Code, limit: float) -> Run:
+        """Run a trusted kernel at full size, and settle the expectations. Raises `WorkerLost` if it does not end."""
+        runs = []
+
+        def run(case: Case) -> Outputs:
+            runs.append(self._testbed.call("run", code, case, timeout=limit, timed=True))
+            if runs[-1].fault:
+                raise InputError(
+                    f"the untransformed kernel is at fault: {runs[-1].fault}. Check its bounds and inputs."
+                )
+            return runs[-1].outputs
+
+        if self._task.reference:
+            own = run(self.case)
+        else:
+            self.case, own = self._informative(run)
+        is_quick = runs[-1].seconds < _QUICK
+        rerun = self._rerun(code, limit, self.case, own) if is_quick else self._rerun_reference(own)
+        exact = own | (self._exact or (self._in_double(limit) if is_quick else {}))
+        self._settle(exact, own, rerun)
+        return runs[-1]
+
+    def learn_from_reference(self) -> None:
+        self._settle(self._exact, None, self._rerun_reference(None))
+        self.is_blunt = True  # Only the kernel itself can say which elements it leaves unwritten.
+
+    def small_keys(self, program: Program) -> list[Hashable]:
+        """Cases at awkward small sizes that `program` claims to handle. Empty where none can be made."""
+        keys: list[Hashable] = []
+        for sizes in other_sizes(self._task, program) if self._baseline else ():
+            key = tuple(sizes.items())
+            if key not in self._small:
+                self._small[key] = self._small_cases(sizes)
+            keys += self._small[key]
+        return keys
+
+    def _small_cases(self, sizes: dict[str, int]) -> list[Hashable]:
+        assert self._baseline is not None
+        case = self._make(sizes, self._draw)
+        rerun = self._rerun(self._baseline, _SMALL_CASE_SECONDS)
+        if (own := rerun(case)) is None:  # The untransformed kernel itself does not work at these sizes.
+            return []
+        tolerances = Tolerances(self._task, case, self._rerun(self._baseline, _SMALL_CASE_SECONDS, case, own))
+        cases = [dataclasses.replace(case, expected=tolerances.expect(own, own)[0]), tolerances.whole_case]
+        made: dict[Hashable, Case] = {case.label: case for case in cases if case}
+        self._testbed.cases |= made
+        return list(made)
+
+    def _settle(self, exact: Outputs, own: Outputs | None, rerun: Rerun) -> None:
+        tolerances = Tolerances(self._task, self.case, rerun)
+        expected, wide = tolerances.expect(exact, own)
+        for name in self._exact if own else ():
+            if own and (problem := compare(name, own[name], wide[name], self.case.layouts[name])):
+                raise InputError(f"the untransformed kernel disagrees with the reference: {problem}")
+        self._testbed.cases[MAIN] = dataclasses.replace(self.case, expected=expected)
+        self.keys, self.is_blunt = [MAIN], tolerances.is_blunt
+        if whole := tolerances.whole_case:
+            loose = {
+                name: dataclasses.replace(value, zeros_may_be_unwritten=own is None)
+                for name, value in whole.expected.items()
+            }
+            self._testbed.cases[WHOLE] = dataclasses.replace(whole, expected=loose)
+            self.keys.append(WHOLE)
+
+    def _make(self, sizes: dict[str, int], draw: Draw) -> Case:
+        task = self._task
+        given, label = task.given, ""
+        if sizes != task.sizes:
+            given = {name: value for name, value in given.items() if name not in self.case.layouts}
+            label = " at " + ", ".join(f"{name}={value}" for name, value in sizes.items())
+        return make_case(task.program, sizes, given, draw, zeros=not task.analysis.divides_integers, label=label)
+
+    def _informative(self, evaluate: Callable[[Case], Outputs]) -> tuple[Case, Outputs]:
+        """The case, among the ways of drawing inputs, whose outputs say the most."""
+        task = self._task
+        floats = {argument.name for argument in task.program.arguments if np.dtype(argument.dtype).kind in "fc"}
+        draws = DRAWS if floats & {*needed_inputs(task.program)} - task.given.keys() else DRAWS[:1]
+        best: tuple[float, Case, Outputs] | None = None
+        for draw in draws:
+            is_made = draw is DRAWS[0] and not task.reference and self._draw is draw
+            case = self.case if is_made else self._make(task.sizes, draw)
+            outputs = evaluate(case)
+            lost = sum(map(_uninformative, outputs.values())) / len(outputs)
+            if best is None or lost < best[0]:
+                best, self._draw = (lost, case, outputs), draw
+            if lost < 0.01:
+                break
+        assert best is not None
+        if best[0] == 1:
+            raise InputError(
+                "every output is NaN or infinite on these inputs, so no candidate could be checked. "
+                "Pass inputs= with values that the kernel is meant for."
+            )
+        return best[1:]
+
+    def _ask_reference(self, case: Case) -> Outputs:
+        began = time.monotonic()
+        outputs = self._task.call_reference(case)
+        self._reference_seconds = time.monotonic() - began
+        return outputs
+
+    def _rerun(self, code: Code, limit: float, known: Case | None = None, outputs: Outputs | None = None) -> Rerun:
+        def rerun(case: Case) -> Outputs | None:
+            if case is known:
+                return outputs
+            try:
+                run = self._testbed.call("run", code, case, timeout=limit, timed=False)
+            except WorkerLost:
+                return None
+            return None if run.fault else run.outputs
+
+        return rerun
+
+    def _rerun_reference(self, own: Outputs | None) -> Rerun:
+        def rerun(case: Case) -> Outputs | None:
+            if self.needs_kernel or self._reference_seconds > 3 * _QUICK:
+                return None
+            if case is self.case:
+                return self._exact
+            try:
+                outputs = self._task.call_reference(case)
+            except Exception:  # It was written for the real inputs, and need not take others.
+                return None
+            if all(np.array_equal(outputs[name], self._exact[name]) for name in outputs):
+                return None  # It returns a stored answer, whatever it is given.
+            with np.errstate(all="ignore"):
+                outputs = {name: flat.astype(case.layouts[name].dtype) for name, flat in outputs.items()}
+            for name in outputs if own else ():
+                if own and name not in case.values:
+                    outputs[name] = np.where(is_poison(own[name]), own[name], outputs[name])
+            return outputs
+
+        return rerun
+
+    def _in_double(self, limit: float) -> Outputs:
+        """The outputs of the kernel in double precision, where single would make its long sums a poor oracle."""
+        task, case = self._task, self.case
+        names = [
+            name
+            for name in case.outputs
+            if case.layouts[name].dtype.kind in "fc"
+            and task.analysis.precision(name) != np.float64
+            and sum_length(task, case, name) > LONG_SUM
+        ]
+        if not names or task.analysis.is_opaque or not task.device.has_double:
+            return {}
+        try:
+            program = Schedule(task.analysis.in_double(), task.sizes, task.device).program(task.device.target)
+            dtypes = {argument.name: np.dtype(argument.dtype) for argument in program.arguments}
+            wide = dataclasses.replace(
+                case,
+                layouts={name: dataclasses.replace(old, dtype=dtypes[name]) for name, old in case.layouts.items()},
+                values={name: value.astype(dtypes[name]) for name, value in case.values.items()},
+            )
+            outputs = self._rerun(Code(program), limit + _SMALL_CASE_SECONDS)(wide)
+        except Error:  # Twice the memory may not fit.
+            return {}
+        return {name: outputs[name] for name in names} if outputs else {}
+
+
+def _uninformative(flat: np.ndarray) -> float:
+    """The share of an output that any wrong kernel might match. All zeros is bad, but better than all NaN."""
+    if flat.dtype.kind not in "fc" or not flat.size:
+        return 0.0
+    finite = np.isfinite(flat)
+    if not finite.all():
+        written = np.count_nonzero(~is_poison(flat)) if flat.real.itemsize <= 8 else flat.size
+        if lost := written - np.count_nonzero(finite):
+            return lost / written
+    return 0.0 if flat[finite].any() else 0.9

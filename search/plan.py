@@ -1,0 +1,106 @@
+"""What a search will try: recipes, a space for each, and the points to start from."""
+
+import inspect
+import math
+import numbers
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from loopwright.backends.errors import InputError, unknown
+from loopwright.search.strategies import Point
+from loopwright.search.task import Task
+from loopwright.transforms.recipe import Recipe, as_recipe
+from loopwright.transforms.space import Space, grid_of
+
+DEFAULT_TIME_LIMIT = 60.0
+DEFAULT_TIMEOUT = 30.0
+
+
+class Plan(NamedTuple):
+    recipes: list[Recipe]
+    spaces: list[Space]
+    starts: list[Point]
+    functions: list[Any]
+    """The recipes as the user gave them."""
+
+    @property
+    def size(self) -> int | None:
+        sizes = [grid_of(space).size for space in self.spaces]
+        return None if None in sizes else sum(size or 0 for size in sizes)
+
+
+def derive_recipes(task: Task) -> list[Recipe]:
+    """The recipes for a kernel that comes with none. With none, the search is of the baseline alone."""
+    return []
+
+
+def make_plan(task: Task, recipe: Any, space: Any) -> Plan:
+    if recipe is not None:
+        functions = list(recipe) if isinstance(recipe, list | tuple) else [recipe]
+        if not functions:
+            raise InputError("the list of recipes is empty")
+    elif task.problem:
+        functions = list(task.problem.recipes(task.device))
+    else:
+        functions = list(derive_recipes(task))
+    recipes = [as_recipe(function) for function in functions]
+    if space is not None and not recipes:
+        raise InputError("a space needs a recipe that takes its parameters: pass both")
+    given = list(space) if _is_one_each(space) else [space] * len(recipes)
+    if len(given) != len(recipes):
+        raise InputError(f"there are {len(recipes)} recipes and {len(given)} spaces. Give one space, or one for each.")
+    spaces = [_space_for(task, *pair) for pair in zip(recipes, given, strict=True)]
+
+    # Every recipe's first start, then every recipe's second.
+    starts = [
+        (rank, Point(number, params))
+        for number, each in enumerate(recipes)
+        for rank, params in enumerate(each.starts(task.schedule))
+    ]
+    return Plan(recipes, spaces, [point for _, point in sorted(starts, key=lambda pair: pair[0])], functions)
+
+
+def _is_one_each(space: Any) -> bool:
+    return isinstance(space, list | tuple) and bool(space) and all(s is None or isinstance(s, Space) for s in space)
+
+
+def _space_for(task: Task, recipe: Recipe, space: Any) -> Space:
+    if isinstance(space, Mapping):
+        space = Space(**space)
+    elif isinstance(space, list | tuple):
+        space = Space.of(space)
+    elif space is None:
+        space = recipe.space(task.schedule) or Space.of([{}])
+    grid_of(space)
+    try:
+        _, *parameters = inspect.signature(recipe).parameters.values()
+    except (TypeError, ValueError):
+        return space
+    named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    if not any(p.kind is p.VAR_KEYWORD for p in parameters):
+        for axis in space.axes:
+            if axis not in [p.name for p in named]:
+                raise InputError(f"{recipe.name} has {unknown('parameter', axis, [p.name for p in named])}")
+    missing = [p.name for p in named if p.default is p.empty and p.name not in space.axes]
+    if missing and not grid_of(space).trouble:
+        example = ", ".join(f"{name}=[...]" for name in missing)
+        raise InputError(
+            f"{recipe.name} needs values for {', '.join(missing)}. Put them in a space: lw.Space({example})."
+        )
+    return space
+
+
+def check_limits(budget: Any, time_limit: Any, timeout: Any) -> tuple[int | None, float | None, float]:
+    """`budget`, `time_limit` and `timeout`, with their defaults."""
+    if budget is not None and (isinstance(budget, bool) or not isinstance(budget, numbers.Integral) or budget < 1):
+        raise InputError(f"budget must be a whole number of candidates, 1 or more, not {budget!r}")
+    for name, value in (("time_limit", time_limit), ("timeout", timeout)):
+        if value is not None and (isinstance(value, bool) or not isinstance(value, numbers.Real) or not value > 0):
+            raise InputError(f"{name} must be a number of seconds above 0, not {value!r}")
+    if budget is None and time_limit is None:
+        time_limit = DEFAULT_TIME_LIMIT
+    return (
+        None if budget is None else int(budget),
+        None if time_limit in (None, math.inf) else float(time_limit),
+        float(timeout or DEFAULT_TIMEOUT),
+    )

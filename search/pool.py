@@ -1,0 +1,113 @@
+"""Build workers side by side, each working through one job at a time."""
+
+import contextlib
+import math
+import multiprocessing.connection
+import time
+from collections import deque
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from loopwright.backends.errors import DeviceError, Error
+from loopwright.search.process import STARTUP_SECONDS, Worker, WorkerLost, WorkerTimedOut
+
+Job = Generator[tuple[Any, ...], Any, None]
+"""Yields requests, ``(method, *arguments)``, all for one worker. It is sent each answer, or thrown the error."""
+
+_JOBS_PER_WORKER = 300  # loopy, isl and LLVM all keep caches that only grow.
+
+
+@dataclass
+class _Slot:
+    worker: Worker
+    deadline: float
+    is_ready: bool = False
+    job: Job | None = None
+    jobs_done: int = 0
+
+
+class BuildPool:
+    def __init__(self, size: int, shipped: bytes, scratch: Path, timeout: float) -> None:
+        self._shipped, self._scratch, self._timeout = shipped, scratch, timeout
+        self._queue: deque[Job] = deque()
+        self._slots: list[_Slot] = []
+        self._waited = 0.0
+        """Deadlines are on this clock, which stands still while workers are paused or wait for their next request."""
+        for _ in range(size):
+            self._slots.append(self._spawn())
+
+    @property
+    def is_starved(self) -> bool:
+        return not self._queue and any(slot.is_ready and slot.job is None for slot in self._slots)
+
+    def submit(self, job: Job) -> None:
+        self._queue.append(job)
+
+    def work(self, seconds: float) -> None:
+        """Hand out jobs, wait up to `seconds` for an answer, and act on those that have come."""
+        self._assign()
+        busy = [slot for slot in self._slots if slot.job or not slot.is_ready]
+        soonest = min((slot.deadline for slot in busy), default=math.inf) - self._waited
+        began, seconds = time.monotonic(), max(0.0, min(seconds, soonest))
+        multiprocessing.connection.wait([slot.worker.connection for slot in busy], seconds)
+        self._waited += min(time.monotonic() - began, seconds + 0.01)  # Ctrl-Z or a closed laptop times nothing out.
+        for slot in busy:
+            if slot.worker.connection.poll() or self._waited >= slot.deadline:
+                self._hear(slot)
+        self._assign()
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Stop every worker and its children where they stand."""
+        try:
+            for slot in self._slots:
+                slot.worker.pause()
+            yield
+        finally:
+            for slot in self._slots:
+                slot.worker.resume()
+
+    def close(self) -> None:
+        self._queue.clear()
+        while self._slots:
+            self._slots[-1].worker.kill()
+            self._slots.pop()
+
+    def _spawn(self) -> _Slot:
+        worker = Worker("loopwright.search.builder.Builder", (self._shipped,), self._scratch)
+        return _Slot(worker, self._waited + STARTUP_SECONDS)
+
+    def _assign(self) -> None:
+        for slot in self._slots:
+            if self._queue and slot.is_ready and slot.job is None:
+                slot.job, slot.deadline = self._queue.popleft(), self._waited + self._timeout
+                self._advance(slot, None, None)
+
+    def _hear(self, slot: _Slot) -> None:
+        answer, failure = None, None
+        try:
+            answer = slot.worker.receive(0)
+        except WorkerTimedOut:
+            failure = WorkerTimedOut(f"still running after {self._timeout if slot.job else STARTUP_SECONDS:.3g} s")
+        except Error as error:
+            failure = error
+        if slot.is_ready:
+            self._advance(slot, answer, failure)
+        elif isinstance(failure, WorkerLost):
+            raise DeviceError(f"a build worker could not start: {failure}")
+        elif failure:
+            raise failure
+        slot.is_ready = True
+        if slot.job is None and (not slot.worker.is_alive or slot.jobs_done >= _JOBS_PER_WORKER):
+            slot.worker.kill()
+            self._slots[self._slots.index(slot)] = self._spawn()
+
+    def _advance(self, slot: _Slot, answer: Any, failure: Error | None) -> None:
+        assert slot.job is not None
+        try:
+            slot.worker.send(*(slot.job.throw(failure) if failure else slot.job.send(answer)))
+        except StopIteration:
+            slot.job = None
+            slot.jobs_done += 1

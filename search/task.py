@@ -1,0 +1,254 @@
+"""A Task: the kernel, sizes, inputs and reference that `tune` was given, checked and made complete."""
+
+import inspect
+import numbers
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from loopwright.backends.device import Device
+from loopwright.backends.errors import DeviceError, InputError, Rejected, unknown
+from loopwright.backends.host import as_host_array
+from loopwright.backends.limits import check_limits, check_memory
+from loopwright.backends.plan import to_scalar
+from loopwright.backends.program import Array, Program
+from loopwright.backends.sizes import check_assumptions, infer_sizes
+from loopwright.kernels.problem import Problem
+from loopwright.search.analysis import Analysis
+from loopwright.search.checking import Case
+from loopwright.search.inputs import layouts_at, needed_inputs, to_host
+from loopwright.transforms.schedule import Schedule
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Task:
+    name: str
+    schedule: Schedule
+    """Untransformed, with every dtype and size."""
+    program: Program
+    """The baseline's."""
+    sizes: dict[str, int]
+    device: Device
+    analysis: Analysis
+    given: dict[str, Any]
+    """The inputs that are not generated."""
+    has_own_arrays: bool
+    """Whether the user gave floating-point arrays, which may be too regular to show a fault."""
+    reference: Callable[..., Any] | None
+    problem: Problem | None
+
+    def admit(self, program: Program) -> None:
+        """Raise `Rejected` unless a candidate's `program` can stand in for the baseline on this device."""
+        try:
+            check_assumptions(program, self.sizes)
+            if difference := self.interface_change(program, self.sizes):
+                raise Rejected(difference)
+            check_limits(program, self.device, self.sizes)
+            check_memory(program, self.device, self.sizes)
+        except (InputError, DeviceError) as error:
+            raise Rejected(str(error)) from None
+
+    def interface_change(self, program: Program, sizes: Mapping[str, int]) -> str:
+        """How `program` differs from the baseline in the arguments that it takes at `sizes`. Empty if it does not."""
+        known = {argument.name: argument for argument in self.program.arguments}
+        for argument in program.arguments:
+            if (original := known.get(argument.name)) is None:
+                return f"it takes an argument {argument.name!r} that the untransformed kernel does not"
+            if (type(argument), argument.dtype) != (type(original), original.dtype):
+                return f"it changes the type of {argument.name!r} from {original.dtype} to {argument.dtype}"
+        ours, theirs = layouts_at(self.program, sizes, self.given), layouts_at(program, sizes, self.given)
+        for name, layout in theirs.items():
+            strides = zip(layout.shape, layout.strides, ours[name].strides, strict=False)
+            if layout.shape != ours[name].shape or any(length > 1 and new != old for length, new, old in strides):
+                return f"it changes the shape or the layout of {name!r}"
+        outputs = {array.name for array in program.arrays if array.is_output}
+        lost = [array.name for array in self.program.arrays if array.is_output and array.name not in outputs]
+        return f"it has no output {lost[0]!r}" if lost else ""
+
+    def call_reference(self, case: Case) -> dict[str, np.ndarray]:
+        """The reference's outputs for `case`, flat and in its own precision. It gets copies of the inputs."""
+        assert self.reference is not None
+        arguments = {
+            name: np.array(case.layouts[name].unpack(value)) if name in case.layouts else value
+            for name, value in case.values.items()
+        }
+        with np.errstate(all="ignore"):
+            answer = self.reference(**_accepted(self.reference, arguments, {**self.given, **case.sizes}))
+        outputs = {}
+        for name, value in _by_name(answer, case.outputs).items():
+            array, layout = np.asarray(to_host(f"{name} of the reference", value)), case.layouts[name]
+            if array.shape != layout.shape and not array.size == layout.count == 1:
+                raise InputError(f"the reference gives {name!r} the shape {array.shape}, and the kernel {layout.shape}")
+            if array.dtype.kind == "c" and layout.dtype.kind != "c":
+                raise InputError(f"the reference gives complex numbers for {name!r}, which is {layout.dtype}")
+            outputs[name] = layout.pack(array, np.result_type(array.dtype, layout.dtype))
+        return outputs
+
+
+def make_task(knl: Any, sizes: Any, inputs: Any, reference: Any, device: Device) -> Task:
+    problem = knl if isinstance(knl, Problem) else None
+    sizes, inputs = _named("sizes", sizes, "{'n': 1000}"), _named("inputs", inputs, "{'x': x}")
+    if reference is not None and not callable(reference):
+        raise InputError(f"reference must be a function of the inputs, not {type(reference).__name__}")
+    sizes = {name: _whole(name, value) for name, value in sizes.items()}
+    if problem:
+        for name, value in sizes.items():
+            if {**problem.settings, **problem.sizes}.get(name) != value:
+                raise InputError(f"a Problem has its own sizes: pass {name}={value} to lw.kernels.get instead")
+        sizes = dict(problem.sizes)
+
+    schedule = knl if isinstance(knl, Schedule) else Schedule(problem.kernel if problem else knl)
+    sizes = {**(schedule.sizes or {}), **sizes}
+    declared = schedule.kernel.default_entrypoint.arg_dict
+    for name in sizes:
+        if name not in declared or hasattr(declared[name], "shape"):
+            raise InputError(unknown("size", name, [a for a in declared if not hasattr(declared[a], "shape")]))
+    for name in inputs:
+        if name not in declared:
+            raise InputError(unknown("argument", name, declared))
+    hosted = {name: to_host(name, value) for name, value in inputs.items()}
+    kernel = schedule.with_dtypes(_missing_dtypes(declared, {**sizes, **hosted})).kernel
+    program = Schedule(kernel, device=device).program(device.target)
+    if not any(array.is_output for array in program.arrays):
+        raise InputError(f"{program.name} writes to no argument, so there is nothing to check or to tune")
+
+    given: dict[str, Any] = {}
+    for argument in program.arguments:
+        name = argument.name
+        if isinstance(argument, Array):
+            if name in inputs:
+                given[name] = _as_array(argument, inputs[name], hosted[name])
+        elif name in inputs or name in sizes:
+            value = to_scalar(argument, np.asarray(hosted[name])[()] if name in inputs else sizes[name])
+            if name in sizes and value != sizes[name]:
+                raise InputError(f"{name} is {sizes[name]} in sizes and {value} in inputs")
+            if argument.is_size:
+                sizes[name] = _whole(name, value)
+            else:
+                given[name] = value
+    has_own_arrays = any(np.ndim(value) and value.dtype.kind in "fc" for value in given.values())
+    sizes = _all_sizes(program, sizes, given)
+    check_assumptions(program, sizes)
+    check_memory(program, device, sizes)
+    if problem:
+        given = {**{name: value for name, value in problem.inputs().items() if name not in sizes}, **given}
+
+    schedule = Schedule(kernel, sizes=sizes, device=device)
+    analysis = Analysis(schedule.kernel)
+    if asked := [name for name in needed_inputs(program) if name in analysis.indices and name not in given]:
+        raise InputError(
+            f"{', '.join(map(repr, asked))} decide{'s' * (len(asked) == 1)} addresses or loop bounds, so random values "
+            f"would not be safe. Pass inputs={{{', '.join(f'{name!r}: ...' for name in asked)}}}."
+        )
+    return Task(
+        name=problem.name if problem else program.name,
+        schedule=schedule,
+        program=schedule.program(device.target),
+        sizes=sizes,
+        device=device,
+        analysis=analysis,
+        given=given,
+        has_own_arrays=has_own_arrays,
+        reference=reference or (problem.reference if problem else None),
+        problem=problem,
+    )
+
+
+def _named(what: str, value: Any, example: str) -> dict[str, Any]:
+    if value is not None and not isinstance(value, Mapping):
+        raise InputError(f"{what} must be a dict by name, such as {example}, not {type(value).__name__}")
+    return dict(value or {})
+
+
+def _whole(name: str, value: Any) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not float(value).is_integer():
+        raise InputError(f"size {name!r} must be a whole number, not {value!r}")
+    return int(float(value)) if not isinstance(value, numbers.Integral) else int(value)
+
+
+def _missing_dtypes(declared: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, np.dtype]:
+    """Python's own floats follow the arrays, as in NumPy: `alpha=0.5` does not turn a float32 kernel to double."""
+    typed = [getattr(argument.dtype, "numpy_dtype", None) for argument in declared.values()]
+    typed += [value.dtype for value in values.values() if hasattr(value, "dtype")]
+    reals = [np.finfo(dtype).dtype for dtype in typed if dtype is not None and dtype.kind in "fc"]
+    real = np.result_type(np.float32, *reals) if reals else np.dtype(np.float64)
+    dtypes = {}
+    for name, value in values.items():
+        if not hasattr(declared[name].dtype, "numpy_dtype"):
+            if hasattr(value, "dtype"):
+                dtypes[name] = value.dtype.newbyteorder("=")
+            elif isinstance(value, int):
+                dtypes[name] = np.dtype(np.int32 if abs(value) < 1 << 31 else np.int64)
+            else:
+                dtypes[name] = np.result_type(real, value)
+    return dtypes
+
+
+def _as_array(array: Array, original: Any, hosted: Any) -> np.ndarray:
+    as_input = Array(name=array.name, dtype=array.dtype, shape=array.shape, strides=array.strides)
+    host = as_host_array(as_input, original if isinstance(original, list | tuple) else hosted)
+    if host.dtype.newbyteorder("=") != np.dtype(array.dtype):
+        raise InputError(
+            f"input {array.name!r} is {host.dtype}, and the kernel takes {array.dtype}. "
+            f"Pass {array.name}.astype(np.{array.dtype})."
+        )
+    return host
+
+
+def _all_sizes(program: Program, sizes: dict[str, int], given: dict[str, Any]) -> dict[str, int]:
+    arrays = {array.name: given[array.name] for array in program.arrays if array.name in given}
+    shapes = {name: array.shape for name, array in arrays.items()}
+    strides = {name: [stride // array.itemsize for stride in array.strides] for name, array in arrays.items()}
+    try:
+        found = infer_sizes(
+            program, shapes, strides, {name: sizes[name] for name in program.size_names if name in sizes}
+        )
+    except InputError as error:
+        if "cannot be inferred" not in str(error):
+            raise
+        example = ", ".join(f"{name!r}: ..." for name in program.size_names if name not in sizes)
+        raise InputError(f"{program.name} needs its sizes. Pass sizes={{{example}}}, or arrays in inputs=.") from None
+    layouts = layouts_at(program, found, given)
+    if not any(layouts[array.name].count for array in program.arrays if array.is_output):
+        at = ", ".join(f"{name}={value}" for name, value in found.items())
+        raise InputError(f"every output is empty at {at}, so there is nothing to time. Use sizes of 1 or more.")
+    return found
+
+
+def _accepted(function: Callable[..., Any], inputs: dict[str, Any], extras: dict[str, Any]) -> dict[str, Any]:
+    """The inputs that `function` takes, and any of `extras` that it asks for by name."""
+    try:
+        signature = inspect.signature(function)
+    except (TypeError, ValueError):
+        return inputs
+    parameters = signature.parameters
+    takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    arguments = {
+        name: np.copy(value) if np.ndim(value) else value for name, value in extras.items() if name in parameters
+    }
+    arguments |= {name: value for name, value in inputs.items() if takes_all or name in parameters}
+    try:
+        signature.bind(**arguments)
+    except TypeError as error:
+        raise InputError(f"the reference is called with {', '.join(inputs)} by name, but: {error}") from None
+    return arguments
+
+
+def _by_name(answer: Any, outputs: tuple[str, ...]) -> Mapping[str, Any]:
+    if isinstance(answer, Mapping) and answer:
+        for name in answer:
+            if name not in outputs:
+                raise InputError(
+                    f"the reference returned {name!r}, but the kernel has {unknown('output', name, outputs)}"
+                )
+        return answer
+    if isinstance(answer, tuple | list) and len(answer) == len(outputs):
+        return dict(zip(outputs, answer, strict=True))
+    if len(outputs) == 1 and not (answer is None or isinstance(answer, tuple | Mapping)):
+        return {outputs[0]: answer}
+    raise InputError(
+        f"the reference must return {', '.join(outputs)}, as a dict by name or a tuple in that order. "
+        f"It returned {type(answer).__name__}."
+    )

@@ -1,0 +1,63 @@
+"""The device worker, seen from the search: restarted when lost, and alone on the CPU while it times."""
+
+import contextlib
+from collections.abc import Callable, Hashable, Iterable
+from pathlib import Path
+from typing import Any
+
+from loopwright.backends.device import Device
+from loopwright.backends.errors import DeviceError, Error
+from loopwright.search.checking import Case
+from loopwright.search.process import STARTUP_SECONDS, Worker, WorkerLost
+
+
+class NoWorker(DeviceError):
+    """The device worker failed through no fault of a candidate."""
+
+
+class Testbed:
+    __test__ = False
+
+    def __init__(
+        self, device: Device, scratch: Path, quiet: Callable[[], contextlib.AbstractContextManager[Any]]
+    ) -> None:
+        """`quiet()` holds up all building while it is entered."""
+        self._device, self._scratch = device, scratch
+        self._quiet = contextlib.nullcontext if device.kind == "gpu" else quiet
+        self.cases: dict[Hashable, Case] = {}
+        self._start()
+
+    def _start(self) -> None:
+        self._worker = Worker("loopwright.search.bench.Bench", (self._device,), self._scratch, runs_kernels=True)
+        self._is_ready = False
+        self._sent: dict[Hashable, Case] = {}
+        self.candidates_run = 0
+        """In this process. Its user keeps the count."""
+
+    def restart(self) -> None:
+        self._worker.kill()
+        self._start()
+
+    def call(self, method: str, *arguments: Any, cases: Iterable[Hashable] = (), timeout: float, timed: bool) -> Any:
+        """Call a method of `Bench`, which may use `cases`. After `WorkerLost`, the next call gets a fresh worker."""
+        try:
+            if not self._worker.is_alive:
+                self.restart()
+            if not self._is_ready:
+                self._worker.receive(STARTUP_SECONDS)
+                self._is_ready = True
+            for key in cases:
+                if self._sent.get(key) is not self.cases[key]:
+                    self._worker.call("keep", key, self.cases[key], timeout=STARTUP_SECONDS)
+                    self._sent[key] = self.cases[key]
+        except Error as error:
+            raise NoWorker(f"the worker for {self._device.name} failed before it ran a kernel: {error}") from None
+        try:
+            with self._quiet() if timed else contextlib.nullcontext():
+                return self._worker.call(method, *arguments, timeout=timeout)
+        except WorkerLost:
+            self.restart()  # Now, so that it starts up while the search does other things.
+            raise
+
+    def close(self) -> None:
+        self._worker.kill()

@@ -1,0 +1,172 @@
+"""Right and wrong kernels put before the Judge, with the device worker's service run in this process."""
+
+import contextlib
+
+import loopy as lp
+import numpy as np
+import pytest
+
+import loopwright as lw
+from loopwright.search.bench import Bench, Code
+from loopwright.search.clock import Clock
+from loopwright.search.judge import Judge
+from loopwright.search.process import WorkerTimedOut
+from loopwright.search.store import Store
+from loopwright.search.task import make_task
+
+
+class InProcess:
+    def __init__(self, device, too_slow):
+        self.bench, self.cases, self.candidates_run, self.too_slow = Bench(device), {}, 0, too_slow
+
+    def call(self, method, *arguments, cases=(), timeout, timed):
+        if method == "run" and self.too_slow(*arguments):
+            raise WorkerTimedOut
+        for key in cases:
+            self.bench.keep(key, self.cases[key])
+        return getattr(self.bench, method)(*arguments)
+
+    def restart(self):
+        pass
+
+
+@pytest.fixture
+def court(device):
+    """Makes a function that judges kernels against `knl`, and gives "ok" or the reason."""
+    with contextlib.closing(Store(False)) as store:
+
+        def convene(knl, sizes=None, inputs=None, reference=None, slow_baseline=False):
+            task = make_task(knl, sizes, inputs, reference, device)
+
+            def too_slow(code, case):
+                return slow_baseline and code.program == task.program and case.sizes == task.sizes
+
+            judge = Judge(task, InProcess(device, too_slow), store, Clock(None, 60))
+            assert judge.measure_baseline()[0].status == ("timeout" if slow_baseline else "ok")
+
+            def verdict(candidate, other_sizes=False):
+                program = lw.Schedule(candidate, task.sizes, device).program("opencl")
+                task.admit(program)
+                found = judge.verify(program) if other_sizes else judge.measure(Code(program))
+                return found.reason or found.status
+
+            return verdict
+
+        yield convene
+
+
+def kernel(domain, code, dtype=np.float32, **shapes):
+    arguments = [lp.GlobalArg(name, dtype, shape=shape) for name, shape in shapes.items()]
+    knl = lp.make_kernel(domain, code, [*arguments, ...], lang_version=(2018, 2))
+    return lp.set_options(knl, enforce_array_bounds="no_check")
+
+
+def vector(code, dtype=np.float32, domain="{[i]: 0<=i<n}"):
+    return kernel(domain, code, dtype, x=("n",), out=("n",))
+
+
+def test_each_way_of_being_wrong_is_named(court):
+    verdict = court(vector("out[i] = 2*x[i]"), {"n": 100_003})
+    assert verdict(vector("out[i] = x[i] + x[i]")) == "ok"
+    assert verdict(vector("out[i] = 2*x[i]", domain="{[i]: 0<=i<n-1}")).startswith(
+        "out[100002] was never written (1 of"
+    )
+    assert verdict(vector("out[i] = 2*x[i]", domain="{[i]: 0<=i<=n}")) == "it wrote past the end of out"
+    assert verdict(vector("out[i] = 2*x[i] {id=a}\nx[i] = 0 {dep=a}")) == "it changed its input x"
+    assert verdict(vector("out[i] = 2*x[i]*(1.0001 if i == 77777 else 1)")).startswith("out[77777] is")
+
+
+def test_elements_that_the_kernel_leaves_alone_must_stay_unwritten(court):
+    def reference(x):
+        return np.concatenate([[0], np.diff(x)])
+
+    verdict = court(vector("out[i] = x[i] - x[i-1]", domain="{[i]: 1<=i<n}"), {"n": 50}, reference=reference)
+    assert verdict(vector("out[i] = -x[i-1] + x[i]", domain="{[i]: 1<=i<n}")) == "ok"
+    assert "out[0] was written, but" in verdict(vector("out[i] = x[i] - x[i-1] if i > 0 else 0"))
+
+
+def test_the_smallest_of_outputs_that_differ_widely_in_scale_is_still_checked(court):
+    x = np.geomspace(1e-12, 1e12, 1000, dtype=np.float32)
+    verdict = court(vector("out[i] = sqrt(x[i])/3"), inputs={"x": x})
+    assert verdict(vector("out[i] = sqrt(x[i]/9)")) == "ok"
+    assert verdict(vector("out[i] = sqrt(x[i])/(3 if i > 0 else 3.01)")).startswith("out[0] is")
+
+
+@pytest.mark.parametrize("reference", [None, lambda x: np.square(x, dtype=np.float64).sum()])
+def test_one_term_lost_from_millions_is_caught_though_the_baseline_is_inaccurate(court, reference):
+    def total(domain, code):
+        return kernel(domain, code, x=("n",), out=())
+
+    x = np.full(4_000_000, 0.3, np.float32)  # Added in sequence, these drift by over 1%.
+    verdict = court(total("{[i]: 0<=i<n}", "out = sum(i, x[i]*x[i])"), inputs={"x": x}, reference=reference)
+    blocks, code = "{[i,j]: 0<=i<2000 and 0<=j<2000}", "out = sum(i, sum(j, x[2000*i+j]*x[2000*i+j]{}))"
+    assert verdict(total(blocks, code.replace("{}", ""))) == "ok"
+    assert "whole-number inputs" in verdict(total(blocks, code.replace("{}", " if i+j < 3998 else 0")))
+
+
+def test_a_reordered_sum_that_cancels_passes_and_a_dropped_term_does_not(court):
+    def rows(code):
+        return kernel("{[i,j]: 0<=i<n and 0<=j<1000}", code, x=("n", 1000), out=("n",))
+
+    verdict = court(rows("out[i] = sum(j, x[i,j]/(2 + x[i,j]*x[i,j]))"), {"n": 2000})
+    assert verdict(rows("out[i] = sum(j, x[i,999-j]/(2 + x[i,999-j]*x[i,999-j]))")) == "ok"
+    assert "(1 of 2000" in verdict(rows("out[i] = sum(j, x[i,j]/(2 + x[i,j]*x[i,j]) if i+j > 0 else 0)"))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "error"),
+    [(np.float16, "*1.01"), (np.float64, "*1.00000000001"), (np.complex64, "*1.0001"), (np.int64, "+1")],
+)
+def test_the_tolerance_follows_the_dtype(court, dtype, error):
+    large = {"x": np.arange(300) + 2**55} if dtype is np.int64 else None
+    verdict = court(vector("out[i] = 7*x[i]", dtype), {"n": 300}, large)
+    assert verdict(vector("out[i] = 3*x[i] + 4*x[i]", dtype)) == "ok"
+    assert "values are wrong" in verdict(vector(f"out[i] = 7*x[i]{error}", dtype))
+
+
+def test_generated_inputs_suit_the_kernel(court):
+    verdict = court(vector("out[i] = sqrt(log(x[i]))"), {"n": 64})
+    assert "(64 of 64 values" in verdict(vector("out[i] = 2*sqrt(log(x[i]))"))
+
+
+def test_nan_and_infinity_must_match(court):
+    verdict = court(vector("out[i] = 1/x[i]"), inputs={"x": np.array([np.nan, 0, np.inf, 2], np.float32)})
+    assert verdict(vector("out[i] = 2/(2*x[i])")) == "ok"
+    assert verdict(vector("out[i] = 1/x[i]", domain="{[i]: 1<=i<n}")).startswith("out[0] was never written")
+    assert verdict(vector("out[i] = (-1 if i == 1 else 1)/x[i]")).startswith("out[1] is -inf, not inf")
+
+
+def test_in_place_arguments_are_restored_and_the_users_arrays_untouched(court):
+    def reference(x, out):
+        out += x
+        return (out,)
+
+    inputs = {"x": np.arange(9, dtype=np.float32), "out": np.ones(9, np.float32)}
+    assert court(vector("out[i] = out[i] + x[i]"), None, inputs, reference)(vector("out[i] = x[i] + out[i]")) == "ok"
+    assert inputs["out"].tolist() == [1] * 9
+
+
+def test_code_that_is_right_only_at_the_tuned_size_is_found_out_unless_it_says_so(court):
+    verdict = court(vector("out[i] = 2*x[i]"), {"n": 64})
+    fours = vector("out[4*i+j] = 2*x[4*i+j]", domain="{[i,j]: 0<=4*i<=n-4 and 0<=j<4}")
+    assert verdict(fours) == "ok"
+    assert verdict(fours, other_sizes=True) == "out[0] was never written (1 of 1 values are wrong) at n=1"
+    assert verdict(lp.assume(fours, "n mod 4 = 0"), other_sizes=True) == "ok"
+
+
+def test_without_the_baseline_at_full_size_candidates_must_pass_at_small_ones_and_agree(court):
+    verdict = court(vector("out[i] = 2*x[i]"), {"n": 9000}, slow_baseline=True)
+    assert verdict(vector("out[i] = 3*x[i]")).endswith("at n=1")
+    assert verdict(vector("out[i] = x[i] + x[i]")) == "ok"
+    with pytest.raises(lw.Error, match=r"two candidates disagree at full size \(out\[8000\]"):
+        verdict(vector("out[i] = 2*x[i] if i < 8000 else 0"))
+
+
+def test_a_reference_that_disagrees_with_the_kernel_is_an_error(court):
+    with pytest.raises(lw.Error, match=r"disagrees with the reference: out\[0\] is"):
+        court(vector("out[i] = 2*x[i]"), {"n": 64}, reference=lambda x: {"out": 2.001 * x})
+
+
+def test_a_candidate_may_not_change_the_arguments(court):
+    with pytest.raises(lw.Error, match="changes the type of 'x' from float32 to float64"):
+        court(vector("out[i] = 2*x[i]"), {"n": 64})(vector("out[i] = 2*x[i]", np.float64))
