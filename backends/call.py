@@ -1,8 +1,8 @@
 """The user's call: arguments by name in, a dict of outputs out."""
 
 import sys
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -12,6 +12,9 @@ from loopwright.backends.devices import open_runtime, resolve
 from loopwright.backends.plan import check_names, make_plan, to_scalar
 from loopwright.backends.program import Program, Scalar
 from loopwright.backends.runtime import Runtime
+
+if TYPE_CHECKING:
+    from loopwright.backends.opencl_call import DeviceCall
 
 
 class Compiled:
@@ -28,9 +31,13 @@ class Compiled:
         self._sizes = dict(sizes or {})
         self._optional = frozenset(array.name for array in program.arrays if array.is_output) | {*program.size_names}
         self._runtime: Runtime | None = None
-        self._on_opencl_arrays: Callable[[dict[str, Any], Any], dict[str, Any]] | None = None
+        self._on_opencl_arrays: DeviceCall | None = None
 
     def __call__(self, /, **args: Any) -> dict[str, Any]:
+        if self._on_opencl_arrays is not None:
+            for repeat in self._on_opencl_arrays.repeats:
+                if (outputs := repeat(args)) is not None:
+                    return outputs
         # Nobody holds one of its arrays unless the module is loaded.
         array_type = getattr(sys.modules.get("pyopencl.array"), "Array", ())
         first = None
@@ -43,9 +50,9 @@ class Compiled:
         if first is None:
             return self._on_host_arrays(args)
         if self._on_opencl_arrays is None:
-            from loopwright.backends.opencl_call import DeviceCall
+            from loopwright.backends import opencl_call
 
-            self._on_opencl_arrays = DeviceCall(self.program, self._device, self._sizes)
+            self._on_opencl_arrays = opencl_call.DeviceCall(self.program, self._device, self._sizes)
         return self._on_opencl_arrays(args, first)
 
     def _on_host_arrays(self, args: dict[str, Any]) -> dict[str, Any]:

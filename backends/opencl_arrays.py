@@ -23,7 +23,8 @@ def empty(queue: cl.CommandQueue, layout: Layout, allocator: Any = None) -> cla.
 def empty_like(model: cla.Array, nbytes: int, allocator: Any) -> cla.Array:
     """`empty` for a repeated call: it skips the constructor's checks, which cost more than a launch."""
     array = object.__new__(cla.Array)
-    array.__dict__.update(model.__dict__, events=[], allocator=allocator)
+    array.__dict__ = model.__dict__.copy()
+    array.events, array.allocator = [], allocator
     if nbytes:
         array.base_data = allocator(nbytes) if allocator else cl.Buffer(model.context, cl.mem_flags.READ_WRITE, nbytes)
     return array

@@ -2,7 +2,7 @@
 
 import functools
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,9 @@ from loopwright.backends.sizes import Sizes, walk
 MAX_QUEUES = 8
 MAX_PLANS = 64
 """For each queue."""
+MAX_REPEATS = 4
+
+Repeat = Callable[[dict[str, Any]], dict[str, Any] | None]
 
 
 class DeviceCall:
@@ -32,6 +35,8 @@ class DeviceCall:
         self._sizes = {arg.name: arg for arg in program.arguments if isinstance(arg, Scalar) and arg.is_size}
         self._stream = functools.lru_cache(MAX_QUEUES)(lambda queue: _Stream(program, queue, defaults))
         self._new_queue = functools.lru_cache(MAX_QUEUES)(cl.CommandQueue)
+        self.repeats: tuple[Repeat, ...] = ()
+        """Short cuts for the latest calls. Each gives None, and does nothing, unless the arguments are like its own."""
 
     def __call__(self, args: dict[str, Any], first: cla.Array) -> dict[str, Any]:
         """Run on the queue of `first`, which is one of the arguments."""
@@ -53,12 +58,16 @@ class DeviceCall:
                 key += name, value.shape, value.dtype
         if hosts:
             host.check_outputs_apart(self._program, hosts)
+        stream = self._stream(queue)
         try:
-            stream = self._stream(queue)
             with stream.lock:
-                return stream.prepare(tuple(key), args, hosts).run(stream, args, hosts, first.allocator)
+                prepared = stream.prepare(tuple(key), args, hosts)
+                outputs = prepared.run(stream, args, hosts, first.allocator)
+                if (repeat := prepared.repeat(stream, args)) and repeat not in self.repeats:
+                    self.repeats = (repeat, *self.repeats)[:MAX_REPEATS]
+                return outputs
         except cl.Error as error:
-            raise DeviceError(f"{queue.device.name} could not run {self._program.name}: {error}") from None
+            raise stream.failure(error) from None
 
 
 class _Stream:
@@ -87,6 +96,22 @@ class _Stream:
             self.plans[key] = prepared
         return prepared
 
+    def enqueue(
+        self, launches: Launches, values: dict[str, Any], offsets: dict[str, int], earlier: list[cl.Event]
+    ) -> cl.Event:
+        """Run `launches` after the `earlier` events, and give the event of their end. The lock must be held."""
+        if self.is_in_order:
+            earlier = [] if earlier == self.latest else earlier  # Drivers are slower with a wait list.
+        elif self.temporaries:
+            earlier = earlier + self.latest
+        values.update(self.temporaries)
+        launches.set_arguments(values, offsets)
+        self.latest = launches.enqueue(self.queue, earlier)[-1:] or [cl.enqueue_marker(self.queue, earlier)]
+        return self.latest[0]
+
+    def failure(self, error: cl.Error) -> DeviceError:
+        return DeviceError(f"{self.device.name} could not run {self.program.name}: {error}")
+
 
 class _Prepared:
     """A call with given shapes and strides, checked and ready to repeat."""
@@ -95,6 +120,7 @@ class _Prepared:
         program = stream.program
         self.sizes, self._layouts = make_plan(program, stream.device, args, stream.defaults)
         self._launches: dict[bool, Launches] = {}
+        self._repeats: dict[bool, Repeat] = {}
         self._outputs = [array.name for array in program.arrays if array.is_output]
         # Where a sum is empty or a launch is skipped, the kernel may leave outputs unwritten.
         has_empty = any(layout.nbytes == 0 for layout in self._layouts.values())
@@ -160,6 +186,68 @@ class _Prepared:
                 host.unpack(memories[name], self._layouts[name], hosts[name])
         return {name: args[name] if name in args else arrays[name] for name in self._outputs}
 
+    def repeat(self, stream: _Stream, args: dict[str, Any]) -> Repeat | None:
+        """A short cut for calls like the one just run, if it had only device arrays that lie as the kernel needs."""
+        if self._clears or len(self._units) + len(self._new) < len(self._layouts):
+            return None
+        with_offsets = any(args[name].offset for name in self._units)
+        if with_offsets not in self._repeats and with_offsets in self._launches:
+            self._repeats[with_offsets] = self._make_repeat(stream, args, with_offsets)
+        return self._repeats.get(with_offsets)
+
+    def _make_repeat(self, stream: _Stream, model: dict[str, Any], with_offsets: bool) -> Repeat:
+        """`run` without its rare cases, in one flat function, since every microsecond here is added to each launch."""
+        queue, launches, new, outputs = stream.queue, self._launches[with_offsets], self._new, self._outputs
+        names = frozenset(model)
+        stated = [(name, size) for name, size in self.sizes.items() if name in names]
+        slots = [
+            (name, model[name].shape, model[name].strides, model[name].dtype, unit)
+            for name, unit in self._units.items()
+        ]
+        constants, may_overlap, first = self._constants, bool(self._pairs), next(n for n in model if n in self._units)
+
+        def repeat(args: dict[str, Any]) -> dict[str, Any] | None:
+            if args.keys() != names:
+                return None
+            values, offsets, earlier, allocations = args.copy(), {}, [], set()
+            for name, shape, strides, dtype, unit in slots:
+                array = args[name]
+                if type(array) is not cla.Array or array.shape != shape or array.strides != strides:
+                    return None
+                if array.dtype != dtype or array.queue is None or (array.queue is not queue and array.queue != queue):
+                    return None
+                if array.offset:
+                    if not with_offsets or array.offset % unit:
+                        return None
+                    offsets[name] = array.offset
+                values[name] = array.base_data
+                earlier += array.events
+                if may_overlap:
+                    allocations.add(opencl_arrays.address(array)[0])
+            if may_overlap and len(allocations) < len(slots):
+                return None
+            for name, size in stated:
+                if not isinstance(args[name], (int, np.integer)) or args[name] != size:
+                    return None
+            for name in constants:
+                if values[name].size > stream.device.constant_bytes:
+                    return None
+            try:
+                for name, like, nbytes in new:
+                    args[name] = opencl_arrays.empty_like(like, nbytes, args[first].allocator)
+                    values[name] = args[name].base_data
+                with stream.lock:
+                    event = stream.enqueue(launches, values, offsets, earlier)
+            except cl.Error as error:
+                raise stream.failure(error) from None
+            results = {}
+            for name in outputs:
+                results[name] = args[name]
+                _supersede(args[name].events, earlier, event)
+            return results
+
+        return repeat
+
     def _to_copy(self, stream: _Stream, args: dict[str, Any]) -> set[str]:
         """The device arrays that the kernel cannot use where they lie."""
         names = set(self._misplaced)
@@ -183,21 +271,13 @@ class _Prepared:
         return names
 
     def _enqueue(self, stream: _Stream, args: dict[str, Any], arrays: dict[str, cla.Array]) -> None:
-        values = args | stream.temporaries
-        earlier = stream.latest.copy() if stream.temporaries else []
-        offsets = {}
-        for name, array in arrays.items():
-            values[name] = array.base_data
-            earlier += array.events
-            if array.offset:
-                offsets[name] = array.offset
+        values = args | {name: array.base_data for name, array in arrays.items()}
+        offsets = {name: array.offset for name, array in arrays.items() if array.offset}
+        earlier = [event for array in arrays.values() for event in array.events]
         launches = self._launches.get(bool(offsets)) or self._build(stream, bool(offsets))
-        launches.set_arguments(values, offsets)
-        is_implied = stream.is_in_order and earlier == stream.latest  # Drivers are slower with a wait list.
-        if events := launches.enqueue(stream.queue, [] if is_implied else earlier):
-            stream.latest = events[-1:]
-            for name in self._outputs:
-                _supersede(arrays[name].events, earlier, events[-1])
+        event = stream.enqueue(launches, values, offsets, earlier)
+        for name in self._outputs:
+            _supersede(arrays[name].events, earlier, event)
 
     def _build(self, stream: _Stream, with_offsets: bool) -> Launches:
         program, queue = stream.program, stream.queue
@@ -211,9 +291,8 @@ def _supersede(events: list[cl.Event], earlier: list[cl.Event], event: cl.Event)
     """Put `event` in place of those that it waits for. pyopencl's `add_event` blocks to keep the list short."""
     events.append(event)
     for old in events[:-1]:
-        if old not in earlier:
-            continue
-        try:  # noqa: SIM105 (a context manager would cost as much as the rest of this function)
-            events.remove(old)
+        try:
+            if old in earlier:
+                events.remove(old)
         except ValueError:  # Another thread has removed it, through a view of the same array.
             pass

@@ -7,12 +7,13 @@ import pyopencl as cl
 import pyopencl.array as cla
 import pyopencl.tools
 import pytest
-from handmade import AXPY, FLIPS, ROWS, TYPES
+from handmade import AXPY, FLIPS, ROWS, TYPES, size, vector
 from numpy.testing import assert_allclose, assert_array_equal
 
 from loopwright.backends import opencl_call
 from loopwright.backends.call import Compiled
 from loopwright.backends.errors import InputError, Rejected
+from loopwright.backends.program import Array, Launch, Program
 
 X = np.arange(11, dtype=np.float32)
 Y = X**2
@@ -232,6 +233,7 @@ def test_temporaries_are_safe_across_queues_and_threads(queue):
 def test_plans_are_kept_but_not_without_limit(axpy, queue, monkeypatch):
     planned, make_plan = [], opencl_call.make_plan
     monkeypatch.setattr(opencl_call, "MAX_PLANS", 2)
+    monkeypatch.setattr(opencl_call, "MAX_REPEATS", 1)
     monkeypatch.setattr(opencl_call, "make_plan", lambda *args: planned.append(args[2]["x"].size) or make_plan(*args))
     for alpha, n in enumerate([1, 1, 2, 1, 3, 1]):
         x = cla.to_device(queue, Y[-n:])
@@ -242,3 +244,40 @@ def test_plans_are_kept_but_not_without_limit(axpy, queue, monkeypatch):
 def test_it_pickles_after_use(axpy, put):
     axpy(alpha=1, x=put(X), y=Y)
     assert_array_equal(get(pickle.loads(pickle.dumps(axpy))(alpha=1, x=put(X), y=Y)["out"]), X + Y)
+
+
+@pytest.mark.parametrize("n", [0, 11])
+def test_an_output_with_no_axes(queue, put, n):
+    source = """
+__kernel void total(__global float const *x, __global float *out, int const n)
+{
+  for (int i = 0; i < n; ++i) *out = x[i] + (i ? *out : 0);
+}
+"""
+    out = Array(name="out", dtype="float32", shape=(), strides=(), is_output=True)
+    launch = Launch(name="total", arguments=("x", "out", "n"), groups=("1",), items=(1,))
+    arguments = (vector("x", is_input=True), out, size("n"))
+    program = Program(name="total", target="opencl", source=source, arguments=arguments, launches=(launch,))
+    call = Compiled(program, queue)
+    total = get(call(x=put(X[:n]))["out"])
+    assert (total.shape, total) == ((), X[:n].sum())
+    assert get(call(x=put(Y), out=put(total))["out"]) == Y.sum()
+
+
+def test_a_repeated_call_notices_every_change(axpy, queue):
+    values = np.arange(8000, dtype=np.float32)
+    other = cl.CommandQueue(queue.context)
+    rng = np.random.default_rng(0)
+    slices = [np.s_[:4000], np.s_[:4000], np.s_[1:4001], np.s_[7:4007], np.s_[::2]]
+    for alpha in range(80):
+        on = other if rng.random() < 0.2 else queue
+        memories = [cla.to_device(on, values + k) for k in range(3)]
+        (i, j, k), (a, b, c) = rng.permutation(3), (slices[pick] for pick in rng.integers(len(slices), size=3))
+        k = i if rng.random() < 0.3 else k
+        extra = {"out": memories[k][c]} if alpha % 4 else {"n": 4000}
+        out = axpy(alpha=alpha, x=memories[i][a], y=memories[j][b], **extra)["out"]
+        assert out.events[-1].command_queue == on
+        got = memories[k].get()[c] if alpha % 4 else out.get()
+        assert_array_equal(got, alpha * (values[a] + int(i)) + values[b] + int(j))
+    with pytest.raises(InputError, match="n=3999 from the call"):
+        axpy(alpha=1, x=memories[i][a], y=memories[j][b], n=3999)

@@ -60,7 +60,6 @@ def test_the_default_is_the_best_that_works_and_never_a_simulator(monkeypatch):
 def test_a_missing_linker_gets_its_cure(device, tmp_path):
     if not device.driver.startswith("PoCL 3.0"):
         pytest.skip("only the PoCL wheel looks for the linker on the PATH")
-    # The wheel's clang looks beside gcc before it tries the PATH, but COMPILER_PATH comes first of all.
     (tmp_path / "ld").write_text("#!/bin/sh\necho 'ld: cannot find crti.o' >&2\nexit 1\n")
     (tmp_path / "ld").chmod(0o755)
     code = f"from loopwright.backends.devices import resolve; resolve({device.id!r})"
