@@ -1,0 +1,26 @@
+"""The kernel library: plain maths, a NumPy reference and recipes for each kernel."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from loopwright.backends.errors import InputError, unknown
+from loopwright.kernels import dg
+from loopwright.kernels.problem import Problem
+from loopwright.kernels.registry import ENTRIES, Entry
+
+__all__ = ["Problem", "get"]
+
+_MODULES = (dg,)
+"""Importing a module registers its kernels."""
+
+
+def catalog() -> dict[str, Entry]:
+    return dict(ENTRIES)
+
+
+def get(name: str, /, **settings: Any) -> Problem:
+    """A library kernel at the given sizes and options, such as ``get("dg-diff", elements=50_000)``."""
+    if name not in ENTRIES:
+        raise InputError(unknown("kernel", name, ENTRIES))
+    return ENTRIES[name].problem(settings)

@@ -14,7 +14,7 @@ from loopwright.transforms.schedule import Schedule
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Problem:
-    name: str
+    name: str = "problem"
     kernel: Any
     """The plain maths, as a loopy `TranslationUnit`."""
     sizes: Mapping[str, int]

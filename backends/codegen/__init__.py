@@ -1,0 +1,63 @@
+"""Generate a Program from a loopy kernel.
+
+loopy infers the types and turns reductions into statements, and isl works out the bounds. The loops, vectors, complex
+numbers and barriers are written here, once for every target.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import loopy as lp
+from loopy.kernel.array import SeparateArrayArrayDimTag
+
+from loopwright.backends.codegen.dialect import Dialect
+from loopwright.backends.codegen.expressions import Unsupported
+from loopwright.backends.codegen.launches import Writer
+from loopwright.backends.codegen.opencl import OpenCL
+from loopwright.backends.codegen.prepare import as_unit, flattened, prepare, quiet_loopy, typed
+from loopwright.backends.codegen.stock import stock_program
+from loopwright.backends.errors import BuildError, InputError, unknown
+from loopwright.backends.loops import Lanes
+from loopwright.backends.program import Program
+
+_DIALECTS: dict[str, type[Dialect]] = {"opencl": OpenCL}
+
+
+def generate(knl: Any, target: str = "opencl") -> Program:
+    """Raises `InputError` where a dtype is missing, and `BuildError` for whatever else stands in the way."""
+    if target not in _DIALECTS:
+        raise InputError(unknown("target", target, _DIALECTS))
+    unit = as_unit(knl)
+    with quiet_loopy():
+        _check_arguments(unit.default_entrypoint)
+        prepared = prepare(unit)
+        try:
+            _check_features(prepared.default_entrypoint)
+            fresh = (
+                prepared.default_entrypoint.temporary_variables.keys()
+                - unit.default_entrypoint.temporary_variables.keys()
+            )
+            accumulators = {name for name in fresh if name.startswith("acc_")}
+            return Writer(prepared, _DIALECTS[target](), accumulators).program()
+        except Unsupported as error:
+            if target != "opencl":
+                raise BuildError(f"{error} in {target} code") from None
+            if any(iname.tags_of_type(Lanes) for iname in prepared.default_entrypoint.inames.values()):
+                raise BuildError(f"{error} in a kernel with vector loops") from None
+        return stock_program(typed(flattened(unit)))
+
+
+def _check_arguments(knl: Any) -> None:
+    for arg in knl.args:
+        is_separate = any(isinstance(tag, SeparateArrayArrayDimTag) for tag in getattr(arg, "dim_tags", None) or ())
+        if is_separate or isinstance(arg, lp.ImageArg) or (arg.dtype and arg.dtype.numpy_dtype.kind not in "biufc"):
+            raise BuildError(f"argument {arg.name} is not a number or a plain array of numbers")
+
+
+def _check_features(knl: Any) -> None:
+    for name, temporary in knl.temporary_variables.items():
+        if temporary.base_storage or temporary.dtype.numpy_dtype.kind not in "biufc":
+            raise Unsupported(f"the temporary {name}, with shared storage or a structured type, is not supported")
+    if knl.options.insert_gbarriers:
+        raise Unsupported("the option insert_gbarriers is not supported")

@@ -1,0 +1,137 @@
+"""What differs between the target languages. Everything else in the generator is shared."""
+
+from __future__ import annotations
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from loopwright.backends.codegen.storage import Storage
+from loopwright.backends.device import Target
+from loopwright.backends.loops import Kind
+
+INDEX = "lw_index"
+"""The type of loop counters, sizes and addresses."""
+
+_RESERVED = re.compile(
+    r"""(u?(char|short|int|long)|float|double|half|bool)(2|3|4|8|16)?|(lw_|LW_|__|get_|convert_|vload|vstore).*
+    |auto|break|case|const|continue|default|do|else|enum|extern|for|goto|if|inline|register|restrict|return|signed
+    |sizeof|static|struct|switch|typedef|union|unsigned|void|volatile|while|true|false|size_t|complex|imaginary|quad
+    |global|local|constant|private|generic|kernel|pipe|uniform|read_only|write_only|read_write|barrier|select|any|all
+    |class|new|delete|this|template|typename|namespace|operator|public|protected|friend|virtual|using|try|catch|throw
+    |and|or|not|xor|asm|explicit|export|mutable|threadIdx|blockIdx|blockDim|gridDim|warpSize|NAN|NULL|linux|unix
+    |f?(min|max|abs)f?|(a?(sin|cos|tan)h?|atan2|exp|log|log10|r?sqrt|pow|floor|ceil|erfc?|hypot|copysign|fma)f?
+    |isnan|clamp""",
+    re.VERBOSE,
+)
+
+
+def identifier(name: str) -> str:
+    """A kernel's own name for something, made safe in every target language."""
+    return name if name.startswith(("lw_item", "lw_group")) or not _RESERVED.fullmatch(name) else f"u_{name}_"
+
+
+class Dialect(ABC):
+    """Spells one source file. A `width` of 1 means a scalar. A vector condition, or mask, has int32 lanes of -1 or 0.
+
+    Texts handed in as operands are already parenthesised where they need to be.
+    """
+
+    target: Target
+
+    def __init__(self) -> None:
+        self._helpers: dict[str, str] = {}
+
+    def helper(self, name: str, definition: str) -> str:
+        """Put a definition at the top of the file, once, and return its name."""
+        self._helpers.setdefault(name, definition.strip("\n"))
+        return name
+
+    def helpers(self) -> list[str]:
+        return list(self._helpers.values())
+
+    def index_function(self, name: str) -> str:
+        """``min``, ``max``, ``floor_div`` or ``floor_mod`` on two indices."""
+        body = {
+            "min": "a < b ? a : b",
+            "max": "a > b ? a : b",
+            "floor_div": "a / b - (a % b != 0 && (a < 0) != (b < 0))",
+            "floor_mod": "a % b + (a % b != 0 && (a < 0) != (b < 0) ? b : 0)",
+        }[name]
+        return self.function(f"lw_{name}", INDEX, f"{INDEX} a, {INDEX} b", f"return {body};")
+
+    def function(self, name: str, result: str, parameters: str, *body: str) -> str:
+        lines = "".join(f"  {line}\n" for line in body)
+        return self.helper(name, f"{self.inline} {result} {name}({parameters})\n{{\n{lines}}}")
+
+    inline = "static inline"
+
+    @abstractmethod
+    def type(self, dtype: np.dtype, width: int = 1) -> str: ...
+
+    @abstractmethod
+    def convert(self, text: str, dtype: np.dtype, width: int) -> str:
+        """Convert each lane of a vector."""
+
+    @abstractmethod
+    def vector(self, lanes: Sequence[str], dtype: np.dtype, width: int) -> str:
+        """A vector of `width` scalars, or of one scalar repeated."""
+
+    @abstractmethod
+    def lane(self, text: str, number: int) -> str: ...
+
+    @abstractmethod
+    def mask(self, comparison: str, dtype: np.dtype, width: int) -> str:
+        """The mask for a comparison between vectors of `dtype`."""
+
+    @abstractmethod
+    def any(self, mask: str) -> str: ...
+
+    @abstractmethod
+    def select(self, mask: str, then: str, otherwise: str, dtype: np.dtype, width: int) -> str: ...
+
+    @abstractmethod
+    def call(self, name: str, arguments: Sequence[str], dtype: np.dtype, width: int) -> str:
+        """A function of OpenCL's maths library, on arguments that all have this type and width."""
+
+    @abstractmethod
+    def load(self, storage: Storage, at: str, width: int, mask: str | None = None, alignment: int = 1) -> str:
+        """Read `width` adjacent reals, zero where masked off. Half comes back as float32.
+
+        `at` is known to be a multiple of `alignment`.
+        """
+
+    @abstractmethod
+    def store(
+        self, storage: Storage, at: str, text: str, width: int, mask: str | None = None, alignment: int = 1
+    ) -> str:
+        """The statement that writes `width` adjacent reals."""
+
+    @abstractmethod
+    def atomic_add(self, storage: Storage, at: str, text: str) -> str | None:
+        """The statement that adds to one real atomically, or None if the target has no such instruction."""
+
+    @abstractmethod
+    def atomic_update(self, storage: Storage, at: str, update: Callable[[str], tuple[list[str], str]]) -> list[str]:
+        """A compare-and-swap loop. `update` maps the old value to some statements and the new value."""
+
+    @abstractmethod
+    def position(self, kind: Kind, axis: int) -> str:
+        """The id of the group, or of the item in its group."""
+
+    @abstractmethod
+    def barrier(self, fences_global: bool) -> str: ...
+
+    @abstractmethod
+    def parameter(self, storage: Storage, name: str, is_written: bool) -> str:
+        """With no parentheses. A complex scalar is a pair with members x and y."""
+
+    @abstractmethod
+    def declare(self, storage: Storage, name: str, initial: str | None) -> str:
+        """A private or local variable, or a constant table at file scope."""
+
+    @abstractmethod
+    def kernel(self, name: str, parameters: Sequence[str], items: Sequence[int], body: Sequence[str]) -> str:
+        """One device function, of the form ``... void NAME(parameters)\\n{ body }``."""

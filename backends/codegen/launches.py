@@ -1,0 +1,155 @@
+"""From a prepared kernel to a Program: one device function for each stretch between global barriers."""
+
+from __future__ import annotations
+
+import itertools
+import re
+import textwrap
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import numpy as np
+
+from loopwright.backends.codegen import interface
+from loopwright.backends.codegen.barriers import with_barriers
+from loopwright.backends.codegen.control import Control
+from loopwright.backends.codegen.dialect import INDEX, Dialect, identifier
+from loopwright.backends.codegen.expressions import Symbols, Translator, indented
+from loopwright.backends.codegen.grid import Grid, id_name
+from loopwright.backends.codegen.guards import guard_of
+from loopwright.backends.codegen.nest import Loop, Node, has_barrier, instructions, nest, with_tiles
+from loopwright.backends.codegen.storage import Storage, describe, lay_out
+from loopwright.backends.codegen.values import INT32, INT64, literal
+from loopwright.backends.domains import Domains, limit, sides
+from loopwright.backends.errors import BuildError
+from loopwright.backends.linear import Linear
+from loopwright.backends.program import NARROW_INDEX_MACRO, HostLoop, Launch, Program
+
+
+class Writer:
+    """Writes the source of one Program. `accumulators` are the temporaries that its reductions were given."""
+
+    def __init__(self, unit: Any, dialect: Dialect, accumulators: Collection[str]) -> None:
+        self.knl, self.callables = unit.default_entrypoint, unit.callables_table
+        self.dialect, self.accumulators = dialect, accumulators
+        self.domains = Domains(self.knl)
+        self.sizes = interface.size_names(self.knl)
+        self.functions: list[str] = []
+
+    def program(self) -> Program:
+        knl, dialect = self.knl, self.dialect
+        narrow, wide = dialect.type(INT32), dialect.type(INT64)
+        dialect.helper(
+            INDEX, f"#ifdef {NARROW_INDEX_MACRO}\ntypedef {narrow} {INDEX};\n#else\ntypedef {wide} {INDEX};\n#endif"
+        )
+        for tag, text in sorted(knl.preambles):
+            dialect.helper(f"preamble {tag}", textwrap.dedent(text))
+        launches = self._plan(nest(knl), ())
+        return Program(
+            name=knl.name,
+            target=dialect.target,
+            source="\n\n".join(dialect.helpers() + self.functions) + "\n",
+            arguments=tuple(interface.argument(knl, arg.name) for arg in knl.args),
+            temporaries=interface.global_temporaries(knl),
+            launches=launches,
+            assumptions=interface.assumptions(knl),
+        )
+
+    def _plan(self, nodes: Sequence[Node], counters: tuple[str, ...]) -> tuple[Launch | HostLoop, ...]:
+        plan: list[Launch | HostLoop] = []
+        for on_host, group in itertools.groupby(nodes, key=lambda node: has_barrier(node, only_global=True)):
+            run = list(group)
+            if on_host:
+                plan += [self._host_loop(node, counters) for node in run if isinstance(node, Loop)]
+            elif instructions(run):
+                plan.append(self._launch(run, counters))
+        return tuple(plan)
+
+    def _host_loop(self, loop: Loop, counters: tuple[str, ...]) -> HostLoop:
+        region = self.domains.region([*counters, loop.iname])
+        if computed := sorted(region.names & self.knl.temporary_variables.keys()):
+            raise BuildError(f"loop {loop.iname} holds a global barrier, so it cannot depend on data ({computed[0]})")
+        start, stop = (interface.formula(limit(side, loop.iname) if side else 0) for side in sides(region, loop.iname))
+        return HostLoop(counter=loop.iname, start=start, stop=stop, body=self._plan(loop.body, (*counters, loop.iname)))
+
+    def _launch(self, nodes: Sequence[Node], counters: tuple[str, ...]) -> Launch:
+        knl, domains, dialect = self.knl, self.domains, self.dialect
+        insns = instructions(nodes)
+        grid = Grid(knl, domains, insns)
+        nodes = with_tiles(with_barriers(knl, domains, grid, nodes))
+        storage = lay_out(knl, domains, nodes)
+        ends = [end for iname in domains.inames for end in domains.interval(iname) or ()]
+        symbols = Symbols(
+            dialect=dialect,
+            storage=storage,
+            indices=domains.inames | self.sizes | set(map(id_name, grid.axes.values())),
+            index_dtype=INT64 if max(map(abs, ends), default=0) >= 2**30 else knl.index_dtype.numpy_dtype,
+            callables=self.callables,
+        )
+        guards = {insn.id: guard_of(knl, insn, domains, grid, symbols, self.accumulators) for insn in insns}
+        body = Control(knl, domains, grid, symbols, guards).body(nodes, frozenset(counters))
+        body = self._positions(grid, symbols, body) + self._declarations(storage) + body
+
+        passed = [s for s in storage.values() if s.name in knl.arg_dict or s.space == "global"]
+        passed += [Storage(name=counter, dtype=INT32, space="value") for counter in counters]
+        written, mentioned = knl.get_written_variables(), _words(body)
+        parameters, widened = [], []
+        for variable in passed:
+            name = identifier(variable.name)
+            if variable.name in symbols.indices:
+                widened += [f"const {INDEX} {name} = lw_{name};"] * (name in mentioned)
+                name = f"lw_{name}"
+            parameters.append(dialect.parameter(variable, name, variable.name in written))
+
+        # The suffix keeps a kernel called `dot` or `step` apart from the built-in function of that name.
+        name = knl.name if knl.name.endswith("_kernel") else f"{knl.name}_kernel"
+        name += f"_{len(self.functions)}" if self.functions else ""
+        self.functions.append(dialect.kernel(name, parameters, grid.items, indented(widened + body)))
+        return Launch(
+            name=name,
+            arguments=tuple(variable.name for variable in passed),
+            groups=tuple(map(interface.formula, grid.groups)),
+            items=grid.items,
+            local_bytes=sum(s.nbytes for s in storage.values() if s.space == "local"),
+            private_bytes=sum(s.nbytes for s in storage.values() if s.space == "private"),
+            has_barrier=any(map(has_barrier, nodes)),
+        )
+
+    def _positions(self, grid: Grid, symbols: Symbols, body: list[str]) -> list[str]:
+        code, mentioned = Translator(symbols, self.domains.assumptions), _words(body)
+        values = {id_name(axis): (axis, 0) for axis in grid.axes.values()}
+        values |= {identifier(iname): (axis, grid.bases[iname]) for iname, axis in grid.axes.items()}
+        return [
+            f"const {INDEX} {name} = ({INDEX}) {self.dialect.position(*axis)}"
+            + (f" + ({code.index(base)});" if Linear.of(base) != Linear() else ";")
+            for name, (axis, base) in values.items()
+            if name in mentioned
+        ]
+
+    def _declarations(self, storage: dict[str, Storage]) -> list[str]:
+        lines = []
+        for variable in storage.values():
+            if variable.name in self.knl.arg_dict or variable.space == "global":
+                continue
+            initial = None if variable.initial is None else _table(variable, describe(self.knl, variable.name))
+            line = self.dialect.declare(variable, identifier(variable.name), initial)
+            if variable.space == "constant":
+                self.dialect.helper(f"table {variable.name}", line)
+            else:
+                lines.append(line)
+        return lines
+
+
+def _table(variable: Storage, declared: Storage) -> str:
+    assert variable.initial is not None
+    if variable.space == "local" or variable.count != declared.count or variable.width > 1:
+        raise BuildError(f"{variable.name} has initial values, so it must be read-only or one private copy")
+    flat = np.zeros(variable.count, variable.dtype)
+    for index, value in np.ndenumerate(variable.initial):
+        flat[variable.address(index).constant] = value
+    values = ", ".join(literal(value.item(), variable.real) for value in flat.view(variable.real))
+    return f"{{{values}}}" if variable.is_array else values
+
+
+def _words(lines: list[str]) -> set[str]:
+    return set(re.findall(r"\w+", "\n".join(lines)))

@@ -1,0 +1,141 @@
+"""Where each statement of a kernel runs."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable
+from typing import Any
+
+import loopy as lp
+import pymbolic.primitives as p
+
+from loopwright.backends.linear import Expr, Interval, Linear, names_in
+from loopwright.backends.polyhedra import Condition, Region, domain_inames, domain_parameters
+from loopwright.backends.statements import accesses
+
+
+class Domains:
+    """The domains of a `LoopKernel`, factored into groups of loops whose bounds involve each other.
+
+    A statement answers only to the groups of its own loops. That keeps isl fast, and an empty loop elsewhere in the
+    same loopy domain, such as a sum over nothing, does not stop the statement from running.
+    """
+
+    def __init__(self, knl: Any) -> None:
+        self.inames = frozenset(knl.all_inames())
+        self.assumptions = Region.of_domain(knl.assumptions)
+        self._home = {iname: at for at, domain in enumerate(knl.domains) for iname in domain_inames(domain)}
+        self._parents = [self.inames.intersection(domain_parameters(domain)) for domain in knl.domains]
+        self._conditions = [Region.of_domain(domain).conditions() for domain in knl.domains]
+        self._regions: dict[frozenset[str], Region] = {}
+        self._intervals: dict[str, Interval | None] = {}
+
+    def _reach(self, inames: Collection[str]) -> tuple[list[Condition], frozenset[str]]:
+        homes: set[int] = set()
+        pending = list(inames)
+        while pending:
+            home = self._home[pending.pop()]
+            if home not in homes:
+                homes.add(home)
+                pending += self._parents[home]
+        conditions = [condition for home in sorted(homes) for condition in self._conditions[home]]
+        reached = frozenset(inames)
+        while grown := {n for c in conditions if c.names & reached for n in c.names & self.inames} - reached:
+            reached |= grown
+        return [c for c in conditions if c.names & reached or not c.names & self.inames], reached
+
+    def coupled(self, inames: Collection[str]) -> frozenset[str]:
+        """`inames` and every loop that their bounds involve."""
+        return self._reach(inames)[1]
+
+    def region(self, inames: Iterable[str]) -> Region:
+        """The iterations of a statement that lies within exactly `inames`."""
+        inames = frozenset(inames)
+        if inames not in self._regions:
+            conditions, reached = self._reach(inames)
+            self._regions[inames] = Region.all_of(c.region for c in conditions).without(reached - inames)
+        return self._regions[inames]
+
+    def interval(self, name: str) -> Interval | None:
+        """The constant bounds of a loop, if it has them whatever the sizes. An empty loop gives (0, -1)."""
+        if name in self.inames and name not in self._intervals:
+            region = self.region([name]) & self.assumptions
+            self._intervals[name] = (0, -1) if region.is_empty else region.interval(name)
+        return self._intervals.get(name)
+
+    def length(self, iname: str) -> int | None:
+        ends = self.interval(iname)
+        return None if ends is None else ends[1] - ends[0] + 1
+
+
+def sides(region: Region, iname: str) -> tuple[list[Condition], list[Condition]]:
+    """The lower and the upper sides of a region's hull along one loop."""
+    found = [c for c in region.hull().conditions() if c.slack is not None]
+    return tuple([c for c in found if c.slack and sign * c.slack.weight(iname) > 0] for sign in (1, -1))  # type: ignore[return-value]
+
+
+def limit(conditions: Iterable[Condition], iname: str) -> Expr:
+    """The first value that some lower sides allow, or one past the last that some upper sides do."""
+    ends, lower = [], False
+    for condition in conditions:
+        assert condition.slack is not None
+        weight, rest = condition.slack.weight(iname), condition.slack.without(iname)
+        lower = weight > 0
+        top = rest * -1 + (weight - 1) if lower else rest - weight
+        step = abs(weight)
+        ends.append(top.expr if step == 1 else top.constant // step if not top.terms else p.FloorDiv(top.expr, step))
+    return ends[0] if len(ends) == 1 else (p.Max if lower else p.Min)(tuple(ends))
+
+
+def keep_empty_sums(knl: Any) -> Any:
+    """Give a sum a domain of its own where it is empty for some iterations of the loops around it.
+
+    In ``{[i,k]: 0<=i<n and 0<=k<i}`` no point has ``i = 0``, so loopy would leave row 0 unwritten. It is to be zero.
+    """
+    plain = frozenset().union(*(insn.within_inames for insn in knl.instructions))
+    for insn in knl.instructions:
+        summed = insn.reduction_inames() - plain
+        for at, domain in enumerate(knl.domains):
+            inner = [iname for iname in domain_inames(domain) if iname in summed]
+            outer = [iname for iname in domain_inames(domain) if iname not in summed]
+            if inner and outer and (rows := _rows(knl, insn, domain, inner, outer)) is not None:
+                around = set(outer) - insn.within_inames
+                nested = [rows.to_domain(outer), Region.of_domain(domain).without(around).to_domain(inner)]
+                return keep_empty_sums(knl.copy(domains=[*knl.domains[:at], *nested, *knl.domains[at + 1 :]]))
+    return knl
+
+
+def _rows(knl: Any, insn: Any, domain: Any, inner: list[str], outer: list[str]) -> Region | None:
+    """The iterations of `outer` with those added whose sum over `inner` is empty, or None if that adds none."""
+    whole = Region.of_domain(domain)
+    conditions = whole.conditions()
+    tied = [c for c in conditions if c.names.intersection(inner)]
+    if not any(c.names.intersection(outer) & insn.within_inames for c in tied):
+        return None
+    rows = Region.all_of(c.region for c in conditions if c not in tied)
+    if not all(all(sides(rows, iname)) for iname in outer):
+        # Some bound is given only through the sum, as in 0<=k<i<n: take the rows whose sum is just empty.
+        rows &= Region.all_of(_loosened(c, inner) for c in tied).without(inner)
+    for other in knl.instructions:
+        for access in accesses(other):
+            shape = getattr(knl.arg_dict.get(access.name) or knl.temporary_variables.get(access.name), "shape", None)
+            if access.inames & set(outer) and not access.summed and not access.guards and isinstance(shape, tuple):
+                inside = map(_inside, access.index, shape)
+                rows &= Region.all_of(r for r in inside if r and not r.names & knl.all_inames() - set(outer))
+    if not whole.without(inner) <= rows:
+        return None
+    others = [iname for iname in outer if iname not in insn.within_inames]
+    sizes = whole.without(inner + outer)
+    return None if (rows & sizes).without(others) <= whole.without(inner + others) else rows
+
+
+def _loosened(condition: Condition, inner: list[str]) -> Region:
+    slack = condition.slack
+    if slack is None or all(slack.weight(iname) >= 0 for iname in inner):
+        return condition.region
+    return Condition.at_least_zero(slack + 1).region
+
+
+def _inside(index: Expr, length: Expr) -> Region | None:
+    if length is None or length is lp.auto or not Linear.of(index).is_affine or not names_in(index):
+        return None
+    return Region.where(p.LogicalAnd((p.Comparison(index, ">=", 0), p.Comparison(index, "<", length))))

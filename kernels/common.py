@@ -1,0 +1,54 @@
+"""What the library's kernels share: how their maths is declared and how their inputs are drawn."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import loopy as lp
+import numpy as np
+
+REALS = ("float32", "float64")
+
+Shape = tuple[int | str, ...] | None
+"""None declares a scalar argument."""
+
+
+def maths(name: str, loops: Mapping[str, int | str], statements: str, shapes: Mapping[str, Shape], dtype: Any) -> Any:
+    """A kernel whose loops each run from 0 to below a number or a size. `dtype` is one type, or one for each argument."""
+    dtypes = dtype if isinstance(dtype, Mapping) else dict.fromkeys(shapes, dtype)
+    bounds = " and ".join(f"0 <= {iname} < {length}" for iname, length in loops.items())
+    args = [
+        lp.ValueArg(key, np.dtype(dtypes[key]))
+        if shape is None
+        else lp.GlobalArg(key, np.dtype(dtypes[key]), shape=", ".join(map(str, shape)) + "," if shape else ())
+        for key, shape in shapes.items()
+    ]
+    domain = f"{{[{', '.join(loops)}]: {bounds}}}"
+    return lp.make_kernel(domain, statements, [*args, ...], name=name, lang_version=(2018, 2))
+
+
+def normal(shapes: Mapping[str, tuple[int, ...] | None], dtype: Any) -> Callable[[np.random.Generator], dict[str, Any]]:
+    """Draws standard normal inputs."""
+    dtype = np.dtype(dtype)
+    real = np.dtype(np.float64 if dtype in (np.float64, np.complex128) else np.float32)
+
+    def draw(rng: np.random.Generator, shape: tuple[int, ...] | None) -> Any:
+        values = rng.standard_normal((*(shape or ()), 2 if dtype.kind == "c" else 1), dtype=real)
+        array = (values.view(dtype) if dtype.kind == "c" else values.astype(dtype, copy=False)).reshape(shape or ())
+        return array[()] if shape is None else array
+
+    return lambda rng: {name: draw(rng, shape) for name, shape in shapes.items()}
+
+
+def up_to(values: Iterable[int], limit: int) -> list[int]:
+    """The ascending `values` as far as the first that reaches `limit`. Larger ones would only repeat it."""
+    kept: list[int] = []
+    for value in values:
+        if not kept or kept[-1] < limit:
+            kept.append(value)
+    return kept
+
+
+def nearest(values: Sequence[int], goal: float) -> int:
+    return min(values, key=lambda value: abs(np.log(value / max(goal, 1e-9))))

@@ -1,0 +1,143 @@
+"""Questions about a kernel and small edits to it, which the steps share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import loopy as lp
+import pymbolic.primitives as p
+from loopy.kernel.data import InameImplementationTag, parse_tag
+from loopy.symbolic import Reduction, SubstitutionMapper, UncachedIdentityMapper
+
+from loopwright.backends.errors import IllegalStep, StepError, unknown
+from loopwright.backends.linear import Expr, Interval, is_integer
+from loopwright.backends.loops import Kind, Lanes, Partials, kind_of, loop_order
+from loopwright.backends.polyhedra import Region
+from loopwright.backends.statements import accesses
+
+Names = str | Sequence[str]
+"""A sequence of names, or one string with commas."""
+
+
+def names_of(names: Names | None) -> tuple[str, ...]:
+    listed = [names] if isinstance(names, str) else () if names is None else names
+    if not isinstance(listed, Iterable) or not all(isinstance(name, str) for name in listed):
+        raise StepError(f"expected names, as a sequence or a string with commas, not {names!r}")
+    return tuple(part.strip() for name in listed for part in name.split(",") if part.strip())
+
+
+def loops_of(knl: Any, names: Names | None) -> tuple[str, ...]:
+    inames = names_of(names)
+    for iname in inames:
+        if iname not in knl.all_inames():
+            raise StepError(unknown("loop", iname, knl.all_inames()))
+        if inames.count(iname) > 1:
+            raise StepError(f"loop {iname} is named twice")
+    return inames
+
+
+def loop_of(knl: Any, name: str) -> str:
+    inames = loops_of(knl, name)
+    if len(inames) != 1:
+        raise StepError(f"expected the name of one loop, not {name!r}")
+    return inames[0]
+
+
+def array_of(knl: Any, name: str) -> Any:
+    """An array argument or temporary."""
+    arrays = {v.name: v for v in (*knl.args, *knl.temporary_variables.values()) if getattr(v, "shape", ()) != ()}
+    if not isinstance(name, str) or name not in arrays:
+        raise StepError(unknown("array", name, arrays))
+    return arrays[name]
+
+
+def count_of(what: str, value: Any, least: int = 1) -> int:
+    if isinstance(value, bool) or not is_integer(value):
+        raise StepError(f"{what} must be an integer, not {value!r}")
+    if not least <= value < 2**31:
+        raise IllegalStep(f"{what} must be at least {least} and below 2**31, not {value}")
+    return int(value)
+
+
+def new_name(knl: Any, wanted: str | None, default: str) -> str:
+    """`wanted`, which must be free, or else a free name like `default`."""
+    if wanted is None:
+        return str(knl.get_var_name_generator()(default))
+    if not isinstance(wanted, str) or not (wanted.isidentifier() and wanted.isascii()):
+        raise StepError(f"{wanted!r} cannot be the name of a loop or a variable")
+    if wanted in knl.all_variable_names():
+        raise StepError(f"the name {wanted!r} is taken")
+    return wanted
+
+
+def summed_loops(knl: Any) -> frozenset[str]:
+    """The loops of the kernel's reductions."""
+    return frozenset().union(*(insn.reduction_inames() for insn in knl.instructions))
+
+
+def retagged(knl: Any, iname: str, *tags: Any) -> Any:
+    """With `tags` in place of whatever said how the loop runs."""
+    kept = {tag for tag in knl.inames[iname].tags if not isinstance(tag, InameImplementationTag | Lanes | Partials)}
+    parsed = {parse_tag(tag) if isinstance(tag, str) else tag for tag in tags if tag is not None}
+    return knl.copy(inames={**knl.inames, iname: knl.inames[iname].copy(tags=frozenset(kept | parsed))})
+
+
+def with_loops(knl: Any, bounds: Mapping[str, Interval]) -> Any:
+    """Add loops of constant bounds, each in a domain of its own."""
+    added = [Region.box({iname: ends}).to_domain([iname]) for iname, ends in bounds.items()]
+    return knl.copy(domains=[*knl.domains, *added])
+
+
+def pinned(knl: Any, order: Sequence[str] | None = None, flat: Any = None) -> Any:
+    """With loop priorities that leave nothing open, so that later transformations and loopy itself keep the order.
+
+    `flat` is the kernel with its substitution rules expanded.
+    """
+    flat = flat or (lp.expand_subst(knl) if knl.substitutions else knl)
+    order = loop_order(flat) if order is None else order
+    placed = [iname for iname in order if kind_of(knl, iname) not in (Kind.TILE, Kind.LANES)]
+    nests = {insn.within_inames for insn in flat.instructions}
+    nests |= {access.inames for insn in flat.instructions if insn.reduction_inames() for access in accesses(insn)}
+    chains = {tuple(iname for iname in placed if iname in nest) for nest in nests}
+    longest = (chain for chain in chains if len(chain) > 1 and not any(set(chain) < set(other) for other in chains))
+    return knl.copy(loop_priority=frozenset(longest))
+
+
+class _Rewriter(UncachedIdentityMapper):  # type: ignore[misc]
+    def __init__(self, change: Callable[[Expr], Expr | None]) -> None:
+        self._change = change
+
+    def __call__(self, expr: Expr) -> Expr:
+        changed = self._change(expr)
+        return super().__call__(expr) if changed is None else changed
+
+    rec = __call__
+
+
+def rewritten(expr: Expr, change: Callable[[Expr], Expr | None]) -> Expr:
+    """Replace, from the top down, each subexpression for which `change` returns something."""
+    return _Rewriter(change)(expr)
+
+
+def substituted(expr: Expr, values: Mapping[str, Expr]) -> Expr:
+    return SubstitutionMapper(lambda e: values.get(e.name) if isinstance(e, p.Variable) else None)(expr)
+
+
+def with_partial_results(knl: Any, inames: Sequence[str]) -> Any:
+    """Turn each ``sum((a, b), x)`` into ``sum(a, sum(b, x))``, where `a` are among `inames`."""
+
+    def change(expr: Expr) -> Expr | None:
+        if not isinstance(expr, Reduction):
+            return None
+        outer = tuple(iname for iname in expr.inames if iname in inames)
+        inner = tuple(iname for iname in expr.inames if iname not in inames)
+        if not outer or not inner:
+            return None
+        if expr.is_tuple_typed:
+            raise IllegalStep(f"the reduction {expr.operation} has several results, and cannot be done in parts")
+        body = Reduction(expr.operation, inner, rewritten(expr.expr, change), expr.allow_simultaneous)
+        return Reduction(expr.operation, outer, body, expr.allow_simultaneous)
+
+    insns = [insn.with_transformed_expressions(lambda expr: rewritten(expr, change)) for insn in knl.instructions]
+    return knl.copy(instructions=insns)

@@ -1,0 +1,221 @@
+"""A Schedule: a loopy kernel and the steps that made it."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import math
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+import loopy as lp
+import numpy as np
+
+from loopwright.backends.call import Compiled
+from loopwright.backends.codegen import generate
+from loopwright.backends.codegen.interface import size_names
+from loopwright.backends.codegen.prepare import as_unit, flattened, quiet_loopy
+from loopwright.backends.device import Device
+from loopwright.backends.devices import resolve
+from loopwright.backends.domains import Domains
+from loopwright.backends.errors import InputError, StepError, unknown
+from loopwright.backends.linear import is_integer
+from loopwright.backends.loops import loop_order
+from loopwright.backends.program import Array, Program, Scalar
+from loopwright.transforms import saving
+from loopwright.transforms.kernel import loop_of, pinned
+from loopwright.transforms.step import Step, as_method
+from loopwright.transforms.steps import domains, foreign, loops, panels, prefetch
+
+
+class Schedule:
+    """An immutable pair of a loopy kernel and the steps that made it. Each step returns a new Schedule.
+
+    `sizes` are the values that recipes should plan for. The kernel stays symbolic in them, and right at all others.
+    `device` describes the device to plan for. By default it is a generic CPU, and no device is opened.
+    """
+
+    def __init__(self, knl: Any, sizes: Mapping[str, int] | None = None, device: Any = None) -> None:
+        self._unit = self._origin = as_unit(knl)
+        self._steps: tuple[Step, ...] = ()
+        self._is_pinned = False
+        self._device = device if device is None or isinstance(device, Device) else resolve(device)
+        self._sizes = _checked_sizes(self._knl, sizes) if sizes else {}
+
+    split = as_method(loops.split)
+    tag = as_method(loops.tag)
+    reorder = as_method(loops.reorder)
+    vectorize = as_method(loops.vectorize)
+    register_tile = as_method(loops.register_tile)
+    partial_sums = as_method(loops.partial_sums)
+    prefetch = as_method(prefetch.prefetch)
+    pack = as_method(panels.pack)
+    assume = as_method(domains.assume)
+    fix = as_method(domains.fix)
+    decouple = as_method(domains.decouple)
+    apply = as_method(foreign.apply)
+
+    @property
+    def kernel(self) -> Any:
+        """An ordinary `TranslationUnit`. loopy's own executor runs it, with scalar code for the vector loops."""
+        return self._unit
+
+    @property
+    def steps(self) -> tuple[Step, ...]:
+        return self._steps
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return dict(self._sizes)
+
+    @property
+    def device(self) -> Device:
+        return self._device or Device()
+
+    def extent(self, iname: str) -> int:
+        """How many values a loop takes, at the sizes that this schedule plans for."""
+        region = (self._domains.region([loop_of(self._knl, iname)]) & self._domains.assumptions).at(self._sizes)
+        if region.is_empty:
+            return 0
+        ends = region.interval(iname)
+        if ends is None:
+            needs = ", ".join(sorted(region.names - {iname}))
+            raise StepError(f"the length of loop {iname} depends on {needs}. Give a value for each size in `sizes`.")
+        return ends[1] - ends[0] + 1
+
+    def dtype(self, name: str) -> np.dtype:
+        """The type of an argument."""
+        if name not in self._knl.arg_dict:
+            raise StepError(unknown("argument", name, self._knl.arg_dict))
+        return np.dtype(
+            self._knl.arg_dict[name].dtype.numpy_dtype
+            if self._knl.arg_dict[name].dtype
+            else next(argument.dtype for argument in self.program().arguments if argument.name == name)
+        )
+
+    def with_dtypes(self, dtypes: Mapping[str, Any]) -> Schedule:
+        """With types for arguments that have none. This is no step, and is not recorded."""
+        if not dtypes:
+            return self
+        with quiet_loopy(InputError):
+            typed = self._with(lp.add_dtypes(self._unit, dict(dtypes)))
+        typed._is_pinned = self._is_pinned
+        return typed
+
+    def program(self, target: str | None = None) -> Program:
+        """The generated source and its launches. Needs no device."""
+        target = target or self.device.target
+        programs = self.__dict__.setdefault("_programs", {})
+        if target not in programs:
+            program = generate(self._unit, target)
+            arguments = tuple(_as_declared(argument, self._origin) for argument in program.arguments)
+            programs[target] = dataclasses.replace(program, arguments=arguments)
+        return programs[target]  # type: ignore[no-any-return]
+
+    def code(self, target: str = "opencl") -> str:
+        """Source text for `"opencl"` or `"cuda"`. Needs no device."""
+        return self.program(target).source
+
+    def compile(self, device: Any = None) -> Compiled:
+        """A function that takes the kernel's arguments by name, and returns a dict of its outputs."""
+        device = self._device if device is None else device
+        return Compiled(self.program(resolve(device).target), device, self._sizes)
+
+    def to_json(self) -> str:
+        return saving.to_json(self._steps)
+
+    @classmethod
+    def from_json(cls, knl: Any, text: str | bytes) -> Schedule:
+        """Repeat saved steps on `knl`. Only registered steps and loopy's own transformations can run."""
+        return saving.replay(knl if isinstance(knl, Schedule) else cls(knl), text)
+
+    def to_python(self) -> str:
+        """A module that defines the recipe `tuned`, which repeats the steps."""
+        return saving.to_python(self._steps)
+
+    def __repr__(self) -> str:
+        return f"Schedule({self._knl.name})" + "".join(f".{step}" for step in self._steps)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: value for key, value in self.__dict__.items() if key not in _DERIVED}
+
+    # What follows is for the steps.
+
+    @property
+    def _knl(self) -> Any:
+        return self._unit.default_entrypoint
+
+    @cached_property
+    def _flat(self) -> Any:
+        """The kernel as it is analysed: with calls inlined and substitution rules expanded."""
+        with quiet_loopy():
+            return flattened(self._unit).default_entrypoint
+
+    @cached_property
+    def _domains(self) -> Domains:
+        return Domains(self._flat)
+
+    @cached_property
+    def _order(self) -> list[str]:
+        return loop_order(self._flat)
+
+    def _with(self, knl: Any) -> Schedule:
+        """The same steps, with another `LoopKernel` or `TranslationUnit`."""
+        changed = copy.copy(self)
+        changed._unit = self._unit.with_kernel(knl) if isinstance(knl, lp.LoopKernel) else knl
+        changed._is_pinned = False
+        return changed
+
+    def _started(self) -> Schedule:
+        """Ready for a step: the loop order is explicit, and sums that may be empty have their own domains."""
+        if self._is_pinned:
+            return self
+        knl = self._knl if self._flat.domains == self._knl.domains else self._flat
+        started = self._with(pinned(knl, self._order, self._flat))
+        started._is_pinned = True
+        started.__dict__.update(_order=self._order, _flat=self._flat.copy(loop_priority=started._knl.loop_priority))
+        if "_domains" in self.__dict__:
+            started._domains = self._domains
+        return started
+
+    def _followed_by(self, step: Step, result: Any) -> Schedule:
+        done = (result if isinstance(result, Schedule) else self._with(result))._started()
+        following = copy.copy(done)
+        following.__dict__.update(done.__dict__, _steps=(*self._steps, step))
+        return following
+
+
+_DERIVED = ("_flat", "_domains", "_order", "_programs")
+
+
+def _checked_sizes(knl: Any, sizes: Mapping[str, int]) -> dict[str, int]:
+    known = size_names(knl)
+    for name, value in sizes.items():
+        if name not in known:
+            raise InputError(unknown("size", name, known))
+        if not is_integer(value):
+            raise InputError(f"the size {name} must be an integer, not {value!r}")
+    return {name: int(value) for name, value in sizes.items()}
+
+
+def _as_declared(argument: Array | Scalar, origin: Any) -> Array | Scalar:
+    """Keep the user's shape for an array whose axes a loopy transformation has only regrouped."""
+    shape = getattr(origin.default_entrypoint.arg_dict.get(argument.name), "shape", None)
+    if not isinstance(argument, Array) or not isinstance(shape, tuple) or not argument.shape or not argument.strides:
+        return argument
+    if (
+        len(shape) == len(argument.shape)
+        or not all(map(is_integer, shape))
+        or not all(map(str.isdigit, argument.shape))
+    ):
+        return argument
+
+    def dense(lengths: tuple[int, ...]) -> tuple[str, ...]:
+        return tuple(str(math.prod(lengths[at + 1 :])) for at in range(len(lengths)))
+
+    lengths = tuple(map(int, argument.shape))
+    declared = tuple(str(tag.stride) for tag in origin.default_entrypoint.arg_dict[argument.name].dim_tags)
+    if math.prod(lengths) != math.prod(shape) or argument.strides != dense(lengths) or declared != dense(shape):
+        return argument
+    return dataclasses.replace(argument, shape=tuple(map(str, shape)), strides=declared)

@@ -1,0 +1,112 @@
+"""What the steps that copy data into a temporary have in common: where the copy goes, and how it is added."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import loopy as lp
+
+from loopwright.backends.errors import IllegalStep
+from loopwright.backends.linear import Expr, Interval, names_in
+from loopwright.backends.loops import Kind, kind_of, loop_order, members
+from loopwright.transforms.kernel import pinned, retagged, rewritten, summed_loops
+
+if TYPE_CHECKING:
+    from loopwright.transforms.schedule import Schedule
+
+
+def constant_bounds(s: Schedule, inames: Iterable[str]) -> dict[str, Interval]:
+    bounds = {}
+    for iname in inames:
+        ends = s._domains.interval(iname)
+        if ends is None:
+            raise IllegalStep(
+                f"a temporary needs a constant size, and loop {iname} has none. Split it, or fix its size."
+            )
+        bounds[iname] = ends[0], max(ends)
+    return bounds
+
+
+@dataclass(frozen=True)
+class Site:
+    """Where a copy is made."""
+
+    inames: frozenset[str]
+    depends_on: frozenset[str]
+    jam: frozenset[str]
+    """Swept loops that have to move inside `inames`."""
+
+
+def site_of(
+    s: Schedule, uses: Sequence[tuple[Any, frozenset[str]]], source: Expr, sweep: Collection[str], *, shared: bool
+) -> Site:
+    """The outermost place for a copy of `source` that serves `uses`: instructions, each with the loops around the use.
+
+    Data that the kernel itself writes is copied as late as possible instead: just outside the swept loops.
+    """
+    knl, order = s._flat, s._order
+    around = frozenset.intersection(*(inames for _, inames in uses)) - set(sweep)
+    written = names_in(source) & knl.get_written_variables()
+    writers = {id_ for name in written for id_ in knl.writer_map()[name]}
+    needed = set(names_in(source) & knl.all_inames()) - set(sweep)
+    if strays := sorted(needed - around):
+        raise IllegalStep(f"the copy depends on loop {strays[0]}, which does not hold all its uses. Sweep it too.")
+    needed |= {i for i in around if kind_of(knl, i) is Kind.GROUP or (kind_of(knl, i) is Kind.ITEM and not shared)}
+    if written:
+        first = min((order.index(iname) for iname in sweep if iname in order), default=len(order))
+        needed |= around.intersection(order[:first])
+    last = max(
+        (order.index(i) for i in needed if i in order and kind_of(knl, i) not in (Kind.TILE, Kind.LANES)), default=0
+    )
+    needed |= {iname for iname in order[:last] if iname in around and kind_of(knl, iname).is_ordered}
+
+    inside = members(knl)
+    jam = {
+        iname
+        for iname in sweep
+        for other in needed
+        if kind_of(knl, iname).is_ordered and kind_of(knl, other).is_ordered and inside[other] < inside[iname]
+    }
+    if summed := sorted(jam & summed_loops(knl)):
+        raise IllegalStep(f"the copy is made inside the reduction over {summed[0]}, and so cannot sweep that loop")
+    needs = knl.recursive_insn_dep_map()
+    barriers = {insn.id for insn in knl.instructions if isinstance(insn, lp.BarrierInstruction)}
+    earlier = frozenset.intersection(*(frozenset(needs[insn.id]) for insn, _ in uses))
+    return Site(frozenset(needed), earlier & (writers | barriers), frozenset(jam))
+
+
+def with_copy(
+    knl: Any,
+    site: Site,
+    temporary: Any,
+    copy: Any,
+    loops: Sequence[str],
+    users: Collection[str],
+    replacements: Mapping[Expr, Expr],
+) -> Any:
+    """Add the instruction `copy`, inside its own `loops` in that order, and make `users` read the temporary."""
+    id_ = knl.get_instruction_id_generator()(temporary.name)
+    copy = copy.copy(
+        id=id_, within_inames=site.inames | set(loops), depends_on=site.depends_on, depends_on_is_final=True
+    )
+
+    def redirected(insn: Any) -> Any:
+        def change(expr: Expr) -> Expr:
+            return rewritten(expr, lambda part: replacements.get(part))
+
+        changed = insn.copy(expression=change(insn.expression), predicates=frozenset(map(change, insn.predicates)))
+        return changed.copy(depends_on=insn.depends_on | {id_})
+
+    first = min(at for at, insn in enumerate(knl.instructions) if insn.id in users)
+    insns = [redirected(insn) if insn.id in users else insn for insn in knl.instructions]
+    knl = knl.copy(
+        instructions=[*insns[:first], copy, *insns[first:]],
+        temporary_variables={**knl.temporary_variables, temporary.name: temporary},
+    )
+    for iname in site.jam:
+        knl = retagged(knl, iname, "ilp.seq")
+    return pinned(
+        knl, loop_order(knl, [(iname, loop) for iname in sorted(site.inames) for loop in loops] + [tuple(loops)])
+    )

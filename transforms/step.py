@@ -1,0 +1,86 @@
+"""The record of a step, and what turns a function into a method of Schedule."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec
+
+import numpy as np
+
+from loopwright.backends.errors import StepError
+
+if TYPE_CHECKING:
+    from loopwright.transforms.schedule import Schedule
+
+P = ParamSpec("P")
+
+STEPS: dict[str, Callable[..., Schedule]] = {}
+"""Every step by name, as a function of a Schedule and the step's arguments."""
+
+
+@dataclass(frozen=True)
+class Step:
+    name: str
+    args: tuple[Any, ...] = ()
+    kwargs: tuple[tuple[str, Any], ...] = ()
+
+    def __str__(self) -> str:
+        listed = [*map(_shown, self.args), *(f"{key}={_shown(value)}" for key, value in self.kwargs)]
+        return f"{self.name}({', '.join(listed)})"
+
+
+@dataclass(frozen=True)
+class Chosen:
+    """A step's result, with the arguments that it chose from the device or the sizes. They are recorded too."""
+
+    result: Any
+    arguments: dict[str, Any] = field(default_factory=dict)
+
+
+def as_method(function: Callable[Concatenate[Schedule, P], Any]) -> Callable[Concatenate[Schedule, P], Schedule]:
+    """Register a step. However many other steps it uses, it is recorded as one."""
+    signature = inspect.signature(function)
+
+    @functools.wraps(function)
+    def method(s: Schedule, /, *args: P.args, **kwargs: P.kwargs) -> Schedule:
+        values, named = _frozen(args), {key: _frozen(value) for key, value in kwargs.items()}
+        try:
+            try:
+                signature.bind(s, *values, **named)
+            except TypeError as error:
+                raise StepError(str(error)) from None
+            result = function(s._started(), *values, **named)  # type: ignore[call-arg]
+            if isinstance(result, Chosen):
+                given = signature.bind(s, *values, **named).arguments
+                result, named = (
+                    result.result,
+                    named | {k: v for k, v in result.arguments.items() if given.get(k) is None},
+                )
+            return s._followed_by(Step(function.__name__, values, tuple(named.items())), result)
+        except StepError as error:
+            step = Step(function.__name__, values, tuple(named.items()))
+            error.cause = getattr(error, "cause", str(error))  # type: ignore[attr-defined]
+            error.args = (f"step {len(s.steps) + 1}, {step}: {error.cause}",)  # type: ignore[attr-defined]
+            raise
+
+    STEPS[function.__name__] = method
+    return method
+
+
+def _frozen(value: Any) -> Any:
+    if isinstance(value, np.integer | np.bool_ | np.str_):
+        return value.item()
+    return tuple(map(_frozen, value)) if type(value) in (list, tuple) else value
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, str) and value.isprintable() and '"' not in value and "\\" not in value:
+        return f'"{value}"'
+    if type(value) is tuple:
+        return f"({', '.join(map(_shown, value))}{',' * (len(value) == 1)})"
+    if inspect.isfunction(value):
+        return f"{'lp.' * value.__module__.startswith('loopy')}{value.__name__}"
+    return repr(value)

@@ -1,0 +1,1 @@
+"""The steps. Each is a function of a Schedule that returns the transformed kernel, or another Schedule."""

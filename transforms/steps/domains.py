@@ -1,0 +1,122 @@
+"""Steps on a kernel's sizes and domains."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Collection, Sequence
+from typing import TYPE_CHECKING, Any
+
+import loopy as lp
+from loopy.symbolic import parse
+
+from loopwright.backends.codegen.interface import size_names
+from loopwright.backends.domains import sides
+from loopwright.backends.errors import IllegalStep, StepError, unknown
+from loopwright.backends.polyhedra import Region, domain_inames, domain_parameters
+from loopwright.transforms.kernel import Names, count_of, loops_of
+
+if TYPE_CHECKING:
+    from loopwright.transforms.schedule import Schedule
+
+
+def assume(s: Schedule, condition: str) -> Any:
+    """Promise something about the sizes, such as ``n % 4 == 0 and n >= 4``. Every call checks the promise.
+
+    for i_outer:                    for i_outer:
+        for i_inner in 0..3:  ->        for i_inner in 0..3:
+            if i < n: f(i)                  f(i)
+    """
+    try:
+        region = Region.where(parse(condition.replace(" mod ", " % ").replace(" = ", " == ")))
+    except Exception:
+        region = None
+    if region is None:
+        raise StepError(f"{condition!r} is not a linear condition on the sizes, such as 'n % 4 == 0 and n > 0'")
+    return _assuming(s, region)
+
+
+def _assuming(s: Schedule, region: Region) -> Any:
+    sizes = size_names(s._knl)
+    if strangers := sorted(region.names - sizes):
+        raise StepError(unknown("size", strangers[0], sizes))
+    region &= s._domains.assumptions
+    if region.at(s.sizes).is_empty:
+        raise IllegalStep(f"it cannot hold with the sizes {dict(s.sizes)} and what is assumed already")
+    try:
+        return s._knl.copy(assumptions=region.to_assumptions())
+    except ValueError:
+        raise StepError("an assumption cannot have alternatives: join its parts with `and` alone") from None
+
+
+def fix(s: Schedule, /, **sizes: int) -> Any:
+    """Make sizes constants, so that loops over them can be unrolled and staged. They stop being arguments.
+
+    for i in 0..n-1:    ->      for i in 0..34:
+        f(i)                        f(i)
+    """
+    known = size_names(s._knl)
+    for name, value in sizes.items():
+        if name not in known:
+            raise StepError(unknown("size", name, known))
+        if count_of(name, value, 0) != s.sizes.get(name, value):
+            raise IllegalStep(f"{name} is {s.sizes[name]} in this problem")
+    if s._domains.assumptions.at(sizes).is_empty:
+        raise IllegalStep("the kernel assumes otherwise")
+    return lp.fix_parameters(s._knl, **sizes)
+
+
+def decouple(s: Schedule, inames: Names | None = None, parents: Names = ()) -> Any:
+    """Move loops out of their domain into one of their own, which may depend on the loops `parents` and on the sizes.
+
+        {[i, j]: 0<=i<n and 0<=j<=i}    ->    {[i]: 0<=i<n}, [i] -> {[j]: 0<=j<=i}
+
+    The iterations stay the same, and small domains keep loopy's own analyses fast. With no loops named, every domain
+    is broken into its independent parts.
+    """
+    knl = s._knl
+    if inames is None:
+        for group in dict.fromkeys(s._domains.coupled([iname]) for iname in sorted(knl.all_inames())):
+            home = set(domain_inames(knl.domains[knl.get_home_domain_index(min(group))]))
+            if group < home and not any(home & set(domain_parameters(domain)) for domain in knl.domains):
+                knl = _decoupled(knl, sorted(group), ())
+        return knl
+    loops, around = loops_of(knl, inames), loops_of(knl, parents)
+    if both := sorted(set(loops) & set(around)):
+        raise StepError(f"loop {both[0]} cannot be its own parent")
+    for _, group in itertools.groupby(sorted(loops, key=knl.get_home_domain_index), key=knl.get_home_domain_index):
+        knl = _decoupled(knl, list(group), around)
+    return knl
+
+
+def _decoupled(knl: Any, inames: Sequence[str], parents: Collection[str]) -> Any:
+    at = knl.get_home_domain_index(inames[0])
+    whole = Region.of_domain(knl.domains[at])
+    rest = [iname for iname in domain_inames(knl.domains[at]) if iname not in inames]
+    if not rest:
+        return knl
+    conditions = whole.conditions()
+    # Dropping the moved loops' bounds, where that leaves enough, lets the rest run even when those loops are empty.
+    outer = Region.all_of(c.region for c in conditions if c.names.isdisjoint(inames))
+    if not all(all(sides(outer, iname)) for iname in rest):
+        outer = whole.without(inames)
+
+    def inner(kept: Collection[str]) -> Region:
+        tied = Region.all_of(c.region for c in conditions if not c.names.isdisjoint(inames))
+        dropped = [iname for iname in rest if iname not in kept]
+        return whole.without(dropped) if tied.names.intersection(dropped) else tied
+
+    if not outer & inner(parents) <= whole:
+        needed = list(rest)
+        for iname in rest:
+            if iname not in parents and outer & inner([n for n in needed if n != iname]) <= whole:
+                needed.remove(iname)
+        stray = ((outer & inner(parents)) - whole).sample()
+        raise IllegalStep(
+            f"the bounds of {', '.join(inames)} involve other loops, and apart they would also run "
+            f'{", ".join(f"{name}={value}" for name, value in stray.items())}. Use parents="{",".join(needed)}".'
+        )
+    try:
+        parts = [outer.to_domain(rest), inner(parents).to_domain(inames)]
+    except ValueError as error:
+        raise IllegalStep(str(error)) from None
+    return knl.copy(domains=[*knl.domains[:at], *parts, *knl.domains[at + 1 :]])

@@ -1,0 +1,57 @@
+"""The step that runs any loopy transformation."""
+
+from __future__ import annotations
+
+import traceback
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import loopy as lp
+from pytools.graph import contains_cycle
+
+from loopwright.backends.codegen.prepare import as_unit, without_cache
+from loopwright.backends.errors import BuildError, Error, StepError
+from loopwright.backends.loops import loop_order
+from loopwright.transforms.kernel import pinned
+
+if TYPE_CHECKING:
+    from loopwright.transforms.schedule import Schedule
+
+_STACK = {"islpy", "loopy", "pymbolic", "pytools"}
+
+
+def apply(s: Schedule, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Run `function(kernel, *args, **kwargs)`, which is one of loopy's transformations or any function like them."""
+    if not callable(function):
+        raise StepError(f"expected a function of a kernel, not {type(function).__name__}")
+    unit = _run(function, s.kernel, args, kwargs)
+    if _contradict(unit.default_entrypoint.loop_priority):
+        # The function sets a loop order of its own, so ours gives way and only fills the gaps.
+        unit = _run(function, s.kernel.with_kernel(s._knl.copy(loop_priority=frozenset())), args, kwargs)
+        knl = unit.default_entrypoint
+        unit = unit.with_kernel(pinned(knl, loop_order(lp.expand_subst(knl), sorted(s._knl.loop_priority))))
+    return unit
+
+
+def _run(function: Callable[..., Any], unit: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    try:
+        with without_cache():
+            result = function(unit, *args, **kwargs)
+    except Error:
+        raise
+    except Exception as error:
+        *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+        if isinstance(error, TypeError) or frame.f_globals.get("__name__", "").partition(".")[0] not in _STACK:
+            raise
+        raise BuildError(f"loopy refused {getattr(function, '__name__', 'the function')}: {error}") from error
+    if not isinstance(result, lp.TranslationUnit | lp.LoopKernel):
+        raise StepError(f"the function returned {type(result).__name__}, not a kernel")
+    return as_unit(result)
+
+
+def _contradict(priorities: frozenset[tuple[str, ...]]) -> bool:
+    inner: dict[str, set[str]] = {iname: set() for chain in priorities for iname in chain}
+    for chain in priorities:
+        for at, iname in enumerate(chain):
+            inner[iname].update(chain[at + 1 :])
+    return bool(contains_cycle(inner))

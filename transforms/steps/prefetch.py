@@ -1,0 +1,224 @@
+"""Copy the block of an array that some loops read into local or private memory."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import loopy as lp
+import pymbolic.primitives as p
+
+from loopwright.backends.codegen.grid import Grid
+from loopwright.backends.codegen.storage import lanes_of
+from loopwright.backends.errors import IllegalStep, StepError
+from loopwright.backends.linear import Expr, Linear
+from loopwright.backends.loops import Kind, Lanes, kind_of
+from loopwright.backends.statements import Access, accesses, subexpressions
+from loopwright.transforms.kernel import Names, array_of, count_of, loops_of, new_name, retagged, with_loops
+from loopwright.transforms.staging import constant_bounds, site_of, with_copy
+
+if TYPE_CHECKING:
+    from loopwright.transforms.schedule import Schedule
+
+Use = tuple[Any, Access]
+
+MAX_UNROLLED_PASSES = 8
+
+
+@dataclass(frozen=True)
+class _Span:
+    """The block along one axis of the array: `length` elements, `step` apart, from `start`."""
+
+    start: Linear
+    step: int
+    length: int
+
+    def position(self, index: Expr) -> Expr:
+        offset = Linear.of(index) - self.start
+        return Linear(tuple((t, w // self.step) for t, w in offset.terms), offset.constant // self.step).expr
+
+
+def prefetch(
+    s: Schedule,
+    array: str,
+    sweep: Names = (),
+    *,
+    name: str | None = None,
+    transpose: bool = False,
+    pad: int = 0,
+    loader: int | None = None,
+    width: int | None = None,
+) -> Any:
+    """Copy the block of `array` that the loops `sweep` read into a temporary, and read it there.
+
+        for i_outer:                    for i_outer:
+            for i_inner, j:       ->        for a, b: block[a, b] = x[16*i_outer + a, b]
+                f(x[i, j])                  for i_inner, j: f(block[i_inner, j])
+
+    The block is in local memory, and the work-items load it together, unless each reads a block of its own: so tag
+    the work-items first. `transpose` reverses the block's axes, and `pad` lengthens its rows against bank conflicts.
+    `loader` is how many work-items load one row side by side, and `width` makes each load a vector.
+    """
+    variable, swept = array_of(s._flat, array), loops_of(s._knl, sweep)
+    reads = [(insn, a) for insn in s._flat.instructions for a in accesses(insn) if a.name == array and not a.is_write]
+    uses = [(insn, a) for insn, a in reads if not swept or a.inames.intersection(swept)]
+    if not uses:
+        raise StepError(f"{array} is not read{' inside ' * bool(swept)}{', '.join(swept)}")
+    if (
+        not all(access.is_exact for _, access in uses)
+        or not isinstance(variable.shape, tuple)
+        or None in variable.shape
+    ):
+        raise IllegalStep(f"{array} needs a known shape and a subscript for each axis")
+    items = {i for _, a in uses for i in a.inames if kind_of(s._knl, i) is Kind.ITEM}
+    indexing = {iname for _, access in uses for index in access.index for iname in Linear.of(index).names}
+    shared = bool(items.intersection(swept) or (items and not items & indexing))
+    swept += tuple(sorted(items - set(swept))) if shared else ()
+    swept += tuple(sorted(i for i in indexing - set(swept) if i in s._knl.inames and kind_of(s._knl, i) is Kind.LANES))
+
+    # Reads that move together share a block, as in a stencil. a[i, k] and a[j, k] need one each.
+    blocks: dict[tuple[Linear, ...], list[Use]] = {}
+    for insn, access in uses:
+        forms = [Linear.of(index) for index in access.index]
+        outer = (Linear(tuple((t, w) for t, w in form.terms if str(t) not in swept)) for form in forms)
+        blocks.setdefault(tuple(outer), []).append((insn, access))
+    for number, (outer, group) in enumerate(blocks.items()):
+        if tangled := sorted({iname for form in outer for iname in form.names}.intersection(swept)):
+            raise IllegalStep(
+                f"the subscript of {array} is not linear in {tangled[0]}, so it reads no block. Use pack."
+            )
+        temporary = new_name(s._flat, None if number else name, name or f"{array}_fetch")
+        spans = [_span(s, start, [access.index[axis] for _, access in group]) for axis, start in enumerate(outer)]
+        layout = _Layout(temporary, bool(transpose), count_of("pad", pad, 0))
+        s = s._with(_fetched(s, variable, group, swept, spans, layout, _Loading(shared, loader, width)))
+    return s
+
+
+@dataclass(frozen=True)
+class _Layout:
+    name: str
+    transpose: bool
+    pad: int
+
+
+@dataclass(frozen=True)
+class _Loading:
+    shared: bool
+    loader: int | None
+    width: int | None
+
+
+def _span(s: Schedule, start: Linear, indices: Sequence[Expr]) -> _Span:
+    offsets = [Linear.of(index) - start for index in indices]
+    bounds = constant_bounds(s, sorted(set().union(*(offset.names for offset in offsets))))
+    ends = [end for offset in offsets for end in offset.interval(bounds.get) or ()]
+    low = min(ends)
+    step = math.gcd(*(w for offset in offsets for _, w in offset.terms), *(o.constant - low for o in offsets)) or 1
+    return _Span(start + low, step, (max(ends) - low) // step + 1)
+
+
+def _fetched(
+    s: Schedule,
+    variable: Any,
+    uses: list[Use],
+    swept: Sequence[str],
+    spans: list[_Span],
+    layout: _Layout,
+    how: _Loading,
+) -> Any:
+    source = p.Variable(variable.name)
+    anchor = p.Subscript(source, tuple(span.start.expr for span in spans))
+    site = site_of(s, [(insn, access.inames) for insn, access in uses], anchor, swept, shared=how.shared)
+    axes = [axis for axis, span in enumerate(spans) if span.length > 1] or [len(spans) - 1]
+    by_stride = sorted(axes, key=lambda axis: getattr(variable.dim_tags[axis], "stride", None) == 1)
+    lanes = [iname for iname in swept if kind_of(s._knl, iname) is Kind.LANES]
+    width = how.width or (lanes_of(s._domains, lanes[0])[1] if lanes and not how.shared else 1)
+    if count_of("the width", width) not in (1, 2, 4, 8, 16):
+        raise IllegalStep(f"a vector has 2, 4, 8 or 16 lanes, not {width}")
+    grid = Grid(s._flat, s._domains, s._flat.instructions).items if how.shared else ()
+    walk = _Walk(s._flat, layout.name)
+    found = walk.block([spans[axis].length for axis in by_stride], grid, how.loader, width)
+    positions = [dict(zip(by_stride, found, strict=True)).get(axis, 0) for axis in range(len(spans))]
+
+    index = tuple((span.start + Linear.of(at) * span.step).expr for span, at in zip(spans, positions, strict=True))
+    inside = [
+        p.Comparison(i, op, end)
+        for i, n in zip(index, variable.shape, strict=True)
+        for op, end in ((">=", 0), ("<", n))
+    ]
+    stored = axes[::-1] if layout.transpose else axes
+    shape = [spans[axis].length + layout.pad * (axis == stored[-1]) for axis in stored]
+    space = lp.AddressSpace.LOCAL if how.shared else lp.AddressSpace.PRIVATE
+    temporary = lp.TemporaryVariable(layout.name, variable.dtype or lp.auto, shape=tuple(shape), address_space=space)
+
+    def element(at: Sequence[Expr]) -> Expr:
+        return p.Subscript(p.Variable(layout.name), tuple(at[axis] for axis in stored))
+
+    wanted = {access.index for _, access in uses}
+    replacements = {
+        part: element([span.position(i) for span, i in zip(spans, part.index_tuple, strict=True)])
+        for insn, _ in uses
+        for part in subexpressions((insn.expression, *insn.predicates))
+        if isinstance(part, p.Subscript) and part.aggregate.name == variable.name and part.index_tuple in wanted
+    }
+    copy = lp.Assignment(element(positions), p.Subscript(source, index), predicates=frozenset(inside + walk.tests))
+    return with_copy(walk.knl, site, temporary, copy, walk.loops, {insn.id for insn, _ in uses}, replacements)
+
+
+class _Walk:
+    """New loops that visit each element of a block once."""
+
+    def __init__(self, knl: Any, prefix: str) -> None:
+        self.knl, self._prefix = knl, prefix
+        self.loops: list[str] = []
+        self.tests: list[Expr] = []
+
+    def _loop(self, suffix: str, length: int, *tags: Any) -> Linear:
+        iname = new_name(self.knl, None, f"{self._prefix}_{suffix}")
+        self.knl = retagged(with_loops(self.knl, {iname: (0, length - 1)}), iname, *tags)
+        self.loops.append(iname)
+        return Linear.of(iname)
+
+    def _passes(self, suffix: str, total: int, at_once: int) -> Linear:
+        count = -(-total // at_once)
+        return self._loop(suffix, count, "unr" if count <= MAX_UNROLLED_PASSES else None) * at_once
+
+    def block(self, lengths: list[int], items: Sequence[int], loader: int | None, width: int) -> list[Expr]:
+        """A position along each axis. The last axis is the fastest, and `items` is empty for a private copy."""
+        *slow, fast = lengths
+        rows, columns = math.prod(slow), -(-fast // width)
+        if not items:
+            positions = [self._loop(f"dim_{axis}", n).expr for axis, n in enumerate(slow)]
+            column = self._loop(f"dim_{len(slow)}", columns)
+        else:
+            item, size = Linear(), math.prod(items)
+            for axis, length in enumerate(items):
+                item += self._loop(f"item_{axis}", length, f"l.{axis}") * math.prod(items[:axis])
+            if loader is None and (columns % size == 0 or size % columns == 0):
+                loader = min(size, columns)
+            if loader is None:
+                row, column = _divided(item + self._passes("pass", rows * columns, size), columns)
+            elif size % count_of("loader", loader):
+                raise IllegalStep(f"loader={loader} does not divide the {size} items of a work-group")
+            else:
+                row, column = (Linear(), item) if loader == size else _divided(item, loader)
+                row += self._passes("row", rows, size // loader)
+                column += self._passes("column", columns, loader)
+            self.tests.append(p.Comparison(row.expr, "<", rows))
+            positions = []
+            for length in slow[:0:-1]:
+                row, rest = _divided(row, length)
+                positions.insert(0, rest.expr)
+            positions = [row.expr, *positions][: len(slow)]
+        if width > 1:
+            column = column * width + self._loop("lane", width, "ilp", Lanes())
+        self.tests.append(p.Comparison(column.expr, "<", fast))
+        return [*positions, column.expr]
+
+
+def _divided(form: Linear, by: int) -> tuple[Linear, Linear]:
+    return (
+        (form, Linear()) if by == 1 else (Linear.of(p.FloorDiv(form.expr, by)), Linear.of(p.Remainder(form.expr, by)))
+    )
