@@ -1,5 +1,6 @@
 """What the checks need to know of a kernel: which inputs are indices, how long its sums are, how they round."""
 
+import contextlib
 import dataclasses
 import math
 import numbers
@@ -28,7 +29,7 @@ class Analysis:
             for insn in knl.instructions
             if not isinstance(insn, lp.Assignment | lp.BarrierInstruction | lp.NoOpInstruction)
         ]
-        self._extents: dict[Any, int | None] = {}
+        self._extents: dict[Any, dict[str, int]] = {}
 
     @property
     def is_opaque(self) -> bool:
@@ -118,7 +119,7 @@ class Analysis:
         holds_sums = {
             name for insn in self._assignments if self._carrying_loops(insn) for name in insn.assignee_var_names()
         }
-        types = [np.dtype(np.float64)]
+        types: list[np.dtype] = [np.dtype(np.float64)]
         for name in self._sources({output}):
             if self._kind(name) in ("f", "c"):
                 real = np.finfo(self._dtype(name)).dtype
@@ -165,13 +166,13 @@ class Analysis:
         return frozenset(loops)
 
     def _extent(self, iname: str, sizes: Mapping[str, int]) -> int | None:
-        key = (iname, tuple(sizes.items()))
+        key = tuple(sizes.items())
         if key not in self._extents:
-            try:
-                self._extents[key] = max(1, Schedule(self._unit, sizes=sizes).extent(iname))
-            except Error:  # Its bounds are read from an array.
-                self._extents[key] = None
-        return self._extents[key]
+            schedule, self._extents[key] = Schedule(self._unit, sizes=sizes), {}
+            for each in self._knl.all_inames():
+                with contextlib.suppress(Error):  # Its bounds may be read from an array.
+                    self._extents[key][each] = max(1, schedule.extent(each))
+        return self._extents[key].get(iname)
 
     def _dtype(self, name: str) -> Any:
         variable = self._knl.arg_dict.get(name) or self._knl.temporary_variables.get(name)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
 from loopwright.backends.devices import resolve
-from loopwright.backends.errors import Error, InputError
+from loopwright.backends.errors import Error, InputError, unknown
 from loopwright.search.clock import Clock
 from loopwright.search.evaluator import Evaluator, LocalEvaluator, Outcome
 from loopwright.search.finals import hold_finals, ties
@@ -22,7 +22,7 @@ from loopwright.search.process import make_scratch, usable_cores
 from loopwright.search.result import Progress, ProgressCallback, Result, Trial
 from loopwright.search.shipping import ship
 from loopwright.search.store import Store
-from loopwright.search.strategies import Point, Strategy, make_strategy
+from loopwright.search.strategies import NAMES, Point, Strategy, make_strategy
 from loopwright.search.task import Task, make_task
 from loopwright.search.testbed import Testbed
 
@@ -86,6 +86,8 @@ def tune(
             proposer = None
             if plan.recipes:
                 proposer = make_strategy(strategy, plan.spaces, starts=plan.starts, budget=expected, seed=seed)
+            elif isinstance(strategy, str) and strategy not in NAMES:
+                raise InputError(unknown("strategy name", strategy, NAMES))
             judge = Judge(task, testbed, records, clock)
             ledger = Ledger(
                 task,

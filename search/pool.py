@@ -86,7 +86,8 @@ class BuildPool:
                 self._advance(slot, None, None)
 
     def _hear(self, slot: _Slot) -> None:
-        answer, failure = None, None
+        answer = None
+        failure: Error | None = None
         try:
             answer = slot.worker.receive(0)
         except WorkerTimedOut:

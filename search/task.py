@@ -109,7 +109,8 @@ def make_task(knl: Any, sizes: Any, inputs: Any, reference: Any, device: Device)
         if name not in declared:
             raise InputError(unknown("argument", name, declared))
     hosted = {name: to_host(name, value) for name, value in inputs.items()}
-    kernel = schedule.with_dtypes(_missing_dtypes(declared, {**sizes, **hosted})).kernel
+    bounds = {name: 0 for name in schedule.kernel.default_entrypoint.all_params() if name in declared}
+    kernel = schedule.with_dtypes(_missing_dtypes(declared, bounds | sizes | hosted)).kernel
     program = Schedule(kernel, device=device).program(device.target)
     if not any(array.is_output for array in program.arrays):
         raise InputError(f"{program.name} writes to no argument, so there is nothing to check or to tune")

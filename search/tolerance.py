@@ -50,7 +50,7 @@ class Tolerances:
             strict, wide = {}, {}
             for name, values in exact.items():
                 mine = None if own is None else own[name]
-                strict[name], wide[name] = self._expect(name, values, mine, scales and scales.get(name))
+                strict[name], wide[name] = self._expect(name, values, mine, (scales or {}).get(name))
         return strict, wide
 
     def _expect(

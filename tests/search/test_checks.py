@@ -1,6 +1,7 @@
 """Right and wrong kernels put before the Judge, with the device worker's service run in this process."""
 
 import contextlib
+import copy
 
 import loopy as lp
 import numpy as np
@@ -24,7 +25,7 @@ class InProcess:
             raise WorkerTimedOut
         for key in cases:
             self.bench.keep(key, self.cases[key])
-        return getattr(self.bench, method)(*arguments)
+        return copy.deepcopy(getattr(self.bench, method)(*arguments))
 
     def restart(self):
         pass
@@ -57,8 +58,8 @@ def court(device):
 
 def kernel(domain, code, dtype=np.float32, **shapes):
     arguments = [lp.GlobalArg(name, dtype, shape=shape) for name, shape in shapes.items()]
-    knl = lp.make_kernel(domain, code, [*arguments, ...], lang_version=(2018, 2))
-    return lp.set_options(knl, enforce_array_bounds="no_check")
+    options = lp.Options(enforce_array_bounds="no_check")
+    return lp.make_kernel(domain, code, [*arguments, lp.ValueArg("n", np.int32)], options=options, lang_version=(2018, 2))
 
 
 def vector(code, dtype=np.float32, domain="{[i]: 0<=i<n}"):
@@ -72,7 +73,7 @@ def test_each_way_of_being_wrong_is_named(court):
         "out[100002] was never written (1 of"
     )
     assert verdict(vector("out[i] = 2*x[i]", domain="{[i]: 0<=i<=n}")) == "it wrote past the end of out"
-    assert verdict(vector("out[i] = 2*x[i] {id=a}\nx[i] = 0 {dep=a}")) == "it changed its input x"
+    assert verdict(vector("out[i] = 2*x[i] {id=a,dep=*}\nx[i] = 0 {dep=a}")) == "it changed its input x"
     assert verdict(vector("out[i] = 2*x[i]*(1.0001 if i == 77777 else 1)")).startswith("out[77777] is")
 
 

@@ -27,7 +27,7 @@ FOREVER = "while (((volatile __global float *) out)[0] != 12345.0f) {}"
 
 def doubling(code="out[i] = 2*x[i]", text=None, domain="{[i]: 0<=i<n}"):
     extra = [lp.CInstruction([], text, assignees="out[0]", depends_on=frozenset(["a"]))] if text else []
-    arguments = [lp.GlobalArg("x,out", np.float32, shape=("n",)), ...]
+    arguments = [lp.GlobalArg("x,out", np.float32, shape=("n",)), lp.ValueArg("n", np.int32)]
     return lp.make_kernel(domain, [code + " {id=a}", *extra], arguments, lang_version=(2018, 2))
 
 
@@ -197,7 +197,7 @@ import loopy as lp, numpy as np, loopwright as lw
 from loopwright.search.testbed import Testbed
 
 def doubling(*extra):
-    arguments = [lp.GlobalArg("x,out", np.float32, shape=("n",)), ...]
+    arguments = [lp.GlobalArg("x,out", np.float32, shape=("n",)), lp.ValueArg("n", np.int32)]
     return lp.make_kernel("{[i]: 0<=i<n}", ["out[i] = 2*x[i] {id=a}", *extra], arguments, lang_version=(2018, 2))
 
 def recipe(knl, size):
