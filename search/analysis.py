@@ -80,7 +80,7 @@ class Analysis:
             not self._opaque
             and all(self._is_arithmetic(node) for node in nodes)
             and all(isinstance(node, numbers.Real) and float(node) >= 0 for node in nodes if _is_number(node))
-            and not any(self._kind(name) in ("f", "c") for name in self._sources(get_dependencies(tuple(conditions))))
+            and self._sources(get_dependencies(tuple(conditions))) & self._arguments <= self.indices
         )
 
     def inputs_of(self, output: str) -> frozenset[str]:

@@ -197,8 +197,8 @@ class Bench:
 def _is_enough(samples: list[float], spent: float, best: float, allowance: float) -> bool:
     if not samples:
         return False
-    if spent > allowance or (min(samples) > 4 * best and spent > 0.005):
+    if spent > min(allowance, 0.3) or (min(samples) > 4 * best and spent > 0.005):
         return True
-    if len(samples) >= 3 and (min(samples) > 1.5 * best or spent > 0.3):
+    if len(samples) >= 3 and min(samples) > 1.5 * best:
         return True
     return len(samples) >= 25 or (len(samples) >= 7 and spent > 0.05)

@@ -57,14 +57,14 @@ def tune(
     :param inputs: arrays and scalars by name. They are never changed. The rest are generated.
     :param reference: ``reference(**inputs)`` gives the right outputs. By default the untransformed kernel does.
     :param budget: the most candidates to try, failures included and the baseline not.
-    :param time_limit: seconds for the whole run. It is 60 when there is no `budget` either.
+    :param time_limit: seconds for the whole run. It is 60 with no `budget` either, unless the search is exhaustive.
     :param timeout: seconds for one candidate to build, and as many again to run. By default 30.
     :param store: the path of the store, or False for none. A repeated run resumes from it.
     :param progress: called with a `Progress` after each trial.
 
     Ctrl-C ends the search and returns the best so far.
     """
-    budget, time_limit, timeout = check_limits(budget, time_limit, timeout)
+    budget, time_limit, timeout = check_limits(budget, time_limit, timeout, strategy)
     if progress is not None and not callable(progress):
         raise InputError(f"progress must be a function of one argument, not {progress!r}")
     clock = Clock(time_limit, timeout)
@@ -74,14 +74,14 @@ def tune(
             records = stack.enter_context(contextlib.closing(Store(store)))
             scratch = make_scratch()
             stack.callback(shutil.rmtree, scratch, ignore_errors=True)
-            testbed = stack.enter_context(contextlib.closing(Testbed(described, scratch, lambda: pool.paused())))
+            testbed = stack.enter_context(contextlib.closing(Testbed(described, scratch)))
             task = make_task(knl, sizes, inputs, reference, described)
             plan = make_plan(task, recipe, space)
             most = min((count for count in (budget, plan.size) if count is not None), default=None)
             builders = min(usable_cores(), _MOST_BUILDERS, _MOST_BUILDERS if most is None else most)
             shipped = ship((task.schedule, plan.recipes), plan.functions)
             pool = stack.enter_context(contextlib.closing(BuildPool(builders, shipped, scratch, timeout)))
-            # The workers start up meanwhile.
+            testbed.builders = pool  # They start up while the reference runs.
             expected = budget or (math.ceil(time_limit * builders * _CANDIDATES_PER_SECOND) if time_limit else most)
             proposer = None
             if plan.recipes:
@@ -134,7 +134,6 @@ class _Run:
 
         So what it proposes does not depend on which build ends first, and a repeated run retraces the stored one.
         """
-        self._report(self._ledger.add_baseline(*self._judge.measure_baseline()))
         numbers: dict[Point, int] = {}
         untold: deque[Point] = deque()
         times: dict[Point, float] = {}
@@ -152,6 +151,7 @@ class _Run:
 
         while len(untold) < evaluator.window and propose():
             pass
+        self._report(self._ledger.add_baseline(*self._judge.measure_baseline()))
         heard = time.monotonic()
         while strategy and untold:
             left = self._clock.left_to_search

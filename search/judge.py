@@ -58,6 +58,8 @@ class Judge:
         self._task, self._testbed, self._store, self._clock = task, testbed, store, clock
         self._oracle = Oracle(task, testbed)
         self._is_prepared = False
+        self._by_agreement = False
+        """Whether a candidate stands in for the baseline at full size."""
         self._codes: dict[str, tuple[float, Code]] = {}
         self._best: Program | None = None
         self._best_wall = 0.0
@@ -96,7 +98,7 @@ class Judge:
     def checked_against(self) -> str:
         if not self._oracle.needs_kernel:
             return "the reference"
-        if self.baseline and self.baseline.status == "timeout":
+        if self._by_agreement or (self.baseline and self.baseline.status == "timeout"):
             return "the untransformed kernel at small sizes, and each other at full size"
         return "the untransformed kernel" + " and the reference" * (self._task.reference is not None)
 
@@ -132,6 +134,8 @@ class Judge:
         with self._clock.phase("checking"):
             if not self._is_prepared:
                 self._prepare()
+            if self.baseline and code.program.digest() == self._task.program.digest():
+                return self.baseline
             return self.remember(code.program, self._measure(code))
 
     def confirm(self, program: Program, found: Measurement) -> Measurement:
@@ -218,8 +222,9 @@ class Judge:
                 )
         except CandidateFault as error:
             found = as_failure(error, "the untransformed kernel", limit)
-        if self.baseline is None:
-            self.baseline = self.remember(task.program, found)
+        if found.status == "wrong":
+            raise InputError(f"the untransformed kernel does not give the same result twice: {found.reason}")
+        self._by_agreement = oracle.needs_kernel and (not oracle.keys or (self._by_agreement and found.status != "ok"))
         if not oracle.keys:
             if not oracle.needs_kernel:
                 oracle.learn_from_reference()
@@ -228,12 +233,12 @@ class Judge:
                 raise InputError(
                     f"there is nothing to check candidates against: {found.reason}. Pass reference={cure}."
                 )
+        self.baseline = self.baseline or self.remember(task.program, found)
         self._is_prepared = True
 
     def _measure(self, code: Code) -> Measurement:
         oracle, clock = self._oracle, self._clock
-        assert self.baseline is not None
-        by_agreement = oracle.needs_kernel and self.baseline.status != "ok"
+        by_agreement = self._by_agreement
         if oracle.is_blunt or by_agreement:
             verdict = self.remember(code.program, self._check_small(code), OTHER_SIZES)
             if verdict.status != "ok":

@@ -90,14 +90,16 @@ def _space_for(task: Task, recipe: Recipe, space: Any) -> Space:
     return space
 
 
-def check_limits(budget: Any, time_limit: Any, timeout: Any) -> tuple[int | None, float | None, float]:
+def check_limits(budget: Any, time_limit: Any, timeout: Any, strategy: Any) -> tuple[int | None, float | None, float]:
     """`budget`, `time_limit` and `timeout`, with their defaults."""
     if budget is not None and (isinstance(budget, bool) or not isinstance(budget, numbers.Integral) or budget < 1):
         raise InputError(f"budget must be a whole number of candidates, 1 or more, not {budget!r}")
     for name, value in (("time_limit", time_limit), ("timeout", timeout)):
-        if value is not None and (isinstance(value, bool) or not isinstance(value, numbers.Real) or not float(value) > 0):
+        if value is not None and (
+            isinstance(value, bool) or not isinstance(value, numbers.Real) or not float(value) > 0
+        ):
             raise InputError(f"{name} must be a number of seconds above 0, not {value!r}")
-    if budget is None and time_limit is None:
+    if budget is None and time_limit is None and strategy != "exhaustive":
         time_limit = DEFAULT_TIME_LIMIT
     return (
         None if budget is None else int(budget),

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from loopwright.backends.errors import DeviceError, Error
+from loopwright.backends.errors import Error
 from loopwright.search.process import STARTUP_SECONDS, Worker, WorkerLost, WorkerTimedOut
 
 Job = Generator[tuple[Any, ...], Any, None]
@@ -45,13 +45,13 @@ class BuildPool:
     def submit(self, job: Job) -> None:
         self._queue.append(job)
 
-    def work(self, seconds: float) -> None:
-        """Hand out jobs, wait up to `seconds` for an answer, and act on those that have come."""
+    def work(self, seconds: float, until: multiprocessing.connection.Connection | None = None) -> None:
+        """Hand out jobs, wait up to `seconds` for an answer here or on `until`, and act on those that have come."""
         self._assign()
         busy = [slot for slot in self._slots if slot.job or not slot.is_ready]
         soonest = min((slot.deadline for slot in busy), default=math.inf) - self._waited
-        began, seconds = time.monotonic(), max(0.0, min(seconds, soonest))
-        multiprocessing.connection.wait([slot.worker.connection for slot in busy], seconds)
+        began, seconds = time.monotonic(), max(0.0, min(seconds, soonest, 1.0))
+        multiprocessing.connection.wait([slot.worker.connection for slot in busy] + ([until] if until else []), seconds)
         self._waited += min(time.monotonic() - began, seconds + 0.01)  # Ctrl-Z or a closed laptop times nothing out.
         for slot in busy:
             if slot.worker.connection.poll() or self._waited >= slot.deadline:
@@ -97,7 +97,7 @@ class BuildPool:
         if slot.is_ready:
             self._advance(slot, answer, failure)
         elif isinstance(failure, WorkerLost):
-            raise DeviceError(f"a build worker could not start: {failure}")
+            raise Error(f"a build worker could not start: {failure}")
         elif failure:
             raise failure
         slot.is_ready = True

@@ -1,13 +1,14 @@
 """The device worker, seen from the search: restarted when lost, and alone on the CPU while it times."""
 
-import contextlib
-from collections.abc import Callable, Hashable, Iterable
+import time
+from collections.abc import Hashable, Iterable
 from pathlib import Path
 from typing import Any
 
 from loopwright.backends.device import Device
 from loopwright.backends.errors import DeviceError, Error
 from loopwright.search.checking import Case
+from loopwright.search.pool import BuildPool
 from loopwright.search.process import STARTUP_SECONDS, Worker, WorkerLost
 
 
@@ -18,12 +19,10 @@ class NoWorker(DeviceError):
 class Testbed:
     __test__ = False
 
-    def __init__(
-        self, device: Device, scratch: Path, quiet: Callable[[], contextlib.AbstractContextManager[Any]]
-    ) -> None:
-        """`quiet()` holds up all building while it is entered."""
+    def __init__(self, device: Device, scratch: Path) -> None:
         self._device, self._scratch = device, scratch
-        self._quiet = contextlib.nullcontext if device.kind == "gpu" else quiet
+        self.builders: BuildPool | None = None
+        """Paused while a CPU is timed, and kept at work while the device does anything else."""
         self.cases: dict[Hashable, Case] = {}
         self._start()
 
@@ -53,8 +52,14 @@ class Testbed:
         except Error as error:
             raise NoWorker(f"the worker for {self._device.name} failed before it ran a kernel: {error}") from None
         try:
-            with self._quiet() if timed else contextlib.nullcontext():
-                return self._worker.call(method, *arguments, timeout=timeout)
+            if self.builders and timed and self._device.kind != "gpu":
+                with self.builders.paused():
+                    return self._worker.call(method, *arguments, timeout=timeout)
+            self._worker.send(method, *arguments)
+            deadline = time.monotonic() + timeout
+            while self.builders and time.monotonic() < deadline and not self._worker.connection.poll():
+                self.builders.work(deadline - time.monotonic(), until=self._worker.connection)
+            return self._worker.receive(deadline - time.monotonic())
         except WorkerLost:
             self.restart()  # Now, so that it starts up while the search does other things.
             raise

@@ -87,7 +87,14 @@ class Tolerances:
         wide = 4 * tolerance + roundoff * (self._terms[name] * size + 64 * typical)
         if scale is not None and not self._is_magnitude:
             wide += 2 * _step(roundoff) * _finite(scale).astype(work)
-        return Expected(values, tolerance + _finite(np.abs(own - values))), Expected(values, wide)
+        error = _finite(np.abs(own - values))
+        if not (self._analysis.is_additive or self._analysis.is_exact_on_integers):
+            # Some rounding owes nothing to the inputs, as in cos(0.1*i*j). Only the baseline's own errors show it.
+            wide += 4 * math.sqrt(roundoff) * (size + typical)
+            every = max(1, size.size >> 14) | 1
+            if size.size and (excess := float(np.quantile(error[::every] / tolerance[::every], 0.9))) > 0.25:
+                tolerance *= 8 * excess
+        return Expected(values, tolerance + error), Expected(values, wide)
 
     def _rounding(self, name: str, size: np.ndarray, scale: np.ndarray | None, typical: float) -> np.ndarray:
         roundoff, terms = self._roundoff[name], self._terms[name]
@@ -142,9 +149,8 @@ class Tolerances:
         """A case whose sums are exact in any order. One term lost from millions shows in it."""
         if not self._floats or not self._analysis.is_exact_on_integers:
             return None
-        capacity = min(
-            min(1 / self._roundoff[name], 2 / np.finfo(self._case.layouts[name].dtype).eps) for name in self._floats
-        )
+        stored = [float(np.finfo(self._case.layouts[name].dtype).eps) / 2 for name in self._floats]
+        capacity = 1 / max(*self._roundoff.values(), *stored)
         terms = max(self._terms.values())
         for largest, margin in ((3, 8.0), (1, 1.05)):
             # Sums that cancel must fit on their way, not just at their end.

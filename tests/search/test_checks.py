@@ -59,7 +59,9 @@ def court(device):
 def kernel(domain, code, dtype=np.float32, **shapes):
     arguments = [lp.GlobalArg(name, dtype, shape=shape) for name, shape in shapes.items()]
     options = lp.Options(enforce_array_bounds="no_check")
-    return lp.make_kernel(domain, code, [*arguments, lp.ValueArg("n", np.int32)], options=options, lang_version=(2018, 2))
+    return lp.make_kernel(
+        domain, code, [*arguments, lp.ValueArg("n", np.int32)], options=options, lang_version=(2018, 2)
+    )
 
 
 def vector(code, dtype=np.float32, domain="{[i]: 0<=i<n}"):

@@ -184,7 +184,8 @@ def test_builders_stand_still_while_a_cpu_is_timed(device, tmp_path, monkeypatch
         def stopped():
             return [children(os.getpid())[pid] == "T" for pid in builders]
 
-        with closing(Testbed(device, tmp_path, pool.paused)) as testbed:
+        with closing(Testbed(device, tmp_path)) as testbed:
+            testbed.builders = pool
             monkeypatch.setattr(testbed._worker, "call", lambda *args, timeout: wait_until(lambda: all(stopped())))
             if device.kind == "cpu":
                 testbed.call("measure", timeout=9, timed=True)
@@ -192,7 +193,7 @@ def test_builders_stand_still_while_a_cpu_is_timed(device, tmp_path, monkeypatch
 
 
 SCRIPT = """
-import sys, time
+import pathlib, sys, time
 import loopy as lp, numpy as np, loopwright as lw
 from loopwright.search.testbed import Testbed
 
@@ -205,7 +206,7 @@ def recipe(knl, size):
         return lp.split_iname(knl, "i", size)
     while not finished.exists():
         time.sleep(0.05)
-    return doubling(lp.CInstruction([], sys.argv[2], assignees="out[0]", depends_on=frozenset(["a"])))
+    return doubling(lp.CInstruction([], forever, assignees="out[0]", depends_on=frozenset(["a"])))
 
 def report(progress):
     if progress.done:
@@ -216,8 +217,7 @@ def call(self, method, *arguments, call=Testbed.call, **options):
         print("running", flush=True)
     return call(self, method, *arguments, **options)
 
-from pathlib import Path
-finished, Testbed.call = Path(sys.argv[1] + ".finished"), call
+finished, forever, Testbed.call = pathlib.Path(sys.argv[1] + ".finished"), sys.argv[2], call
 space = lw.Space(size=[4, 0])
 lw.tune(doubling(), recipe, space, sizes={"n": 64}, store=sys.argv[1], strategy="exhaustive", budget=2, progress=report)
 """
