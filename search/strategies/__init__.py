@@ -9,7 +9,7 @@ from loopwright.search.strategies.custom import Custom
 from loopwright.search.strategies.genetic import Genetic
 from loopwright.search.strategies.local import Local
 from loopwright.search.strategies.model import Model
-from loopwright.search.strategies.plain import Exhaustive, Random
+from loopwright.search.strategies.plain import Exhaustive, Random, Sweep
 from loopwright.transforms.space import Space, grid_of
 
 __all__ = ["NAMES", "Genetic", "Point", "Strategy", "make_strategy"]
@@ -45,6 +45,5 @@ def make_strategy(
     if strategy == "auto":
         sizes = [grid_of(space).size for space in spaces]
         fits = budget is not None and None not in sizes and sum(size or 0 for size in sizes) <= budget
-        # In random order, so that a search cut short by its time limit has still seen a fair sample.
-        strategy = "random" if fits else "model"
+        return (Sweep if fits else Model)(spaces, starts=starts, budget=budget, seed=seed)
     return _BUILT_IN[strategy](spaces, starts=starts, budget=budget, seed=seed)

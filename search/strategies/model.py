@@ -13,17 +13,19 @@ from scipy import special
 from threadpoolctl import ThreadpoolController
 
 from loopwright.search.strategies.base import Ledger, Strategy, speeds
-from loopwright.search.strategies.process import Predictor, Process
+from loopwright.search.strategies.process import Predictor, Process, is_power_of_two
 from loopwright.transforms.constraints import Index
 
-_SCOUTS = 8  # Random points before the model takes over, where no start works.
+_SCOUTS = 8  # Scattered points before the model takes over, where no start works.
 _REMEMBERED = 200  # The most points that the model is given, which bounds the cost of a proposal.
 _LEARNT_FROM = 128
-_CENTRES = 4
+_CAUTIOUS = 10  # Until it has this many points, a search from starts changes one parameter at a time.
+_CENTRES = 4  # How many of the best points, and of the most promising, have their neighbours considered.
+_ROUNDS = 2  # Steps taken from the most promising candidates towards still better ones.
 _POOL = 300
-_ROUNDS = 2
-_PESSIMISM = 0.5
-_POWER = 1.0
+_POWER = 1.5  # On speeds, so that differences among the fast points count for more than those among the slow.
+_TYPICAL = 0.3  # The guess at an unknown point, on that scale. It weighs as one measurement.
+_DOUBT = 1.3  # On the deviation: a model fitted to few points is too sure of itself.
 
 
 class Model(Strategy):
@@ -57,18 +59,19 @@ class _Guide:
         ledger = self._ledger
         starts = [index for index in ledger.starts if ledger.times.get(index) != math.inf]
         if not starts and len(ledger.seen) < self._scouts:
-            return None
+            return self._scout()
         ranked = ledger.ranked()
         if not ranked:
             near = [index for start in starts for index in self._neighbours(start) if index not in ledger.seen]
             return self._rng.choice(near) if near else None
         predict, best = self._fit()
         # Draws from a tightly constrained space are dear, so the pool of random candidates is renewed gradually.
-        draws = 100 if ledger.grid.size else 10
+        draws = 40 if ledger.grid.size else 10
         self._pool.extend(ledger.grid.draw(self._rng) for _ in range(draws))
         gains: dict[Index, float] = {}
-        candidates = itertools.chain(self._pool, *map(self._neighbours, ranked[:_CENTRES]))
-        for _ in range(1 + _ROUNDS):
+        is_cautious = bool(starts) and len(ledger.seen) < _CAUTIOUS
+        candidates = itertools.chain(() if is_cautious else self._pool, *map(self._neighbours, ranked[:_CENTRES]))
+        for _ in range(1 if is_cautious else 1 + _ROUNDS):
             new = [index for index in dict.fromkeys(candidates) if index not in ledger.seen and index not in gains]
             if not new:
                 break
@@ -78,12 +81,23 @@ class _Guide:
             candidates = itertools.chain.from_iterable(map(self._neighbours, leaders))
         return max(gains, key=gains.__getitem__, default=None)
 
+    def _scout(self) -> Index | None:
+        """Of a few random points, the one least like those seen. Powers of two, which hardware favours, count too."""
+        grid, seen = self._ledger.grid, self._ledger.seen
+
+        def appeal(index: Index) -> int:
+            novelty = min((sum(a != b for a, b in zip(index, other, strict=True)) for other in seen), default=0)
+            return novelty + sum(map(is_power_of_two, grid.params(index).values()))
+
+        drawn = (grid.draw(self._rng) for _ in range(8))
+        return max((index for index in drawn if index not in seen), key=appeal, default=None)
+
     def _fit(self) -> tuple[Predictor, float]:
         """The model of speed given all that is known, and the best speed on the model's own scale."""
         times = self._ledger.times
         rates = speeds(list(times.values())) ** _POWER
         # Measured points are a flattering sample, most of all when they are starts. Expect less of the unknown.
-        rates -= min(rates.mean(), _PESSIMISM)
+        rates -= (rates.sum() + _TYPICAL) / (len(rates) + 1)
         values = dict(zip(times, rates.tolist(), strict=True))
         if len(times) >= max(4, self._learnt_at * 1.1):
             self._learnt_at = len(times)
@@ -102,6 +116,7 @@ def _digest(values: dict[Index, float], most: int) -> tuple[Sequence[Index], np.
 
 
 def _expected_gain(mean: np.ndarray, deviation: np.ndarray, best: float) -> np.ndarray:
+    deviation = _DOUBT * deviation
     z = (mean - best) / deviation
     return deviation * (z * special.ndtr(z) + np.exp(-0.5 * z * z) / math.sqrt(2 * math.pi))
 

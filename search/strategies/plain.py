@@ -1,4 +1,4 @@
-"""The strategies that take no notice of times. They visit several spaces in turn."""
+"""The strategies that take no notice of times within a space."""
 
 import functools
 from collections.abc import Iterator
@@ -7,12 +7,18 @@ from loopwright.search.strategies.base import Ledger, Strategy
 from loopwright.transforms.constraints import Index, Stalled
 
 
-class Random(Strategy):
-    def _choose(self) -> Ledger:
-        return min(self._open, key=lambda ledger: len(ledger.seen))
+class Sweep(Strategy):
+    """Every point in random order, with the faster recipes first in case time runs out."""
 
     def _propose(self, ledger: Ledger) -> Index | None:
         return ledger.fresh()
+
+
+class Random(Sweep):
+    """Takes several spaces in turn."""
+
+    def _choose(self) -> Ledger:
+        return min(self._open, key=lambda ledger: len(ledger.seen))
 
 
 class Exhaustive(Random):

@@ -15,8 +15,8 @@ from loopwright.transforms.axis import Axis
 from loopwright.transforms.constraints import Index
 
 _LONG = 64
-_REACH = 1.0  # The distance expected between two random points, before anything is learnt.
-_WEIGHT_SPREAD = 1.5  # Of the prior on the logarithm of each weight.
+_REACH = 0.4  # The distance expected between two random points, before anything is learnt.
+_WEIGHT_SPREAD = 2.0  # Of the prior on the logarithm of each weight.
 _NOISE = 0.01  # The variance expected of a measurement, over that of the space.
 _NOISE_SPREAD = 1.5
 
@@ -103,7 +103,7 @@ class _Scale:
     def _at(self, positions: np.ndarray) -> list[np.ndarray]:
         if self._range is None:
             return [mark[positions] for mark in self._marks]
-        powers = np.array([_is_power_of_two(self._range[position]) for position in positions.tolist()], dtype=float)
+        powers = np.array([is_power_of_two(self._range[position]) for position in positions.tolist()], dtype=float)
         return [positions / (self._length - 1), np.log1p(positions) / math.log(self._length), powers]
 
 
@@ -117,10 +117,10 @@ def _marks(values: Sequence[object]) -> list[np.ndarray]:
         return []
     ranks: dict[object, float] = {number: rank / (len(numbers) - 1) for rank, number in enumerate(numbers)}
     marks = [np.array([ranks[value] if isinstance(value, int | float) else 0.0 for value in values])]
-    if len({_is_power_of_two(number) for number in numbers if number}) == 2:
-        marks.append(np.array([_is_power_of_two(value) for value in values], dtype=float))
+    if len({is_power_of_two(number) for number in numbers if number}) == 2:
+        marks.append(np.array([is_power_of_two(value) for value in values], dtype=float))
     return marks
 
 
-def _is_power_of_two(value: object) -> bool:
+def is_power_of_two(value: object) -> bool:
     return isinstance(value, int) and value > 0 and value & (value - 1) == 0

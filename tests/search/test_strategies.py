@@ -166,7 +166,7 @@ def test_the_model_works_on_one_thread(monkeypatch):
 
     monkeypatch.setattr(process.linalg, "cholesky", watched)
     with pools.limit(limits=2):
-        lw.minimize(cost, TILES, budget=8)
+        lw.minimize(cost, TILES, budget=12)
         assert {pool["num_threads"] for pool in pools.info()} == {2}
     assert threads == {1}
 
