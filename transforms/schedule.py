@@ -26,7 +26,7 @@ from loopwright.backends.program import Array, Program, Scalar
 from loopwright.transforms import saving
 from loopwright.transforms.kernel import loop_of, pinned
 from loopwright.transforms.step import Step, as_method
-from loopwright.transforms.steps import domains, foreign, loops, panels, prefetch
+from loopwright.transforms.steps import caches, domains, foreign, loops, panels, prefetch
 
 
 class Schedule:
@@ -51,6 +51,7 @@ class Schedule:
     partial_sums = as_method(loops.partial_sums)
     prefetch = as_method(prefetch.prefetch)
     pack = as_method(panels.pack)
+    look_ahead = as_method(caches.look_ahead)
     assume = as_method(domains.assume)
     fix = as_method(domains.fix)
     decouple = as_method(domains.decouple)

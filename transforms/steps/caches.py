@@ -1,0 +1,142 @@
+"""Hints for a CPU's caches. They change no value, and are nothing on other devices."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from typing import TYPE_CHECKING, Any
+
+import loopy as lp
+import pymbolic.primitives as p
+
+from loopwright.backends.codegen.dialect import identifier
+from loopwright.backends.errors import IllegalStep, StepError
+from loopwright.backends.linear import Expr, Linear, names_in
+from loopwright.backends.loops import Kind, kind_of
+from loopwright.backends.statements import Access, accesses
+from loopwright.transforms.kernel import Names, array_of, count_of, loop_of, names_of
+from loopwright.transforms.staging import constant_bounds
+
+if TYPE_CHECKING:
+    from loopwright.transforms.schedule import Schedule
+
+LINE_BYTES = 64
+MAX_HINTS = 32
+
+_PREAMBLE = (
+    "lw_look_ahead",
+    """
+    #if defined(__OPENCL_VERSION__) && defined(__clang__) && (defined(__x86_64__) || defined(__aarch64__))
+    #define LW_LOOK_AHEAD(array, byte) __builtin_prefetch((const void *) ((size_t) (array) + (byte)), 0, 2)
+    #else
+    #define LW_LOOK_AHEAD(array, byte) ((void) (byte))
+    #endif
+    """,
+)
+
+
+def look_ahead(s: Schedule, arrays: Names, iname: str, distance: int = 1) -> Any:
+    """Have the cache fetch what a later iteration of `iname` will read or write of `arrays`, while this one computes.
+
+        for k_outer:                    for k_outer:
+            for i, j:           ->          for i, j:
+                f(x[j, k])                      hint(a line of x for k_outer + 1)
+                                                f(x[j, k])
+
+    A CPU follows only a few streams by itself, so this pays where a tile touches many rows. The hints are spread
+    over the longest nest inside `iname`: apply the step once the loops stand.
+    """
+    knl, iname, ahead = s._flat, loop_of(s._knl, iname), count_of("the distance", distance, 0)
+    if iname not in s._order or kind_of(knl, iname) in (Kind.TILE, Kind.LANES):
+        raise StepError(f"{iname} is not a sequential loop, so it has no later iteration")
+    inner = s._order[s._order.index(iname) + 1 :]
+    uses = [access for insn in knl.instructions for access in accesses(insn) if iname in access.inames]
+    nest = _longest_nest(s, uses, inner)
+    around = frozenset(loop for loop in nest if kind_of(knl, loop) not in (Kind.TILE, Kind.LANES))
+    spread = [loop for loop in inner if loop in around]
+
+    hints: list[tuple[Any, Expr, list[Expr]]] = []
+    for name in names_of(arrays):
+        array = array_of(knl, name)
+        if array.address_space != lp.AddressSpace.GLOBAL or array.dim_tags is None or array.dtype in (None, lp.auto):
+            raise StepError(f"{name} must be a global array with a known type and layout")
+        indices = dict.fromkeys(access.index for access in uses if access.name == name and access.is_exact)
+        if not indices:
+            raise StepError(f"{name} is not used inside loop {iname}")
+        for index in indices:
+            forms = [Linear.of(part).substituted({iname: Linear.of(iname) + ahead}) for part in index]
+            if not all(form.is_affine for form in forms) or names_in(index) - {*around, *inner, *knl.all_params()}:
+                raise IllegalStep(f"the subscript of {name} is not linear in the loops, so its future is unknown")
+            hints += [(array, *hint) for hint in _hints(s, array, forms, inner, spread)]
+    if len(hints) > MAX_HINTS:
+        raise IllegalStep(f"it takes {len(hints)} hints in each innermost iteration, and the limit is {MAX_HINTS}")
+
+    ids = knl.get_instruction_id_generator()
+    added = [
+        lp.CInstruction(
+            [("lw_at", address)],
+            f"LW_LOOK_AHEAD({identifier(array.name)}, {array.dtype.itemsize}l * lw_at);",
+            id=ids(f"{array.name}_ahead"),
+            within_inames=around,
+            predicates=frozenset(tests),
+            depends_on=_barriers_before(knl, iname),
+            depends_on_is_final=True,
+        )
+        for array, address, tests in hints
+    ]
+    preambles = tuple(dict.fromkeys([*knl.preambles, _PREAMBLE]))
+    return knl.copy(instructions=[*added, *knl.instructions], preambles=preambles)
+
+
+def _longest_nest(s: Schedule, uses: list[Access], inner: list[str]) -> frozenset[str]:
+    def iterations(nest: frozenset[str]) -> int:
+        return math.prod(s._domains.length(iname) or 1 for iname in nest if iname in inner)
+
+    return max(sorted({access.inames for access in uses}, key=sorted), key=iterations)
+
+
+def _barriers_before(knl: Any, iname: str) -> frozenset[str]:
+    needs = knl.recursive_insn_dep_map()
+    inside = [insn for insn in knl.instructions if iname in insn.within_inames | insn.reduction_inames()]
+    earlier = frozenset().union(*(needs[insn.id] for insn in inside))
+    return frozenset(id_ for id_ in earlier if isinstance(knl.id_to_insn[id_], lp.BarrierInstruction))
+
+
+def _hints(
+    s: Schedule, array: Any, index: list[Linear], inner: list[str], spread: list[str]
+) -> list[tuple[Expr, list[Expr]]]:
+    """The elements to ask for in one iteration of the loops `spread`, each with its conditions.
+
+    The block is a box of cache lines. Its longest side goes to the innermost loop, which keeps addresses linear there,
+    and the other sides are dealt out to the loops around that.
+    """
+    strides = [tag.stride for tag in array.dim_tags]
+    start, sides = Linear(), []
+    for form, stride in zip(index, strides, strict=True):
+        swept = Linear(tuple((term, weight) for term, weight in form.terms if term.name in inner))
+        low, high = swept.interval(constant_bounds(s, swept.names).get) or (0, 0)
+        step = max(1, LINE_BYTES // array.dtype.itemsize) if stride == 1 else 1
+        start += Linear.of(p.Product((stride, (form - swept + low).expr)))
+        sides.append(((high - low) // step + 1, stride * step))
+    sides.sort(key=lambda side: side[0])
+
+    bounds = constant_bounds(s, spread)
+    counters = [(Linear.of(iname) - low, high - low + 1) for iname, (low, high) in bounds.items()]
+    *outer, (along, length) = counters or [(Linear(), 1)]
+    turn, turns = Linear(), 1
+    for counter, count in outer:
+        turn, turns = turn * count + counter, turns * count
+    (rows, row_step), rest = sides[-1], [side for side in sides[:-1] if side[0] > 1]
+    lines = math.prod(count for count, _ in rest)
+    at_once, per_turn = -(-rows // length), -(-lines // turns)
+
+    hints = []
+    for extra_row, extra_line in itertools.product(range(at_once), range(per_turn)):
+        row, line = along * at_once + extra_row, turn * per_turn + extra_line
+        tests = [p.Comparison(at.expr, "<", end) for at, end in ((row, rows), (line, lines)) if at.terms]
+        address, left = start + Linear.of(p.Product((row_step, row.expr))), line.expr
+        for at, (count, step) in enumerate(rest):
+            address += Linear.of(p.Product((step, left if at == len(rest) - 1 else left % count)))
+            left = left // count
+        hints.append((address.expr, tests))
+    return hints
