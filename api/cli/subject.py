@@ -33,6 +33,8 @@ class Subject:
     sizes: dict[str, int] = field(default_factory=dict)
     scalars: dict[str, Any] = field(default_factory=dict)
     """Values given for floating-point arguments, such as ``alpha=0.5``."""
+    unsized: list[str] = field(default_factory=list)
+    """Sizes in the kernel's loop bounds that were given no value."""
     recipe: Recipe | None = None
     space: Space | None = None
 
@@ -89,7 +91,7 @@ def _subject(spec: str, settings: dict[str, Any]) -> Subject:
 
     knl = found if isinstance(found, lp.LoopKernel) else found.default_entrypoint
     numbers = {arg.name: arg for arg in knl.args if isinstance(arg, lp.ValueArg)}
-    subject = Subject(kernel=found)
+    subject = Subject(kernel=found, unsized=sorted(knl.all_params() & numbers.keys() - settings.keys()))
     for name, value in settings.items():
         if name in numbers:
             is_size = name in knl.all_params() or numbers[name].dtype is None or numbers[name].dtype.is_integral()

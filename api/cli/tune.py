@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import argparse
 import shlex
+import sys
+import textwrap
 import zipfile
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
@@ -39,6 +41,9 @@ def run(args: argparse.Namespace) -> Report:
     from loopwright.search.driver import tune
 
     subject = subjects.load(args)
+    if subject.unsized and args.inputs is None:
+        example = " ".join(f"{name}=1000" for name in subject.unsized)
+        raise InputError(f"{args.kernel} needs its sizes. Add them after it, as in {example}.")
     is_own_strategy = args.strategy is not None and files.is_file_spec(args.strategy)
     options = {
         "sizes": subject.sizes or None,
@@ -61,8 +66,9 @@ def run(args: argparse.Namespace) -> Report:
     settings = subject.problem.settings if subject.problem else result.sizes
     title = " ".join([result.name, *(f"{name}={value}" for name, value in settings.items())])
     command = _dump_command(args, result)
-    paste = printable(f"\n    {result.best.line}\n\nIts source:\n\n    {command}\n")
-    data = {**result.to_dict(), "dump_command": command}
+    python = "\n".join([*_preamble(args, subject, result), result.best.line])
+    paste = printable(f"\n{textwrap.indent(python, '    ')}\n\nIts source:\n\n    {command}\n")
+    data = {**result.to_dict(), "python": python, "dump_command": command}
     return Report(data, summary(result, title, args.top) + paste, status=INTERRUPTED if result.interrupted else 0)
 
 
@@ -83,6 +89,19 @@ def _inputs(spec: str | None) -> Mapping[str, Any]:
         raise InputError(f"cannot read {spec!r}: {error.strerror or error}") from None
     except (ValueError, TypeError, EOFError, zipfile.BadZipFile):
         raise InputError(f"{spec} is not an archive of named arrays, as numpy.savez writes") from None
+
+
+def _preamble(args: argparse.Namespace, subject: subjects.Subject, result: Result) -> list[str]:
+    """What the winner's line needs before it, for a library kernel. The user's own names are in their own file."""
+    if subject.problem is None or files.is_file_spec(args.kernel):
+        return []
+    lines = ["from loopwright.kernels import get"]
+    for recipe in subject.problem.recipes():
+        is_winner = recipe.name == result.best.recipe and subject.recipe in (None, recipe)
+        if is_winner and getattr(sys.modules[recipe.__module__], recipe.name, None) is recipe:
+            lines.append(f"from {recipe.__module__} import {recipe.name}")
+    settings = "".join(f", {name}={value!r}" for name, value in subject.problem.settings.items())
+    return [*lines, f"knl = get({args.kernel!r}{settings}).schedule()"]
 
 
 def _dump_command(args: argparse.Namespace, result: Result) -> str:
