@@ -13,6 +13,7 @@ from loopwright.backends.devices import resolve
 from loopwright.backends.errors import Error, InputError, unknown
 from loopwright.search.clock import Clock
 from loopwright.search.evaluator import Evaluator, LocalEvaluator, Outcome
+from loopwright.search.failures import OutOfTime
 from loopwright.search.finals import hold_finals, ties
 from loopwright.search.judge import Judge
 from loopwright.search.ledger import BASELINE_NUMBER, Ledger
@@ -89,14 +90,8 @@ def tune(
             elif isinstance(strategy, str) and strategy not in NAMES:
                 raise InputError(unknown("strategy name", strategy, NAMES))
             judge = Judge(task, testbed, records, clock)
-            ledger = Ledger(
-                task,
-                plan.recipes,
-                shipped,
-                records,
-                judge.key,
-                described if isinstance(device, str) else device or described,
-            )
+            home = described if device is None or isinstance(device, str) else device  # Such as the user's queue.
+            ledger = Ledger(task, plan.recipes, shipped, records, judge.key, home)
         ship_params = functools.partial(ship, functions=plan.functions)
         evaluator = LocalEvaluator(task, pool, judge, records, clock, window=3 * builders, ship=ship_params)
         run = _Run(task, plan, judge, ledger, clock, most, progress)
@@ -182,7 +177,7 @@ class _Run:
         ended_too_soon = self._is_cut_short and self.best is not None and len(trials) < _ENOUGH_FAILURES
         if trials and not ended_too_soon and all(trial.status != "ok" for trial in trials):
             raise InputError(_count_reasons(trials))
-        with clock.phase("finals"):
+        with clock.phase("finals"), contextlib.suppress(OutOfTime):
             cut_at = judge.baseline.limit if judge.baseline else None
             if cut_at is not None and cut_at < min(judge.best_seconds, clock.timeout):  # It may yet be the fastest.
                 self._report(ledger.add_baseline(*judge.measure_baseline(min(clock.timeout, 1.5 * judge.best_seconds))))
@@ -191,11 +186,12 @@ class _Run:
             hold_finals(ledger, judge, clock)
 
     def result(self, store: Store, interrupted: bool) -> Result:
-        assert self.best is not None
         passed = self._ledger.passed()
         # Finalists were timed side by side, so they outrank any timing taken apart. Otherwise the leader stands.
         leaders = [entry for entry in passed if entry.trial.is_finalist]
-        leaders = leaders or [entry for entry in passed if entry.trial.seconds >= self.best.seconds][:1]
+        leaders = leaders or [entry for entry in passed if entry.digest in self._judge.verified][:1]
+        if not leaders:
+            raise InputError(_count_reasons(self._ledger.candidates))
         baseline = self._ledger.entries[BASELINE_NUMBER]
         if baseline.trial.seconds < leaders[0].trial.seconds:
             leaders.insert(0, baseline)
@@ -226,7 +222,7 @@ class _Run:
         )
 
     def _report(self, trial: Trial) -> None:
-        if trial.seconds < (self.best.seconds if self.best else math.inf):
+        if trial.seconds == self._judge.best_seconds < (self.best.seconds if self.best else math.inf):
             self.best = trial
         if self._progress:
             clock, done = self._clock, len(self._ledger.entries) - 1

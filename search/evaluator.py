@@ -11,7 +11,8 @@ from loopwright.backends.program import Program
 from loopwright.search.bench import Code
 from loopwright.search.builder import RecipeBug
 from loopwright.search.clock import Clock
-from loopwright.search.judge import CandidateFault, Judge, OutOfTime, as_failure, is_lasting
+from loopwright.search.failures import CandidateFault, OutOfTime, as_failure, is_lasting
+from loopwright.search.judge import Judge
 from loopwright.search.measurement import Measurement
 from loopwright.search.pool import BuildPool, Job
 from loopwright.search.store import Store
@@ -83,17 +84,22 @@ class LocalEvaluator:
                 self._pool.work(left)
         if not self._built:
             return None
-        outcome = self._built.popleft()
-        if (program := outcome.program) is not None:
-            if outcome.measurement is None:
-                try:
-                    outcome.measurement = self._judge.measure(Code(program, outcome.binary))
-                except OutOfTime:
-                    return None
-            for twin in self._twins.pop(program.digest(), ()):
-                twin.measurement, twin.is_reused = outcome.measurement, True
-                self._built.append(twin)
-            outcome.measurement = self._judge.confirm(program, outcome.measurement)
+        try:
+            return self._finish(self._built.popleft())
+        except OutOfTime:
+            return None
+
+    def _finish(self, outcome: Outcome) -> Outcome:
+        if (program := outcome.program) is None:
+            return outcome
+        if outcome.measurement is None:
+            known = self._judge.recall(program)  # More may be known than when its build began.
+            outcome.measurement = known or self._judge.measure(Code(program, outcome.binary))
+            outcome.is_reused = known is not None
+        for twin in self._twins.pop(program.digest(), ()):
+            twin.measurement, twin.is_reused = outcome.measurement, True
+            self._built.append(twin)
+        outcome.measurement = self._judge.confirm(program, outcome.measurement, outcome.is_reused)
         return outcome
 
     def _build(self, outcome: Outcome) -> Job:

@@ -26,9 +26,15 @@ def hold_finals(ledger: Ledger, judge: Judge, clock: Clock) -> None:
             return
         programs = [program for entry in finalists.values() if (program := entry.trial.program)]
         results = judge.race(programs, max(_RACE_SECONDS, min(6 * one_turn, clock.finals_seconds)))
-        for digest, found in (results or {}).items():
+        if results is None:  # One of them crashed or hung this time. Find it, and start again without it.
+            for program in programs:
+                if (found := judge.measure_again(program)).status != "ok":
+                    ledger.revise(program.digest(), found)
+            finalists.clear()
+            continue
+        for digest, found in results.items():
             ledger.revise(digest, found)
-        if results is None or ledger.passed()[0].trial.is_finalist or clock.left < _RACE_SECONDS:
+        if ledger.passed()[0].trial.is_finalist or clock.left < _RACE_SECONDS:
             return
 
 

@@ -7,18 +7,19 @@ import time
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-from loopwright.backends.errors import BuildError, DeviceError, InputError, Rejected
+from loopwright.backends.errors import DeviceError, InputError
 from loopwright.backends.program import Program
 from loopwright.search.bench import SLOW_RUN, Code
 from loopwright.search.builder import kernel_key
 from loopwright.search.clock import Clock
+from loopwright.search.failures import CandidateFault, OutOfTime, as_failure, is_lasting
 from loopwright.search.measurement import Measurement
 from loopwright.search.oracle import MAIN, Oracle
 from loopwright.search.other_sizes import other_sizes
-from loopwright.search.process import WorkerDied, WorkerLost, WorkerTimedOut
+from loopwright.search.process import WorkerTimedOut
 from loopwright.search.store import Store
 from loopwright.search.task import Task
-from loopwright.search.testbed import NoWorker, Testbed
+from loopwright.search.testbed import Testbed
 
 RUN, OTHER_SIZES = "run", "other sizes"
 
@@ -28,29 +29,6 @@ _ORACLE_PATIENCE = 15.0
 _SOLE_ORACLE_PATIENCE = 60.0
 _BYTES_PER_SECOND = 5e7  # Moving and comparing arrays, on a busy machine.
 _BINARIES_KEPT = 10
-
-CandidateFault = (WorkerLost, BuildError, DeviceError, Rejected)
-
-
-class OutOfTime(Exception):
-    """The run's time ended during a measurement, which therefore says nothing."""
-
-
-def as_failure(error: Exception, doing: str, limit: float) -> Measurement:
-    if isinstance(error, NoWorker):
-        raise error
-    if isinstance(error, WorkerTimedOut):
-        return Measurement("timeout", f"{doing} was still running after {limit:.3g} s", limit=limit)
-    if isinstance(error, WorkerDied):
-        return Measurement("crashed", f"{doing} {error}")
-    if isinstance(error, DeviceError):
-        return Measurement("crashed", str(error))
-    return Measurement("rejected" if isinstance(error, Rejected) else "build_failed", str(error))
-
-
-def is_lasting(found: Measurement) -> bool:
-    """Whether it is worth storing. A process killed from outside says nothing about the code that it ran."""
-    return not (found.status == "crashed" and "SIGKILL" in found.reason)
 
 
 class Judge:
@@ -63,13 +41,15 @@ class Judge:
         self._codes: dict[str, tuple[float, Code]] = {}
         self._best: Program | None = None
         self._best_wall = 0.0
+        self.verified = {task.program.digest()}
+        """The digests of the programs that no other size has shown to be wrong."""
         self.best_seconds = math.inf
         """Of the fastest program so far that has passed every check."""
         self._overhead = sum(a.count * a.dtype.itemsize for a in self._oracle.case.layouts.values()) / _BYTES_PER_SECOND
         device, problem = task.device, task.problem
         identity = (
             self._oracle.identity(),
-            task.sizes,
+            sorted(task.sizes.items()),
             device.name,
             device.vendor,
             device.driver,
@@ -98,7 +78,7 @@ class Judge:
     def checked_against(self) -> str:
         if not self._oracle.needs_kernel:
             return "the reference"
-        if self._by_agreement or (self.baseline and self.baseline.status == "timeout"):
+        if self._by_agreement or self.baseline is None or self.baseline.status == "timeout":
             return "the untransformed kernel at small sizes, and each other at full size"
         return "the untransformed kernel" + " and the reference" * (self._task.reference is not None)
 
@@ -134,32 +114,33 @@ class Judge:
         with self._clock.phase("checking"):
             if not self._is_prepared:
                 self._prepare()
-            if self.baseline and code.program.digest() == self._task.program.digest():
-                return self.baseline
             return self.remember(code.program, self._measure(code))
 
-    def confirm(self, program: Program, found: Measurement) -> Measurement:
+    def confirm(self, program: Program, found: Measurement, is_reused: bool = False) -> Measurement:
         """Let `program` take the lead only once it is right at other sizes too, so that the best so far is sound."""
-        if found.seconds < self.best_seconds:
+        known = self._stored(program, OTHER_SIZES) if is_reused and found.status == "ok" else None
+        if known and known.status == "wrong":
+            return known
+        # Stored results come back in a new order. One that never led is left for the finals, and the device idle.
+        is_deferred = is_reused and known is None and self._best is not None
+        if found.seconds < self.best_seconds and not (is_deferred and any(other_sizes(self._task, program))):
             if (verdict := self.verify(program)).status != "ok":
                 return verdict
             self.best_seconds, self._best = found.seconds, program
         return found
 
     def verify(self, program: Program) -> Measurement:
-        """Check `program` at awkward small sizes."""
-        if program.digest() == self._task.program.digest() or not any(other_sizes(self._task, program)):
-            return Measurement("ok")
-        if (found := self._stored(program, OTHER_SIZES)) and (found.limit or math.inf) >= self._clock.timeout:
-            return found
-        with self._clock.phase("checking"):
-            if not self._is_prepared:
-                self._prepare()
-            try:
-                code = self._code(program)
-            except CandidateFault as error:
-                return as_failure(error, "the compiler", self._clock.timeout)
-            return self.remember(program, self._check_small(code), OTHER_SIZES)
+        """Check `program` at awkward small sizes. Raises `OutOfTime`."""
+        if (verdict := self._verify(program)).status == "ok":
+            self.verified.add(program.digest())
+        return verdict
+
+    def measure_again(self, program: Program) -> Measurement:
+        """For a finalist under suspicion. Only a failure replaces what is stored."""
+        if not self._is_prepared:
+            self._prepare()
+        found = self._measure(self._code(program))
+        return found if found.status == "ok" else self.remember(program, found)
 
     def race(self, programs: Sequence[Program], seconds: float) -> dict[str, Measurement] | None:
         """Time `programs` in turn, by digest. None if one of them failed."""
@@ -177,6 +158,20 @@ class Judge:
             self._store.add_race(self.key, samples := dict(zip(digests, times, strict=True)))
         return {digest: Measurement("ok", samples=times) for digest, times in samples.items()}
 
+    def _verify(self, program: Program) -> Measurement:
+        if program.digest() in self.verified or not any(other_sizes(self._task, program)):
+            return Measurement("ok")
+        if (found := self._stored(program, OTHER_SIZES)) and (found.limit or math.inf) >= self._clock.timeout:
+            return found
+        with self._clock.phase("checking"):
+            if not self._is_prepared:
+                self._prepare()
+            try:
+                code = self._code(program)
+            except CandidateFault as error:
+                return as_failure(error, "the compiler", self._clock.timeout)
+            return self.remember(program, self._check_small(code), OTHER_SIZES)
+
     def _stored(self, program: Program, kind: str) -> Measurement | None:
         return self._store.measurement(self.key, program.digest(), kind)
 
@@ -184,9 +179,19 @@ class Judge:
         if kept := self._codes.get(program.digest()):
             return kept[1]
         limit = max(self._clock.timeout, _SOLE_ORACLE_PATIENCE)
-        code = Code(program, self._testbed.call("build", program, self._task.sizes, timeout=limit, timed=False))
+        code = Code(program, self._call("build", program, self._task.sizes, limit=limit))
         self._keep(code, 0.0 if program is self._task.program else self.best_seconds)
         return code
+
+    def _call(self, method: str, *arguments: Any, limit: float, cases: Sequence[Hashable] = ()) -> Any:
+        """An untimed request. Once there is a result to return, it may not outlast the run."""
+        allowed = min(limit, max(self._clock.left, 1.0)) if self._best else limit
+        try:
+            return self._testbed.call(method, *arguments, cases=cases, timeout=allowed, timed=False)
+        except WorkerTimedOut:
+            if allowed < limit:
+                raise OutOfTime from None
+            raise
 
     def _keep(self, code: Code, seconds: float) -> None:
         self._codes[code.program.digest()] = (seconds, code)
@@ -297,7 +302,7 @@ class Judge:
         limit = self._clock.timeout
         try:
             self._testbed.candidates_run += 1
-            return self._verdict(self._testbed.call("check", code, keys, cases=keys, timeout=limit + 5, timed=False))
+            return self._verdict(self._call("check", code, keys, cases=keys, limit=limit + 5))
         except CandidateFault as error:
             return as_failure(error, "at small sizes, the kernel", limit)
 

@@ -82,7 +82,7 @@ class Oracle:
             self.case, own = self._informative(run)
         is_quick = runs[-1].seconds < _QUICK
         rerun = self._rerun(code, limit, self.case, own) if is_quick else self._rerun_reference(own)
-        exact = own | (self._exact or (self._in_double(limit) if is_quick else {}))
+        exact = own | (self._exact or (self._in_double() if is_quick and code is self._baseline else {}))
         self._settle(exact, own, rerun)
         return runs[-1]
 
@@ -198,7 +198,7 @@ class Oracle:
 
         return rerun
 
-    def _in_double(self, limit: float) -> Outputs:
+    def _in_double(self) -> Outputs:
         """The outputs of the kernel in double precision, where single would make its long sums a poor oracle."""
         task, case = self._task, self.case
         names = [
@@ -218,7 +218,7 @@ class Oracle:
                 layouts={name: dataclasses.replace(old, dtype=dtypes[name]) for name, old in case.layouts.items()},
                 values={name: value.astype(dtypes[name]) for name, value in case.values.items()},
             )
-            outputs = self._rerun(Code(program), limit + _SMALL_CASE_SECONDS)(wide)
+            outputs = self._rerun(Code(program), _SMALL_CASE_SECONDS)(wide)
         except Error:  # Twice the memory may not fit.
             return {}
         return {name: outputs[name] for name in names} if outputs else {}

@@ -8,12 +8,16 @@ import numpy as np
 import pytest
 
 import loopwright as lw
+from loopwright.search.analysis import Analysis
 from loopwright.search.bench import Bench, Code
 from loopwright.search.clock import Clock
 from loopwright.search.judge import Judge
+from loopwright.search.measurement import Measurement
 from loopwright.search.process import WorkerTimedOut
 from loopwright.search.store import Store
 from loopwright.search.task import make_task
+
+UNBEATABLE = Measurement("ok", samples=(1e-12,))
 
 
 class InProcess:
@@ -45,10 +49,10 @@ def court(device):
             judge = Judge(task, InProcess(device, too_slow), store, Clock(None, 60))
             assert judge.measure_baseline()[0].status == ("timeout" if slow_baseline else "ok")
 
-            def verdict(candidate, other_sizes=False):
+            def verdict(candidate, takes_the_lead=False):
                 program = lw.Schedule(candidate, task.sizes, device).program("opencl")
                 task.admit(program)
-                found = judge.verify(program) if other_sizes else judge.measure(Code(program))
+                found = judge.confirm(program, UNBEATABLE) if takes_the_lead else judge.measure(Code(program))
                 return found.reason or found.status
 
             return verdict
@@ -153,8 +157,8 @@ def test_code_that_is_right_only_at_the_tuned_size_is_found_out_unless_it_says_s
     verdict = court(vector("out[i] = 2*x[i]"), {"n": 64})
     fours = vector("out[4*i+j] = 2*x[4*i+j]", domain="{[i,j]: 0<=4*i<=n-4 and 0<=j<4}")
     assert verdict(fours) == "ok"
-    assert verdict(fours, other_sizes=True) == "out[0] was never written (1 of 1 values are wrong) at n=1"
-    assert verdict(lp.assume(fours, "n mod 4 = 0"), other_sizes=True) == "ok"
+    assert verdict(fours, takes_the_lead=True) == "out[0] was never written (1 of 1 values are wrong) at n=1"
+    assert verdict(lp.assume(fours, "n mod 4 = 0"), takes_the_lead=True) == "ok"
 
 
 def test_without_the_baseline_at_full_size_candidates_must_pass_at_small_ones_and_agree(court):
@@ -163,6 +167,12 @@ def test_without_the_baseline_at_full_size_candidates_must_pass_at_small_ones_an
     assert verdict(vector("out[i] = x[i] + x[i]")) == "ok"
     with pytest.raises(lw.Error, match=r"two candidates disagree at full size \(out\[8000\]"):
         verdict(vector("out[i] = 2*x[i] if i < 8000 else 0"))
+
+
+def test_a_slow_baseline_is_not_run_again_in_double_precision(court, monkeypatch):
+    monkeypatch.setattr(Analysis, "in_double", lambda self: pytest.fail("it would be slower still"))
+    sums = [kernel("{[i]: 0<=i<n}", f"out = sum(i, x[{i}])", x=("n",), out=()) for i in ("i", "n-1-i")]
+    assert court(sums[0], {"n": 9000}, slow_baseline=True)(sums[1]) == "ok"
 
 
 def test_a_reference_that_disagrees_with_the_kernel_is_an_error(court):
