@@ -26,7 +26,21 @@ from loopwright.backends.program import Array, Program, Scalar
 from loopwright.transforms import saving
 from loopwright.transforms.kernel import loop_of, pinned
 from loopwright.transforms.step import Step, as_method
-from loopwright.transforms.steps import caches, domains, foreign, loops, panels, prefetch
+from loopwright.transforms.steps import (
+    accumulate,
+    caches,
+    domains,
+    factors,
+    foreign,
+    halos,
+    loops,
+    mapping,
+    panels,
+    prefetch,
+    residency,
+    tables,
+)
+from loopwright.transforms.two_stage import in_two_stages, loops_across_groups
 
 
 class Schedule:
@@ -50,17 +64,25 @@ class Schedule:
     register_tile = as_method(loops.register_tile)
     partial_sums = as_method(loops.partial_sums)
     prefetch = as_method(prefetch.prefetch)
+    prefetch_halo = as_method(halos.prefetch_halo)
     pack = as_method(panels.pack)
+    hoist = as_method(factors.hoist)
+    precompute = as_method(tables.precompute)
+    reduce_across_groups = as_method(mapping.reduce_across_groups)
+    grid_stride = as_method(mapping.grid_stride)
+    chunks = as_method(mapping.chunks)
+    accumulate = as_method(accumulate.accumulate)
     look_ahead = as_method(caches.look_ahead)
     assume = as_method(domains.assume)
     fix = as_method(domains.fix)
     decouple = as_method(domains.decouple)
+    resident_groups = as_method(residency.resident_groups)
     apply = as_method(foreign.apply)
 
     @property
     def kernel(self) -> Any:
         """An ordinary `TranslationUnit`. loopy's own executor runs it, with scalar code for the vector loops."""
-        return self._unit
+        return self._finished
 
     @property
     def steps(self) -> tuple[Step, ...]:
@@ -109,7 +131,7 @@ class Schedule:
         target = target or self.device.target
         programs = self.__dict__.setdefault("_programs", {})
         if target not in programs:
-            program = generate(self._unit, target)
+            program = generate(self._finished, target)
             arguments = tuple(_as_declared(argument, self._origin) for argument in program.arguments)
             programs[target] = dataclasses.replace(program, arguments=arguments)
         return programs[target]  # type: ignore[no-any-return]
@@ -154,6 +176,14 @@ class Schedule:
             return flattened(self._unit).default_entrypoint
 
     @cached_property
+    def _finished(self) -> Any:
+        """With the second launch of each reduction across groups, which the steps do not see."""
+        if not loops_across_groups(self._knl):
+            return self._unit
+        with quiet_loopy():
+            return in_two_stages(self._unit.with_kernel(self._flat))
+
+    @cached_property
     def _domains(self) -> Domains:
         return Domains(self._flat)
 
@@ -187,7 +217,7 @@ class Schedule:
         return following
 
 
-_DERIVED = ("_flat", "_domains", "_order", "_programs")
+_DERIVED = ("_flat", "_finished", "_domains", "_order", "_programs")
 
 
 def _checked_sizes(knl: Any, sizes: Mapping[str, int]) -> dict[str, int]:

@@ -28,6 +28,25 @@ _ACCESS = """
 #endif
 """
 
+_MASKED_MOVES = {
+    4: (
+        "__AVX__",
+        "__builtin_ia32_maskloadps((const float4 *) (size_t) at, {mask})",
+        "__builtin_ia32_maskstoreps((float4 *) (size_t) at, {mask}, as_float4(whole))",
+    ),
+    8: (
+        "__AVX__",
+        "__builtin_ia32_maskloadps256((const float8 *) (size_t) at, {mask})",
+        "__builtin_ia32_maskstoreps256((float8 *) (size_t) at, {mask}, as_float8(whole))",
+    ),
+    16: (
+        "__AVX512DQ__",
+        "__builtin_ia32_loadups512_mask((const float *) (size_t) at, (float16) 0, __builtin_ia32_cvtd2mask512({mask}))",
+        "__builtin_ia32_storeups512_mask((float *) (size_t) at, as_float16(whole), __builtin_ia32_cvtd2mask512({mask}))",
+    ),
+}
+"""By the number of 32-bit words in a vector. Besides being fast, these halve the time to compile a register tile."""
+
 
 class OpenCL(Dialect):
     target = "opencl"
@@ -85,20 +104,32 @@ class OpenCL(Dialect):
         return f"LW_STORE({self._vector_access(storage, width)}, {pointer}, {text});"
 
     def _masked(self, storage: Storage, width: int, is_store: bool) -> str:
+        """A function that reads or writes some lanes: one instruction on x86, and elsewhere a loop."""
         kind = self.type(storage.real)
         computed = "float" if kind == "half" else kind
-        lanes = f"union {{ {computed}{width} whole; {computed} lane[{width}]; }} value"
-        mask = f"union {{ int{width} whole; int lane[{width}]; }} on = {{mask}};"
-        loop = f"for (int l = 0; l < {width}; ++l)"
-        name = f"lw_{'store' if is_store else 'load'}_some_{storage.space}_{kind}{width}"
+        vector, pointer = f"{computed}{width}", f"__{storage.space} {kind} *at"
+        lanes = f"union {{ {vector} whole; {computed} lane[{width}]; }} value"
+        loop = [
+            f"union {{ int{width} whole; int lane[{width}]; }} on = {{mask}};",
+            f"for (int l = 0; l < {width}; ++l)",
+        ]
         if is_store:
-            parameters = f"__{storage.space} {kind} *at, {computed}{width} whole, int{width} mask"
-            body = f"  if (on.lane[l]) {self._write(storage, 'at + l', 'value.lane[l]', 1)}"
-            return self.function(name, "void", parameters, f"{lanes} = {{whole}};", mask, loop, body)
-        parameters = f"const __{storage.space} {kind} *at, int{width} mask"
-        body = f"  value.lane[l] = on.lane[l] ? {self._read(storage, 'at + l', 1)} : 0;"
+            signature = "void", f"{pointer}, {vector} whole, int{width} mask"
+            write = self._write(storage, "at + l", "value.lane[l]", 1)
+            body = [f"{lanes} = {{whole}};", *loop, f"  if (on.lane[l]) {write}"]
+        else:
+            signature = vector, f"const {pointer}, int{width} mask"
+            read = self._read(storage, "at + l", 1)
+            body = [f"{lanes};", *loop, f"  value.lane[l] = on.lane[l] ? {read} : 0;", "return value.whole;"]
+
+        words = width * storage.real.itemsize // 4
+        if storage.real.itemsize >= 4 and words in _MASKED_MOVES:
+            feature, load, store = _MASKED_MOVES[words]
+            mask = "mask" if words == width else f"as_int{words}(convert_long{width}(mask))"
+            native = f"{store};" if is_store else f"return as_{vector}({load});"
+            body = [f"#if defined({feature}) && defined(__clang__)", native.format(mask=mask), "#else", *body, "#endif"]
         return self.function(
-            name, f"{computed}{width}", parameters, f"{lanes};", mask, loop, body, "return value.whole;"
+            f"lw_{'store' if is_store else 'load'}_some_{storage.space}_{kind}{width}", *signature, *body
         )
 
     def load(self, storage: Storage, at: str, width: int, mask: str | None = None, alignment: int = 1) -> str:
