@@ -17,7 +17,7 @@ from loopwright.search.strategies.process import Predictor, Process, is_power_of
 from loopwright.transforms.constraints import Index
 
 _SCOUTS = 8  # Scattered points before the model takes over, where no start works.
-_REMEMBERED = 200  # The most points that the model is given, which bounds the cost of a proposal.
+_REMEMBERED = 150  # The most points that the model is given, which bounds the cost of a proposal.
 _LEARNT_FROM = 128
 _CAUTIOUS = 10  # Until it has this many points, a search from starts changes one parameter at a time.
 _CENTRES = 4  # How many of the best points, and of the most promising, have their neighbours considered.
