@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from loopwright.backends import host
+from loopwright.backends.cuda import call as cuda_call
+from loopwright.backends.cuda.arrays import Library, library_of
 from loopwright.backends.device import Device
 from loopwright.backends.devices import open_runtime, resolve
 from loopwright.backends.plan import check_names, make_plan, to_scalar
@@ -21,8 +23,9 @@ class Compiled:
     """A Program as a function. Call it with its arguments by name; it returns a dict of its outputs.
 
     NumPy arrays are copied to `device`, and the outputs are NumPy arrays. If any argument is a device array, the
-    work is enqueued on that array's queue, with no copy and no wait, and the outputs are device arrays.
-    Outputs may be passed in. `sizes` are defaults for sizes that the arguments do not determine.
+    work is enqueued with no copy and no wait, on a pyopencl array's queue or on PyTorch's or CuPy's current stream,
+    and the outputs are arrays of the same library. Outputs may be passed in.
+    `sizes` are defaults for sizes that the arguments do not determine.
     """
 
     def __init__(self, program: Program, device: Any = None, sizes: Mapping[str, int] | None = None) -> None:
@@ -32,12 +35,16 @@ class Compiled:
         self._optional = frozenset(array.name for array in program.arrays if array.is_output) | {*program.size_names}
         self._runtime: Runtime | None = None
         self._on_opencl_arrays: DeviceCall | None = None
+        self._on_cuda_arrays: dict[Library, cuda_call.DeviceCall] = {}
 
     def __call__(self, /, **args: Any) -> dict[str, Any]:
         if self._on_opencl_arrays is not None:
             for repeat in self._on_opencl_arrays.repeats:
                 if (outputs := repeat(args)) is not None:
                     return outputs
+        for known in tuple(self._on_cuda_arrays.values()):
+            if (outputs := known.repeat(args)) is not None:
+                return outputs
         # Nobody holds one of its arrays unless the module is loaded.
         array_type = getattr(sys.modules.get("pyopencl.array"), "Array", ())
         first = None
@@ -48,12 +55,18 @@ class Compiled:
             elif value is None and name in self._optional:
                 del args[name]
         if first is None:
-            return self._on_host_arrays(args)
+            library = next(filter(None, map(library_of, args.values())), None)
+            return self._on_host_arrays(args) if library is None else self._on_cuda(library)(args)
         if self._on_opencl_arrays is None:
             from loopwright.backends import opencl_call
 
             self._on_opencl_arrays = opencl_call.DeviceCall(self.program, self._device, self._sizes)
         return self._on_opencl_arrays(args, first)
+
+    def _on_cuda(self, library: Library) -> cuda_call.DeviceCall:
+        if library not in self._on_cuda_arrays:
+            self._on_cuda_arrays[library] = cuda_call.DeviceCall(self.program, library, self._sizes)
+        return self._on_cuda_arrays[library]
 
     def _on_host_arrays(self, args: dict[str, Any]) -> dict[str, Any]:
         program = self.program

@@ -38,6 +38,15 @@ class Device:
     max_array_bytes: int = 2 << 30
     global_bytes: int = 8 << 30
     has_double: bool = True
+    arch: str = ""
+    """The instruction set of a GPU, such as ``sm_90``, where that is known."""
+    max_groups: tuple[int, ...] = ()
+    """Work-groups along each axis of a launch, where they are limited."""
+    unit_groups: int = 0
+    """The work-groups that one compute unit holds at once. This and the next three are known under CUDA only."""
+    unit_items: int = 0
+    unit_registers: int = 0
+    unit_local_bytes: int = 0
 
     def vector_width(self, dtype: DTypeLike) -> int:
         """Lanes in one vector of `dtype`. Complex parts take a vector each, and half computes as float32."""

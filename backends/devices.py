@@ -1,62 +1,108 @@
 """Finding, choosing and opening devices. A target's own modules load only when they are needed."""
 
+import contextlib
 import os
+from types import ModuleType
 from typing import Any
 
 from loopwright.backends.device import Device
 from loopwright.backends.errors import DeviceError, InputError
 from loopwright.backends.probe import diagnose, install_driver_advice
+from loopwright.backends.profiles import EMULATOR, PROFILES
 from loopwright.backends.runtime import Runtime
+
+_NO_PYOPENCL = "OpenCL needs the package pyopencl. Install it with: pip install pyopencl"
+
+
+def _opencl() -> ModuleType | None:
+    """None without pyopencl, which CUDA does not need."""
+    try:
+        from loopwright.backends import opencl_devices
+    except ModuleNotFoundError as error:
+        if error.name != "pyopencl":
+            raise
+        return None
+    return opencl_devices
+
+
+def _cuda_devices() -> list[Device]:
+    from loopwright.backends.cuda import driver
+
+    return list(driver.discover())
 
 
 def list_devices() -> list[Device]:
     """Every device that a driver reports. `diagnose` says whether one works."""
-    from loopwright.backends import opencl_devices
-
-    return list(opencl_devices.discover())
+    devices = []
+    with contextlib.suppress(DeviceError):  # Asking for CUDA by name says what it lacks.
+        devices += _cuda_devices()
+    opencl = _opencl()
+    return devices + list(opencl.discover() if opencl else ())
 
 
 def resolve(spec: Any = None) -> Device:
-    """The device that `spec` names: a Device, a pyopencl queue, context or device, an id, or part of a name.
+    """The device that `spec` names: a Device, a pyopencl queue, context or device, an id, a profile, or part of a name.
 
     With None it is the choice of ``PYOPENCL_CTX`` if that is set, and else the best device that works.
     """
     if isinstance(spec, Device):
         return spec
     if isinstance(spec, str):
-        return _best(_matches(spec))
-    from loopwright.backends import opencl_devices
-
+        return {**PROFILES, EMULATOR.id: EMULATOR}.get(spec.strip().lower()) or _best(_matches(spec))
+    opencl = _opencl()
     if spec is None:
-        if os.environ.get("PYOPENCL_CTX") and (devices := list_devices()):
-            chosen = opencl_devices.chosen_by_environment()
+        if opencl and os.environ.get("PYOPENCL_CTX") and (devices := list_devices()):
+            chosen = opencl.chosen_by_environment()
             if chosen is None:
                 raise DeviceError(f"PYOPENCL_CTX={os.environ['PYOPENCL_CTX']!r} names no device. {_choices(devices)}")
             return _best([chosen])
         return _best([device for device in list_devices() if device.kind != "simulator"])
-    device = opencl_devices.describe_handle(spec)
+    device = opencl.describe_handle(spec) if opencl else None
     if device is None:
         raise InputError(
-            f"a {type(spec).__name__} does not name a device. Give an id such as 'opencl:0:0', part of a name, "
-            "or a pyopencl queue, context or device."
+            f"a {type(spec).__name__} does not name a device. Give an id such as 'opencl:0:0' or 'cuda:0', "
+            "part of a name, or a pyopencl queue, context or device."
         )
     return _best([device])
 
 
+def check_can_time(device: Device) -> None:
+    """Raise `InputError` for a device that a search cannot use."""
+    _check_is_real(device)
+    if device.id == EMULATOR.id:
+        raise InputError("cuda-cpu only checks CUDA code, and says nothing of its speed. Tune on a GPU, as 'cuda:0'.")
+
+
+def _check_is_real(device: Device) -> None:
+    if device.id in PROFILES:
+        checker = "'cuda-cpu'" if device.target == "cuda" else "an OpenCL device"
+        raise InputError(f"{device.id} only describes a device, and can run nothing. To check the code, use {checker}.")
+
+
 def open_runtime(device: Any) -> Runtime:
     """Open anything that `resolve` takes. A pyopencl queue or context is used as it is."""
-    from loopwright.backends.opencl import OpenCLRuntime
-    from loopwright.backends.opencl_devices import open_queue
-
     described = resolve(device)
-    return OpenCLRuntime(described, open_queue(described, device))
+    _check_is_real(described)
+    if described.id == EMULATOR.id:
+        from loopwright.backends.cuda.emulator import EmulatedRuntime
+
+        return EmulatedRuntime(described)
+    if described.target == "cuda":
+        from loopwright.backends.cuda.runtime import CudaRuntime
+
+        return CudaRuntime(described)
+    if (opencl := _opencl()) is None:
+        raise DeviceError(_NO_PYOPENCL)
+    from loopwright.backends.opencl import OpenCLRuntime
+
+    return OpenCLRuntime(described, opencl.open_queue(described, device))
 
 
 def _matches(text: str) -> list[Device]:
-    devices = list_devices()
+    wanted = text.strip().lower()
+    devices = _cuda_devices() if wanted.partition(":")[0] == "cuda" else list_devices()
     if not devices:
         return []
-    wanted = text.strip().lower()
     for found in (
         [device for device in devices if wanted == device.id],
         [device for device in devices if wanted == device.kind or device.id.startswith(f"{wanted}:")],
@@ -72,6 +118,12 @@ def _choices(devices: list[Device]) -> str:
 
 
 def _best(devices: list[Device]) -> Device:
+    if not devices and _opencl() is None:
+        try:
+            _cuda_devices()
+        except DeviceError as error:
+            raise DeviceError(f"no device was found. {_NO_PYOPENCL}\n{error}") from None
+        raise DeviceError(f"no device was found. {_NO_PYOPENCL}")
     if not devices:
         raise DeviceError(f"no OpenCL device was found. {install_driver_advice()}")
     faults = []
@@ -84,5 +136,5 @@ def _best(devices: list[Device]) -> Device:
 
 
 def _rank(device: Device) -> tuple[bool, int]:
-    # Vendors count compute units differently, but lanes in all are comparable.
+    # Vendors count compute units differently, but lanes in all are comparable. In a tie CUDA wins: it is listed first.
     return device.kind == "gpu", device.compute_units * device.warp_size

@@ -16,6 +16,10 @@ class DeviceError(Error):
     """A device that is missing, broken or out of memory."""
 
 
+class DeviceLost(DeviceError):
+    """A fault after which the device cannot be used again in this process, such as CUDA's illegal address."""
+
+
 class BuildError(Error):
     """Code could not be generated for a kernel, or the device's compiler refused it."""
 

@@ -7,7 +7,8 @@ import numpy as np
 from loopwright.backends.device import Device
 from loopwright.backends.errors import DeviceError, Rejected
 from loopwright.backends.program import Launch, Program
-from loopwright.backends.sizes import Sizes, bytes_of
+from loopwright.backends.resources import occupancy
+from loopwright.backends.sizes import Sizes, bytes_of, evaluate, names
 
 _DOUBLES = (np.dtype(np.float64), np.dtype(np.complex128))
 
@@ -23,6 +24,9 @@ def check_limits(program: Program, device: Device, sizes: Sizes) -> None:
         _check_launch(launch, device)
         needed = sum(bytes_of(array, sizes) for array in constants if array.name in launch.arguments)
         _require("constant memory", needed, device.constant_bytes, "bytes")
+        for axis, (count, limit) in enumerate(zip(launch.groups, device.max_groups, strict=False)):
+            if names(count) <= sizes.keys():
+                _require(f"axis {axis} of a launch", evaluate(count, sizes), limit, "work-groups")
 
 
 def _check_launch(launch: Launch, device: Device) -> None:
@@ -35,6 +39,9 @@ def _check_launch(launch: Launch, device: Device) -> None:
         _require("private memory of a work-item", launch.private_bytes, device.item_private_bytes, "bytes")
     # Barrier or not: PoCL puts implicit barriers in loops, and then keeps every item's copy on one thread's stack.
     _require("private memory of a work-group", launch.private_bytes * items, device.private_bytes, "bytes")
+    if launch.resident_groups and device.unit_groups:  # NVRTC takes launch bounds that cannot be met without a word.
+        fitting, _ = occupancy(device, items, 0, launch.local_bytes)
+        _require("the launch bound", launch.resident_groups, fitting, "resident work-groups")
 
 
 def _require(what: str, needed: int, limit: int, unit: str) -> None:

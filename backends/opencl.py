@@ -9,9 +9,9 @@ import numpy as np
 import pyopencl as cl
 
 from loopwright.backends.device import Device
-from loopwright.backends.errors import DeviceError, InputError
+from loopwright.backends.errors import DeviceError
 from loopwright.backends.opencl_build import Launches, build_binary, build_once, build_options
-from loopwright.backends.plan import temporary_bytes
+from loopwright.backends.plan import sizes_among, temporary_bytes
 from loopwright.backends.program import Program
 from loopwright.backends.runtime import Buffer
 
@@ -63,11 +63,7 @@ class OpenCLRuntime:
         return build_binary(self.queue, program, self.device, sizes)
 
     def bind(self, program: Program, values: Mapping[str, Any], binary: bytes | None = None) -> Callable[[], float]:
-        missing = [argument.name for argument in program.arguments if argument.name not in values]
-        if missing:
-            raise InputError(f"{program.name} needs {', '.join(map(repr, missing))}, which the call does not give.")
-        queue = self.queue
-        sizes = {name: int(values[name]) for name in program.size_names}
+        queue, sizes = self.queue, sizes_among(program, values)
         options = build_options(program, self.device, sizes)
         scratch = {name: self.allocate(nbytes) for name, nbytes in temporary_bytes(program, sizes).items()}
         held = {**values, **scratch}

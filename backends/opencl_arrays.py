@@ -41,18 +41,6 @@ def address(array: cla.Array) -> tuple[int, int]:
     return parent.int_ptr, data.get_info(cl.mem_info.OFFSET) + array.offset
 
 
-def share_elements(first: cla.Array, second: cla.Array) -> bool:
-    """Whether two arrays in one allocation overlap. NumPy decides, on stand-ins whose memory is never read."""
-    origin = min(address(first)[1], address(second)[1])
-    anchor = np.zeros(1, np.uint8)
-
-    def stand_in(array: cla.Array) -> np.ndarray:
-        start = np.lib.stride_tricks.as_strided(anchor, (2, 1), (address(array)[1] - origin, 1))[1]
-        return np.lib.stride_tricks.as_strided(start, (*array.shape, array.dtype.itemsize), (*array.strides, 1))
-
-    return bool(np.shares_memory(stand_in(first), stand_in(second)))
-
-
 def _copy_source(axes: int, itemsize: int) -> str:
     parameters = "".join(f", long length{axis}, long to{axis}, long from{axis}" for axis in range(axes))
     moves = "".join(

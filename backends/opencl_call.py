@@ -13,7 +13,7 @@ from loopwright.backends import host, opencl_arrays
 from loopwright.backends.devices import resolve
 from loopwright.backends.errors import DeviceError, InputError
 from loopwright.backends.opencl_build import Launches, build_once, build_options, pointee_bytes, source_with_offsets
-from loopwright.backends.plan import layout_of, make_plan, temporary_bytes, to_scalar
+from loopwright.backends.plan import layout_of, make_plan, share_elements, temporary_bytes, to_scalar
 from loopwright.backends.program import Program, Scalar
 from loopwright.backends.sizes import Sizes, walk
 
@@ -263,7 +263,7 @@ class _Prepared:
                 (allocation, start), (other_allocation, other_start) = addresses[output], addresses[other]
                 if allocation != other_allocation or not low < other_start - start < high:
                     continue
-                if not opencl_arrays.share_elements(args[output], args[other]):
+                if not share_elements(start, layout_of(args[output]), other_start, layout_of(args[other])):
                     continue
                 if other in self._outputs:
                     raise InputError(f"outputs {output!r} and {other!r} overlap in memory. Give each its own array.")

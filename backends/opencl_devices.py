@@ -9,9 +9,7 @@ import pyopencl as cl
 from loopwright.backends import pocl
 from loopwright.backends.device import Device
 from loopwright.backends.errors import DeviceError
-
-# A GPU reserves this much for every thread that it can hold at once, which comes to gigabytes.
-_GPU_ITEM_PRIVATE_BYTES = 16 << 10
+from loopwright.backends.profiles import GPU_ITEM_PRIVATE_BYTES
 
 
 @functools.cache
@@ -91,7 +89,7 @@ def _describe(handle: cl.Device, device_id: str) -> Device:
         private_bytes = pocl.thread_stack_bytes() // 2 if platform == "PoCL" else 1 << 20
         kind, vector_bytes, warp_size = "cpu", max(16, 4 * handle.native_vector_width_float), 1
     else:
-        private_bytes = _GPU_ITEM_PRIVATE_BYTES * handle.max_work_group_size
+        private_bytes = GPU_ITEM_PRIVATE_BYTES * handle.max_work_group_size
         kind, vector_bytes, warp_size = "gpu", 16, _warp_size(handle)
     return Device(
         id=device_id,
@@ -108,7 +106,7 @@ def _describe(handle: cl.Device, device_id: str) -> Device:
         local_bytes=handle.local_mem_size,
         constant_bytes=handle.max_constant_buffer_size,
         private_bytes=private_bytes,
-        item_private_bytes=_GPU_ITEM_PRIVATE_BYTES if kind == "gpu" else None,
+        item_private_bytes=GPU_ITEM_PRIVATE_BYTES if kind == "gpu" else None,
         cache_bytes=handle.global_mem_cache_size or Device.cache_bytes,
         max_array_bytes=handle.max_mem_alloc_size,
         global_bytes=handle.global_mem_size,

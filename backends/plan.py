@@ -73,6 +73,25 @@ def layout_of(array: Any) -> Layout:
     return Layout(tuple(array.shape), tuple(array.strides), array.dtype)
 
 
+def share_elements(first_address: int, first: Layout, second_address: int, second: Layout) -> bool:
+    """Whether two arrays in one address space overlap. NumPy decides, on stand-ins whose memory is never read."""
+    origin, anchor = min(first_address, second_address), np.zeros(1, np.uint8)
+
+    def stand_in(address: int, layout: Layout) -> np.ndarray:
+        start = np.lib.stride_tricks.as_strided(anchor, (2, 1), (address - origin, 1))[1]
+        return np.lib.stride_tricks.as_strided(start, (*layout.shape, layout.dtype.itemsize), (*layout.strides, 1))
+
+    return bool(np.shares_memory(stand_in(first_address, first), stand_in(second_address, second)))
+
+
+def sizes_among(program: Program, values: Mapping[str, Any]) -> dict[str, int]:
+    """The sizes in `values`, which must hold every argument."""
+    missing = [argument.name for argument in program.arguments if argument.name not in values]
+    if missing:
+        raise InputError(f"{program.name} needs {', '.join(map(repr, missing))}, which the call does not give.")
+    return {name: int(values[name]) for name in program.size_names}
+
+
 def check_names(program: Program, args: Mapping[str, Any]) -> None:
     known = [argument.name for argument in program.arguments]
     for name in args:

@@ -19,6 +19,10 @@ from loopwright.backends.program import Array, Launch, Program
 
 _TIMEOUT_SECONDS = 120
 _LINKER_SIGNS = ("final linking", "linker", "cannot find -l", "crti.o", "crtbegin")
+_PROBE_HEADS = {
+    "opencl": "__kernel void probe(__global int *out)",
+    "cuda": 'extern "C" __global__ void probe(int *out)',
+}
 
 # For each package manager: its command, the OpenCL driver for CPUs, and what that driver links kernels with.
 _PACKAGES = {
@@ -82,8 +86,17 @@ def install_driver_advice() -> str:
     return f"Install a driver for the CPU with: {command} {driver} {linker}"
 
 
+def install_gxx_advice() -> str:
+    package = {"apt-get": "g++", "pacman": "gcc"}.get(_manager(), "gcc-c++")
+    return f"Install it with: {_packages()[0]} {package}"
+
+
+def _manager() -> str:
+    return next((manager for manager in _PACKAGES if shutil.which(manager)), "apt-get")
+
+
 def _packages() -> tuple[str, str, str]:
-    return _PACKAGES[next((manager for manager in _PACKAGES if shutil.which(manager)), "apt-get")]
+    return _PACKAGES[_manager()]
 
 
 def run_tiny_kernel(device_id: str) -> None:
@@ -94,8 +107,8 @@ def run_tiny_kernel(device_id: str) -> None:
     token = 1 + secrets.randbelow(1 << 30)  # New source each time, so that no compiler cache can answer.
     program = Program(
         name="probe",
-        target="opencl",
-        source=f"__kernel void probe(__global int *out)\n{{\n  *out = {token};\n}}\n",
+        target=runtime.device.target,
+        source=f"{_PROBE_HEADS[runtime.device.target]}\n{{\n  *out = {token};\n}}\n",
         arguments=(Array(name="out", dtype="int32", shape=("1",), strides=("1",), is_output=True),),
         launches=(Launch(name="probe", arguments=("out",), groups=("1",), items=(1,)),),
     )

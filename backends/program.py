@@ -24,6 +24,16 @@ FORMAT_VERSION = 1
 NARROW_INDEX_MACRO = "LW_NARROW_INDEX"
 """Indices are 64 bits wide. A runtime may define this macro for 32-bit ones, where every array and size fits."""
 
+WIDEST_ACCESS = 16
+"""Bytes that one CUDA instruction can load or store, at an address that they divide."""
+
+ALIGN_MACRO = "LW_ALIGN_"
+"""CUDA source assumes only that elements are aligned. A runtime may define this macro, followed by an array's name,
+as a power of two up to `WIDEST_ACCESS` that divides the array's address and, in bytes, each stride that is a size."""
+
+STATIC_SHARED_BYTES = 48 << 10
+"""A CUDA launch with more `local_bytes` than this takes them all as dynamic shared memory."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Scalar:
@@ -62,6 +72,8 @@ class Launch:
     private_bytes: int = 0
     """For each work-item."""
     has_barrier: bool = False
+    resident_groups: int = 0
+    """How many work-groups the CUDA compiler is told to fit on one multiprocessor. 0 leaves it open."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,6 +11,7 @@ from typing import Any
 import loopy as lp
 from loopy.kernel.array import SeparateArrayArrayDimTag
 
+from loopwright.backends.codegen.cuda import Cuda
 from loopwright.backends.codegen.dialect import Dialect
 from loopwright.backends.codegen.expressions import Unsupported
 from loopwright.backends.codegen.launches import Writer
@@ -21,7 +22,7 @@ from loopwright.backends.errors import BuildError, InputError, unknown
 from loopwright.backends.loops import Lanes
 from loopwright.backends.program import Program
 
-_DIALECTS: dict[str, type[Dialect]] = {"opencl": OpenCL}
+_DIALECTS: dict[str, type[Dialect]] = {"opencl": OpenCL, "cuda": Cuda}
 
 
 def generate(knl: Any, target: str = "opencl") -> Program:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
@@ -23,7 +23,8 @@ _RESERVED = re.compile(
     |class|new|delete|this|template|typename|namespace|operator|public|protected|friend|virtual|using|try|catch|throw
     |and|or|not|xor|asm|explicit|export|mutable|threadIdx|blockIdx|blockDim|gridDim|warpSize|NAN|NULL|linux|unix
     |f?(min|max|abs)f?|(a?(sin|cos|tan)h?|atan2|exp|log|log10|r?sqrt|pow|floor|ceil|erfc?|hypot|copysign|fma)f?
-    |isnan|clamp""",
+    |isnan|clamp|alignas|alignof|constexpr|decltype|noexcept|nullptr|typeid|typeof|concept|requires|compl|bitand|bitor
+    |(and|or|not|xor)_eq|thread_local|static_assert|\w+_cast|wchar_t|atomic[A-Z_].*|errno|EOF|std(in|out|err)|unroll""",
     re.VERBOSE,
 )
 
@@ -51,6 +52,19 @@ class Dialect(ABC):
 
     def helpers(self) -> list[str]:
         return list(self._helpers.values())
+
+    def begin(self, variables: Mapping[str, Storage], resident_groups: int) -> None:  # noqa: B027
+        """Start on a device function that has these variables."""
+
+    def local_bytes(self, variables: Sequence[Storage]) -> int:
+        return sum(variable.nbytes for variable in variables if variable.space == "local")
+
+    def table(self, storage: Storage, name: str, initial: str | None) -> None:
+        """Make a read-only variable with these values known to the current function."""
+        self.helper(f"table {name}", self.declare(storage, name, initial))
+
+    def source(self, functions: Sequence[str]) -> str:
+        return "\n\n".join([*self.helpers(), *functions]) + "\n"
 
     def index_function(self, name: str) -> str:
         """``min``, ``max``, ``floor_div`` or ``floor_mod`` on two indices."""

@@ -18,6 +18,7 @@ from loopwright.backends.codegen.expressions import Symbols, Translator, indente
 from loopwright.backends.codegen.grid import Grid, id_name
 from loopwright.backends.codegen.guards import guard_of
 from loopwright.backends.codegen.nest import Loop, Node, has_barrier, instructions, nest, with_tiles
+from loopwright.backends.codegen.residency import resident_groups
 from loopwright.backends.codegen.storage import Storage, describe, lay_out
 from loopwright.backends.codegen.values import INT32, INT64, literal
 from loopwright.backends.domains import Domains, limit, sides
@@ -48,7 +49,7 @@ class Writer:
         return Program(
             name=knl.name,
             target=dialect.target,
-            source="\n\n".join(dialect.helpers() + self.functions) + "\n",
+            source=dialect.source(self.functions),
             arguments=tuple(interface.argument(knl, arg.name) for arg in knl.args),
             temporaries=interface.global_temporaries(knl),
             launches=launches,
@@ -78,6 +79,8 @@ class Writer:
         grid = Grid(knl, domains, insns)
         nodes = with_tiles(with_barriers(knl, domains, grid, nodes))
         storage = lay_out(knl, domains, nodes)
+        resident = resident_groups(knl) if dialect.target == "cuda" else 0
+        dialect.begin(storage, resident)
         ends = [end for iname in domains.inames for end in domains.interval(iname) or ()]
         symbols = Symbols(
             dialect=dialect,
@@ -110,9 +113,10 @@ class Writer:
             arguments=tuple(variable.name for variable in passed),
             groups=tuple(map(interface.formula, grid.groups)),
             items=grid.items,
-            local_bytes=sum(s.nbytes for s in storage.values() if s.space == "local"),
+            local_bytes=dialect.local_bytes(list(storage.values())),
             private_bytes=sum(s.nbytes for s in storage.values() if s.space == "private"),
             has_barrier=any(map(has_barrier, nodes)),
+            resident_groups=resident,
         )
 
     def _positions(self, grid: Grid, symbols: Symbols, body: list[str]) -> list[str]:
@@ -132,11 +136,10 @@ class Writer:
             if variable.name in self.knl.arg_dict or variable.space == "global":
                 continue
             initial = None if variable.initial is None else _table(variable, describe(self.knl, variable.name))
-            line = self.dialect.declare(variable, identifier(variable.name), initial)
             if variable.space == "constant":
-                self.dialect.helper(f"table {variable.name}", line)
+                self.dialect.table(variable, identifier(variable.name), initial)
             else:
-                lines.append(line)
+                lines.append(self.dialect.declare(variable, identifier(variable.name), initial))
         return lines
 
 

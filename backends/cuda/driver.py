@@ -1,0 +1,176 @@
+"""CUDA's driver API, with every return code checked."""
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+from loopwright.backends.cuda import nvrtc
+from loopwright.backends.cuda.launches import Launches
+from loopwright.backends.device import Device
+from loopwright.backends.errors import DeviceError, DeviceLost
+from loopwright.backends.profiles import nvidia_gpu
+
+LEGACY_STREAM = 1
+"""The default stream. The handle 0 means another one where the bindings are set to a stream for each thread."""
+
+# After these, the driver's manual says, the process must be ended before CUDA can be used again.
+_STICKY = frozenset(
+    f"CUDA_ERROR_{name}"
+    for name in (
+        *("ILLEGAL_ADDRESS", "LAUNCH_TIMEOUT", "ASSERT", "HARDWARE_STACK_ERROR", "ILLEGAL_INSTRUCTION"),
+        *("MISALIGNED_ADDRESS", "INVALID_ADDRESS_SPACE", "INVALID_PC", "LAUNCH_FAILED", "ECC_UNCORRECTABLE"),
+        *("CONTAINED", "TENSOR_MEMORY_LEAK", "EXTERNAL_DEVICE"),
+    )
+)
+_ATTRIBUTES = {
+    "compute_units": "MULTIPROCESSOR_COUNT",
+    "warp_size": "WARP_SIZE",
+    "max_group_size": "MAX_THREADS_PER_BLOCK",
+    "local_bytes": "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN",
+    "constant_bytes": "TOTAL_CONSTANT_MEMORY",
+    "cache_bytes": "L2_CACHE_SIZE",
+    "unit_groups": "MAX_BLOCKS_PER_MULTIPROCESSOR",
+    "unit_items": "MAX_THREADS_PER_MULTIPROCESSOR",
+    "unit_registers": "MAX_REGISTERS_PER_MULTIPROCESSOR",
+    "unit_local_bytes": "MAX_SHARED_MEMORY_PER_MULTIPROCESSOR",
+}
+
+
+@functools.cache
+def api() -> Any:
+    """The bindings, with the driver started. Raises a `DeviceError` that says what to install."""
+    try:
+        from cuda.bindings import driver
+    except ImportError:
+        raise DeviceError(f"CUDA needs the package cuda-bindings. {nvrtc.INSTALL_EXTRA}") from None
+    try:
+        (status,) = driver.cuInit(0)
+    except (OSError, RuntimeError):
+        raise DeviceError(
+            "CUDA needs NVIDIA's driver, and libcuda.so.1 was not found. Install it from https://www.nvidia.com/drivers "
+            "(in a container, pass --gpus all). Without a GPU, device='cuda-cpu' checks CUDA code on the host."
+        ) from None
+    if status:
+        raise DeviceError(f"CUDA's driver did not start ({status.name}). Check nvidia-smi and CUDA_VISIBLE_DEVICES.")
+    return driver
+
+
+def failure(function: str, status: Any) -> DeviceError:
+    if status.name in _STICKY:
+        return DeviceLost(f"a kernel failed with {status.name}. CUDA cannot be used again until the process restarts.")
+    if status.name == "CUDA_ERROR_OUT_OF_MEMORY":
+        return DeviceError(f"the GPU is out of memory ({function}). Use smaller sizes, or free some.")
+    return DeviceError(f"{function} failed with {status.name}.")
+
+
+def call(function: str, *arguments: Any) -> Any:
+    status, *results = getattr(api(), function)(*arguments)
+    if status:
+        raise failure(function, status)
+    return results[0] if results else None
+
+
+@functools.cache
+def discover() -> tuple[Device, ...]:
+    """The GPUs, by ordinal. This makes no context, so it takes none of their memory."""
+    major, minor = divmod(call("cuDriverGetVersion") // 10, 100)
+    compiler = nvrtc.version()
+    if int(compiler.partition(".")[0]) > major:
+        raise DeviceError(
+            f"the driver supports CUDA {major}.{minor}, which is too old for NVRTC {compiler}. "
+            f"Update the driver, or install CUDA 12's packages with: {nvrtc.INSTALL_CUDA_12}"
+        )
+    # Stored timings are keyed on the driver, and the compiler changes them as much.
+    return tuple(_describe(n, f"CUDA {major}.{minor}, NVRTC {compiler}") for n in range(call("cuDeviceGetCount")))
+
+
+def _describe(ordinal: int, driver: str) -> Device:
+    handle = call("cuDeviceGet", ordinal)
+
+    def attribute(name: str) -> int:
+        key = getattr(api().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return int(call("cuDeviceGetAttribute", key, handle))
+
+    return nvidia_gpu(
+        id=f"cuda:{ordinal}",
+        name=call("cuDeviceGetName", 256, handle).partition(b"\0")[0].decode(errors="replace").strip(),
+        driver=driver,
+        arch=f"sm_{attribute('COMPUTE_CAPABILITY_MAJOR')}{attribute('COMPUTE_CAPABILITY_MINOR')}",
+        max_group_shape=tuple(attribute(f"MAX_BLOCK_DIM_{axis}") for axis in "XYZ"),
+        max_groups=tuple(attribute(f"MAX_GRID_DIM_{axis}") for axis in "XYZ"),
+        global_bytes=int(call("cuDeviceTotalMem", handle)),
+        **{field: attribute(name) for field, name in _ATTRIBUTES.items()},
+    )
+
+
+def ordinal_of(device: Device) -> int:
+    """Ids can shift between processes, with CUDA_VISIBLE_DEVICES, so the name must match as well."""
+    alike = [known for known in discover() if known.name == device.name]
+    if not alike:
+        here = ", ".join(f"{known.id} ({known.name})" for known in discover()) or "none"
+        raise DeviceError(f"no device {device.id} ({device.name}) on this machine. The CUDA devices are {here}.")
+    return discover().index(next((known for known in alike if known.id == device.id), alike[0]))
+
+
+@functools.cache
+def primary_context(ordinal: int) -> Any:
+    """The context that PyTorch and CuPy use too. It is kept until the process ends."""
+    return call("cuDevicePrimaryCtxRetain", call("cuDeviceGet", ordinal))
+
+
+@contextlib.contextmanager
+def entered(context: Any) -> Iterator[None]:
+    """Make `context` this thread's current one, and then put the caller's back."""
+    call("cuCtxPushCurrent", context)
+    try:
+        yield
+    finally:
+        call("cuCtxPopCurrent")
+
+
+def release_with(owner: object, context: Any, function: str, handle: Any) -> None:
+    """Have the driver free `handle` when `owner` is collected."""
+
+    def release() -> None:
+        # A lost context has taken everything with it, and the call that met the loss has raised already.
+        with contextlib.suppress(DeviceLost), entered(context):
+            call(function, handle)
+
+    weakref.finalize(owner, release).atexit = False
+
+
+class Module:
+    """Machine code, loaded into a context. It must outlive the launches that use it."""
+
+    def __init__(self, context: Any, cubin: bytes) -> None:
+        self.context = context
+        with entered(context):
+            self.handle = call("cuModuleLoadData", cubin)
+        release_with(self, context, "cuModuleUnload", self.handle)
+
+
+class Kernels:
+    """A module's functions, tied to `launches`."""
+
+    def __init__(self, module: Module, launches: Launches) -> None:
+        self._held, self._launch = (module, launches), api().cuLaunchKernel
+        functions = {}
+        with entered(module.context):
+            for name, dynamic_bytes in {step.launch.name: step.dynamic_bytes for step in launches.steps}.items():
+                functions[name] = call("cuModuleGetFunction", module.handle, name.encode())
+                if dynamic_bytes:  # More than 48 KB has to be asked for.
+                    key = api().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+                    call("cuFuncSetAttribute", functions[name], key, dynamic_bytes)
+        self._steps = [
+            ((functions[step.launch.name], *step.grid, *step.block, step.dynamic_bytes), step.arguments)
+            for step in launches.steps
+        ]
+
+    def enqueue(self, stream: int) -> None:
+        """The module's context must be current. The driver has copied the arguments when this returns."""
+        for shape, arguments in self._steps:
+            (status,) = self._launch(*shape, stream, arguments, 0)
+            if status:
+                raise failure("cuLaunchKernel", status)

@@ -1,0 +1,198 @@
+"""The device `cuda-cpu`: CUDA source built by g++ and run on the host, to check it. It says nothing of speed."""
+
+import atexit
+import contextlib
+import ctypes
+import functools
+import hashlib
+import os
+import platform
+import re
+import shutil
+import subprocess
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from loopwright.backends.cuda.launches import Launches, build_options
+from loopwright.backends.device import Device
+from loopwright.backends.errors import BuildError, DeviceError
+from loopwright.backends.plan import sizes_among, temporary_bytes
+from loopwright.backends.probe import cache_dir, install_gxx_advice
+from loopwright.backends.program import Program
+from loopwright.backends.runtime import Buffer
+
+_ALLOCATION_ALIGNMENT = 256
+_STACK_BYTES = 256 << 10
+_KERNEL_FLAGS = (
+    *("-std=c++17", "-O0", "-w", "-fPIC", "-shared", "-pipe", "-nostdlib", "-fno-exceptions", "-fwrapv"),
+    *("-fno-stack-protector", "-fno-gnu-unique", "-Wl,-Bsymbolic", "-Wl,-z,defs"),
+    *("-fsanitize=thread,alignment,bounds,integer-divide-by-zero", "--param=tsan-instrument-func-entry-exit=0"),
+)
+_HOST_SPELLINGS = {
+    r'asm\("cvt\.rn\.f16\.f32 .*?\(value\)\);': "bits = lw_to_half(value);",
+    r'asm\("cvt\.f32\.f16 .*?\(bits\)\);': "value = lw_from_half(bits);",
+    r"extern (__shared__ .*)\[\];": r"\1[LW_DYNAMIC_BYTES];",
+}
+_LOCK = threading.RLock()
+
+
+class _Region(ctypes.Structure):
+    _fields_ = (("start", ctypes.c_size_t), ("stop", ctypes.c_size_t), ("name", ctypes.c_char_p))
+
+
+class _Launch(ctypes.Structure):
+    _fields_ = (
+        *((name, ctypes.c_void_p) for name in ("kernel", "arguments", "bounds", "regions")),
+        *((name, ctypes.c_size_t) for name in ("region_count", "stack_bytes", "synchronises")),
+        *((name, ctypes.c_uint * 3) for name in ("grid", "block")),
+    )
+
+
+def _gxx(source: str, output: Path, flags: Sequence[str], libraries: Sequence[str] = ()) -> None:
+    if platform.system() != "Linux":
+        raise DeviceError("cuda-cpu works on Linux only.")
+    if not shutil.which("g++"):
+        raise DeviceError(f"cuda-cpu needs g++. {install_gxx_advice()}")
+    command = ["g++", *flags, "-o", str(output), "-x", "c++", "-", "-x", "none", *libraries]
+    done = subprocess.run(command, input=source, capture_output=True, encoding="utf-8", errors="replace")
+    if done.returncode:
+        faults = [line for line in done.stderr.splitlines() if re.search("error|undefined", line)]
+        raise BuildError("g++ refused the CUDA code: " + ("\n".join(faults[:5]) or done.stderr[-500:]))
+
+
+def _text(name: str) -> str:
+    return (resources.files(__package__) / name).read_text(encoding="utf-8")
+
+
+@functools.cache
+def _scratch() -> Path:
+    folder = tempfile.mkdtemp(prefix="loopwright-cuda-cpu-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return Path(folder)
+
+
+@functools.cache
+def _scheduler() -> tuple[Path, ctypes.CDLL]:
+    """emulator.cpp as a library, which is kept in the cache folder if that can be written."""
+    source = _text("emulator.cpp")
+    name = f"emulator-{hashlib.sha256(repr((source, platform.machine())).encode()).hexdigest()[:16]}.so"
+    path = cache_dir().absolute() / "cuda-cpu" / name
+    try:
+        library = ctypes.CDLL(str(path))
+    except OSError:
+        kept, path = path, _scratch() / name
+        _gxx(source, path, ("-std=c++17", "-O1", "-w", "-fPIC", "-shared", f"-Wl,-soname,{name}"))
+        library = ctypes.CDLL(str(path))
+        with contextlib.suppress(OSError):
+            kept.parent.mkdir(parents=True, exist_ok=True)
+            os.replace(shutil.copy(path, kept.with_suffix(f".{os.getpid()}")), kept)
+    library.lw_launch.restype = ctypes.c_char_p
+    return path, library
+
+
+class Module:
+    """CUDA source, built for the host. Of `options`, only the macros count."""
+
+    def __init__(self, source: str, options: Sequence[str], dynamic_bytes: int) -> None:
+        self._synchronises = bool(re.search("__syncthreads|__shfl", source))
+        for pattern, spelling in _HOST_SPELLINGS.items():
+            source = re.sub(pattern, spelling, source)
+        for name in re.findall(r"__global__\s[^;{]*?void\s+(\w+)\(", source):
+            source += f'\nextern "C" void lw_enter_{name}(void **arguments) {{ lw_call({name}, arguments); }}'
+        macros = [*(option for option in options if option[:2] == "-D"), f"-DLW_DYNAMIC_BYTES={dynamic_bytes or 1}"]
+        source = _text("emulator.h") + source
+        with _LOCK:
+            scheduler, self._scheduler = _scheduler()
+        # The loader tells libraries apart by name, so the name must follow the contents.
+        digest = hashlib.sha256(repr((source, macros)).encode()).hexdigest()
+        with tempfile.TemporaryDirectory(dir=_scratch()) as folder:
+            path = Path(folder) / f"{digest}.so"
+            _gxx(source, path, (*_KERNEL_FLAGS, *macros), (str(scheduler), "-lm", "-lc", "-lgcc"))
+            self._library = ctypes.CDLL(str(path))
+
+    def launch(
+        self,
+        name: str,
+        grid: Sequence[int],
+        block: Sequence[int],
+        arguments: int,
+        regions: Mapping[str, tuple[int, int]],
+        private_bytes: int = 0,
+    ) -> str:
+        """Run a kernel, and say what it did wrong. It may touch only `regions`, each an address and a length."""
+        allowed = (_Region * len(regions))(*((at, at + n, key.encode()) for key, (at, n) in regions.items()))
+        launch = _Launch(
+            ctypes.cast(self._library[f"lw_enter_{name}"], ctypes.c_void_p),
+            arguments,
+            ctypes.addressof(ctypes.c_char.in_dll(self._library, "lw_bounds")),
+            ctypes.addressof(allowed),
+            len(regions),
+            _STACK_BYTES + 16 * private_bytes,
+            self._synchronises,
+            tuple(grid),
+            tuple(block),
+        )
+        with _LOCK:
+            return str(self._scheduler.lw_launch(ctypes.byref(launch)).decode(errors="replace"))
+
+
+_module = functools.lru_cache(maxsize=64)(Module)
+
+
+class EmulatedRuntime:
+    """See `Runtime`. A buffer is a NumPy array of bytes."""
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
+
+    def allocate(self, nbytes: int) -> Buffer:
+        try:
+            memory = np.full(nbytes + 2 * _ALLOCATION_ALIGNMENT, 0xFF, np.uint8)
+        except MemoryError:
+            raise DeviceError(f"{self.device.name} could not allocate {nbytes} bytes.") from None
+        return self.view(memory, -memory.ctypes.data % _ALLOCATION_ALIGNMENT, nbytes)
+
+    def view(self, buffer: Buffer, offset: int, nbytes: int) -> Buffer:
+        return buffer[offset : offset + nbytes]
+
+    def write(self, buffer: Buffer, host: np.ndarray, offset: int = 0) -> None:
+        buffer[offset : offset + host.nbytes] = host.ravel("A").view(np.uint8)
+
+    def read(self, buffer: Buffer, host: np.ndarray, offset: int = 0) -> None:
+        host.ravel("A").view(np.uint8)[:] = buffer[offset : offset + host.nbytes]
+
+    def copy(self, destination: Buffer, source: Buffer, nbytes: int) -> None:
+        destination[:nbytes] = source[:nbytes]
+
+    def build(self, program: Program, sizes: Mapping[str, int]) -> bytes:
+        self._load(program, sizes, {})
+        return b""
+
+    def _load(self, program: Program, sizes: Mapping[str, int], addresses: Mapping[str, int]) -> Module:
+        options = build_options(program, self.device, sizes, addresses)
+        return _module(program.source, options, max((launch.local_bytes for launch in program.functions), default=0))
+
+    def bind(self, program: Program, values: Mapping[str, Any], binary: bytes | None = None) -> Callable[[], float]:
+        sizes = sizes_among(program, values)
+        buffers = {array.name: values[array.name] for array in program.arrays}
+        buffers |= {name: self.allocate(nbytes) for name, nbytes in temporary_bytes(program, sizes).items()}
+        addresses = {name: buffer.ctypes.data for name, buffer in buffers.items()}
+        module, launches = self._load(program, sizes, addresses), Launches(program, sizes)
+        launches.set_arguments([addresses[name] for name in launches.arrays], values)
+
+        def run() -> float:
+            regions = {repr(name): (addresses[name], buffer.nbytes) for name, buffer in buffers.items()}
+            start = time.perf_counter()
+            for launch, grid, block, _, arguments in launches.steps:
+                if fault := module.launch(launch.name, grid, block, arguments, regions, launch.private_bytes):
+                    raise DeviceError(f"{launch.name} is faulty: {fault}.")
+            return time.perf_counter() - start
+
+        return run

@@ -1,0 +1,89 @@
+"""What a GPU and the emulator share: the variant of the source to build, and launches with their arguments."""
+
+import ctypes
+import math
+import struct
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from loopwright.backends.device import Device
+from loopwright.backends.errors import InputError
+from loopwright.backends.plan import fits_narrow_index, to_scalar
+from loopwright.backends.program import (
+    ALIGN_MACRO,
+    NARROW_INDEX_MACRO,
+    STATIC_SHARED_BYTES,
+    WIDEST_ACCESS,
+    Launch,
+    Program,
+    Scalar,
+)
+from loopwright.backends.sizes import Sizes, walk
+
+_SLOT = 16  # Bytes for one argument: room for a complex128.
+
+
+def build_options(program: Program, device: Device, sizes: Sizes, addresses: Mapping[str, int]) -> tuple[str, ...]:
+    """The macros that hold at these sizes and addresses. An array with no address starts a fresh allocation."""
+    if program.target != "cuda":
+        raise InputError(f"{program.name} was generated for {program.target}, and {device.id} runs cuda.")
+    options = [f"-D{NARROW_INDEX_MACRO}"] * fits_narrow_index(program, sizes)
+    for array in (*program.arrays, *program.temporaries):
+        if f"#ifndef {ALIGN_MACRO}{array.name}\n" in program.source:
+            rows = (sizes[stride] * np.dtype(array.dtype).itemsize for stride in array.strides or () if stride in sizes)
+            options.append(
+                f"-D{ALIGN_MACRO}{array.name}={math.gcd(WIDEST_ACCESS, addresses.get(array.name, 0), *rows)}"
+            )
+    return tuple(options)
+
+
+def dynamic_bytes(launch: Launch) -> int:
+    return launch.local_bytes if launch.local_bytes > STATIC_SHARED_BYTES else 0
+
+
+class Step(NamedTuple):
+    launch: Launch
+    grid: tuple[int, ...]
+    block: tuple[int, ...]
+    dynamic_bytes: int
+    arguments: int
+    """The address of an array of pointers to the arguments, as `cuLaunchKernel` takes it."""
+
+
+class Launches:
+    """A Program's launches at fixed sizes. One thread at a time may set their arguments and start them."""
+
+    def __init__(self, program: Program, sizes: Sizes) -> None:
+        self.arrays = [array.name for array in (*program.arrays, *program.temporaries)]
+        scalars = [argument for argument in program.arguments if isinstance(argument, Scalar)]
+        offsets = {name: _SLOT * slot for slot, name in enumerate(self.arrays + [scalar.name for scalar in scalars])}
+        self._values = np.zeros(_SLOT * len(offsets), np.uint8)
+        self._pack = struct.Struct(f"Q{_SLOT - 8}x" * len(self.arrays)).pack_into
+        self._numbers = []
+        for scalar in scalars:
+            cell = self._values[offsets[scalar.name] :].view(scalar.dtype)
+            if scalar.is_size:
+                cell[0] = to_scalar(scalar, sizes[scalar.name])
+            else:
+                self._numbers.append((scalar, cell))
+
+        self.steps: list[Step] = []
+        self._kept: list[Any] = []
+        for launch, groups, counters in walk(program, sizes):
+            counts = {name: ctypes.c_int32(value) for name, value in counters.items()}
+            places = [
+                ctypes.addressof(counts[name]) if name in counts else self._values.ctypes.data + offsets[name]
+                for name in launch.arguments
+            ]
+            pointers = (ctypes.c_void_p * max(1, len(places)))(*places)
+            self._kept += counts, pointers
+            grid, block = (*groups, 1, 1)[:3], (*launch.items, 1, 1)[:3]
+            self.steps.append(Step(launch, grid, block, dynamic_bytes(launch), ctypes.addressof(pointers)))
+
+    def set_arguments(self, addresses: Sequence[int], numbers: Mapping[str, Any]) -> None:
+        """`addresses` are in the order of `arrays`."""
+        self._pack(self._values.data, 0, *addresses)
+        for scalar, cell in self._numbers:
+            cell[0] = to_scalar(scalar, numbers[scalar.name])
