@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from loopwright.backends.errors import IllegalStep as IllegalStep
     from loopwright.search.driver import tune as tune
     from loopwright.search.minimize import minimize as minimize
+    from loopwright.search.safety import check as check
     from loopwright.transforms.recipe import recipe as recipe
     from loopwright.transforms.recipe import require as require
     from loopwright.transforms.schedule import Schedule as Schedule
@@ -24,6 +25,7 @@ _HOMES = {
     "IllegalStep": "backends.errors",
     "Schedule": "transforms.schedule",
     "Space": "transforms.space",
+    "check": "search.safety",
     "minimize": "search.minimize",
     "recipe": "transforms.recipe",
     "require": "transforms.recipe",

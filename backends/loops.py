@@ -26,6 +26,11 @@ class Partials(Tag):
     """Marks a loop of a reduction that keeps one partial result for each iteration, as a register tile does."""
 
 
+@tag_dataclass
+class Staged(Tag):
+    """Marks a temporary that is filled anew in each iteration of the loops that hold all its uses."""
+
+
 class Kind(Enum):
     PLAIN = "plain"
     UNROLLED = "unr"

@@ -22,6 +22,7 @@ COMMANDS = {
     "devices": ("devices", "Show the devices, and whether each works."),
     "list": ("library", "Show the library's kernels, with their sizes and options."),
     "tune": ("tune", "Search for the fastest correct code for a kernel."),
+    "check": ("check", "Look for races and overruns in a small run under Oclgrind."),
     "dump": ("dump", "Print the source generated for a kernel. Needs no device."),
 }
 """For each command, its module and what it does."""

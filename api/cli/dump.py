@@ -35,9 +35,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", metavar="DIR", help="write the source, launch plan and schedule there instead")
 
 
-def run(args: argparse.Namespace) -> Report:
+def candidate(args: argparse.Namespace) -> tuple[Subject, Recipe | None, dict[str, Any], Schedule]:
+    """The one candidate that the command line names."""
     from loopwright.backends.devices import resolve
-    from loopwright.search.result import BASELINE, plain
+    from loopwright.search.result import BASELINE
 
     overrides = values.pairs(args.set, "wg=64")
     is_plain = args.recipe == BASELINE
@@ -53,6 +54,13 @@ def run(args: argparse.Namespace) -> Report:
     params: dict[str, Any] = {}
     if recipe:
         params, schedule = _apply(recipe, schedule, subject.space or recipe.space(schedule), overrides)
+    return subject, recipe, params, schedule
+
+
+def run(args: argparse.Namespace) -> Report:
+    from loopwright.search.result import BASELINE, plain
+
+    subject, recipe, params, schedule = candidate(args)
     program = schedule.program(args.target)
     source = program.source if program.source.endswith("\n") else f"{program.source}\n"
     data = {
