@@ -1,0 +1,29 @@
+"""Small kernels for the tests of steps, and a comparison with NumPy."""
+
+import loopy as lp
+import numpy as np
+
+import loopwright as lw
+
+
+def schedule(domains, statements, shapes, dtype=np.float32, sizes=None, **options):
+    """`shapes` maps each array to its shape, or to a pair of shape and type."""
+    described = {name: shape if isinstance(shape, tuple) else (shape, dtype) for name, shape in shapes.items()}
+    args = [lp.GlobalArg(name, kind, shape=shape or ()) for name, (shape, kind) in described.items()]
+    return lw.Schedule(lp.make_kernel(domains, statements, [*args, ...], lang_version=(2018, 2), **options), sizes)
+
+
+def numbers(*shape, dtype=np.float32):
+    """Small whole numbers, whose sums are exact in any order."""
+    rng = np.random.default_rng([len(shape), *shape])
+    values = rng.integers(-4, 5, shape) + (1j * rng.integers(-4, 5, shape) if np.dtype(dtype).kind == "c" else 0)
+    return np.asarray(values).astype(dtype)
+
+
+def agrees(s, device, *cases):
+    """Each case is a pair of inputs and expected outputs. Arrays are passed as copies."""
+    run = s.compile(device)
+    for inputs, expected in cases:
+        found = run(**{name: value.copy() if isinstance(value, np.ndarray) else value for name, value in inputs.items()})
+        for name, value in expected.items():
+            np.testing.assert_allclose(found[name], value, rtol=1e-5, atol=1e-5, err_msg=name)

@@ -1,0 +1,122 @@
+"""Find the parts of a kernel that a user names: by a reduction's loop, a substitution rule or an expression."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Collection, Hashable, Iterator
+from typing import Any
+
+import pymbolic.primitives as p
+from loopy.symbolic import Reduction, SubstitutionRuleExpander, parse
+
+from loopwright.backends.errors import StepError
+from loopwright.backends.linear import Expr, Linear
+from loopwright.backends.statements import subexpressions
+from loopwright.transforms.kernel import rewritten, substituted, summed_loops
+
+
+def found(flat: Any, origin: Any, what: str) -> tuple[Any, list[Expr]]:
+    """The distinct expressions that `what` names, and the kernel regrouped so that each is a subexpression.
+
+    `origin` is a form of the kernel that still has its substitution rules.
+    """
+    if not isinstance(what, str):
+        raise StepError(f"expected the name of a rule or of a reduction's loop, or an expression, not {what!r}")
+    if what in summed_loops(flat):
+        parts = (part for insn in flat.instructions for part in subexpressions(getattr(insn, "expression", 0)))
+        return flat, list(dict.fromkeys(e for e in parts if isinstance(e, Reduction) and what in e.inames))
+    patterns = _uses(origin, what) if what in origin.substitutions else [_parsed(origin, what)]
+    for rewrite in flat.applied_iname_rewrites:
+        values = {getattr(old, "name", old): new for old, new in rewrite.items()}
+        values = {old: new for old, new in values.items() if old not in flat.inames}
+        patterns = [_in_new_loops(pattern, values) for pattern in patterns]
+    matches: list[Expr] = []
+    for pattern in patterns:
+        change = _matcher(pattern, matches)
+        insns = [
+            insn.copy(expression=rewritten(insn.expression, change)) if hasattr(insn, "expression") else insn
+            for insn in flat.instructions
+        ]
+        flat = flat.copy(instructions=insns)
+    if not matches:
+        choices = ", ".join(sorted({*origin.substitutions, *summed_loops(flat)})) or "none"
+        raise StepError(f"the kernel computes no {what!r}. Its rules and the loops of its reductions are: {choices}.")
+    return flat, list(dict.fromkeys(matches))
+
+
+def _parsed(knl: Any, text: str) -> Expr:
+    try:
+        return SubstitutionRuleExpander(knl.substitutions)(parse(text))
+    except Exception as error:
+        raise StepError(f"{text!r} is not an expression") from error
+
+
+def _uses(knl: Any, rule: str) -> list[Expr]:
+    others = SubstitutionRuleExpander({name: other for name, other in knl.substitutions.items() if name != rule})
+    parts = (part for insn in knl.instructions for part in subexpressions(others(getattr(insn, "expression", 0))))
+    calls = (part for part in parts if getattr(getattr(part, "function", part), "name", None) == rule)
+    return list(dict.fromkeys(map(SubstitutionRuleExpander(knl.substitutions), calls)))
+
+
+def _in_new_loops(expr: Expr, values: dict[str, Expr]) -> Expr:
+    def change(part: Expr) -> Expr | None:
+        if isinstance(part, Reduction):
+            return Reduction(part.operation, part.inames, rewritten(part.expr, change))
+        return substituted(part, values) if isinstance(part, p.Variable) else None
+
+    return rewritten(expr, change)
+
+
+def _operands(expr: Expr, kind: type) -> Iterator[Expr]:
+    if type(expr) is kind:
+        for child in expr.children:
+            yield from _operands(child, kind)
+    else:
+        yield expr
+
+
+def _key(expr: Expr, bare: Collection[str]) -> Hashable:
+    """Equal for expressions that differ only in grouping and order, or in the subscripts of the arrays `bare`."""
+    if isinstance(expr, p.Subscript):
+        name = expr.aggregate.name
+        return name if name in bare else (name, *(Linear.of(index) + 0 for index in expr.index_tuple))
+    if isinstance(expr, p.Variable):
+        return str(expr.name)
+    if isinstance(expr, Reduction):
+        body = expr.expr
+        is_nested = isinstance(body, Reduction) and body.operation == expr.operation
+        return _key(body, bare) if is_nested else (str(expr.operation), _key(body, bare))
+    if isinstance(expr, p.Sum | p.Product):
+        return type(expr), frozenset(Counter(_key(part, bare) for part in _operands(expr, type(expr))).items())
+    if isinstance(expr, p.Call):
+        return expr.function.name, *(_key(part, bare) for part in expr.parameters)
+    if not isinstance(expr, p.ExpressionNode):
+        return tuple(_key(part, bare) for part in expr) if isinstance(expr, tuple) else expr
+    fields = (getattr(expr, name) for name in expr.__dataclass_fields__)
+    return type(expr), *(_key(field, bare) for field in fields)
+
+
+def _matcher(pattern: Expr, matches: list[Expr]) -> Callable[[Expr], Expr | None]:
+    parts = list(subexpressions(pattern))
+    indexed = {part.aggregate.name for part in parts if isinstance(part, p.Subscript)}
+    bare = {part.name for part in parts if isinstance(part, p.Variable)} - indexed
+    wanted, kind = _key(pattern, bare), type(pattern)
+
+    def change(expr: Expr) -> Expr | None:
+        if _key(expr, bare) == wanted:
+            matches.append(expr)
+            return expr
+        if kind not in (p.Sum, p.Product) or not isinstance(expr, kind):
+            return expr if isinstance(expr, p.Subscript) else None
+        missing = Counter(_key(part, bare) for part in _operands(pattern, kind))
+        taken: list[Expr] = []
+        rest: list[Expr] = []
+        for part in _operands(expr, kind):
+            missing[key := _key(part, bare)] -= 1
+            (taken if missing[key] >= 0 else rest).append(part)
+        if +missing:
+            return None
+        matches.append(kind(tuple(taken)))
+        return kind((matches[-1], *(rewritten(part, change) for part in rest)))
+
+    return change

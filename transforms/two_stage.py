@@ -1,0 +1,268 @@
+"""Turn a reduction whose loop is on work-groups into two launches.
+
+A Schedule keeps such a reduction whole, so that later steps shape both launches at once, and comes here when it is
+asked for its kernel or its code.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import loopy as lp
+import numpy as np
+import pymbolic.primitives as p
+from loopy.symbolic import Reduction
+
+from loopwright.backends.codegen.prepare import typed
+from loopwright.backends.domains import Domains, limit, sides
+from loopwright.backends.errors import IllegalStep, InputError
+from loopwright.backends.linear import Expr, Linear, names_in
+from loopwright.backends.loops import Kind, axis_of, kind_of, loop_order
+from loopwright.backends.polyhedra import Region
+from loopwright.backends.statements import accesses, subexpressions
+from loopwright.transforms.kernel import pinned, retagged, rewritten, summed_loops, with_partial_results
+from loopwright.transforms.twins import moved, with_twins
+
+MAX_SERIAL_PARTS = 32
+"""More partial results than this are combined by the items of a group, if the first launch reduced across items."""
+
+
+def loops_across_groups(knl: Any) -> frozenset[str]:
+    return frozenset(iname for iname in summed_loops(knl) if kind_of(knl, iname) is Kind.GROUP)
+
+
+def in_two_stages(unit: Any) -> Any:
+    """`unit` is flat: it has no calls or substitution rules."""
+    knl = original = unit.default_entrypoint
+    while loops_across_groups(knl):
+        knl = _Stages(knl).kernel()
+    unit = unit.with_kernel(pinned(knl))
+    if not any(arg.dtype is not None and arg.dtype.numpy_dtype == np.float16 for arg in knl.args):
+        return unit
+    # Half is for storing the user's arrays. Partial results keep the precision of the sum.
+    try:
+        inferred = typed(unit).default_entrypoint.temporary_variables
+    except InputError:
+        return unit
+    added = knl.temporary_variables.keys() - original.temporary_variables.keys()
+    return lp.add_dtypes(unit, {name: np.float32 for name in added if inferred[name].dtype.numpy_dtype == np.float16})
+
+
+def _loops_in(expr: Expr) -> frozenset[str]:
+    return frozenset(iname for part in subexpressions(expr) if isinstance(part, Reduction) for iname in part.inames)
+
+
+def _within_one_group(expr: Expr, operation: Any, across: frozenset[str]) -> Expr:
+    """What one group contributes to a reduction: the same expression, less the loops `across`."""
+    if not _loops_in(expr) & across:
+        return expr
+    if isinstance(expr, Reduction) and expr.operation == operation and not expr.is_tuple_typed:
+        body, rest = _within_one_group(expr.expr, operation, across), tuple(i for i in expr.inames if i not in across)
+        return Reduction(operation, rest, body, expr.allow_simultaneous) if rest else body
+    is_product = isinstance(expr, p.Product) and str(operation) == "sum"
+    if is_product and sum(bool(_loops_in(factor) & across) for factor in expr.children) == 1:
+        return p.Product(tuple(_within_one_group(factor, operation, across) for factor in expr.children))
+    raise IllegalStep(
+        f"the reduction over {min(_loops_in(expr) & across)} has several results or lies inside another, "
+        "so the groups' parts cannot be combined"
+    )
+
+
+def _replaced(expr: Expr, guards: tuple[Expr, ...], change: Callable[[Any, tuple[Expr, ...]], Expr]) -> Expr:
+    """Change each outermost reduction, given the conditions under which it is computed."""
+
+    def visit(part: Expr) -> Expr | None:
+        if isinstance(part, p.If) and _loops_in((part.then, part.else_)):
+            if _loops_in(part.condition):
+                raise IllegalStep("one reduction decides whether another is computed. Give each its own statement.")
+            then = _replaced(part.then, (*guards, part.condition), change)
+            return p.If(part.condition, then, _replaced(part.else_, (*guards, p.LogicalNot(part.condition)), change))
+        return change(part, guards) if isinstance(part, Reduction) else None
+
+    return rewritten(expr, visit)
+
+
+@dataclass(frozen=True)
+class _Part:
+    """A statement of the first launch, which stores one group's partial result."""
+
+    insn: Any
+    temporary: Any
+    loops: tuple[str, ...]
+    item_loop: str | None
+
+
+class _Stages:
+    """Cuts the earliest reductions across groups, with the statements around them, at a new global barrier."""
+
+    def __init__(self, knl: Any) -> None:
+        self.knl, self.domains, self.across = knl, Domains(knl), loops_across_groups(knl)
+        self.needs = needs = knl.recursive_insn_dep_map()
+        self.new_name, self.new_id = knl.get_var_name_generator(), knl.get_instruction_id_generator()
+        reducers = [insn for insn in knl.instructions if insn.reduction_inames() & self.across]
+        first = min(reducers, key=lambda insn: len(needs[insn.id]))
+        barriers = [i for i in knl.instructions if getattr(i, "synchronization_kind", None) == "global"]
+        past = {barrier.id for barrier in barriers if barrier.id in needs[first.id]}
+        ahead = {barrier.id for barrier in barriers} - past
+        self.earlier = past.union(*(needs[id_] for id_ in past))
+        later = ahead | {insn.id for insn in knl.instructions if ahead & needs[insn.id]}
+        self.phase = [insn for insn in knl.instructions if insn.id not in self.earlier | later]
+        self.on_host = first.within_inames & frozenset().union(*(barrier.within_inames for barrier in barriers))
+        ids = {insn.id for insn in reducers}
+        self.reducers = [
+            insn
+            for insn in self.phase
+            if insn is first or (insn.id in ids and not ids & self._sources([insn]) & needs[insn.id])
+        ]
+
+    def _sources(self, insns: Iterable[Any], among: Collection[str] | None = None) -> set[str]:
+        """The statements of this launch whose results `insns` use, directly or not."""
+        found: set[str] = set()
+        pending = list(insns)
+        while pending:
+            insn = pending.pop()
+            reads = insn.read_dependency_names() | self.domains.region(insn.within_inames | insn.reduction_inames()).names
+            for other in self.phase:
+                is_new = other.id not in found and (among is None or other.id in among)
+                if is_new and reads.intersection(other.assignee_var_names()):
+                    found.add(other.id)
+                    pending.append(other)
+        return found
+
+    def _axis(self, iname: str) -> tuple[Expr, Expr]:
+        """The first value of a loop, and a length that covers it."""
+        if ends := self.domains.interval(iname):
+            return ends[0], max(ends[1] - ends[0] + 1, 1)
+        region = self.domains.region([iname]) & self.domains.assumptions
+        if computed := sorted(region.names & self.knl.temporary_variables.keys()):
+            raise IllegalStep(f"the bounds of loop {iname} are computed ({computed[0]}), so its parts cannot be stored")
+        lower, upper = sides(region, iname)
+        least = region.bounds(iname)[0]
+        start = limit(lower[:1], iname) if least is None else least
+        length = Linear.of(limit(upper[-1:], iname)) - start
+        facts = [p.Comparison(p.Variable(name), ">=", 0) for name in sorted(length.names)]
+        lengths = Region.where(p.LogicalAnd((*facts, p.Comparison(p.Variable(iname), "==", length.expr))))
+        shortest = lengths.bounds(iname)[0] if lengths else None
+        return start, p.Max((length.expr, 0)) if shortest is None else (length - min(shortest, 0)).expr
+
+    def _layout(self, insn: Any) -> list[str]:
+        """The statement's loops, slowest first, so that lanes and then items touch adjacent partial results."""
+        knl, order = self.knl, loop_order(self.knl)
+        indices = [a.index for other in (insn, *self.phase) for a in accesses(other) if a.is_write and a.index]
+
+        def speed(iname: str) -> tuple[int, int, int]:
+            kind = kind_of(knl, iname)
+            if kind is Kind.ITEM:
+                return 1, -axis_of(knl, iname), 0
+            axes = (at - len(index) for index in indices for at, i in enumerate(index) if iname in names_in(i))
+            return 2 * (kind is Kind.LANES), next(axes, 0), order.index(iname) if iname in order else -1
+
+        return sorted(sorted(insn.within_inames - self.on_host), key=speed)
+
+    def _cut(self, insn: Any, parts: list[_Part]) -> Any:
+        """The statement with its reductions reading partial results, which `parts` are to store."""
+
+        def change(reduction: Any, guards: tuple[Expr, ...]) -> Expr:
+            inner = _loops_in(reduction)
+            if not (loops := tuple(sorted(inner & self.across))):
+                return reduction
+            axes = {iname: self._axis(iname) for iname in (*loops, *self._layout(insn))}
+            name = self.new_name(f"{insn.assignee_var_names()[0]}_parts")
+            element = p.Subscript(p.Variable(name), tuple((Linear.of(i) - axis[0]).expr for i, axis in axes.items()))
+            store = lp.Assignment(
+                element,
+                _within_one_group(reduction, reduction.operation, self.across),
+                id=self.new_id(name),
+                within_inames=insn.within_inames | set(loops),
+                depends_on=frozenset(self.needs[insn.id]),
+                depends_on_is_final=True,
+                predicates=insn.predicates | set(guards),
+            )
+            shape = tuple(length for _, length in axes.values())
+            temporary = lp.TemporaryVariable(name, shape=shape, address_space=lp.AddressSpace.GLOBAL)
+            item_loop = min((iname for iname in inner if kind_of(self.knl, iname) is Kind.ITEM), default=None)
+            parts.append(_Part(store, temporary, loops, item_loop))
+            return Reduction(reduction.operation, loops, element, True)
+
+        return insn.copy(expression=_replaced(insn.expression, (), change))
+
+    def _helpers(self, parts: Sequence[_Part]) -> set[str]:
+        """The statements that the first launch needs. They may fill only private and local temporaries."""
+        helpers = self._sources(part.insn for part in parts)
+        loops = frozenset(iname for part in parts for iname in part.loops)
+        for insn in self.phase:
+            if insn.id not in helpers and insn.within_inames & loops:
+                raise IllegalStep(f"statement {insn.id} is inside the loop of the reduction, and is no part of it")
+            for name in insn.assignee_var_names() if insn.id in helpers else ():
+                is_global = self.knl.get_var_descriptor(name).address_space == lp.AddressSpace.GLOBAL
+                if is_global or insn.reduction_inames() & self.across:
+                    raise IllegalStep(
+                        f"the reduction over {min(loops)} reads {name}, which statement {insn.id} writes in the same "
+                        "launch. Work-groups cannot wait for each other."
+                    )
+        return helpers
+
+    def kernel(self) -> Any:
+        parts: list[_Part] = []
+        cut = {insn.id: self._cut(insn, parts) for insn in self.reducers}
+        helpers = self._helpers(parts)
+        loops = frozenset(iname for part in parts for iname in part.loops)
+        second = [cut.get(insn.id, insn) for insn in self.phase if insn.id not in helpers]
+        # Private values do not outlive a launch, so the second computes its own.
+        again = [insn for insn in self.phase if insn.id in self._sources(second, helpers)]
+        if inside := [insn.id for insn in again if insn.within_inames & loops]:
+            raise IllegalStep(f"statement {inside[0]} is inside the loop of the reduction, but is used after it")
+        copies = {name: self.new_name(f"{name}_again") for insn in again for name in insn.assignee_var_names()}
+        ids = {insn.id: insn.id for insn in second} | {insn.id: self.new_id(f"{insn.id}_again") for insn in again}
+
+        first = [
+            insn.copy(depends_on=frozenset(self.needs[insn.id]), within_inames=insn.within_inames | loops)
+            for insn in self.phase
+            if insn.id in helpers
+        ] + [part.insn for part in parts]
+        first = [insn.copy(depends_on=insn.depends_on & (helpers | self.earlier)) for insn in first]
+        barrier = lp.BarrierInstruction(
+            self.new_id("combine"),
+            depends_on=frozenset(insn.id for insn in first),
+            within_inames=self.on_host,
+            synchronization_kind="global",
+            mem_kind="global",
+        )
+        temporaries = dict(self.knl.temporary_variables) | {part.temporary.name: part.temporary for part in parts}
+        temporaries |= {new: temporaries[old].copy(name=new) for old, new in copies.items()}
+        used = frozenset().union(*(insn.within_inames | insn.reduction_inames() for insn in again + second))
+        knl = self.knl.copy(temporary_variables=temporaries)
+        knl, twins = with_twins(knl, used, "final", kept=self.on_host, also=copies)
+        last = [
+            moved(insn, twins | copies).copy(
+                id=ids[insn.id],
+                depends_on=frozenset(ids[id_] for id_ in self.needs[insn.id] if id_ in ids) | {barrier.id},
+                depends_on_is_final=True,
+            )
+            for insn in again + second
+        ]
+        phase = {insn.id for insn in self.phase}
+        before = [insn for insn in knl.instructions if insn.id in self.earlier]
+        after = [insn for insn in knl.instructions if insn.id not in self.earlier | phase]
+        after = [insn.copy(depends_on=insn.depends_on | set(ids.values())) for insn in after]
+        knl = knl.copy(instructions=[*before, *first, barrier, *last, *after])
+        for iname in loops:
+            knl = retagged(knl, twins[iname])
+        return self._spread(knl, parts[0], twins, {insn.id for insn in last})
+
+    def _spread(self, knl: Any, part: _Part, twins: dict[str, str], ids: set[str]) -> Any:
+        """Let the items share a long final sum, and close the gaps among the second launch's hardware axes."""
+        longest = max(part.loops, key=lambda iname: self.domains.length(iname) or np.inf)
+        if part.item_loop and (self.domains.length(longest) or np.inf) > MAX_SERIAL_PARTS:
+            item = knl.get_var_name_generator()(f"{twins[longest]}_item")
+            knl = lp.split_iname(knl, twins[longest], self.domains.length(part.item_loop), inner_iname=item)
+            knl = retagged(with_partial_results(knl, [item]), item, f"l.{axis_of(knl, part.item_loop)}")
+        insns = [knl.id_to_insn[id_] for id_ in ids]
+        used = frozenset().union(*(insn.within_inames | insn.reduction_inames() for insn in insns))
+        for kind in (Kind.GROUP, Kind.ITEM):
+            axes = {iname: axis_of(knl, iname) for iname in used if kind_of(knl, iname) is kind}
+            for iname, axis in axes.items():
+                knl = retagged(knl, iname, f"{kind.value}.{sorted(set(axes.values())).index(axis)}")
+        return knl
