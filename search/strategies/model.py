@@ -23,6 +23,9 @@ _CAUTIOUS = 10  # Until it has this many points, a search from starts changes on
 _CENTRES = 4  # How many of the best points, and of the most promising, have their neighbours considered.
 _ROUNDS = 2  # Steps taken from the most promising candidates towards still better ones.
 _POOL = 300
+_SETTLED = 30
+_PATIENCE = 10
+_LEAP = 0.3
 _POWER = 1.5  # On speeds, so that differences among the fast points count for more than those among the slow.
 _TYPICAL = 0.3  # The guess at an unknown point, on that scale. It weighs as one measurement.
 _DOUBT = 1.3  # On the deviation: a model fitted to few points is too sure of itself.
@@ -64,7 +67,11 @@ class _Guide:
         if not ranked:
             near = [index for start in starts for index in self._neighbours(start) if index not in ledger.seen]
             return self._rng.choice(near) if near else None
-        predict, best = self._fit()
+        # When the best has stood for a while, every other trial doubts what was learnt, and aims well above it.
+        is_stuck = len(ledger.seen) > _SETTLED and len(ledger.times) - list(ledger.times).index(ranked[0]) > _PATIENCE
+        is_bold = is_stuck and len(ledger.seen) % 2 == 1
+        predict, best = self._fit(wary=is_bold)
+        best += _LEAP if is_bold else 0.0
         # Draws from a tightly constrained space are dear, so the pool of random candidates is renewed gradually.
         draws = 40 if ledger.grid.size else 10
         self._pool.extend(ledger.grid.draw(self._rng) for _ in range(draws))
@@ -92,7 +99,7 @@ class _Guide:
         drawn = (grid.draw(self._rng) for _ in range(8))
         return max((index for index in drawn if index not in seen), key=appeal, default=None)
 
-    def _fit(self) -> tuple[Predictor, float]:
+    def _fit(self, wary: bool) -> tuple[Predictor, float]:
         """The model of speed given all that is known, and the best speed on the model's own scale."""
         times = self._ledger.times
         rates = speeds(list(times.values())) ** _POWER
@@ -102,7 +109,7 @@ class _Guide:
         if len(times) >= max(4, self._learnt_at * 1.1):
             self._learnt_at = len(times)
             self._process.learn(*_digest(values, _LEARNT_FROM))
-        return self._process.given(*_digest(values, _REMEMBERED), self._ledger.pending[-64:]), rates.max()
+        return self._process.given(*_digest(values, _REMEMBERED), self._ledger.pending[-64:], wary), rates.max()
 
 
 def _digest(values: dict[Index, float], most: int) -> tuple[Sequence[Index], np.ndarray]:

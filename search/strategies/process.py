@@ -54,25 +54,28 @@ class Process:
         options = {"maxfun": 25, "ftol": 1e-4}
         self._logs = optimize.minimize(cost, self._logs, jac=True, method="L-BFGS-B", bounds=bounds, options=options).x
 
-    def given(self, points: Sequence[Index], values: np.ndarray, pending: Sequence[Index]) -> Predictor:
-        """The mean and deviation anywhere. `pending` points are taken to come out as predicted."""
+    def given(self, points: Sequence[Index], values: np.ndarray, pending: Sequence[Index], wary: bool) -> Predictor:
+        """The mean and deviation anywhere. `pending` points are taken to come out as predicted.
+
+        A `wary` model lets every term count, even those that have seemed not to matter so far.
+        """
+        weights = np.exp(np.maximum(self._logs, self._prior + 0.5) if wary else self._logs)
         known = np.array([*points, *pending])
         n = len(points)
-        covariance = self._alike(known, known) + math.exp(self._logs[-1]) * np.eye(len(known))
+        covariance = self._alike(known, known, weights) + math.exp(self._logs[-1]) * np.eye(len(known))
         factor = linalg.cholesky(covariance, lower=True, check_finite=False)
         whitened = linalg.solve_triangular(factor[:n, :n], values, lower=True, check_finite=False)
         variance = whitened @ whitened / n + 1e-12
 
         def predict(others: Sequence[Index]) -> tuple[np.ndarray, np.ndarray]:
-            alike = self._alike(np.array(others), known)
+            alike = self._alike(np.array(others), known, weights)
             reach = linalg.solve_triangular(factor, alike.T, lower=True, check_finite=False)
             unexplained = np.maximum(1 - np.einsum("ij,ij->j", reach, reach), 1e-9)
             return whitened @ reach[:n], np.sqrt(variance * unexplained)
 
         return predict
 
-    def _alike(self, points: np.ndarray, others: np.ndarray) -> np.ndarray:
-        weights = np.exp(self._logs)
+    def _alike(self, points: np.ndarray, others: np.ndarray, weights: np.ndarray) -> np.ndarray:
         distance = np.zeros((len(points), len(others)))
         for scale in self._scales:
             own, weights = weights[: scale.terms], weights[scale.terms :]
