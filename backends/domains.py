@@ -9,6 +9,7 @@ import loopy as lp
 import pymbolic.primitives as p
 
 from loopwright.backends.linear import Expr, Interval, Linear, names_in
+from loopwright.backends.memo import by_identity
 from loopwright.backends.polyhedra import Condition, Region, domain_inames, domain_parameters
 from loopwright.backends.statements import accesses
 
@@ -25,9 +26,9 @@ class Domains:
         self.assumptions = Region.of_domain(knl.assumptions)
         self._home = {iname: at for at, domain in enumerate(knl.domains) for iname in domain_inames(domain)}
         self._parents = [self.inames.intersection(domain_parameters(domain)) for domain in knl.domains]
-        self._conditions = [Region.of_domain(domain).conditions() for domain in knl.domains]
-        self._regions: dict[frozenset[str], Region] = {}
-        self._intervals: dict[str, Interval | None] = {}
+        self.parameters = frozenset(name for domain in knl.domains for name in domain_parameters(domain)) - self.inames
+        self._conditions = [_conditions_of(domain) for domain in knl.domains]
+        self._regions, self._intervals = _answers(knl.assumptions, *knl.domains)
 
     def _reach(self, inames: Collection[str]) -> tuple[list[Condition], frozenset[str]]:
         homes: set[int] = set()
@@ -65,6 +66,17 @@ class Domains:
     def length(self, iname: str) -> int | None:
         ends = self.interval(iname)
         return None if ends is None else ends[1] - ends[0] + 1
+
+
+@by_identity
+def _conditions_of(domain: Any) -> list[Condition]:
+    return Region.of_domain(domain).conditions()
+
+
+@by_identity
+def _answers(*sets: Any) -> tuple[dict[frozenset[str], Region], dict[str, Interval | None]]:
+    """Kernels with the same domains and assumptions share what is known of them."""
+    return {}, {}
 
 
 def sides(region: Region, iname: str) -> tuple[list[Condition], list[Condition]]:
@@ -106,8 +118,7 @@ def keep_empty_sums(knl: Any) -> Any:
 
 def _rows(knl: Any, insn: Any, domain: Any, inner: list[str], outer: list[str]) -> Region | None:
     """The iterations of `outer` with those added whose sum over `inner` is empty, or None if that adds none."""
-    whole = Region.of_domain(domain)
-    conditions = whole.conditions()
+    whole, conditions = Region.of_domain(domain), _conditions_of(domain)
     tied = [c for c in conditions if c.names.intersection(inner)]
     if not any(c.names.intersection(outer) & insn.within_inames for c in tied):
         return None

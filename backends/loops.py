@@ -12,8 +12,9 @@ from pytools.graph import compute_topological_order
 from pytools.tag import Tag, tag_dataclass
 
 from loopwright.backends.errors import BuildError
+from loopwright.backends.linear import names_in
 from loopwright.backends.polyhedra import domain_inames, domain_parameters
-from loopwright.backends.statements import accesses
+from loopwright.backends.statements import Access, accesses
 
 
 @tag_dataclass
@@ -29,6 +30,13 @@ class Partials(Tag):
 @tag_dataclass
 class Staged(Tag):
     """Marks a temporary that is filled anew in each iteration of the loops that hold all its uses."""
+
+
+@tag_dataclass
+class Independent(Tag):
+    """On a kernel: the user's word that the iterations never depend on each other through the array `name`."""
+
+    name: str
 
 
 class Kind(Enum):
@@ -156,11 +164,32 @@ def private_along(knl: Any, name: str) -> frozenset[str]:
 
     These are the loops that hold every use of it, unless all its writes are indexed by the loop anyway.
     """
-    uses = [access for insn in knl.instructions if name in insn.dependency_names() for access in accesses(insn)]
-    uses = [access for access in uses if access.name == name]
+    uses = [access for _, access in _uses(knl, name)]
     writers = [knl.id_to_insn[id_] for id_ in knl.writer_map().get(name, ())]
     if not uses or not writers:
         return frozenset()
     around = frozenset.intersection(*(access.inames for access in uses))
     indexed = frozenset.intersection(*(frozenset(insn.write_dependency_names()) for insn in writers))
     return frozenset(iname for iname in around - indexed if kind_of(knl, iname).is_jammed)
+
+
+def is_fresh(knl: Any, name: str) -> bool:
+    """Whether a temporary plainly gets a new value, before any use, in each iteration of the loops around its uses."""
+    if Staged() in knl.temporary_variables[name].tags:
+        return True
+    uses = _uses(knl, name)
+    if not all(access.is_exact and access.index == uses[0][1].index for _, access in uses):
+        return False
+    around, needs = frozenset.intersection(*(access.inames for _, access in uses)), knl.recursive_insn_dep_map()
+    return any(
+        write.is_write
+        and not write.guards
+        and write.inames == around
+        and not names_in(write.index) & knl.get_written_variables()
+        and all(access is write or first.id in needs[insn.id] for insn, access in uses)
+        for first, write in uses
+    )
+
+
+def _uses(knl: Any, name: str) -> list[tuple[Any, Access]]:
+    return [(insn, access) for insn in knl.instructions for access in accesses(insn) if access.name == name]

@@ -76,7 +76,7 @@ class Region:
 
     def to_domain(self, inames: Sequence[str]) -> Any:
         """As a loopy domain of `inames`, with the other names it depends on as parameters."""
-        points = self.without(self._all_names() - self.names - set(inames))._set.coalesce()
+        points = self.without(self.all_names - self.names - set(inames))._set.coalesce()
         for iname in inames:
             if points.find_dim_by_name(_PARAM, iname) < 0:
                 points = points.add_dims(_PARAM, 1).set_dim_name(_PARAM, points.dim(_PARAM), iname)
@@ -117,7 +117,9 @@ class Region:
         names = self._set.get_var_names(_PARAM)
         return frozenset(name for at, name in enumerate(names) if self._set.involves_dims(_PARAM, at, 1))
 
-    def _all_names(self) -> frozenset[str]:
+    @property
+    def all_names(self) -> frozenset[str]:
+        """Those that it leaves free as well."""
         return frozenset(self._set.get_var_names(_PARAM))
 
     def without(self, names: Collection[str]) -> Region:
@@ -142,7 +144,7 @@ class Region:
 
     def at(self, values: Mapping[str, int]) -> Region:
         """The slice where variables take `values`."""
-        fixed = {name: (int(values[name]),) * 2 for name in sorted(self._all_names()) if name in values}
+        fixed = {name: (int(values[name]),) * 2 for name in sorted(self.all_names) if name in values}
         return (self & Region.box(fixed)).without(fixed)
 
     def bounds(self, of: Linear | str) -> tuple[int | None, int | None]:
@@ -191,6 +193,15 @@ class Region:
             return pieces[0]
         expr = p.LogicalOr(tuple(p.LogicalAnd(tuple(c.expr for c in piece)) for piece in pieces))
         return [Condition(expr, None, names_in(expr) if pieces else frozenset(), Region(points))]
+
+
+def is_quasi_affine(expr: Expr) -> bool:
+    """Whether it is made of sums, multiples, and quotients and remainders by constants."""
+    try:
+        _affine_text(expr, {})
+    except _NotAffine:
+        return False
+    return True
 
 
 def domain_inames(domain: Any) -> list[str]:

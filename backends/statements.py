@@ -11,6 +11,7 @@ import pymbolic.primitives as p
 from loopy.symbolic import LinearSubscript, Reduction, SubArrayRef
 
 from loopwright.backends.linear import Expr, names_in
+from loopwright.backends.memo import by_identity
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,11 @@ def subexpressions(expr: Expr) -> Iterator[Expr]:
 
 def accesses(insn: Any) -> list[Access]:
     """Every access of an instruction whose substitution rules have been expanded."""
+    return list(_accesses(insn))
+
+
+@by_identity
+def _accesses(insn: Any) -> list[Access]:
     found: list[Access] = []
 
     def visit(expr: Expr, write: bool, summed: tuple[str, ...], guards: tuple[Expr, ...], exact: bool = True) -> None:

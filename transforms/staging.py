@@ -10,7 +10,7 @@ import loopy as lp
 
 from loopwright.backends.errors import IllegalStep
 from loopwright.backends.linear import Expr, Interval, names_in
-from loopwright.backends.loops import Kind, kind_of, loop_order, members
+from loopwright.backends.loops import Kind, Staged, kind_of, loop_order, members
 from loopwright.transforms.kernel import pinned, retagged, rewritten, summed_loops
 
 if TYPE_CHECKING:
@@ -103,7 +103,7 @@ def with_copy(
     insns = [redirected(insn) if insn.id in users else insn for insn in knl.instructions]
     knl = knl.copy(
         instructions=[*insns[:first], copy, *insns[first:]],
-        temporary_variables={**knl.temporary_variables, temporary.name: temporary},
+        temporary_variables={**knl.temporary_variables, temporary.name: temporary.tagged(Staged())},
     )
     for iname in site.jam:
         knl = retagged(knl, iname, "ilp.seq")

@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec
 import numpy as np
 
 from loopwright.backends.errors import StepError
+from loopwright.transforms.legality.review import moved as moved
+from loopwright.transforms.legality.review import reviewed, watched
 
 if TYPE_CHECKING:
     from loopwright.transforms.schedule import Schedule
@@ -41,7 +43,7 @@ class Chosen:
 
 
 def as_method(function: Callable[Concatenate[Schedule, P], Any]) -> Callable[Concatenate[Schedule, P], Schedule]:
-    """Register a step. However many other steps it uses, it is recorded as one."""
+    """Register a step. However many other steps it uses, it is recorded as one. Its result is checked for legality."""
     signature = inspect.signature(function)
 
     @functools.wraps(function)
@@ -52,14 +54,15 @@ def as_method(function: Callable[Concatenate[Schedule, P], Any]) -> Callable[Con
                 signature.bind(s, *values, **named)
             except TypeError as error:
                 raise StepError(str(error)) from None
-            result = function(s._started(), *values, **named)  # type: ignore[call-arg]
+            start = watched(s)
+            result = function(start, *values, **named)  # type: ignore[call-arg]
             if isinstance(result, Chosen):
                 given = signature.bind(s, *values, **named).arguments
                 result, named = (
                     result.result,
                     named | {k: v for k, v in result.arguments.items() if given.get(k) is None},
                 )
-            return s._followed_by(Step(function.__name__, values, tuple(named.items())), result)
+            return s._followed_by(Step(function.__name__, values, tuple(named.items())), reviewed(start, result))
         except StepError as error:
             step = Step(function.__name__, values, tuple(named.items()))
             error.cause = getattr(error, "cause", str(error))  # type: ignore[attr-defined]

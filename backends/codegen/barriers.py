@@ -14,7 +14,7 @@ from loopwright.backends.codegen.grid import Grid, id_name
 from loopwright.backends.codegen.nest import Barrier, Loop, Node, Statement, instructions
 from loopwright.backends.domains import Domains
 from loopwright.backends.errors import BuildError
-from loopwright.backends.loops import Kind
+from loopwright.backends.loops import Independent, Kind
 from loopwright.backends.polyhedra import Region
 from loopwright.backends.statements import Access, accesses
 
@@ -136,7 +136,7 @@ def _check_groups(knl: Any, sharing: _Sharing, insns: list[Any]) -> None:
     for first, second in itertools.combinations(insns, 2):
         if first.id not in needs[second.id] or first.id in knl.get_nosync_set(second.id, scope="global"):
             continue
-        if names := sharing.arrays(first, second, Kind.GROUP):
+        if names := [name for name in sharing.arrays(first, second, Kind.GROUP) if Independent(name) not in knl.tags]:
             raise BuildError(
                 f"statement {second.id} waits for {first.id}, but different work-groups use the same element of "
                 f"{names[0]}. Put a global barrier (`... gbarrier`) between them."

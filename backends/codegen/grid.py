@@ -22,6 +22,14 @@ def id_name(axis: Axis) -> str:
     return f"lw_{'group' if axis[0] is Kind.GROUP else 'item'}{axis[1]}"
 
 
+def base_of(knl: Any, domains: Domains, iname: str) -> Expr:
+    """The value of a parallel loop on the first group or item of its axis."""
+    if kind_of(knl, iname) is Kind.ITEM:
+        return (domains.interval(iname) or (0, 0))[0]
+    lower, _ = sides(domains.region([iname]) & domains.assumptions, iname)
+    return limit(lower, iname) if lower else 0
+
+
 class Grid:
     """Each parallel loop counts up from its base along its axis. Loops that share an axis may differ in length."""
 
@@ -40,7 +48,7 @@ class Grid:
         if rank > 3:
             raise BuildError(f"a launch has axes 0, 1 and 2, and this kernel uses axis {rank - 1}")
 
-        self.bases: dict[str, Expr] = {}
+        self.bases = {iname: base_of(knl, domains, iname) for iname in self.axes}
         known: list[Condition] = []
         items = [1] * rank
         counts: list[list[Expr]] = [[] for _ in range(rank)]
@@ -49,14 +57,12 @@ class Grid:
                 ends = domains.interval(iname)
                 if ends is None:
                     raise BuildError(f"loop {iname} is on l.{number} but has no constant length. Split it first.")
-                self.bases[iname] = ends[0]
                 items[number] = max(items[number], ends[1] - ends[0] + 1)
                 continue
             region = domains.region([iname]) & domains.assumptions
             if computed := sorted(region.names & knl.temporary_variables.keys()):
                 raise BuildError(f"loop {iname} is on g.{number}, but its bounds ({computed[0]}) are computed values")
             lower, upper = sides(region, iname)
-            self.bases[iname] = limit(lower, iname) if lower else 0
             counts[number].append((Linear.of(limit(upper, iname) if upper else 0) - self.bases[iname]).expr)
             known += lower + (upper if all(iname in insn.within_inames for insn in insns) else [])
         for number, count in enumerate(counts):

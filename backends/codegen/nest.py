@@ -24,6 +24,8 @@ class Statement:
 class Barrier:
     is_global: bool = False
     fences_global: bool = False
+    insn: Any = None
+    """Set for those that the kernel itself asks for."""
 
 
 @dataclass(eq=False)
@@ -50,9 +52,9 @@ def has_barrier(node: Node, *, only_global: bool = False) -> bool:
     return any(isinstance(part, Barrier) and (part.is_global or not only_global) for part in walk([node]))
 
 
-def nest(knl: Any) -> list[Node]:
+def nest(knl: Any, order: Sequence[str] | None = None) -> list[Node]:
     """The tree of a kernel without its tile and lane loops, which go in once the barriers stand."""
-    order = loop_order(knl)
+    order = loop_order(knl) if order is None else order
     kinds = {iname: kind_of(knl, iname) for iname in order}
     writers = bound_writers(knl)
     needs = {}
@@ -93,7 +95,7 @@ def nest(knl: Any) -> list[Node]:
 
     def leaf(insn: Any) -> list[Node]:
         if isinstance(insn, lp.BarrierInstruction):
-            return [Barrier(insn.synchronization_kind == "global", insn.mem_kind == "global")]
+            return [Barrier(insn.synchronization_kind == "global", insn.mem_kind == "global", insn)]
         return [] if isinstance(insn, lp.NoOpInstruction) else [Statement(insn, split_loops(insn)[1])]
 
     return arrange([(insn, split_loops(insn)[0]) for insn in knl.instructions])

@@ -17,7 +17,7 @@ from loopwright.backends.device import MAX_LANES
 from loopwright.backends.domains import Domains
 from loopwright.backends.errors import BuildError
 from loopwright.backends.linear import Expr, Linear, is_integer
-from loopwright.backends.loops import Kind, kind_of, private_along
+from loopwright.backends.loops import Kind, is_fresh, kind_of, private_along
 from loopwright.backends.polyhedra import Region
 
 Space = Literal["value", "global", "constant", "local", "private"]
@@ -142,7 +142,7 @@ def lay_out(knl: Any, domains: Domains, nodes: Sequence[Node]) -> dict[str, Stor
                 why = "is written in another launch, and does not outlive it" if knl.writer_map().get(name) else ""
                 raise BuildError(f"the {storage.space} temporary {name} {why or 'is never written'}")
             for iname in sorted(private_along(knl, name), reverse=True):
-                if kind_of(knl, iname) is Kind.LANES or entries[name, iname] > 1:
+                if kind_of(knl, iname) is Kind.LANES or entries[name, iname] > 1 or not is_fresh(knl, name):
                     storage = _copied(storage, iname, kind_of(knl, iname), domains)
         table[name] = storage
     return table

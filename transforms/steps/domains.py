@@ -12,8 +12,9 @@ from loopy.symbolic import parse
 from loopwright.backends.codegen.interface import size_names
 from loopwright.backends.domains import sides
 from loopwright.backends.errors import IllegalStep, StepError, unknown
+from loopwright.backends.loops import Independent
 from loopwright.backends.polyhedra import Region, domain_inames, domain_parameters
-from loopwright.transforms.kernel import Names, count_of, loops_of
+from loopwright.transforms.kernel import Names, count_of, loops_of, names_of
 
 if TYPE_CHECKING:
     from loopwright.transforms.schedule import Schedule
@@ -46,6 +47,23 @@ def _assuming(s: Schedule, region: Region) -> Any:
         return s._knl.copy(assumptions=region.to_assumptions())
     except ValueError:
         raise StepError("an assumption cannot have alternatives: join its parts with `and` alone") from None
+
+
+def assume_independent(s: Schedule, arrays: Names) -> Any:
+    """Promise that different iterations never depend on each other through `arrays`. Later steps take your word.
+
+        for i:                          parallel for i:
+            y[where[i]] = x[i]    ->        y[where[i]] = x[i]        allowed now, as `where` repeats no value
+
+    Nothing can check this promise at the call. `lw.check` tests it on the inputs that you give it.
+    """
+    written = s._flat.get_written_variables()
+    if not names_of(arrays):
+        raise StepError(f"name at least one of the variables that the kernel writes: {', '.join(sorted(written))}")
+    for name in names_of(arrays):
+        if name not in written:
+            raise StepError(unknown("written variable", name, written))
+    return s._knl.copy(tags=s._knl.tags | {Independent(name) for name in names_of(arrays)})
 
 
 def fix(s: Schedule, /, **sizes: int) -> Any:

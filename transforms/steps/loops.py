@@ -11,6 +11,7 @@ import numpy as np
 
 from loopwright.backends.device import MAX_LANES
 from loopwright.backends.errors import IllegalStep, StepError
+from loopwright.backends.linear import Linear
 from loopwright.backends.loops import Kind, Lanes, Partials, bound_writers, kind_of, loop_order, members
 from loopwright.backends.statements import accesses
 from loopwright.transforms.kernel import (
@@ -25,7 +26,7 @@ from loopwright.transforms.kernel import (
     summed_loops,
     with_partial_results,
 )
-from loopwright.transforms.step import Chosen
+from loopwright.transforms.step import Chosen, moved
 
 if TYPE_CHECKING:
     from loopwright.transforms.schedule import Schedule
@@ -68,8 +69,10 @@ def split(
     )
     depths = tuple(count_of("a slab", depth, 0) for depth in slabs)
     knl = lp.split_iname(retagged(knl, iname), iname, n, outer_iname=first, inner_iname=second, slabs=depths)
+    knl = knl.copy(loop_priority=knl.loop_priority | {(first, second)})
+    s = moved(s._with(knl), {iname: (Linear.of(first) * n + Linear.of(second)).expr})
     tags = {name: tag for name, tag in ((first, outer), (second, inner)) if tag is not None}
-    return s._with(knl).tag(**tags) if tags else s._with(knl)
+    return s.tag(**tags) if tags else s
 
 
 def tag(s: Schedule, /, **tags: str | None) -> Schedule:
@@ -128,8 +131,8 @@ def reorder(s: Schedule, *inames: Names) -> Any:
     knl, old = s._knl, s._order
     named = loops_of(knl, [name for group in inames for name in names_of(group)])
     wanted = [iname for iname in named if iname in old and kind_of(knl, iname) not in (Kind.TILE, Kind.LANES)]
-    moved = iter(wanted)
-    order = [next(moved) if iname in wanted else iname for iname in old]
+    placed = iter(wanted)
+    order = [next(placed) if iname in wanted else iname for iname in old]
     inside = members(s._flat)
     pairs = [(a, b) for a, b in itertools.combinations(order, 2) if inside[a] & inside[b]]
     flat = s._flat

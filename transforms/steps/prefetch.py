@@ -151,7 +151,7 @@ def _fetched(
     stored = axes[::-1] if layout.transpose else axes
     shape = [spans[axis].length + layout.pad * (axis == stored[-1]) for axis in stored]
     space = lp.AddressSpace.LOCAL if how.shared else lp.AddressSpace.PRIVATE
-    temporary = lp.TemporaryVariable(layout.name, variable.dtype or lp.auto, shape=tuple(shape), address_space=space)
+    temporary = lp.TemporaryVariable(layout.name, variable.dtype, shape=tuple(shape), address_space=space)
 
     def element(at: Sequence[Expr]) -> Expr:
         return p.Subscript(p.Variable(layout.name), tuple(at[axis] for axis in stored))

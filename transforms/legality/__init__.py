@@ -1,0 +1,1 @@
+"""Dependence analysis: whether a step keeps what a kernel computes."""

@@ -1,0 +1,109 @@
+"""The check that ends every step."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from loopy.kernel.data import AutoLocalInameTagBase
+from loopy.kernel.tools import assign_automatic_axes
+
+from loopwright.backends.codegen.prepare import quiet_loopy
+from loopwright.backends.domains import Domains
+from loopwright.backends.errors import BuildError, IllegalStep
+from loopwright.backends.linear import Expr
+from loopwright.backends.loops import loop_order
+from loopwright.transforms.kernel import substituted
+from loopwright.transforms.legality.cures import cured
+from loopwright.transforms.legality.dependences import hazards
+from loopwright.transforms.legality.hazards import Hazard
+from loopwright.transforms.legality.timeline import Timeline
+from loopwright.transforms.legality.tracing import Trace
+
+if TYPE_CHECKING:
+    from loopwright.transforms.schedule import Schedule
+
+_KEY = "_legal"
+
+
+class _State:
+    """A kernel, with its timeline worked out on demand."""
+
+    def __init__(self, s: Schedule) -> None:
+        self.unit, self._flat, self._domains, self._order = s._unit, s._flat, s._domains, s._order
+
+    @cached_property
+    def line(self) -> Timeline:
+        if not any(iname.tags_of_type(AutoLocalInameTagBase) for iname in self._flat.inames.values()):
+            return Timeline(self._flat, self._domains, self._order)
+        with quiet_loopy():
+            knl = assign_automatic_axes(self._flat, self.unit.callables_table)
+        return Timeline(knl, Domains(knl), loop_order(knl))
+
+
+@dataclass(frozen=True)
+class _Basis:
+    """The last kernel that passed, and its loops that have been replaced since. Edited schedules inherit it."""
+
+    state: _State
+    moves: Mapping[str, Expr] = field(default_factory=dict)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()
+
+
+def _based(s: Schedule, basis: _Basis) -> Schedule:
+    changed = copy.copy(s)
+    changed.__dict__.update(s.__dict__, **{_KEY: basis})
+    return changed
+
+
+def watched(s: Schedule) -> Schedule:
+    """Ready for a step, with a kernel to compare the result with."""
+    s = s._started()
+    return s if s.__dict__.get(_KEY) else _based(s, _Basis(_State(s)))
+
+
+def moved(s: Schedule, loops: Mapping[str, Expr]) -> Schedule:
+    """Tell the check that some loops have been replaced, by giving each in terms of the new ones."""
+    basis = s.__dict__[_KEY]
+    earlier = {iname: substituted(value, loops) for iname, value in basis.moves.items()}
+    return _based(s, _Basis(basis.state, {**loops, **earlier}))
+
+
+def reviewed(start: Schedule, result: Any) -> Schedule:
+    """A step's result, with any barriers that it needs. Raises `IllegalStep` if it would compute something else."""
+    s = result if isinstance(result, type(start)) else start._with(result)
+    basis = s.__dict__.get(_KEY) or start.__dict__[_KEY]
+    if s._unit is basis.state.unit:
+        return s
+    old, first = basis.state.line, None
+    for _ in range(4 * len(old.places) + 1):
+        try:
+            s = s._started()
+            state = _State(s)
+            hazard = _worst(Trace(old, state.line, basis.moves))
+        except BuildError as error:
+            raise first.error() if first else IllegalStep(str(error)) from None
+        if hazard is None:
+            return _based(s, _Basis(state))
+        first = first or hazard
+        knl = cured(state.line, hazard)
+        if knl is None:
+            break
+        s = s._with(knl)
+    assert first is not None
+    raise first.error()
+
+
+def _worst(trace: Trace) -> Hazard | None:
+    """One that no barrier cures, if there is one. A global barrier comes next, since it also serves the items."""
+    curable = []
+    for hazard in hazards(trace):
+        if hazard.gap is None:
+            return hazard
+        curable.append(hazard)
+    return min(curable, key=lambda h: (h.cause != "groups", bool(h.gap and h.gap[2].loop)), default=None)

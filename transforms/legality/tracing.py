@@ -1,0 +1,156 @@
+"""Follow a kernel's statements and accesses through a step."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+import pymbolic.primitives as p
+
+from loopwright.backends.linear import Expr, Linear, names_in
+from loopwright.backends.loops import Kind
+from loopwright.backends.polyhedra import Region, is_quasi_affine
+from loopwright.backends.statements import Access, accesses
+from loopwright.transforms.kernel import substituted
+from loopwright.transforms.legality.events import Event, same_element, where
+from loopwright.transforms.legality.timeline import LOCAL, Timeline, Touch
+
+
+class Trace:
+    """Statements are known by their ids, and loops by their names. `moves` gives replaced loops in terms of new ones."""
+
+    def __init__(self, old: Timeline, new: Timeline, moves: Mapping[str, Expr]) -> None:
+        self.old, self.new = old, new
+        self.loops: dict[str, dict[str, Expr]] = {}
+        """For each statement that can be followed, its replaced loops."""
+        for id_ in old.places.keys() & new.places.keys():
+            found = self._replaced(old.knl.id_to_insn[id_], new.knl.id_to_insn[id_], moves)
+            if found is not None:
+                self.loops[id_] = found
+
+    def _replaced(self, before: Any, after: Any, moves: Mapping[str, Expr]) -> dict[str, Expr] | None:
+        had, has = self.old.loops_of(before), self.new.loops_of(after)
+        found = {
+            iname: value
+            for iname, value in moves.items()
+            if iname in had and names_in(value) & self.new.domains.inames <= has
+        }
+        lost = set(had - has - found.keys())
+        pairs = self._subscripts(before, after) if lost else []
+        for index, twin in pairs * 2:
+            unknown = index.names & lost
+            if len(unknown) == 1 and (weight := index.weight(iname := min(unknown))):
+                value = twin - Linear.of(substituted(index.without(iname).expr, found))
+                if all(w % weight == 0 for _, w in (*value.terms, (None, value.constant))):
+                    found[iname] = Linear(
+                        tuple((t, w // weight) for t, w in value.terms), value.constant // weight
+                    ).expr
+                    lost.remove(iname)
+        gained = set(after.within_inames - had - names_in(tuple(found.values())))
+        lost &= before.within_inames
+        for iname in sorted(lost):
+            outer, inner = f"{iname}_outer", f"{iname}_inner"
+            if {outer, inner} <= gained and (length := self.new.domains.length(inner)):
+                found[iname] = (Linear.of(outer) * length + Linear.of(inner)).expr
+                lost, gained = lost - {iname}, gained - {outer, inner}
+        if len(lost) == len(gained) == 1:
+            found[lost.pop()] = p.Variable(gained.pop())
+        for iname in sorted(lost):
+            if self.old.domains.length(iname) == 1 and (ends := self.old.domains.interval(iname)):
+                found[iname] = ends[0]
+                lost.remove(iname)
+        return None if lost or not all(map(is_quasi_affine, found.values())) else found
+
+    def _subscripts(self, before: Any, after: Any) -> list[tuple[Linear, Linear]]:
+        """Each affine subscript of a statement, with what it has become."""
+        pairs = []
+        for name, is_write in dict.fromkeys((a.name, a.is_write) for a in accesses(before) if a.index):
+            ours, theirs = (
+                [a for a in accesses(i) if (a.name, a.is_write) == (name, is_write)] for i in (before, after)
+            )
+            if len(ours) != len(theirs):
+                continue
+            shapes = [getattr(line.knl.get_var_descriptor(name), "shape", None) for line in (self.old, self.new)]
+            for access, twin in zip(ours, theirs, strict=True):
+                if len(access.index) == len(twin.index) and (len(access.index) == 1 or _alike(*shapes)):
+                    pairs += zip(map(Linear.of, access.index), map(Linear.of, twin.index), strict=True)
+        return [(index, twin) for index, twin in pairs if index.is_affine]
+
+    def parts(self, id_: str, iname: str) -> frozenset[str]:
+        """The loops that now stand for `iname` in a statement."""
+        return names_in(self.loops[id_].get(iname, p.Variable(iname))) & self.new.domains.inames
+
+    def is_repeated(self, id_: str) -> bool:
+        """Whether a statement has gained a loop that stands for none of its old ones."""
+        known = (self.parts(id_, iname) for iname in self.old.knl.id_to_insn[id_].within_inames)
+        return not self.new.knl.id_to_insn[id_].within_inames <= frozenset().union(*known)
+
+    @cached_property
+    def stayed(self) -> dict[Touch, Touch]:
+        """The accesses that their statements still make."""
+        found = {}
+        for name, touches in self.old.touches.items():
+            for id_, is_write in dict.fromkeys(
+                (t.insn.id, t.access.is_write) for t in touches if t.insn.id in self.loops
+            ):
+                ours, theirs = (
+                    [t for t in line.touches.get(name, ()) if (t.insn.id, t.access.is_write) == (id_, is_write)]
+                    for line in (self.old, self.new)
+                )
+                if len(ours) == len(theirs):
+                    found.update(zip(ours, theirs, strict=True))
+                    continue
+                for touch in ours:
+                    if twin := next((t for t in theirs if self._is_same(id_, touch.access, t.access)), None):
+                        found[touch] = twin
+                        theirs.remove(twin)
+        return found
+
+    def _is_same(self, id_: str, access: Access, twin: Access) -> bool:
+        moved = [Linear.of(substituted(index, self.loops[id_])) for index in access.index]
+        return moved == list(map(Linear.of, twin.index)) and bool(access.summed) == bool(twin.summed)
+
+    def heirs(self, touch: Touch) -> list[tuple[Touch, str | None]]:
+        """What now makes an access: its own statement, or new ones that carry the value in the temporary named."""
+        if touch in self.stayed:
+            return [(self.stayed[touch], None)]
+        if touch.insn.id not in self.loops:
+            return []
+        fresh = self.new.knl.temporary_variables.keys() - self.old.knl.temporary_variables.keys()
+        used = fresh & self.new.knl.id_to_insn[touch.insn.id].dependency_names()
+        return [
+            (heir, min(shared))
+            for heir in self.new.touches.get(touch.access.name, ())
+            if heir.insn.id not in self.old.places and heir.access.is_write == touch.access.is_write
+            if (shared := used & heir.insn.dependency_names())
+        ]
+
+    def follow(self, event: Event, heir: Touch, carrier: str | None) -> tuple[Event, Event, Region]:
+        """The heir's event, that of the statement itself, and the ties between them and `event`."""
+        replaced, insn = self.loops[event.insn.id], self.new.knl.id_to_insn[event.insn.id]
+        kept = dict.fromkeys(event.access.inames - replaced.keys(), event.mark)
+        mark, own = f"{event.mark}'", heir
+        if carrier is not None:
+            uses = self.new.touches[carrier]
+            own = next(t for t in uses if t.insn.id == insn.id and t.access.is_write <= event.access.is_write)
+            own = Touch(insn, Access(carrier, (), event.access.is_write, own.access.inames, own.access.summed))
+        user = Event(self.new, own, mark, kept)
+        ties = [
+            p.Comparison(event[iname], "==", user.marked(value))
+            for iname, value in replaced.items()
+            if iname in event.access.inames
+        ]
+        if carrier is None:
+            return user, user, user.region & where(*ties)
+        # Any item of a group may have loaded what another reads.
+        apart = self.new.of_kind(heir.access.inames, Kind.ITEM) if self.new.space(carrier) == LOCAL else []
+        carried = Event(self.new, heir, mark, kept | dict.fromkeys(apart, f"{mark}'"))
+        return carried, user, user.region & carried.region & where(*ties, same_element(event, carried))
+
+
+def _alike(shape: Any, other: Any) -> bool:
+    """Whether an array has kept its axes. Fixing a size changes their lengths, but not their order."""
+    if not isinstance(shape, tuple) or not isinstance(other, tuple):
+        return False
+    return all(a == b or (isinstance(a, p.ExpressionNode) and not isinstance(b, p.ExpressionNode)) for a, b in zip(shape, other, strict=False))  # fmt: skip
