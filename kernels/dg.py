@@ -1,98 +1,125 @@
-"""Discontinuous Galerkin operators."""
+"""Discontinuous Galerkin operators on tetrahedra."""
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
 import numpy as np
 
-from loopwright.kernels.common import REALS, maths, nearest, normal, up_to
+from loopwright.kernels import dg_cpu, dg_gpu
+from loopwright.kernels.common import REALS, maths, normal
 from loopwright.kernels.problem import Problem
 from loopwright.kernels.registry import library
-from loopwright.transforms.recipe import recipe
-from loopwright.transforms.schedule import Schedule
-from loopwright.transforms.space import Space
+from loopwright.transforms.recipe import Recipe
+
+_LAST = "element-last"
+_CHOICES: dict[str, Any] = {"layout": (_LAST, "element-first"), "dtype": REALS}
+_ORDERS = range(1, 8)
 
 
-def _classic_space(s: Schedule) -> Space:
-    elements, rows, limit = s.extent("k"), s.extent("i"), s.device.max_group_size
-    sizes = [wg for wg in (16, 32, 64, 128, 256, 512) if wg <= min(elements, limit)] or [1]
-    space = Space(
-        wg=sizes,
-        stage=["none", "plain", "transposed", "padded"],
-        unroll=[False, True],
-        rows_on_items=[False, True],
-        stage_mat=[False, True],
-    )
-    return space.where(lambda wg, rows_on_items: not rows_on_items or wg * rows <= limit)
+def _nodes(order: int) -> int:
+    return math.comb(order + 3, 3)
 
 
-def _classic_starts(s: Schedule) -> list[dict[str, object]]:
-    wg = max(
-        (
-            wg
-            for wg in (1, 16, 32, 64, 128, 256)
-            if wg <= min(s.extent("k"), 256 if "nvidia" in s.device.vendor.lower() else 32)
-        )
-    )
-    usual = {"wg": wg, "stage": "plain", "unroll": True, "rows_on_items": False, "stage_mat": False}
-    if s.device.kind != "cpu":
-        return [usual]
-    return [usual | {"stage": "none", "rows_on_items": wg * s.extent("i") <= s.device.max_group_size}]
-
-
-@recipe(space=_classic_space, starts=_classic_starts)
-def classic(s: Schedule, *, wg: int, stage: str, unroll: bool, rows_on_items: bool, stage_mat: bool) -> Schedule:
-    """One work-item for each element, with the group's part of `vec` in local memory."""
-    s = s.split("k", wg, outer="g.0", inner="l.0", slabs=(0, int(s.extent("k") % wg != 0)))
-    if rows_on_items:
-        s = s.tag(i="l.1")
-    if stage != "none":
-        s = s.prefetch("vec", "j,k_inner", transpose=stage != "plain", pad=int(stage == "padded"))
-    if stage_mat:
-        s = s.prefetch("mat", "i,j")
-    if unroll:
-        s = s.tag(j="unr")
-    return s.decouple()
-
-
-def _vector_space(s: Schedule) -> Space:
-    return Space(
-        width=[s.device.vector_width(s.dtype("vec"))],
-        rows=range(1, 13),
-        vectors=[1, 2, 3, 4],
-        strips=[1, 4, 16, 64],
-        pack=[False, True],
-    )
-
-
-@recipe(space=_vector_space)
-def vector(s: Schedule, *, width: int, rows: int, vectors: int, strips: int, pack: bool) -> Schedule:
-    """A register tile of `rows` by `vectors` vectors of elements."""
-    s = s.split("k", width, names="vector,lane").vectorize("lane")
-    s = s.split("vector", vectors, names="strip,column", inner="ilp")
-    s = s.split("strip", strips, names="group,panel", outer="g.0")
-    s = s.register_tile(i=rows)
-    if pack:
-        return s.reorder("panel", "i_outer").pack("vec", "j,column,lane")
-    return s.reorder("i_outer", "panel")
-
-
-@library("dg-diff", dtype=REALS)
-def dg_diff(*, elements: int = 100_000, nodes_in: int = 35, nodes_out: int = 35, dtype: str = "float32") -> Problem:
+@library("dg-diff", **_CHOICES)
+def dg_diff(
+    *, elements: int = 100_000, nodes_in: int = 35, nodes_out: int = 35, layout: str = _LAST, dtype: str = "float32"
+) -> Problem:
     """DG differentiation: result[i,k] = sum_j mat[i,j] vec[j,k]"""
-    shapes = {"mat": (nodes_out, nodes_in), "vec": (nodes_in, "elements"), "result": (nodes_out, "elements")}
+    return _operator(
+        "dg_diff",
+        "{result} = sum(j, {mat} * {vec})",
+        {"mat": "ij", "vec": "jk", "result": "ik"},
+        {"i": nodes_out, "j": nodes_in, "k": elements},
+        2 * nodes_in * nodes_out,
+        lambda mat, vec: mat @ vec,
+        (layout, dtype),
+        cpu=(dg_cpu.vector, dg_gpu.classic),
+        gpu=(dg_gpu.tiled, dg_gpu.classic),
+    )
+
+
+@library("dg-grad", order=_ORDERS, **_CHOICES)
+def dg_grad(*, elements: int = 100_000, order: int = 4, layout: str = _LAST, dtype: str = "float32") -> Problem:
+    """DG gradient: result[x,i,e] = sum_rj jac[x,r,e] mat[r,i,j] vec[j,e]"""
+    nodes = _nodes(order)
+    return _operator(
+        "dg_grad",
+        "{result} = sum((r, j), {jac} * {mat} * {vec})",
+        {"jac": "xre", "mat": "rij", "vec": "je", "result": "xie"},
+        {"x": 3, "r": 3, "i": nodes, "j": nodes, "e": elements},
+        6 * nodes * nodes + 18 * nodes,
+        lambda jac, mat, vec: np.einsum("xre,rie->xie", jac, mat @ vec),
+        (layout, dtype),
+    )
+
+
+@library("dg-div", order=_ORDERS, **_CHOICES)
+def dg_div(*, elements: int = 100_000, order: int = 4, layout: str = _LAST, dtype: str = "float32") -> Problem:
+    """DG divergence: result[i,e] = sum_xrj jac[x,r,e] mat[r,i,j] vec[x,j,e]"""
+    nodes = _nodes(order)
+    return _operator(
+        "dg_div",
+        "{result} = sum((x, r, j), {jac} * {mat} * {vec})",
+        {"jac": "xre", "mat": "rij", "vec": "xje", "result": "ie"},
+        {"x": 3, "r": 3, "i": nodes, "j": nodes, "e": elements},
+        6 * nodes * nodes + 18 * nodes,
+        lambda jac, mat, vec: np.tensordot(mat, np.einsum("xre,xje->rje", jac, vec), ((0, 2), (0, 1))),
+        (layout, dtype),
+    )
+
+
+@library("dg-lift", order=_ORDERS, **_CHOICES)
+def dg_lift(*, elements: int = 100_000, order: int = 4, layout: str = _LAST, dtype: str = "float32") -> Problem:
+    """DG lift from the faces: result[i,e] = sum_fj mat[i,f,j] jac[f,e] vec[f,j,e]"""
+    nodes, on_face = _nodes(order), math.comb(order + 2, 2)
+    return _operator(
+        "dg_lift",
+        "{result} = sum((f, j), {mat} * {jac} * {vec})",
+        {"mat": "ifj", "jac": "fe", "vec": "fje", "result": "ie"},
+        {"f": 4, "i": nodes, "j": on_face, "e": elements},
+        8 * nodes * on_face + 8 * nodes,
+        lambda mat, jac, vec: np.tensordot(mat, jac[:, None] * vec),
+        (layout, dtype),
+    )
+
+
+def _operator(
+    name: str,
+    statement: str,
+    indices: Mapping[str, str],
+    lengths: Mapping[str, int],
+    flops: int,
+    compute: Callable[..., np.ndarray],
+    options: tuple[str, str],
+    cpu: tuple[Recipe, ...] = (dg_cpu.vector,),
+    gpu: tuple[Recipe, ...] = (dg_gpu.tiled,),
+) -> Problem:
+    """`indices` and `compute` have the element last, as has `lengths`. `flops` are for one element."""
+    (layout, dtype), element = options, list(lengths)[-1]
+    nodal = () if layout == _LAST else ("vec", "result")
+    indices = {array: axes[:-2] + axes[:-3:-1] if array in nodal else axes for array, axes in indices.items()}
+    loops: dict[str, int | str] = {**lengths, element: "elements"}
+    shapes = {array: tuple(lengths[axis] for axis in axes) for array, axes in indices.items()}
+
+    def swapped(array: str, values: np.ndarray) -> np.ndarray:
+        return values.swapaxes(-1, -2) if array in nodal else values
+
     return Problem(
         kernel=maths(
-            "dg_diff",
-            {"i": nodes_out, "j": nodes_in, "k": "elements"},
-            "result[i,k] = sum(j, mat[i,j] * vec[j,k])",
-            shapes,
+            name,
+            loops,
+            statement.format(**{array: f"{array}[{','.join(axes)}]" for array, axes in indices.items()}),
+            {array: tuple(loops[axis] for axis in axes) for array, axes in indices.items()},
             dtype,
         ),
-        sizes={"elements": elements},
-        flops=2 * nodes_in * nodes_out * elements,
-        bytes=np.dtype(dtype).itemsize * ((nodes_in + nodes_out) * elements + nodes_in * nodes_out),
-        make_inputs=normal({"mat": (nodes_out, nodes_in), "vec": (nodes_in, elements)}, dtype),
-        compute=lambda mat, vec: {"result": mat @ vec},
-        cpu_recipes=(vector, classic),
-        gpu_recipes=(classic, vector),
+        sizes={"elements": lengths[element]},
+        flops=flops * lengths[element],
+        bytes=np.dtype(dtype).itemsize * sum(map(math.prod, shapes.values())),
+        make_inputs=normal({array: shape for array, shape in shapes.items() if array != "result"}, dtype),
+        compute=lambda **given: {"result": swapped("result", compute(**{k: swapped(k, v) for k, v in given.items()}))},
+        cpu_recipes=cpu,
+        gpu_recipes=gpu,
     )

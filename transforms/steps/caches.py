@@ -85,7 +85,13 @@ def look_ahead(s: Schedule, arrays: Names, iname: str, distance: int = 1) -> Any
         for array, address, tests in hints
     ]
     preambles = tuple(dict.fromkeys([*knl.preambles, _PREAMBLE]))
-    return knl.copy(instructions=[*added, *knl.instructions], preambles=preambles)
+    served = [
+        insn.copy(depends_on=insn.depends_on | {hint.id for hint in added})
+        if any(access.inames == nest for access in accesses(insn))
+        else insn
+        for insn in knl.instructions
+    ]
+    return knl.copy(instructions=[*added, *served], preambles=preambles)
 
 
 def _longest_nest(s: Schedule, uses: list[Access], inner: list[str]) -> frozenset[str]:

@@ -88,7 +88,9 @@ def tabulated(
     element = element if sweep else element.aggregate
     predicates = frozenset(renamed(condition) for condition in conditions if not names_in(condition) & tiles)
     shape = tuple(bounds[iname][1] - bounds[iname][0] + 1 for iname in sweep)
-    temporary = lp.TemporaryVariable(name, dtype or lp.auto, shape=shape, address_space=lp.AddressSpace.PRIVATE)
+    temporary = lp.TemporaryVariable(
+        name, None if dtype is lp.auto else dtype, shape=shape, address_space=lp.AddressSpace.PRIVATE
+    )
     copy = lp.Assignment(renamed(element), value, predicates=predicates)
     return with_copy(knl, site, temporary, copy, list(twins.values()), {insn.id for insn, _ in uses}, {source: element})
 

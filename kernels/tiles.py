@@ -1,0 +1,35 @@
+"""Register tiles for the kernels that multiply matrices."""
+
+from __future__ import annotations
+
+from loopwright.backends.linear import names_in
+from loopwright.backends.statements import accesses
+from loopwright.kernels.blocks import blocks_of, registers
+from loopwright.transforms.schedule import Schedule
+
+
+def runs_along(s: Schedule, array: str, iname: str) -> bool:
+    """Whether a loop of the untransformed kernel walks through the adjacent elements of a row-major array."""
+    uses = (access for insn in s.kernel.default_entrypoint.instructions for access in accesses(insn))
+    return any(access.name == array and iname in names_in(access.index[-1]) for access in uses)
+
+
+def fits(s: Schedule, rows: int, vectors: int) -> bool:
+    """Whether a CPU has the registers for a tile's accumulators, one row of operands and a broadcast."""
+    return rows * vectors + vectors + 1 <= registers(s)
+
+
+def best_tiles(s: Schedule, height: int, width: int, *, copies: int = 1, tallest: int = 8) -> list[tuple[int, int]]:
+    """Tiles of rows by vectors for a result of `height` rows by `width` vectors, the most promising first.
+
+    Each row has `copies` accumulators. A step of a tile costs its multiply-adds, but no less than their latency, and
+    a little for each load. Tiles that hang over the edge cost as much as whole ones.
+    """
+
+    def cost(tile: tuple[int, int]) -> float:
+        rows, vectors = tile
+        step = max(copies * rows * vectors, 8) + 0.4 * (copies * rows + vectors) + 1
+        return blocks_of(height, rows) * blocks_of(width, vectors) * step
+
+    tiles = [(rows, vectors) for rows in range(1, min(height, tallest) + 1) for vectors in range(1, min(width, 4) + 1)]
+    return sorted((tile for tile in tiles if fits(s, copies * tile[0], tile[1])), key=cost)
