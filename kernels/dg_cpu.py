@@ -9,6 +9,8 @@ from loopwright.kernels.tiles import best_tiles, fits, runs_along
 from loopwright.transforms.schedule import Schedule
 from loopwright.transforms.space import Space
 
+_STREAMED = ("jac", "vec", "result")
+
 
 def _knobs(s: Schedule) -> Knobs:
     operator = Operator.of(s)
@@ -19,7 +21,7 @@ def _knobs(s: Schedule) -> Knobs:
         width=[width],
         rows=sorted({rows for rows, _ in tiles[:8]}),
         vectors=sorted({vectors for _, vectors in tiles[:8]}),
-        strips=up_to([4, 16, 64, 256], count // s.device.compute_units),
+        strips=up_to([2, 8, 32, 128], count // s.device.compute_units),
         pack=[True] if operator.before else [False, True],
         ahead=[0, 1, 2],
     ).where(lambda rows, vectors: fits(s, operator.copies * rows, vectors))
@@ -27,9 +29,8 @@ def _knobs(s: Schedule) -> Knobs:
     # Rows that lie a multiple of 512 bytes apart crowd into a few sets of the first-level cache.
     collide = s.extent(operator.element) * s.dtype("vec").itemsize % 512 == 0
     pack = collide or s.extent("j") > 64 or not runs_along(s, "vec", operator.element)
-    strips = max(count // (4 * 16 * s.device.compute_units), 1)
     first, *others = ({"rows": rows, "vectors": vectors} for rows, vectors in tiles[:3])
-    return space, [first | {"width": width, "strips": strips, "pack": pack, "ahead": 1}, {"pack": not pack}, *others]
+    return space, [first | {"width": width, "strips": 8, "pack": pack, "ahead": 1}, {"pack": not pack}, *others]
 
 
 @tunable(_knobs)
@@ -48,6 +49,3 @@ def vector(s: Schedule, *, width: int, rows: int, vectors: int, strips: int, pac
     elif pack:
         s = s.pack("vec", "j,column,lane")
     return s.look_ahead(arrays, "strip", ahead) if ahead else s
-
-
-_STREAMED = ("jac", "vec", "result")

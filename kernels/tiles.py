@@ -16,7 +16,7 @@ def runs_along(s: Schedule, array: str, iname: str) -> bool:
 
 def fits(s: Schedule, rows: int, vectors: int) -> bool:
     """Whether a CPU has the registers for a tile's accumulators, one row of operands and a broadcast."""
-    return rows * vectors + vectors + 1 <= registers(s)
+    return rows * vectors + vectors + 1 <= registers(s.device)
 
 
 def best_tiles(s: Schedule, height: int, width: int, *, copies: int = 1, tallest: int = 8) -> list[tuple[int, int]]:
