@@ -5,13 +5,15 @@ from __future__ import annotations
 from typing import Any
 
 from loopwright.backends.errors import InputError, unknown
-from loopwright.kernels import dg
+from loopwright.kernels import blas, cauchy, depthwise, dg, gemm
+from loopwright.kernels.peaks import roofline
 from loopwright.kernels.problem import Problem
-from loopwright.kernels.registry import ENTRIES, Entry
+from loopwright.kernels.registry import ENTRIES, Entry, library
+from loopwright.kernels.size_sets import size_set
 
-__all__ = ["Problem", "get"]
+__all__ = ["Problem", "get", "library", "roofline", "size_set"]
 
-_MODULES = (dg,)
+_MODULES = (dg, blas, gemm, cauchy, depthwise)
 """Importing a module registers its kernels."""
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -10,12 +11,19 @@ import numpy as np
 
 REALS = ("float32", "float64")
 
+_NAME = re.compile(r"[A-Za-z_]\w*")
+
 Shape = tuple[int | str, ...] | None
 """None declares a scalar argument."""
 
 
-def maths(name: str, loops: Mapping[str, int | str], statements: str, shapes: Mapping[str, Shape], dtype: Any) -> Any:
-    """A kernel whose loops each run from 0 to below a number or a size. `dtype` is one type, or one for each argument."""
+def maths(
+    name: str, loops: Mapping[str, int | str], statements: str, shapes: Mapping[str, Shape], dtype: Any, where: str = ""
+) -> Any:
+    """A kernel whose loops each run from 0 to below a number or a size. `dtype` is one type, or one for each argument.
+
+    `where` bounds further loops in isl's syntax. Each name in it that no shape uses is such a loop.
+    """
     dtypes = dtype if isinstance(dtype, Mapping) else dict.fromkeys(shapes, dtype)
     bounds = " and ".join(f"0 <= {iname} < {length}" for iname, length in loops.items())
     args = [
@@ -24,7 +32,9 @@ def maths(name: str, loops: Mapping[str, int | str], statements: str, shapes: Ma
         else lp.GlobalArg(key, np.dtype(dtypes[key]), shape=", ".join(map(str, shape)) + "," if shape else ())
         for key, shape in shapes.items()
     ]
-    domain = f"{{[{', '.join(loops)}]: {bounds}}}"
+    sizes = _NAME.findall(" ".join(str(length) for shape in shapes.values() for length in shape or ()))
+    inames = dict.fromkeys([*loops, *(word for word in _NAME.findall(where) if word not in (*sizes, "and"))])
+    domain = f"{{[{', '.join(inames)}]: {bounds}{' and ' * bool(where)}{where}}}"
     return lp.make_kernel(domain, statements, [*args, ...], name=name, lang_version=(2018, 2))
 
 

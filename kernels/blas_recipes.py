@@ -1,0 +1,177 @@
+"""Recipes for the kernels that stream through memory. The loop i runs over a vector or rows, and j over columns."""
+
+from __future__ import annotations
+
+from loopwright.kernels.blocks import (
+    FETCHES,
+    Knobs,
+    blocks_of,
+    dealt,
+    group_counts,
+    group_sizes,
+    in_vectors,
+    is_summed,
+    on_groups,
+    tunable,
+    widths,
+)
+from loopwright.kernels.common import up_to
+from loopwright.transforms.schedule import Schedule
+from loopwright.transforms.space import Space
+
+_LINE_BYTES = 64
+_PANEL_BYTES = 16 << 10
+"""Sums for this much of a row stay in any CPU's first cache."""
+
+_GROUP_BYTES = 128 << 10
+"""Less work than this does not pay for waking another core."""
+
+
+def _arrays(s: Schedule, rank: int) -> list[str]:
+    return [arg.name for arg in s.kernel.default_entrypoint.args if len(getattr(arg, "shape", ())) == rank]
+
+
+def _cpu_axes(s: Schedule, along: str, values: int) -> dict[str, list[int]]:
+    units = s.device.compute_units
+    worthwhile = blocks_of(values * s.dtype("out").itemsize, _GROUP_BYTES)
+    return {
+        "width": widths(s, "out", along),
+        "groups": up_to(sorted({1, units, 4 * units, 16 * units, 64 * units}), worthwhile),
+        "ahead": [0, 512, 1024, 2048, 4096],
+    }
+
+
+def _by_lines(s: Schedule, iname: str, width: int) -> Schedule:
+    """Split a loop into `NAME_line`, and a cache line of vectors inside that."""
+    vectors = max(1, _LINE_BYTES // (width * s.dtype("out").itemsize))
+    return in_vectors(s, iname, width).split(
+        f"{iname}_vector", vectors, names=f"{iname}_line,{iname}_tile", inner="ilp"
+    )
+
+
+def _looking_ahead(s: Schedule, arrays: list[str], iname: str, ahead: int) -> Schedule:
+    return s.look_ahead(arrays, iname, ahead // _LINE_BYTES) if ahead else s
+
+
+def _streamed_knobs(s: Schedule) -> Knobs:
+    space = Space(**_cpu_axes(s, "i", s.extent("i")), streams=[1, 2, 4, 8])
+    return space, [{"width": 16, "groups": 16 * s.device.compute_units, "streams": 4, "ahead": 0}]
+
+
+@tunable(_streamed_knobs)
+def streamed(s: Schedule, *, width: int, groups: int, streams: int, ahead: int) -> Schedule:
+    """Each group walks `streams` contiguous chunks side by side, and asks for memory `ahead` bytes early."""
+    s = _by_lines(s, "i", width)
+    s = s.split("i_line", blocks_of(s.extent("i_line"), groups * streams), names="chunk,step")
+    s = s.split("chunk", streams, names="group,stream", inner="ilp")
+    return _looking_ahead(on_groups(s, "group", 0), _arrays(s, 1), "step", ahead)
+
+
+def _rows_knobs(s: Schedule) -> Knobs:
+    space = Space(**_cpu_axes(s, "j", s.extent("i") * s.extent("j")), rows=up_to([1, 2, 4, 8], s.extent("i")))
+    return space, [{"width": 16, "groups": 16 * s.device.compute_units, "rows": 4, "ahead": 0}]
+
+
+@tunable(_rows_knobs)
+def along_rows(s: Schedule, *, width: int, groups: int, rows: int, ahead: int) -> Schedule:
+    """Each group walks `rows` rows side by side. Rows are cut too if there are too few for `groups`."""
+    s = _by_lines(s, "j", width).split("i", rows, names="tiles,row", inner="ilp")
+    tiles = s.extent("tiles")
+    s = s.split("tiles", blocks_of(tiles, groups), names="group,tile", outer="g.0")
+    along = "j_line"
+    if (parts := groups // tiles) > 1:
+        s = s.split(along, blocks_of(s.extent(along), parts), names="part,step")
+        s, along = on_groups(s, "part", 1), "step"
+    return _looking_ahead(s.reorder("tile", along), _arrays(s, 2), along, ahead)
+
+
+def _columns_knobs(s: Schedule) -> Knobs:
+    space = Space(**_cpu_axes(s, "j", s.extent("i") * s.extent("j")), rows=up_to([2, 4, 8, 16], s.extent("i")))
+    return space, [{"width": 16, "groups": 4 * s.device.compute_units, "rows": 8, "ahead": 0}]
+
+
+@tunable(_columns_knobs)
+def down_columns(s: Schedule, *, width: int, groups: int, rows: int, ahead: int) -> Schedule:
+    """Each group adds `rows` rows at a time to a panel of sums. Columns are cut too if the panels are too few."""
+    s = _by_lines(s, "j", width).split("i", rows, names="tiles,row", inner="unr")
+    panels = blocks_of(s.extent("j_line"), _PANEL_BYTES // _LINE_BYTES)
+    s = s.split("j_line", blocks_of(s.extent("j_line"), panels), names="panel,step", outer="g.0")
+    down = "tiles"
+    if (parts := groups // panels) > 1:
+        s = s.split(down, blocks_of(s.extent(down), parts), names="part,tile")
+        s, down = on_groups(s, "part", 1), "tile"
+    return _looking_ahead(s.reorder(down, "step", "row"), ["a"], "step", ahead)
+
+
+def _gpu_widths(s: Schedule, iname: str) -> list[int]:
+    return up_to([1, 2, 4], min(s.extent(iname), 16 // s.dtype("out").itemsize))
+
+
+def _spread_knobs(s: Schedule) -> Knobs:
+    n = s.extent("i")
+    space = Space(
+        width=_gpu_widths(s, "i"),
+        items=group_sizes(s, [64, 128, 256, 512, 1024], n),
+        groups=group_counts(s, blocks_of(n, 64)),
+        fetch=FETCHES,
+    )
+    units = s.device.compute_units
+    usual = {"width": 4, "items": 256, "groups": min(8 * units, blocks_of(n, 1024)), "fetch": "strided"}
+    return space, [usual, {"width": 1}, {"groups": 64 * units}]
+
+
+@tunable(_spread_knobs)
+def spread(s: Schedule, *, width: int, items: int, groups: int, fetch: str) -> Schedule:
+    """A grid of `groups` by `items` shares the vector out."""
+    inputs = [name for name in _arrays(s, 1) if name != "out"]
+    return dealt(s, "i", groups, items, fetch=fetch, width=width, staged=inputs)
+
+
+def _grid_space(s: Schedule, **axes: list[int]) -> Space:
+    space = Space(
+        width=_gpu_widths(s, "j"),
+        items=group_sizes(s, [16, 32, 64, 128, 256], s.extent("j")),
+        rows=up_to([1, 2, 4, 8, 16], s.extent("i")),
+        **axes,
+        fetch=FETCHES,
+    )
+    return space.where(lambda items, rows: items * rows <= min(s.device.max_group_size, 1024))
+
+
+def _spread_rows_knobs(s: Schedule) -> Knobs:
+    m, n, units = s.extent("i"), s.extent("j"), s.device.compute_units
+    space = _grid_space(s, groups=group_counts(s, m), parts=up_to([1, 4, 16, 64], blocks_of(n, 64)))
+    items = min(blocks_of(n, 16), 128)
+    rows = 256 // max(items, 16)
+    usual = {
+        "width": 4,
+        "items": items,
+        "rows": rows,
+        "groups": min(16 * units, blocks_of(m, rows)),
+        "fetch": "strided",
+    }
+    return space, [usual | {"parts": max(1, 4 * units * rows // m)}, {"width": 1}, {"items": 32, "rows": 8}]
+
+
+@tunable(_spread_rows_knobs)
+def spread_rows(s: Schedule, *, width: int, items: int, rows: int, groups: int, parts: int, fetch: str) -> Schedule:
+    """Groups of `rows` by `items`: `groups` of them down the rows, and `parts` along each row."""
+    staged = ["x"] if is_summed(s, "j") else ["y"] if _arrays(s, 1) else ["a", "b"]
+    s = s.grid_stride("i", groups, rows, axis=1)
+    if groups > 1 and parts == 1 and fetch != "contiguous":
+        s = s.tag(i_group="g.0")  # No axis may be left out.
+    return dealt(s, "j", parts, items, fetch=fetch, width=width, staged=staged)
+
+
+def _spread_columns_knobs(s: Schedule) -> Knobs:
+    m, n, units = s.extent("i"), s.extent("j"), s.device.compute_units
+    space = _grid_space(s, parts=up_to([1, 4, 16, 64, 256], blocks_of(m, 16)))
+    usual = {"width": 4, "items": 32, "rows": 8, "parts": blocks_of(8 * units, blocks_of(n, 128)), "fetch": "strided"}
+    return space, [usual, {"width": 1}, {"items": 128, "rows": 1}]
+
+
+@tunable(_spread_columns_knobs)
+def spread_columns(s: Schedule, *, width: int, items: int, rows: int, parts: int, fetch: str) -> Schedule:
+    """An item for each `width` columns. `parts` groups of `rows` such items share the sum down each column."""
+    s = in_vectors(s, "j", width).split("j_vector", items, outer="g.0", inner="l.0")
+    return dealt(s, "i", parts, rows, fetch=fetch, staged=["x"], axis=1)
