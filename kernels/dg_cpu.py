@@ -43,7 +43,7 @@ def vector(s: Schedule, *, width: int, rows: int, vectors: int, strips: int, pac
     s = operator.hoisted(s).split(operator.element, width, names="vector,lane").vectorize("lane")
     s = s.split("vector", vectors, names="strips,column", inner="ilp")
     s = s.split("strips", strips, names="group,strip", outer="g.0")
-    s = operator.shared(s.register_tile(i=rows).reorder("strip", "i_outer"))
+    s = operator.shared(s.register_tile(i=rows).reorder("strip", "i_outer").reorder(operator.summed))
     if operator.before:
         s = s.precompute(operator.before, f"{operator.summed},column,lane", name="scaled")
     elif pack:

@@ -113,8 +113,8 @@ def _hints(
 ) -> list[tuple[Expr, list[Expr]]]:
     """The elements to ask for in one iteration of the loops `spread`, each with its conditions.
 
-    The block is a box of cache lines. Its longest side goes to the innermost loop, which keeps addresses linear there,
-    and the other sides are dealt out to the loops around that.
+    The block is a box of cache lines. Its longest side goes to the longest loop, which keeps addresses linear there,
+    and the other sides are dealt out to the other loops.
     """
     strides = [tag.stride for tag in array.dim_tags]
     start, sides = Linear(), []
@@ -128,7 +128,7 @@ def _hints(
 
     bounds = constant_bounds(s, spread)
     counters = [(Linear.of(iname) - low, high - low + 1) for iname, (low, high) in bounds.items()]
-    *outer, (along, length) = counters or [(Linear(), 1)]
+    *outer, (along, length) = sorted(counters, key=lambda counter: counter[1]) or [(Linear(), 1)]
     turn, turns = Linear(), 1
     for counter, count in outer:
         turn, turns = turn * count + counter, turns * count
