@@ -13,15 +13,18 @@ if TYPE_CHECKING:
     from loopwright.search.driver import tune as tune
     from loopwright.search.minimize import minimize as minimize
     from loopwright.search.safety import check as check
+    from loopwright.transforms.idle import IdleStepWarning as IdleStepWarning
     from loopwright.transforms.recipe import recipe as recipe
     from loopwright.transforms.recipe import require as require
     from loopwright.transforms.schedule import Schedule as Schedule
     from loopwright.transforms.space import Space as Space
+    from loopwright.transforms.user_steps import step as step
 
 __version__ = "0.1.0"
 
 _HOMES = {
     "Error": "backends.errors",
+    "IdleStepWarning": "transforms.idle",
     "IllegalStep": "backends.errors",
     "Schedule": "transforms.schedule",
     "Space": "transforms.space",
@@ -29,6 +32,7 @@ _HOMES = {
     "minimize": "search.minimize",
     "recipe": "transforms.recipe",
     "require": "transforms.recipe",
+    "step": "transforms.user_steps",
     "tune": "search.driver",
 }
 

@@ -24,6 +24,8 @@ def agrees(s, device, *cases):
     """Each case is a pair of inputs and expected outputs. Arrays are passed as copies."""
     run = s.compile(device)
     for inputs, expected in cases:
-        found = run(**{name: value.copy() if isinstance(value, np.ndarray) else value for name, value in inputs.items()})
+        found = run(
+            **{name: value.copy() if isinstance(value, np.ndarray) else value for name, value in inputs.items()}
+        )
         for name, value in expected.items():
             np.testing.assert_allclose(found[name], value, rtol=1e-5, atol=1e-5, err_msg=name)

@@ -7,7 +7,9 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, overload
 
 from loopwright.backends.errors import InputError, Rejected, StepError
+from loopwright.transforms.idle import silently
 from loopwright.transforms.schedule import Schedule
+from loopwright.transforms.user_steps import steps_called_by
 
 if TYPE_CHECKING:
     from loopwright.transforms.space import Space
@@ -46,7 +48,8 @@ class Recipe:
     def schedule(self, knl: Any, /, **params: Any) -> Schedule:
         """Run the recipe on a kernel, or on a Schedule that carries a device and sizes."""
         try:
-            result = self._function(knl if isinstance(knl, Schedule) else Schedule(knl), **params)
+            with silently():
+                result = self._function(knl if isinstance(knl, Schedule) else Schedule(knl), **params)
         except StepError as error:
             error.args = (f"{self.describe(params)}, {error}",)
             raise
@@ -67,6 +70,10 @@ class Recipe:
 
     def describe(self, params: Params) -> str:
         return f"{self.name}({', '.join(f'{key}={value!r}' for key, value in params.items())})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A worker needs the user's steps too, which the recipe may name only as methods."""
+        return self.__dict__ | {"_steps": steps_called_by(self._function)}
 
     def __repr__(self) -> str:
         return f"<recipe {self.name}>"

@@ -28,6 +28,8 @@ from loopwright.transforms.kernel import loop_of, pinned
 from loopwright.transforms.step import Step, as_method
 from loopwright.transforms.steps import (
     accumulate,
+    arrays,
+    buffers,
     caches,
     domains,
     factors,
@@ -35,6 +37,7 @@ from loopwright.transforms.steps import (
     halos,
     loops,
     mapping,
+    nests,
     panels,
     prefetch,
     residency,
@@ -60,12 +63,19 @@ class Schedule:
     split = as_method(loops.split)
     tag = as_method(loops.tag)
     reorder = as_method(loops.reorder)
+    tile = as_method(nests.tile)
+    unroll = as_method(nests.unroll)
+    fuse = as_method(nests.fuse)
+    fission = as_method(nests.fission)
     vectorize = as_method(loops.vectorize)
     register_tile = as_method(loops.register_tile)
     partial_sums = as_method(loops.partial_sums)
     prefetch = as_method(prefetch.prefetch)
     prefetch_halo = as_method(halos.prefetch_halo)
     pack = as_method(panels.pack)
+    buffer = as_method(buffers.buffer)
+    layout = as_method(arrays.layout)
+    constant = as_method(arrays.constant)
     hoist = as_method(factors.hoist)
     precompute = as_method(tables.precompute)
     reduce_across_groups = as_method(mapping.reduce_across_groups)
@@ -74,6 +84,7 @@ class Schedule:
     accumulate = as_method(accumulate.accumulate)
     look_ahead = as_method(caches.look_ahead)
     assume = as_method(domains.assume)
+    assume_independent = as_method(domains.assume_independent)
     fix = as_method(domains.fix)
     decouple = as_method(domains.decouple)
     resident_groups = as_method(residency.resident_groups)

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec
 import numpy as np
 
 from loopwright.backends.errors import StepError
+from loopwright.transforms.idle import noticing
 from loopwright.transforms.legality.review import moved as moved
 from loopwright.transforms.legality.review import reviewed, watched
 
@@ -69,8 +70,8 @@ def as_method(function: Callable[Concatenate[Schedule, P], Any]) -> Callable[Con
             error.args = (f"step {len(s.steps) + 1}, {step}: {error.cause}",)  # type: ignore[attr-defined]
             raise
 
-    STEPS[function.__name__] = method
-    return method
+    STEPS[function.__name__] = registered = noticing(method)
+    return registered
 
 
 def _frozen(value: Any) -> Any:

@@ -23,7 +23,7 @@ from loopwright.backends.loops import Kind, axis_of, kind_of, loop_order
 from loopwright.backends.polyhedra import Region
 from loopwright.backends.statements import accesses, subexpressions
 from loopwright.transforms.kernel import pinned, retagged, rewritten, summed_loops, with_partial_results
-from loopwright.transforms.twins import moved, with_twins
+from loopwright.transforms.twins import in_loops, with_twins
 
 MAX_SERIAL_PARTS = 32
 """More partial results than this are combined by the items of a group, if the first launch reduced across items."""
@@ -123,7 +123,9 @@ class _Stages:
         pending = list(insns)
         while pending:
             insn = pending.pop()
-            reads = insn.read_dependency_names() | self.domains.region(insn.within_inames | insn.reduction_inames()).names
+            reads = (
+                insn.read_dependency_names() | self.domains.region(insn.within_inames | insn.reduction_inames()).names
+            )
             for other in self.phase:
                 is_new = other.id not in found and (among is None or other.id in among)
                 if is_new and reads.intersection(other.assignee_var_names()):
@@ -190,7 +192,10 @@ class _Stages:
 
     def _helpers(self, parts: Sequence[_Part]) -> set[str]:
         """The statements that the first launch needs. They may fill only private and local temporaries."""
-        helpers = self._sources(part.insn for part in parts)
+        awaited = frozenset().union(*(part.insn.depends_on for part in parts))
+        hints = [insn for insn in self.phase if insn.id in awaited and isinstance(insn, lp.CInstruction)]
+        hints = [insn for insn in hints if not insn.assignees]
+        helpers = self._sources([*hints, *(part.insn for part in parts)]).union(insn.id for insn in hints)
         loops = frozenset(iname for part in parts for iname in part.loops)
         for insn in self.phase:
             if insn.id not in helpers and insn.within_inames & loops:
@@ -236,7 +241,7 @@ class _Stages:
         knl = self.knl.copy(temporary_variables=temporaries)
         knl, twins = with_twins(knl, used, "final", kept=self.on_host, also=copies)
         last = [
-            moved(insn, twins | copies).copy(
+            in_loops(insn, twins | copies).copy(
                 id=ids[insn.id],
                 depends_on=frozenset(ids[id_] for id_ in self.needs[insn.id] if id_ in ids) | {barrier.id},
                 depends_on_is_final=True,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import textwrap
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import partial
 from typing import Any
 
 import loopy as lp
@@ -16,7 +16,7 @@ from loopy.kernel.instruction import AtomicUpdate
 from loopwright.backends.codegen.dialect import INDEX
 from loopwright.backends.codegen.expressions import LaneLoop, Symbols, Translator, Unsupported, indented
 from loopwright.backends.codegen.numbers import ONE, ZERO, Number, parts, real_only, whole
-from loopwright.backends.codegen.values import Value
+from loopwright.backends.codegen.values import Value, literal
 from loopwright.backends.errors import BuildError
 from loopwright.backends.linear import Expr, names_in
 from loopwright.backends.polyhedra import Region
@@ -56,76 +56,84 @@ def _unguarded(code: Translator, insn: Any) -> None:
         return
     if not isinstance(insn, lp.Assignment):
         raise Unsupported(f"statement {insn.id} is of a kind ({type(insn).__name__}) that is not supported here")
+    code.share_repeats(insn.expression)
     if any(isinstance(kind, AtomicUpdate) for kind in insn.atomicity):
-        _atomic(code, insn)
+        _lane_by_lane(code, lambda: _atomic(code, insn))
         return
     place = code.place(insn.assignee)
+    reads_itself = place.storage.name in names_in(insn.expression)
     is_shared = code.lanes is not None and place.stride == 0 and place.storage.width == 1
-    if is_shared and (code.varies(insn.expression) or place.storage.name in names_in(insn.expression)):
-        code.memory.store(place, _across_lanes(code, insn), code.mask)
-    else:
+    collides = (reads_itself or code.varies(insn.expression)) if is_shared else reads_itself and place.stride is None
+    if not collides:
         code.memory.store(place, code(insn.expression), code.mask)
+    elif is_shared and (found := accumulation(insn)):
+        code.memory.store(place, _across_lanes(code, code(insn.assignee), *found), code.mask)
+    else:
+        _lane_by_lane(code, lambda: code.memory.store(code.place(insn.assignee), code(insn.expression), None))
 
 
-def _across_lanes(code: Translator, insn: Any) -> Number:
+def _lane_by_lane(code: Translator, write: Callable[[], None]) -> None:
+    """Scalar code for each lane in turn, for a statement whose lanes may touch the same element."""
+    reals, mask = code.reals, code.mask
+    for lane in range(reals.width):
+        with reals.aside() as lines, code.in_lane(lane if code.lanes else None):
+            write()
+        reals.lines += [f"if ({reals.lane(mask, lane).text}) {{" if mask else "{", *indented(lines), "}"]
+
+
+def _across_lanes(code: Translator, total: Number, operation: str, term: Expr) -> Number:
     """``total = total + term`` in a vector loop: fold the lanes of the term first."""
-    found = accumulation(insn)
-    if found is None:
-        assert code.lanes is not None
-        raise BuildError(f"every lane of the vector loop {code.lanes.iname} would write {insn.assignee}")
-    operation, term = found
     reals, numbers = code.reals, code.numbers
-    combine: Callable[[Any, Any], Any] = {"sum": numbers.add, "product": numbers.multiply}.get(  # type: ignore[assignment]
-        operation, lambda a, b: reals.call(operation, [real_only(a, operation), real_only(b, operation)])
-    )
-    total = code(insn.assignee)
+
+    def combine(one: Number, other: Number) -> Number:
+        if operation in ("min", "max"):
+            return reals.call(operation, [real_only(one, operation), real_only(other, operation)])
+        return numbers.add(one, other) if operation == "sum" else numbers.multiply(one, other)
+
     lanes = numbers.each(lambda part: reals.spread(reals.cast(part, reals.common([part, parts(total)[0]]))), code(term))
-    if code.mask:
-        mask = code.mask
+    if mask := code.mask:
         idle = {"sum": ZERO, "product": ONE}.get(operation) or _extreme(parts(lanes)[0].dtype, operation)
         lanes = numbers.each(lambda a, b: reals.select(mask, a, b), lanes, idle)
     lanes = numbers.bind(lanes)
     singles = [whole([reals.lane(part, n) for part in parts(lanes)]) for n in range(reals.width)]
     while (half := len(singles) // 2) > 0:
         singles = [combine(a, b) for a, b in zip(singles[:half], singles[half:], strict=True)]
-    return reduce(combine, singles, total)  # type: ignore[no-any-return]
+    return combine(total, singles[0])
 
 
 def _extreme(dtype: np.dtype, operation: str) -> Value:
     if dtype.kind == "f":
-        return Value.plain(math.inf if operation == "min" else -math.inf)
-    return Value.plain(int(np.iinfo(dtype).max if operation == "min" else np.iinfo(dtype).min))
+        number = math.inf if operation == "min" else -math.inf
+    else:
+        number = np.iinfo(dtype).max if operation == "min" else np.iinfo(dtype).min
+    return Value(literal(number, dtype), dtype)
 
 
 def _atomic(code: Translator, insn: Any) -> None:
-    reals, dialect, mask = code.reals, code.symbols.dialect, code.mask
-    found = accumulation(insn)
-    term = found[1] if found and found[0] == "sum" else None
-    for lane in range(reals.width):
-        with reals.aside() as lines, code.in_lane(lane if code.lanes else None):
-            place = code.place(insn.assignee)
-            if place.storage.parts > 1 and term is None:
-                raise BuildError(f"only sums can be atomic on the complex array {place.storage.name}")
+    """One lane's update: the target's own addition where it has one, and else a compare-and-swap loop."""
+    reals, dialect, place = code.reals, code.symbols.dialect, code.place(insn.assignee)
 
-            def added(old: str, value: Value | None) -> tuple[list[str], str]:
-                before = Value(old, place.dtype)  # noqa: B023
-                if value is not None:
-                    return [], reals.binary("+", before, value).text
-                code.known[insn.assignee] = before
-                with reals.aside() as inner:
-                    (new,) = code.memory.converted(code(insn.expression), place.storage)  # noqa: B023
-                del code.known[insn.assignee]
-                return inner, new.text
+    def swap(at: str, new_value: Callable[[Value], Value]) -> list[str]:
+        def update(old: str) -> tuple[list[str], str]:
+            with reals.aside() as lines:
+                return lines, new_value(Value(old, place.dtype)).text
 
-            values = [None] if term is None else map(reals.bind, code.memory.converted(code(term), place.storage))
-            for part, value in enumerate(list(values)):
-                at = place.at(lane, part)
-                if value is not None and (single := dialect.atomic_add(place.named, at, value.text)):
-                    lines.append(single)
-                else:
-                    lines += [
-                        "{",
-                        *indented(dialect.atomic_update(place.named, at, lambda old: added(old, value))),
-                        "}",
-                    ]  # noqa: B023
-        reals.lines += [f"if ({reals.lane(mask, lane).text}) {{" if mask else "{", *indented(lines), "}"]
+        return ["{", *indented(dialect.atomic_update(place.named, at, update)), "}"]
+
+    def recomputed(old: Value) -> Value:
+        code.known[insn.assignee] = old
+        (new,) = code.memory.converted(code(insn.expression), place.storage)
+        del code.known[insn.assignee]
+        return new
+
+    operation, term = accumulation(insn) or (None, None)
+    if operation == "sum":
+        for part, value in enumerate(map(reals.bind, code.memory.converted(code(term), place.storage))):
+            at = place.at(0, part)
+            single = dialect.atomic_add(place.named, at, value.text)
+            reals.lines += [single] if single else swap(at, partial(reals.binary, "+", value))
+    elif place.storage.parts > 1:
+        raise BuildError(f"only sums can be atomic on the complex array {place.storage.name}")
+    else:
+        at = place.at(0, 0)
+        reals.lines += swap(at, recomputed)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ from loopwright.backends.codegen.values import BOOL, FLOAT32, FLOAT64, INT32, IN
 from loopwright.backends.errors import BuildError
 from loopwright.backends.linear import Expr, Linear, is_integer, names_in
 from loopwright.backends.polyhedra import Region
+from loopwright.backends.statements import children
 
 
 class Unsupported(BuildError):
@@ -71,7 +73,10 @@ class Translator:
         """The lanes that are in use. The others must not touch memory."""
         self.known: dict[Expr, Number] = {}
         self._lane: int | None = None
-        self._index_dtype = INT64 if result is not None and result.itemsize == 8 else symbols.index_dtype
+        self._repeated: set[Expr] = set()
+        sizes = (symbols.storage[name].dtype for name in symbols.indices if name in symbols.storage)
+        self._counter_dtype = INT64 if any(dtype.itemsize == 8 for dtype in sizes) else symbols.index_dtype
+        self._index_dtype = INT64 if result is not None and result.itemsize == 8 else self._counter_dtype
         self._varying = {name for name, storage in symbols.storage.items() if storage.width > 1}
         self._varying |= {lanes.iname} if lanes else set()
 
@@ -144,9 +149,24 @@ class Translator:
             storage, at, stride, math.gcd(first.constant, *(w for _, w in first.terms)), not needs_mask, self._lane
         )
 
+    def share_repeats(self, expr: Expr) -> None:
+        """Have the parts that `expr` holds more than once written once."""
+        counts: Counter[Expr] = Counter()
+        pending = [expr]
+        while pending:
+            counts[part := pending.pop()] += 1
+            if counts[part] == 1 and not isinstance(part, p.Subscript | LinearSubscript):
+                pending += children(part)
+        self._repeated = {part for part, count in counts.items() if count > 1 and not isinstance(part, p.Variable)}
+
     def __call__(self, expr: Expr) -> Number:
-        if self.known and isinstance(expr, p.ExpressionNode) and expr in self.known:
+        if not isinstance(expr, p.ExpressionNode):
+            return self._translated(expr)
+        if expr in self.known:
             return self.known[expr]
+        return self.numbers.bind(self._translated(expr)) if expr in self._repeated else self._translated(expr)
+
+    def _translated(self, expr: Expr) -> Number:
         numbers, reals = self.numbers, self.reals
         match expr:
             case bool() | int() | float() | complex() | np.generic():
@@ -206,27 +226,19 @@ class Translator:
         return real_only(self(expr), str(type(expr).__name__))
 
     def _add(self, total: Number, term: Expr) -> Number:
-        return (
-            self.numbers.add(total, self(_negated(term)), "-")
-            if _is_negated(term)
-            else self.numbers.add(total, self(term))
-        )
+        if _is_negated(term):
+            return self.numbers.add(total, self(_negated(term)), "-")
+        return self.numbers.add(total, self(term))
 
     def _constant(self, number: Any) -> Number:
         if isinstance(number, bool | np.bool_):
             return Value(str(int(number)), BOOL)
         if isinstance(number, complex | np.complexfloating):
             # loopy reads 1j as complex128. It is taken as a plain number, so that single precision stays single.
-            pair = (
-                (number.real, number.imag)
-                if isinstance(number, np.complex64)
-                else map(float, (number.real, number.imag))
-            )
-            return Complex(*(real_only(self._constant(part), "a constant") for part in pair))
+            kind = np.float32 if isinstance(number, np.complex64) else float
+            return Complex(*(self._real(kind(part)) for part in (number.real, number.imag)))
         if isinstance(number, np.generic):
-            dtype = np.result_type(
-                number.dtype, FLOAT32 if number.dtype.kind == "f" else INT32 if number.itemsize < 4 else number.dtype
-            )
+            dtype = number.dtype if number.itemsize >= 4 else FLOAT32 if number.dtype.kind == "f" else INT32
             if dtype == FLOAT64:
                 self.symbols.dialect.type(dtype)
             return Value(literal(number.item(), dtype), dtype)
@@ -261,12 +273,8 @@ class Translator:
         if isinstance(expr, p.LogicalAnd | p.LogicalOr):
             return self._junction(isinstance(expr, p.LogicalAnd), expr.children)
         if not isinstance(expr, p.Comparison):
-            value = self(expr)
-            return (
-                reals.truth(value)
-                if isinstance(value, Value)
-                else reals.negation(self.numbers.equal(value, Value.plain(0)))
-            )
+            truths = map(reals.truth, parts(self(expr)))
+            return reduce(lambda a, b: reals.logical("||", a, b), truths)
         if names_in(expr) <= self.symbols.indices and Region.where(expr) is not None:
             return self._index_comparison(expr)
         left, right = self(expr.left), self(expr.right)
@@ -285,16 +293,11 @@ class Translator:
             left = Linear(tuple(pair for pair in difference.terms if pair[1] > 0))
             return Value.compound(f"{self.index(left)} {symbol} {self.index(left - difference)}", BOOL)
         left = Linear(tuple(pair for pair in difference.terms if self.varies(pair[0])))
-        saved, self._index_dtype = self._index_dtype, self.symbols.index_dtype
+        saved, self._index_dtype = self._index_dtype, self._counter_dtype
         varying = self._real(left.expr)
         self._index_dtype = saved
-        return self.reals.compare(
-            symbol,
-            varying,
-            Value.compound(
-                f"({self.symbols.dialect.type(varying.dtype)}) ({self.index(left - difference)})", varying.dtype
-            ),
-        )
+        bound = f"({self.symbols.dialect.type(varying.dtype)}) ({self.index(left - difference)})"
+        return self.reals.compare(symbol, varying, Value.compound(bound, varying.dtype))
 
     def _junction(self, is_and: bool, terms: Sequence[Expr]) -> Value:
         terms = [term for term in terms if self._decide(term) is not is_and]

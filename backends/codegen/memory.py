@@ -126,7 +126,7 @@ class Memory:
         if len(values) > 1:
             # The second part may read what the first overwrites.
             values = [reals.bind(value) for value in values]
-        if place.stride == 0 and place.lane is None:
+        if place.stride == 0 and (place.lane is None or storage.width == 1):
             lines = []
             for part, value in enumerate(values):
                 value = reals.spread(value) if storage.width > 1 else value
@@ -150,7 +150,7 @@ class Memory:
 
     def _scatter(self, place: Place, values: list[Value], mask: Value | None) -> None:
         reals = self.reals
-        for number in range(reals.width):
+        for number in range(reals.width) if place.lane is None else [place.lane]:
             with reals.aside() as lines:
                 for part, value in enumerate(values):
                     single = reals.lane(value, number)

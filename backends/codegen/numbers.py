@@ -91,18 +91,7 @@ class Numbers:
         if isinstance(count, float) and (isinstance(base, Complex) or base.dtype.kind == "f") and count.is_integer():
             count = int(count)
         if isinstance(count, int) and abs(count) <= MAX_UNROLLED_POWER:
-            if count <= 1:
-                return (
-                    base
-                    if count == 1
-                    else ONE
-                    if count == 0
-                    else self.divide(ONE, self.power(base, Value.plain(-count)))
-                )
-            base = self.bind(base)
-            root = self.bind(self.power(base, Value.plain(count // 2)))
-            square = self.multiply(root, root)
-            return self.multiply(square, base) if count % 2 else square
+            return self._by_squaring(base, count) if count >= 0 else self.divide(ONE, self._by_squaring(base, -count))
         if isinstance(base, Value) and isinstance(exponent, Value):
             return self.reals.power(base, exponent)
         base, exponent = self._bound(base), self.bind(exponent)
@@ -110,6 +99,14 @@ class Numbers:
         is_zero = self.reals.bind(self.equal(base, ZERO))
         result = self.call("exp", [self.multiply(exponent, self.call("log", [base]))])
         return self.each(lambda a, b: self.reals.select(is_zero, a, b), at_zero, result)
+
+    def _by_squaring(self, base: Number, count: int) -> Number:
+        if count < 2:
+            return base if count else ONE
+        base = self.bind(base)
+        root = self.bind(self._by_squaring(base, count // 2))
+        square = self.multiply(root, root)
+        return self.multiply(square, base) if count % 2 else square
 
     def equal(self, left: Number, right: Number) -> Value:
         same = parts(self.each(lambda a, b: self.reals.compare("==", a, b), left, right))

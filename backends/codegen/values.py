@@ -1,7 +1,7 @@
 """Typed arithmetic on real scalars and vectors, as source text.
 
-Types follow NumPy: a plain number takes the type of what it meets. An integer that meets a float takes the float's
-type, as in C.
+Types follow NumPy: a plain number takes the type of what it meets. As in C, an integer that meets a float takes the
+float's type, and integers of under 32 bits are computed in 32.
 """
 
 from __future__ import annotations
@@ -72,6 +72,7 @@ class Arithmetic:
         """The float type of the statement's result: the least precision for its plain numbers."""
         self.lines: list[str] = []
         self._bound = 0
+        self._names: dict[str, str] = {}
 
     def width_of(self, value: Value) -> int:
         return self.width if value.is_vector else 1
@@ -84,20 +85,23 @@ class Arithmetic:
         return f"lw_{self._bound}"
 
     def bind(self, value: Value) -> Value:
+        """Give it a name, or the name that the same text already has in this block."""
         if value.number is not None or value.text.isidentifier():
             return value
-        name = self.fresh()
-        self.lines.append(f"const {self.type_of(value)} {name} = {value.text};")
-        return Value(name, value.dtype, value.is_vector)
+        if value.text not in self._names:
+            self._names[value.text] = name = self.fresh()
+            self.lines.append(f"const {self.type_of(value)} {name} = {value.text};")
+        return Value(self._names[value.text], value.dtype, value.is_vector)
 
     @contextmanager
     def aside(self) -> Iterator[list[str]]:
         """Collect the lines of a branch apart from the rest."""
-        outer, self.lines = self.lines, []
+        outer = self.lines, self._names
+        self.lines, self._names = [], dict(self._names)
         try:
             yield self.lines
         finally:
-            self.lines = outer
+            self.lines, self._names = outer
 
     def common(self, values: Sequence[Value], *, floating: bool = False, exact: bool = False) -> np.dtype:
         """The type in which `values` combine. Where `exact`, a plain number takes just the type of the others."""

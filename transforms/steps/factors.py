@@ -103,7 +103,9 @@ class _Hoister:
             stays = [iname in along for along in varies]
             inner = tuple(other for other in loops if [other in along for along in varies] == stays)
             inner = tuple(other for other in inner if self.named is None or other in self.named)
-            inside, outside = ([f for f, it in zip(factors, stays, strict=True) if it is side] for side in (True, False))
+            inside, outside = (
+                [f for f, it in zip(factors, stays, strict=True) if it is side] for side in (True, False)
+            )
             homes = (self.knl.domains[self.knl.get_home_domain_index(other)] for other in loops if other not in inner)
             holds_others = any(set(inner).intersection(domain_parameters(home)) for home in homes)
             if inside and outside and not holds_others and self._keeps_type(inside, outside, inner):

@@ -53,7 +53,9 @@ def grid_stride(s: Schedule, iname: str, groups: int, items: int, *, block: int 
     On the loop of a reduction the items and the groups each keep a partial result, as in `reduce_across_groups`.
     """
     lengths = [("inner", count_of("block", block)), ("item", count_of("items", items))]
-    s, loops = _cut(s, iname, [part for part in (*lengths, ("group", count_of("groups", groups))) if part[1] > 1], "pass")
+    s, loops = _cut(
+        s, iname, [part for part in (*lengths, ("group", count_of("groups", groups))) if part[1] > 1], "pass"
+    )
     return _placed(s, loops.get("group"), loops.get("item"), axis)
 
 

@@ -75,9 +75,7 @@ def _tabulated(s: Schedule, source: Expr, uses: Sequence[Use], sweep: Sequence[s
     if is_shared:
         result = _shared(s, source, uses, sweep, name)
     else:
-        result = tabulated(s, source, uses, sweep, name, "f4", sweep)
-        inferred = result.temporary_variables[name].copy(dtype=None)
-        result = result.copy(temporary_variables={**result.temporary_variables, name: inferred})
+        result = tabulated(s, source, uses, sweep, name, None, sweep)
     (copy,) = (insn for insn in result.instructions if name in insn.assignee_var_names())
     if strays := sorted(s._domains.coupled(summed) - summed - copy.within_inames):
         raise IllegalStep(f"the bounds of the reduction involve loop {strays[0]}, so it must stay inside that loop")

@@ -1,0 +1,157 @@
+"""Steps that reshape a loop nest: tiling, unrolling, fusion and fission."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import pymbolic.primitives as p
+
+from loopwright.backends.codegen.nest import nest
+from loopwright.backends.domains import Domains
+from loopwright.backends.errors import BuildError, IllegalStep, StepError, unknown
+from loopwright.backends.loops import Kind, kind_of, members
+from loopwright.backends.polyhedra import Region, domain_inames, domain_parameters
+from loopwright.transforms.kernel import Names, loop_of, names_of, new_name, retagged, summed_loops
+from loopwright.transforms.twins import in_loops, with_twins
+
+if TYPE_CHECKING:
+    from loopwright.transforms.schedule import Schedule
+
+
+def tile(s: Schedule, /, **lengths: int) -> Schedule:
+    """Cut several loops into blocks, and finish one block before the next.
+
+        for i:                  for i_outer, j_outer:
+            for j:      ->          for i_inner, j_inner:
+                f(i, j)                 f(i, j)
+
+    The outer loops nest in the order given, and so do the inner ones.
+    """
+    names = []
+    for iname, length in lengths.items():
+        names.append(tuple(new_name(s._knl, None, f"{iname}_{part}") for part in ("outer", "inner")))
+        s = s.split(iname, length, names=names[-1])
+    return s.reorder(*zip(*names, strict=True))
+
+
+def unroll(s: Schedule, iname: str, n: int | None = None) -> Schedule:
+    """Write out a loop's iterations: all of them, or `n` at a time.
+
+        for i:                  for i_outer:
+            f(i)        ->          f(2*i_outer); f(2*i_outer + 1)
+
+    With `n`, the loop is first split into `NAME_outer` and `NAME_inner`.
+    """
+    iname = loop_of(s._knl, iname)
+    if kind_of(s._knl, iname) is not Kind.JAMMED:
+        return s.tag(**{iname: "unr"}) if n is None else s.split(iname, n, inner="unr")
+    # The loop has moved inside a reduction, and stays there.
+    if n is None:
+        return s.tag(**{iname: "ilp"})
+    return s._with(retagged(s._knl, iname)).split(iname, n, outer="ilp.seq", inner="ilp")
+
+
+def fuse(s: Schedule, first: str, second: str) -> Any:
+    """Run two loops with the same bounds as one, which has the name and the tag of `first`.
+
+        for i: f(i)             for i:
+        for j: g(j)     ->          f(i); g(i)
+
+    The loops of two reductions fuse too, so that one pass over the data feeds both.
+    """
+    knl = s._flat
+    first, second = loop_of(knl, first), loop_of(knl, second)
+    inside, summed = members(knl), summed_loops(knl)
+    if first == second or inside[first] & inside[second]:
+        raise StepError(f"{first} and {second} must be two loops side by side, not one inside the other")
+    if (first in summed) != (second in summed):
+        raise IllegalStep(f"only one of {first} and {second} is the loop of a reduction")
+    needs = knl.recursive_insn_dep_map()
+    sums = [insn.id for insn in knl.instructions if insn.reduction_inames() & {first, second}]
+    if waiting := [(one, other) for one in sums for other in sums if other in needs[one]]:
+        raise IllegalStep("statement {} waits for the finished reduction of {}".format(*waiting[0]))
+    fused = knl.copy(
+        domains=_merged(s, first, second),
+        instructions=[in_loops(insn, {second: first}, sharing=True) for insn in knl.instructions],
+        loop_priority=frozenset(tuple(first if i == second else i for i in chain) for chain in knl.loop_priority),
+        inames={name: iname for name, iname in knl.inames.items() if name != second},
+    )
+    domains, same = Domains(fused), _equal(first, second)
+    for insn, new in zip(knl.instructions, fused.instructions, strict=True):
+        for is_inside in (False, True):
+            loops, new_loops = (i.within_inames.union(i.reduction_inames() if is_inside else ()) for i in (insn, new))
+            before, after = s._domains.region(loops) & domains.assumptions, domains.region(new_loops)
+            before = (before & same).without([second]) if second in loops else before
+            if not (before <= after and after & domains.assumptions <= before):
+                raise IllegalStep(f"{first} and {second} have different bounds")
+    return _nestable(fused)
+
+
+def _equal(first: str, second: str) -> Region:
+    region = Region.where(p.Comparison(p.Variable(first), "==", p.Variable(second)))
+    assert region is not None
+    return region
+
+
+def _merged(s: Schedule, first: str, second: str) -> list[Any]:
+    """The domains with `first` in place of `second`."""
+    knl, home = s._flat, s._flat.get_home_domain_index(first)
+    domains: list[Any] = []
+    children = []
+    for at, domain in enumerate(knl.domains):
+        own = [iname for iname in domain_inames(domain) if iname != second]
+        if second not in (*domain_inames(domain), *domain_parameters(domain)):
+            domains.append(domain)
+            continue
+        conditions = Region.of_domain(domain).conditions()
+        kept = Region.all_of(c.region for c in conditions if c.names.intersection(own) or second not in c.names)
+        region = (kept & _equal(first, second)).without([second])
+        is_child = at != home and first in region.names
+        children += [region.to_domain(own)] if own and is_child else []
+        domains.append(region.to_domain(own) if own and not is_child else None)
+    return [domain for domain in (*domains[: home + 1], *children, *domains[home + 1 :]) if domain is not None]
+
+
+def fission(s: Schedule, iname: str, statements: Names) -> Any:
+    """Move `statements`, and those in the loop that wait for them, to a second loop `NAME_second`.
+
+        for i:                  for i: f(i)
+            f(i); g(i)  ->      for i_second: g(i_second)
+
+    A statement is named by its id or by the variable that it writes. Inner loops that both parts use are doubled too.
+    """
+    knl = s._flat
+    iname = loop_of(knl, iname)
+    if iname in summed_loops(knl):
+        raise StepError(f"{iname} is the loop of a reduction. Name a loop around the statements.")
+    body = [insn for insn in knl.instructions if iname in insn.within_inames]
+    labels = {insn.id: {insn.id, *insn.assignee_var_names()} for insn in body}
+    known, named = set().union(*labels.values()), set(names_of(statements))
+    if strangers := sorted(named - known):
+        raise StepError(f"in loop {iname} there is {unknown('statement', strangers[0], known)}")
+    chosen, needs = {id_ for id_ in labels if labels[id_] & named}, knl.recursive_insn_dep_map()
+    chosen |= {insn.id for insn in body if chosen & needs[insn.id]}
+    if not chosen or len(chosen) == len(body):
+        raise StepError(f"that leaves one of the two loops over {iname} empty")
+
+    going, staying = (
+        frozenset().union(*(i.within_inames | i.reduction_inames() for i in body if (i.id in chosen) is side))
+        for side in (True, False)
+    )
+    inside, order = members(knl), s._order
+    outer = {other for other in going if inside[other] > inside[iname]}
+    before = order[: order.index(iname)] if iname in order else []
+    outer |= {other for other in going if inside[other] == inside[iname] and (other in before or other not in order)}
+    outer -= {iname}
+    doubled = s._domains.coupled((going & staying) - outer) & going - outer
+    knl, twins = with_twins(knl, doubled, "second", kept=outer)
+    insns = [in_loops(insn, twins) if insn.id in chosen else insn for insn in knl.instructions]
+    return _nestable(knl.copy(instructions=insns))
+
+
+def _nestable(knl: Any) -> Any:
+    try:
+        nest(knl)
+    except BuildError as error:
+        raise IllegalStep(str(error)) from None
+    return knl
