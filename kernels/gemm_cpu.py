@@ -29,9 +29,14 @@ def _even(total: int, most: int, multiple: int) -> int:
     return blocks_of(units, blocks_of(units, max(most // multiple, 1))) * multiple
 
 
-def _block(s: Schedule, rows: int, columns: int, widest: int) -> dict[str, int]:
-    """The block of `c` for one work-group that keeps every core busy with the least packing."""
-    m, n, cores = s.extent("i"), s.extent("j"), s.device.compute_units
+def _some(first: int, count: int) -> range:
+    """At most 64 of `count` numbers from `first`, so that planning for hundreds of cores stays quick."""
+    return range(first, first + count, blocks_of(count, 64))
+
+
+def _block(s: Schedule, rows: int, columns: int, widest: int, turns: int) -> dict[str, int]:
+    """The block of `c` for one work-group that gives every core `turns` of them, or more, with the least packing."""
+    m, n, cores = s.extent("i"), s.extent("j"), turns * s.device.compute_units
     fewest = blocks_of(n, _even(n, widest, columns))
 
     def cost(block: tuple[int, int]) -> int:
@@ -39,8 +44,8 @@ def _block(s: Schedule, rows: int, columns: int, widest: int) -> dict[str, int]:
         waves = blocks_of(blocks_of(m, height) * blocks_of(n, width), cores)
         return waves * (height * width + _PACKING_COST * (height + width))
 
-    heights = {blocks_of(blocks_of(m, rows), parts) * rows for parts in range(1, 2 * cores + 1)}
-    across = {blocks_of(blocks_of(n, columns), parts) * columns for parts in range(fewest, fewest + 2 * cores)}
+    heights = {blocks_of(blocks_of(m, rows), parts) * rows for parts in _some(1, 2 * cores)}
+    across = {blocks_of(blocks_of(n, columns), parts) * columns for parts in _some(fewest, 2 * cores)}
     height, width = min(((h, w) for h in sorted(heights) for w in sorted(across)), key=cost)
     return {"block_rows": height, "block_columns": width}
 
@@ -50,9 +55,9 @@ def _wishes(s: Schedule) -> list[dict[str, Any]]:
     width, panel = widths(s, "c", "j")[-1], _panel_elements(s)
     plain_a, plain_b = runs_along(s, "a", "l"), runs_along(s, "b", "j")
 
-    def wish(tile: tuple[int, int], depth: int, *, widest: int | None = None, **rest: Any) -> dict[str, Any]:
+    def wish(tile: tuple[int, int], depth: int, *, widest: int = 0, turns: int = 1, **rest: Any) -> dict[str, Any]:
         (rows, vectors), depth = tile, _even(k, depth, 16)
-        block = _block(s, rows, vectors * width, widest or panel // depth)
+        block = _block(s, rows, vectors * width, widest or panel * 9 // 8 // depth, turns)
         usual = {"pack_a": not plain_a, "pack_b": True, "ahead": "c", "unroll": 2, "split_k": False}
         return {"width": width, "rows": rows, "vectors": vectors, "depth": depth, **block, **usual, **rest}
 
@@ -62,12 +67,13 @@ def _wishes(s: Schedule) -> list[dict[str, Any]]:
     wishes = []
     if max(m, n) <= 256 and k >= 8 * max(m, n, 256):
         whole = {"block_rows": m, "block_columns": n, "split_k": True, "pack_b": not (plain_b and is_narrow)}
-        wishes += [wish(tile, panel // max(n, 64) // parts, ahead="a", unroll=1, **whole) for parts in (2, 8)]
+        wishes += [wish(tile, panel // max(n, 64) // 2, ahead=ahead, unroll=1, **whole) for ahead in ("", "a")]
     if is_narrow and m > 256:
-        wishes += [wish(tile, panel // max(n, 32), ahead="", unroll=4, pack_b=not plain_b)]
+        wishes += [wish(tile, panel // max(n, 32), turns=8, ahead="", unroll=4, pack_b=not plain_b)]
     if m <= 128 and not is_narrow and plain_b:
-        wishes += [wish(each, 32, widest=48 * width, ahead="b", unroll=1) for each in tiles[:2]]
-    wishes += [wish(tile, depth), wish(tile, depth * 3 // 2, widest=panel // depth), wish(tile, depth * 2 // 3)]
+        wishes += [wish(each, 32, widest=48 * width, turns=4, ahead="b", unroll=1) for each in tiles[:2]]
+    wishes += [wish(tile, depth), wish(tile, depth * 2 // 3), wish(tile, depth, turns=4)]
+    wishes += [wish(tile, depth * 3 // 2, widest=panel // depth)]
     return wishes + [wish(each, depth) for each in tiles[1:3]]
 
 
