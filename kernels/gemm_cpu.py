@@ -149,5 +149,6 @@ def packed(
         s = s.tag(step=f"unr_hint.{unroll}")
     loops = {"a": "stack" if pack_a and not plain_a else "tile", "b": "slab", "c": "strip"}
     for array in ahead:
-        s = s.look_ahead(array, loops[array])
+        # A deep slab gives a tile the time to fetch its own part of `c`.
+        s = s.look_ahead(array, loops[array], int(array != "c" or depth < 128))
     return s

@@ -42,7 +42,8 @@ _MASKED_MOVES = {
     16: (
         "__AVX512DQ__",
         "__builtin_ia32_loadups512_mask((const float *) (size_t) at, (float16) 0, __builtin_ia32_cvtd2mask512({mask}))",
-        "__builtin_ia32_storeups512_mask((float *) (size_t) at, as_float16(whole), __builtin_ia32_cvtd2mask512({mask}))",
+        "__builtin_ia32_storeups512_mask((float *) (size_t) at, as_float16(whole), "
+        "__builtin_ia32_cvtd2mask512({mask}))",
     ),
 }
 """By the number of 32-bit words in a vector. Besides being fast, these halve the time to compile a register tile."""
@@ -189,7 +190,8 @@ class OpenCL(Dialect):
         space = "" if storage.space == "private" else f"__{storage.space} "
         length = f"[{storage.count * storage.parts}]" if storage.is_array else ""
         aligned = " __attribute__((aligned(64)))" if storage.nbytes >= 256 and storage.width == 1 else ""
-        return f"{space}{self.type(storage.real, storage.width)} {name}{length}{aligned}{f' = {initial}' if initial else ''};"
+        value = f" = {initial}" if initial else ""
+        return f"{space}{self.type(storage.real, storage.width)} {name}{length}{aligned}{value};"
 
     def kernel(self, name: str, parameters: Sequence[str], items: Sequence[int], body: Sequence[str]) -> str:
         shape = ", ".join(map(str, [*items, 1, 1][:3]))

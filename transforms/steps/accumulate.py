@@ -68,15 +68,9 @@ def accumulate(s: Schedule, inames: Names) -> Any:
     ]
     update = update.copy(depends_on=update.depends_on | {start.id})
     knl = knl.copy(instructions=[*knl.instructions[:at], start, update, *knl.instructions[at + 1 :]])
-    if not own:
+    writers = (knl.id_to_insn[id_] for name in start.read_dependency_names() for id_ in knl.writer_map().get(name, ()))
+    if not own or any(w.id not in (start.id, insn.id) and w.within_inames.intersection(own) for w in writers):
         return knl
-    if temporaries := sorted(names_in((start.assignee, rest, *start.predicates)) & knl.temporary_variables.keys()):
-        if any(
-            knl.id_to_insn[id_].within_inames.intersection(own)
-            for t in temporaries
-            for id_ in knl.writer_map().get(t, ())
-        ):
-            return knl
     fresh = knl.get_var_name_generator()
     twins = [fresh(f"{iname}_start") for iname in own]
     knl = lp.duplicate_inames(knl, own, within=f"id:{start.id}", new_inames=twins)

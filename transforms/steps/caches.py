@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 LINE_BYTES = 64
 MAX_HINTS = 32
 
+_LONG_LOOP = 128
+
 _PREAMBLE = (
     "lw_look_ahead",
     """
@@ -55,7 +57,7 @@ def look_ahead(s: Schedule, arrays: Names, iname: str, distance: int = 1) -> Any
     around = frozenset(loop for loop in nest if kind_of(knl, loop) not in (Kind.TILE, Kind.LANES))
     spread = [loop for loop in inner if loop in around]
 
-    hints: list[tuple[Any, Expr, list[Expr]]] = []
+    blocks = []
     for name in names_of(arrays):
         array = array_of(knl, name)
         if array.address_space != lp.AddressSpace.GLOBAL or array.dim_tags is None or array.dtype in (None, lp.auto):
@@ -67,9 +69,18 @@ def look_ahead(s: Schedule, arrays: Names, iname: str, distance: int = 1) -> Any
             forms = [Linear.of(part).substituted({iname: Linear.of(iname) + ahead}) for part in index]
             if not all(form.is_affine for form in forms) or names_in(index) - {*around, *inner, *knl.all_params()}:
                 raise IllegalStep(f"the subscript of {name} is not linear in the loops, so its future is unknown")
-            hints += [(array, *hint) for hint in _hints(s, array, forms, inner, spread)]
+            blocks.append((array, forms))
+
+    def spread_over(loops: list[str]) -> list[tuple[Any, Expr, list[Expr]]]:
+        return [(array, *hint) for array, forms in blocks for hint in _hints(s, array, forms, inner, loops)]
+
+    hints = spread_over(spread)
+    if spread and (s._domains.length(spread[-1]) or 0) >= _LONG_LOOP:
+        # A short burst ahead of a long loop is over early in it, and leaves that loop free of tests.
+        burst = spread_over(spread[:-1])
+        hints, around = (burst, around - {spread[-1]}) if len(burst) <= MAX_HINTS else (hints, around)
     if len(hints) > MAX_HINTS:
-        raise IllegalStep(f"it takes {len(hints)} hints in each innermost iteration, and the limit is {MAX_HINTS}")
+        raise IllegalStep(f"the blocks are too large for these loops: over {MAX_HINTS} cache lines in one iteration")
 
     ids = knl.get_instruction_id_generator()
     added = [
@@ -137,7 +148,7 @@ def _hints(
     at_once, per_turn = -(-rows // length), -(-lines // turns)
 
     hints = []
-    for extra_row, extra_line in itertools.product(range(at_once), range(per_turn)):
+    for extra_row, extra_line in itertools.islice(itertools.product(range(at_once), range(per_turn)), MAX_HINTS + 1):
         row, line = along * at_once + extra_row, turn * per_turn + extra_line
         tests = [p.Comparison(at.expr, "<", end) for at, end in ((row, rows), (line, lines)) if at.terms]
         address, left = start + Linear.of(p.Product((row_step, row.expr))), line.expr

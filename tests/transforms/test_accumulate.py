@@ -1,0 +1,49 @@
+import numpy as np
+import pytest
+from stepping import agrees, numbers, schedule
+
+import loopwright as lw
+
+
+def product(statement="c[i,j] = sum(l, a[i,l] * b[l,j])", **shapes):
+    shapes = {"a": "m,k", "b": "k,n", "c": "m,n"} | shapes
+    return schedule("{[i,j,l]: 0<=i<m and 0<=j<n and 0<=l<k}", statement, shapes)
+
+
+def products(*sizes):
+    for m, n, k in sizes:
+        a, b = numbers(m, k), numbers(k, n)
+        yield {"a": a, "b": b, "c": np.full((m, n), 99, np.float32)}, {"c": a @ b}
+
+
+def test_a_blocked_product_is_right_at_every_depth(device):
+    s = product().split("l", 4).accumulate("l_outer").vectorize("j", width=4).register_tile(i=2)
+    s = s.reorder("l_outer", "i_outer", "j_outer").pack("b", "l_inner,j_inner")
+    agrees(s, device, *products((5, 7, 0), (5, 7, 1), (1, 1, 4), (3, 9, 8), (4, 8, 13)))
+
+
+def test_what_is_added_to_the_sum_is_added_once(device):
+    s = product("c[i,j] = 2*c[i,j] + sum(l, a[i,l] * b[l,j])").accumulate("l").reorder("l", "i", "j")
+    cases = [(inputs, {"c": 198 + out["c"]}) for inputs, out in products((3, 2, 5), (3, 2, 0))]
+    agrees(s, device, *cases)
+
+
+def test_rows_whose_sums_start_late_or_are_empty(device):
+    s = schedule("{[i,l]: 0<=i<n and i<l<n}", "y[i] = sum(l, x[l])", {"x": "n", "y": "n"}).accumulate("l")
+    x = numbers(6)
+    agrees(s, device, ({"x": x, "y": np.full_like(x, 99)}, {"y": x.sum() - x.cumsum()}))
+
+
+@pytest.mark.parametrize(
+    ("s", "message"),
+    [
+        (product("c[i,j] = 2 * sum(l, a[i,l] * b[l,j])"), "not of the form"),
+        (product("c[i,j] = max(l, a[i,l] * b[l,j])"), "not of the form"),
+        (product("c[i,j] = sum(l, a[i,l] * b[l,j] * c[i,j])"), "reads c while it sums"),
+        (product(c=("m,n", np.float16)), "rounded to float16"),
+        (product(c=("m,n", np.int32)), "rounded to int32"),
+    ],
+)
+def test_sums_that_the_result_cannot_hold_are_refused(s, message):
+    with pytest.raises(lw.IllegalStep, match=message):
+        s.accumulate("l")
