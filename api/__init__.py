@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from loopwright.search.minimize import minimize as minimize
     from loopwright.search.safety import check as check
     from loopwright.transforms.idle import IdleStepWarning as IdleStepWarning
+    from loopwright.transforms.plain import decouple_domain as decouple_domain
     from loopwright.transforms.recipe import recipe as recipe
     from loopwright.transforms.recipe import require as require
     from loopwright.transforms.schedule import Schedule as Schedule
@@ -29,6 +30,7 @@ _HOMES = {
     "Schedule": "transforms.schedule",
     "Space": "transforms.space",
     "check": "search.safety",
+    "decouple_domain": "transforms.plain",
     "minimize": "search.minimize",
     "recipe": "transforms.recipe",
     "require": "transforms.recipe",

@@ -125,18 +125,27 @@ def _rows(knl: Any, insn: Any, domain: Any, inner: list[str], outer: list[str]) 
     rows = Region.all_of(c.region for c in conditions if c not in tied)
     if not all(all(sides(rows, iname)) for iname in outer):
         # Some bound is given only through the sum, as in 0<=k<i<n: take the rows whose sum is just empty.
+        if any(len(c.names.intersection(outer)) > 1 for c in tied):
+            return None
         rows &= Region.all_of(_loosened(c, inner) for c in tied).without(inner)
-    for other in knl.instructions:
-        for access in accesses(other):
-            shape = getattr(knl.arg_dict.get(access.name) or knl.temporary_variables.get(access.name), "shape", None)
-            if access.inames & set(outer) and not access.summed and not access.guards and isinstance(shape, tuple):
-                inside = map(_inside, access.index, shape)
-                rows &= Region.all_of(r for r in inside if r and not r.names & knl.all_inames() - set(outer))
-    if not whole.without(inner) <= rows:
-        return None
+        rows &= Region.all_of(side for side in map(_at_least_zero, outer) if whole <= side)
+    # loopy infers shapes from the rows that it would run, so the added ones have to stay inside the arrays.
+    loops = knl.all_inames()
+    for access in (access for other in knl.instructions for access in accesses(other)):
+        shape = getattr(knl.arg_dict.get(access.name) or knl.temporary_variables.get(access.name), "shape", None)
+        if access.inames & set(outer) and not access.summed and isinstance(shape, tuple):
+            guards = Region.all_of(filter(None, map(Region.where, access.guards)))
+            for inside in filter(None, map(_inside, access.index, shape)):
+                usual = guards & Region.all_of(_at_least_zero(name) for name in sorted(inside.names - loops))
+                if inside.names & loops <= set(outer) and not rows & usual <= inside and whole & usual <= inside:
+                    rows &= inside
     others = [iname for iname in outer if iname not in insn.within_inames]
     sizes = whole.without(inner + outer)
     return None if (rows & sizes).without(others) <= whole.without(inner + others) else rows
+
+
+def _at_least_zero(name: str) -> Region:
+    return Condition.at_least_zero(Linear.of(name)).region
 
 
 def _loosened(condition: Condition, inner: list[str]) -> Region:

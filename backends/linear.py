@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pymbolic.primitives as p
 from loopy.symbolic import get_dependencies
+
+from loopwright.backends.memo import by_identity
 
 Expr = Any
 """A pymbolic expression, or a plain number."""
@@ -17,6 +20,7 @@ Interval = tuple[int, int]
 """The least and the greatest value."""
 
 
+@by_identity
 def names_in(expr: Expr) -> frozenset[str]:
     return frozenset(get_dependencies(expr))
 
@@ -40,19 +44,22 @@ class Linear:
             return Linear((), int(expr))
         if isinstance(expr, str):
             return Linear(((p.Variable(expr), 1),))
+        return Linear._of_compound(expr) if isinstance(expr, p.Sum | p.Product) else Linear(((expr, 1),))
+
+    @staticmethod
+    @by_identity
+    def _of_compound(expr: Expr) -> Linear:
         if isinstance(expr, p.Sum):
             return sum((Linear.of(child) for child in expr.children), Linear())
-        if isinstance(expr, p.Product):
-            weight, varying = 1, []
-            for factor in map(Linear.of, expr.children):
-                if factor.terms:
-                    varying.append(factor)
-                else:
-                    weight *= factor.constant
-            if len(varying) < 2:
-                return (varying[0] if varying else Linear((), 1)) * weight
-            return Linear(((p.Product(tuple(factor.expr for factor in varying)), 1),)) * weight
-        return Linear(((expr, 1),))
+        weight, varying = 1, []
+        for factor in map(Linear.of, expr.children):
+            if factor.terms:
+                varying.append(factor)
+            else:
+                weight *= factor.constant
+        if len(varying) < 2:
+            return (varying[0] if varying else Linear((), 1)) * weight
+        return Linear(((p.Product(tuple(factor.expr for factor in varying)), 1),)) * weight
 
     def __add__(self, other: Linear | int) -> Linear:
         other = Linear.of(other)
@@ -85,11 +92,11 @@ class Linear:
     def is_affine(self) -> bool:
         return all(isinstance(term, p.Variable) for term, _ in self.terms)
 
-    @property
+    @cached_property
     def names(self) -> frozenset[str]:
         return frozenset().union(*({t.name} if isinstance(t, p.Variable) else names_in(t) for t, _ in self.terms))
 
-    @property
+    @cached_property
     def expr(self) -> Expr:
         parts = [term if weight == 1 else p.Product((weight, term)) for term, weight in self.terms]
         if self.constant or not parts:
@@ -118,4 +125,9 @@ class Linear:
 
 
 def _order(term: Expr) -> str:
-    return term.name if isinstance(term, p.Variable) else f"~{term}"
+    return str(term.name) if isinstance(term, p.Variable) else _text(term)
+
+
+@by_identity
+def _text(term: Expr) -> str:
+    return f"~{term}"

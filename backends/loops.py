@@ -39,6 +39,11 @@ class Independent(Tag):
     name: str
 
 
+@tag_dataclass
+class Settled(Tag):
+    """On a kernel whose empty sums have been found. isl drops the bounds that tell them, so nobody may look again."""
+
+
 class Kind(Enum):
     PLAIN = "plain"
     UNROLLED = "unr"

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
-_MOST_ENTRIES = 512
+_MOST_ENTRIES = 4096
 
 
 def by_identity(function: Callable[..., T]) -> Callable[..., T]:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache, reduce
+from functools import cache, cached_property, lru_cache, reduce
 from typing import Any
 
 import islpy as isl
@@ -29,6 +29,7 @@ class Condition:
     _region: Region | None = field(default=None, compare=False, repr=False)
 
     @staticmethod
+    @lru_cache(maxsize=4096)
     def at_least_zero(slack: Linear) -> Condition:
         return Condition(p.Comparison(slack.expr, ">=", 0), slack, slack.names)
 
@@ -46,6 +47,7 @@ class Region:
         self._set = points
 
     @staticmethod
+    @cache
     def everywhere() -> Region:
         return Region(isl.Set.universe(isl.Space.params_alloc(isl.DEFAULT_CONTEXT, 0)))
 
@@ -72,7 +74,8 @@ class Region:
 
     @staticmethod
     def all_of(regions: Iterable[Region]) -> Region:
-        return reduce(Region.__and__, regions, Region.everywhere())
+        parts = list(regions)
+        return reduce(Region.__and__, parts) if parts else Region.everywhere()
 
     def to_domain(self, inames: Sequence[str]) -> Any:
         """As a loopy domain of `inames`, with the other names it depends on as parameters."""
@@ -216,8 +219,21 @@ def _sides(ends: Interval) -> list[tuple[str, int]]:
     return [(">=", ends[0]), ("<=", ends[1])]
 
 
+@dataclass(frozen=True)
+class _Piece:
+    """A convex set, known by its text: the same few come up again and again, and reading them out is slow."""
+
+    text: str
+    points: Any = field(compare=False)
+
+
 def _conditions(piece: Any) -> list[Condition]:
-    found = []
+    return list(_read_out(_Piece(str(piece), piece)))
+
+
+@lru_cache(maxsize=4096)
+def _read_out(known: _Piece) -> list[Condition]:
+    piece, found = known.points, []
     for constraint in piece.get_constraints():
         if constraint.involves_dims(_DIV, 0, piece.dim(_DIV)):
             slack = Linear.of(aff_to_expr(constraint.get_aff()))
@@ -231,7 +247,11 @@ def _conditions(piece: Any) -> list[Condition]:
             found += [Condition.at_least_zero(slack), Condition.at_least_zero(slack * -1)]
         else:
             found.append(Condition(p.Comparison(slack.expr, "==", 0), None, slack.names))
-    return sorted(found, key=lambda condition: str(condition.expr))
+    return sorted(found, key=lambda c: c.slack.text(_term_text) if c.slack else f"~{c.expr}")
+
+
+def _term_text(term: Expr) -> str:
+    return str(term.name if isinstance(term, p.Variable) else term)
 
 
 class _NotAffine(Exception):

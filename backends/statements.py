@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, fields, is_dataclass
+from functools import cache
 from typing import Any
 
 import loopy as lp
@@ -37,10 +38,18 @@ def children(expr: Expr) -> Iterator[Expr]:
         yield from expr
     elif isinstance(expr, p.Call):
         yield from expr.parameters
-    elif is_dataclass(expr):
-        for part in (getattr(expr, field.name) for field in fields(expr)):
-            if isinstance(part, p.ExpressionNode | tuple):
+    else:
+        for name in _field_names(expr.__class__):
+            if isinstance(part := getattr(expr, name), _NODES):
                 yield part
+
+
+_NODES = (p.ExpressionNode, tuple)
+
+
+@cache
+def _field_names(kind: type) -> tuple[str, ...]:
+    return tuple(field.name for field in fields(kind)) if is_dataclass(kind) else ()
 
 
 def subexpressions(expr: Expr) -> Iterator[Expr]:

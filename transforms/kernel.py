@@ -12,7 +12,7 @@ from loopy.symbolic import Reduction, SubstitutionMapper, UncachedIdentityMapper
 
 from loopwright.backends.errors import IllegalStep, StepError, unknown
 from loopwright.backends.linear import Expr, Interval, is_integer
-from loopwright.backends.loops import Kind, Lanes, Partials, kind_of, loop_order
+from loopwright.backends.loops import Kind, Lanes, Partials, Settled, kind_of, loop_order
 from loopwright.backends.polyhedra import Region
 from loopwright.backends.statements import accesses
 
@@ -101,7 +101,7 @@ def pinned(knl: Any, order: Sequence[str] | None = None, flat: Any = None) -> An
     nests |= {access.inames for insn in flat.instructions if insn.reduction_inames() for access in accesses(insn)}
     chains = {tuple(iname for iname in placed if iname in nest) for nest in nests}
     longest = (chain for chain in chains if len(chain) > 1 and not any(set(chain) < set(other) for other in chains))
-    return knl.copy(loop_priority=frozenset(longest))
+    return knl.copy(loop_priority=frozenset(longest), tags=knl.tags | ({Settled()} & flat.tags))
 
 
 class _Rewriter(UncachedIdentityMapper):  # type: ignore[misc]

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import loopy as lp
+import pymbolic.primitives as p
 
 from loopwright.backends.errors import IllegalStep
 from loopwright.backends.linear import Expr, Interval, names_in
@@ -15,6 +16,13 @@ from loopwright.transforms.kernel import pinned, retagged, rewritten, summed_loo
 
 if TYPE_CHECKING:
     from loopwright.transforms.schedule import Schedule
+
+
+def read_by(insn: Any) -> tuple[Expr, ...]:
+    """The expressions that an instruction evaluates: its value, its conditions, and the subscripts of its targets."""
+    if not hasattr(insn, "expression"):
+        raise IllegalStep(f"statement {insn.id} is inline C, whose reads cannot be redirected")
+    return insn.expression, *insn.predicates, *(target.index for target in insn.assignees if hasattr(target, "index"))
 
 
 def constant_bounds(s: Schedule, inames: Iterable[str]) -> dict[str, Interval]:
@@ -54,6 +62,9 @@ def site_of(
     if strays := sorted(needed - around):
         raise IllegalStep(f"the copy depends on loop {strays[0]}, which does not hold all its uses. Sweep it too.")
     needed |= {i for i in around if kind_of(knl, i) is Kind.GROUP or (kind_of(knl, i) is Kind.ITEM and not shared)}
+    barriers = [insn for insn in knl.instructions if isinstance(insn, lp.BarrierInstruction)]
+    # A temporary does not outlive its launch.
+    needed |= {i for insn in barriers if insn.synchronization_kind == "global" for i in insn.within_inames & around}
     if written:
         first = min((order.index(iname) for iname in sweep if iname in order), default=len(order))
         needed |= around.intersection(order[:first])
@@ -72,9 +83,8 @@ def site_of(
     if summed := sorted(jam & summed_loops(knl)):
         raise IllegalStep(f"the copy is made inside the reduction over {summed[0]}, and so cannot sweep that loop")
     needs = knl.recursive_insn_dep_map()
-    barriers = {insn.id for insn in knl.instructions if isinstance(insn, lp.BarrierInstruction)}
     earlier = frozenset.intersection(*(frozenset(needs[insn.id]) for insn, _ in uses))
-    return Site(frozenset(needed), earlier & (writers | barriers), frozenset(jam))
+    return Site(frozenset(needed), earlier & (writers | {insn.id for insn in barriers}), frozenset(jam))
 
 
 def with_copy(
@@ -97,6 +107,8 @@ def with_copy(
             return rewritten(expr, lambda part: replacements.get(part))
 
         changed = insn.copy(expression=change(insn.expression), predicates=frozenset(map(change, insn.predicates)))
+        if isinstance(target := getattr(insn, "assignee", None), p.Subscript):
+            changed = changed.copy(assignee=p.Subscript(target.aggregate, change(target.index)))
         return changed.copy(depends_on=insn.depends_on | {id_})
 
     first = min(at for at, insn in enumerate(knl.instructions) if insn.id in users)

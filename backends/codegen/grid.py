@@ -83,7 +83,7 @@ class Grid:
         shared = {Kind.ITEM} if spaces - {lp.AddressSpace.PRIVATE} else set()
         shared |= {Kind.GROUP} if lp.AddressSpace.GLOBAL in spaces else set()
         unused = set(self.axes.values()) - set(map(self.axes.get, insn.within_inames))
-        return Region.box({name: (0, 0) for name in sorted(id_name(axis) for axis in unused if axis[0] in shared)})
+        return Region.box(dict.fromkeys(sorted(id_name(axis) for axis in unused if axis[0] in shared), (0, 0)))
 
     def positions(self, insn: Any) -> Region:
         """Ties a statement's parallel loops to the ids of the work-item that runs it."""

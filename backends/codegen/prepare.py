@@ -3,19 +3,26 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import warnings
 from collections.abc import Iterator
 from typing import Any
 
 import loopy as lp
+import numpy as np
+import pymbolic.primitives as p
 from loopy import check
 from loopy.kernel.creation import apply_single_writer_dependency_heuristic
-from loopy.kernel.data import IlpBaseTag, VectorizeTag
+from loopy.kernel.data import AutoLocalInameTagBase, IlpBaseTag, VectorizeTag
 from loopy.kernel.tools import assign_automatic_axes
+from loopy.library.function import get_loopy_callables
 
 from loopwright.backends.codegen.interface import size_names
 from loopwright.backends.domains import keep_empty_sums
 from loopwright.backends.errors import BuildError, Error, InputError
+from loopwright.backends.linear import names_in
+from loopwright.backends.loops import Settled
+from loopwright.backends.statements import subexpressions
 
 
 @contextlib.contextmanager
@@ -42,14 +49,25 @@ def quiet_loopy(error_type: type[Error] = BuildError) -> Iterator[None]:
 def as_unit(knl: Any) -> Any:
     """A `TranslationUnit` with one entry point, from one of those or from a `LoopKernel`."""
     if isinstance(knl, lp.LoopKernel):
-        return lp.make_program(knl).with_entrypoints(knl.name)
+        knl = lp.make_program(knl).with_entrypoints(knl.name)
     if not isinstance(knl, lp.TranslationUnit):
         raise InputError(f"expected a loopy kernel, as `loopy.make_kernel` returns, not {type(knl).__name__}")
     kernels = sorted(name for name, function in knl.callables_table.items() if isinstance(function, lp.CallableKernel))
     names = sorted(knl.entrypoints) or kernels
     if len(names) != 1:
         raise InputError(f"the kernel has the entry points {', '.join(names)}: pick one with `with_entrypoints`")
-    return knl if knl.entrypoints else knl.with_entrypoints(names[0])
+    unit = knl if knl.entrypoints else knl.with_entrypoints(names[0])
+    if names[0] in _built_in_names():  # loopy would take a kernel called `dot` for the function.
+        renamed = unit.default_entrypoint.copy(name=f"{names[0]}_kernel")
+        others = {name: function for name, function in unit.callables_table.items() if name != names[0]}
+        table = type(unit.callables_table)({**others, renamed.name: lp.CallableKernel(renamed)})
+        return unit.copy(callables_table=table, entrypoints=frozenset([renamed.name]))
+    return unit
+
+
+@functools.cache
+def _built_in_names() -> frozenset[str]:
+    return frozenset(lp.PyOpenCLTarget().get_device_ast_builder().known_callables) | frozenset(get_loopy_callables())
 
 
 def flattened(unit: Any) -> Any:
@@ -60,7 +78,8 @@ def flattened(unit: Any) -> Any:
             unit = lp.inline_callable_kernel(unit, name)
     unit = lp.expand_subst(unit) if unit.default_entrypoint.substitutions else unit
     unit = apply_single_writer_dependency_heuristic(unit, warn_if_used=False)
-    return unit.with_kernel(keep_empty_sums(unit.default_entrypoint))
+    knl = unit.default_entrypoint
+    return unit if Settled() in knl.tags else unit.with_kernel(keep_empty_sums(knl).tagged(Settled()))
 
 
 def typed(unit: Any) -> Any:
@@ -83,9 +102,29 @@ def _no_dtype(names: list[str]) -> InputError:
     return InputError(f"no dtype for {', '.join(names)}. Pass inputs, or use `loopy.add_dtypes(knl, {{{example}}})`.")
 
 
+def has_automatic_axes(knl: Any) -> bool:
+    return any(iname.tags_of_type(AutoLocalInameTagBase) for iname in knl.inames.values())
+
+
+def _with_wide_indices(knl: Any) -> Any:
+    """Give 64 bits to int32 temporaries that hold a flat index: a multiple of a loop counter or size, or worse."""
+    narrow = {name for name, t in knl.temporary_variables.items() if t.dtype.numpy_dtype == np.int32 and t.shape == ()}
+    writers = [insn for insn in knl.instructions if isinstance(insn, lp.Assignment) and insn.assignee_name in narrow]
+    indices = knl.all_inames() | size_names(knl) if writers else frozenset()
+    wide: set[str] = set()
+    for insn in writers * len(writers):
+        products = (part for part in subexpressions(insn.expression) if isinstance(part, p.Product))
+        multiplied = names_in(tuple(part for part in products if part.children[0] != -1 or len(part.children) > 2))
+        if not insn.reduction_inames() and (multiplied & indices or names_in(insn.expression) & wide):
+            wide.add(insn.assignee_name)
+    widened = {name: knl.temporary_variables[name].copy(dtype=np.int64) for name in sorted(wide)}
+    return knl.copy(temporary_variables={**knl.temporary_variables, **widened}) if wide else knl
+
+
 def prepare(unit: Any) -> Any:
     unit = typed(flattened(unit))
-    knl = assign_automatic_axes(unit.default_entrypoint, unit.callables_table)
+    knl = _with_wide_indices(unit.default_entrypoint)
+    knl = assign_automatic_axes(knl, unit.callables_table) if has_automatic_axes(knl) else knl
     # The runtime applies arrays' offsets, and we make the copies for jammed loops ourselves: hide both from loopy.
     args = [arg.copy(offset=0) if getattr(arg, "offset", 0) is lp.auto else arg for arg in knl.args]
     jammed = {name: iname for name, iname in knl.inames.items() if iname.tags_of_type((IlpBaseTag, VectorizeTag))}

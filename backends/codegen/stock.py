@@ -7,13 +7,14 @@ from importlib import resources
 from typing import Any
 
 import loopy as lp
+import numpy as np
 from loopy.schedule import Barrier, CallKernel, EnterLoop, LeaveLoop, ReturnFromKernel, get_insn_ids_for_block_at
 from loopy.schedule.tools import get_subkernel_arg_info
 
 from loopwright.backends.codegen import interface
 from loopwright.backends.codegen.storage import describe
 from loopwright.backends.domains import Domains, limit, sides
-from loopwright.backends.program import HostLoop, Launch, Program
+from loopwright.backends.program import Array, HostLoop, Launch, Program
 
 
 def stock_program(unit: Any) -> Program:
@@ -25,14 +26,20 @@ def stock_program(unit: Any) -> Program:
     unit = lp.linearize(lp.preprocess_kernel(lp.allocate_temporaries_for_base_storage(unit)))
     knl = unit.default_entrypoint
     source = lp.generate_code_v2(unit).device_code()
+    arguments = tuple(interface.argument(knl, arg.name) for arg in knl.args)
+    temporaries = interface.global_temporaries(knl)
+    # loopy's indices do not widen by themselves, so a call that would overflow them is refused.
+    shapes = [array.shape for array in (*arguments, *temporaries) if isinstance(array, Array) and array.shape]
+    largest = np.iinfo(knl.index_dtype.numpy_dtype).max
+    fits = (" * ".join(f"({length})" for length in shape) + f" <= {largest}" for shape in dict.fromkeys(shapes))
     return Program(
         name=knl.name,
         target="opencl",
         source=_with_headers(source),
-        arguments=tuple(interface.argument(knl, arg.name) for arg in knl.args),
-        temporaries=interface.global_temporaries(knl),
+        arguments=arguments,
+        temporaries=temporaries,
         launches=_plan(unit),
-        assumptions=interface.assumptions(knl),
+        assumptions=(*interface.assumptions(knl), *fits),
     )
 
 

@@ -46,8 +46,11 @@ def lanes_in_conflict(line: Timeline, one: Touch, other: Touch, pinned: Collecti
     return [iname for iname in lanes if iname not in line.copies(one.access.name)]
 
 
-def races(line: Timeline, one: Touch, other: Touch) -> Iterator[Hazard]:
-    """The races between a write `one` and any access `other`."""
+def races(line: Timeline, one: Touch, other: Touch, with_own_barriers: bool = False) -> Iterator[Hazard]:
+    """The races between a write `one` and any access `other`.
+
+    `with_own_barriers` counts only on the kernel's own barriers, and not on those that our generator would add.
+    """
     if (one.is_atomic and other.is_atomic) or line.places[one.insn.id].launch != line.places[other.insn.id].launch:
         return
     name, is_one_statement = one.access.name, one.insn.id == other.insn.id
@@ -67,7 +70,7 @@ def races(line: Timeline, one: Touch, other: Touch) -> Iterator[Hazard]:
     cases: list[tuple[Cause, Expr, Expr]] = []
     if not is_apart:
         cases += [] if owners else [("groups", every([]), group)]
-        cases.append(("items", every([group, at_once]), item))
+        cases.append(("items", every([group, _unbarred(x, y) if with_own_barriers else at_once]), item))
     if lanes:
         # A vector reads all its lanes before it writes any, which is right where the read is in the earlier lane.
         later = some(compared(x, "<", y, lanes))
@@ -78,6 +81,13 @@ def races(line: Timeline, one: Touch, other: Touch) -> Iterator[Hazard]:
             yield Hazard(cause, x, y, points)
 
 
-def has_races(line: Timeline, name: str) -> bool:
+def _unbarred(x: Event, y: Event) -> Expr:
+    """None of the kernel's own barriers stands between them."""
+    loops = [iname for iname in x.line.common_path(x.touch, y.touch) if iname in x.line.loops_with_barriers]
+    return every(compared(x, "==", y, loops)) if x.place.barriers == y.place.barriers else NEVER
+
+
+def has_races(line: Timeline, name: str, with_own_barriers: bool = False) -> bool:
     touches = line.touches.get(name, ())
-    return any(True for one in touches if one.access.is_write for other in touches for _ in races(line, one, other))
+    pairs = ((one, other) for one in touches if one.access.is_write for other in touches)
+    return any(True for pair in pairs for _ in races(line, *pair, with_own_barriers))

@@ -8,10 +8,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from loopy.kernel.data import AutoLocalInameTagBase
 from loopy.kernel.tools import assign_automatic_axes
 
-from loopwright.backends.codegen.prepare import quiet_loopy
+from loopwright.backends.codegen.prepare import has_automatic_axes, quiet_loopy
 from loopwright.backends.domains import Domains
 from loopwright.backends.errors import BuildError, IllegalStep
 from loopwright.backends.linear import Expr
@@ -37,7 +36,7 @@ class _State:
 
     @cached_property
     def line(self) -> Timeline:
-        if not any(iname.tags_of_type(AutoLocalInameTagBase) for iname in self._flat.inames.values()):
+        if not has_automatic_axes(self._flat):
             return Timeline(self._flat, self._domains, self._order)
         with quiet_loopy():
             knl = assign_automatic_axes(self._flat, self.unit.callables_table)

@@ -24,10 +24,15 @@ def apply(s: Schedule, function: Callable[..., Any], /, *args: Any, **kwargs: An
     """Run `function(kernel, *args, **kwargs)`, which is one of loopy's transformations or any function like them."""
     if not callable(function):
         raise StepError(f"expected a function of a kernel, not {type(function).__name__}")
-    unit = _run(function, s.kernel, args, kwargs)
+    unit = _run(function, s._finished, args, kwargs)
     if _contradict(unit.default_entrypoint.loop_priority):
         # The function sets a loop order of its own, so ours gives way and only fills the gaps.
-        unit = _run(function, s.kernel.with_kernel(s._knl.copy(loop_priority=frozenset())), args, kwargs)
+        unit = _run(
+            function,
+            s._finished.with_kernel(s._finished.default_entrypoint.copy(loop_priority=frozenset())),
+            args,
+            kwargs,
+        )
         knl = unit.default_entrypoint
         unit = unit.with_kernel(pinned(knl, loop_order(lp.expand_subst(knl), sorted(s._knl.loop_priority))))
     return unit

@@ -17,7 +17,7 @@ from loopwright.backends.linear import Expr, Linear
 from loopwright.backends.loops import Kind, Lanes, kind_of
 from loopwright.backends.statements import Access, accesses, subexpressions
 from loopwright.transforms.kernel import Names, array_of, count_of, loops_of, new_name, retagged, with_loops
-from loopwright.transforms.staging import constant_bounds, site_of, with_copy
+from loopwright.transforms.staging import constant_bounds, read_by, site_of, with_copy
 
 if TYPE_CHECKING:
     from loopwright.transforms.schedule import Schedule
@@ -160,7 +160,7 @@ def _fetched(
     replacements = {
         part: element([span.position(i) for span, i in zip(spans, part.index_tuple, strict=True)])
         for insn, _ in uses
-        for part in subexpressions((insn.expression, *insn.predicates))
+        for part in subexpressions(read_by(insn))
         if isinstance(part, p.Subscript) and part.aggregate.name == variable.name and part.index_tuple in wanted
     }
     copy = lp.Assignment(element(positions), p.Subscript(source, index), predicates=frozenset(inside + walk.tests))

@@ -1,0 +1,98 @@
+"""Spell out for loopy's own executor what our generator does unasked. Kernels that need none of it stay as they are."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import loopy as lp
+import pymbolic.primitives as p
+
+from loopwright.backends.codegen.grid import Axis, Grid
+from loopwright.backends.codegen.prepare import flattened, has_automatic_axes, quiet_loopy
+from loopwright.backends.domains import Domains
+from loopwright.backends.errors import BuildError
+from loopwright.backends.loops import Kind, Lanes, kind_of, loop_order
+from loopwright.backends.polyhedra import Region
+from loopwright.backends.statements import Access
+from loopwright.transforms.kernel import new_name, retagged
+from loopwright.transforms.legality.races import has_races
+from loopwright.transforms.legality.timeline import GLOBAL, Timeline, Touch
+
+
+def for_loopy(unit: Any) -> Any:
+    knl = unit.default_entrypoint
+    if all(kind_of(knl, iname).is_ordered for iname in knl.all_inames()) or has_automatic_axes(knl):
+        return unit
+    try:
+        with quiet_loopy():
+            knl = flat = flattened(unit).default_entrypoint
+            line = Timeline(knl, Domains(knl), loop_order(knl))
+            for change in (_with_shared_totals, _with_idle_axes, _with_proven_barriers):
+                knl = change(knl, line)
+    except BuildError:  # Neither generator can write it, and each will say why.
+        return unit
+    return unit if knl is flat else unit.with_kernel(knl)
+
+
+def _with_shared_totals(knl: Any, line: Timeline) -> Any:
+    """loopy copies every temporary that is written in an `ilp` loop, even a total that outlives it. Unroll those."""
+    for iname in line.of_kind(line.kinds, Kind.JAMMED, Kind.TILE, Kind.LANES):
+        insns = [insn for insn in knl.instructions if iname in insn.within_inames]
+        names = {name for insn in insns for name in insn.assignee_var_names()} & knl.temporary_variables.keys()
+        if all(iname in line.around(name) for name in names) or any(insn.reduction_inames() for insn in insns):
+            continue
+        if len({insn.within_inames for insn in insns}) == 1:
+            outside = [other for other in line.places[insns[0].id].path if line.kinds[other].is_ordered]
+            knl = retagged(knl, iname, "unr", Lanes() if line.kinds[iname] is Kind.LANES else None)
+            knl = knl.copy(loop_priority=knl.loop_priority | {(other, iname) for other in outside})
+    return knl
+
+
+def _with_idle_axes(knl: Any, line: Timeline) -> Any:
+    """loopy wants each statement on every axis of its launch. Add a loop over the first item, or over all of them."""
+    added: dict[tuple[int, Axis, bool], str] = {}
+    insns = []
+    for insn in knl.instructions:
+        if insn.id in line.places and not isinstance(insn, lp.BarrierInstruction):
+            whole, launch = Touch(insn, Access("", (), True, insn.within_inames)), line.places[insn.id].launch
+            # It also wants no g.1 without a g.0.
+            for axis in dict.fromkeys((kind, n) for kind, last in line.axes(whole) for n in range(last + 1)):
+                key = launch, axis, axis in line.repeats(whole)
+                if axis not in line.axes_of(line.loops_of(insn)):
+                    if key not in added:
+                        added[key] = new_name(knl, None, f"{'any' if key[2] else 'first'}_{axis[0].name.lower()}")
+                        knl = _with_loop(knl, line, added[key], *key)
+                    insn = insn.copy(within_inames=insn.within_inames | {added[key]})
+        insns.append(insn)
+    if not added:
+        return knl
+    placed = {name: variable.copy(address_space=line.space(name)) for name, variable in knl.temporary_variables.items()}
+    return knl.copy(instructions=insns, temporary_variables=placed)
+
+
+def _with_loop(knl: Any, line: Timeline, iname: str, launch: int, axis: Axis, is_whole: bool) -> Any:
+    insns = [line.knl.id_to_insn[id_] for id_, place in line.places.items() if place.launch == launch]
+    grid = Grid(line.knl, line.domains, [insn.copy(within_inames=line.loops_of(insn)) for insn in insns])
+    count = (grid.groups if axis[0] is Kind.GROUP else grid.items)[axis[1]] if is_whole else 1
+    counts = [c for c in getattr(count, "children", ()) if c != 1] if isinstance(count, p.Max) else [count]
+    ends = [Region.where(p.Comparison(p.Variable(iname), "<", end)) for end in counts or [1]]
+    first = Region.where(p.Comparison(p.Variable(iname), ">=", 0))
+    longest = next((end for end in ends if end and all(other and other <= end for other in ends)), None)
+    if first is None or longest is None:
+        raise BuildError("the launch has no one length")
+    knl = knl.copy(domains=[*knl.domains, (first & longest).to_domain([iname])])
+    return retagged(knl, iname, f"{axis[0].value}.{axis[1]}")
+
+
+def _with_proven_barriers(knl: Any, line: Timeline) -> Any:
+    """loopy's test for a missing global barrier is coarser than ours, and refuses some kernels that have no race."""
+    shared = [
+        name
+        for name, touches in line.touches.items()
+        if len({touch.insn.id for touch in touches}) > 1 and line.space(name) == GLOBAL
+    ]
+    if not shared or not line.of_kind(line.kinds, Kind.GROUP, Kind.ITEM) or knl.options.insert_gbarriers:
+        return knl
+    if any(has_races(line, name, with_own_barriers=True) for name in shared):
+        return knl
+    return knl.copy(options=knl.options.copy(disable_global_barriers=True))
