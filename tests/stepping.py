@@ -1,9 +1,12 @@
 """Small kernels for the tests of steps, and a comparison with NumPy."""
 
+import functools
+
 import loopy as lp
 import numpy as np
 
 import loopwright as lw
+from loopwright.backends.oclgrind import simulator
 
 
 def schedule(domains, statements, shapes, dtype=np.float32, sizes=None, **options):
@@ -18,6 +21,15 @@ def numbers(*shape, dtype=np.float32):
     rng = np.random.default_rng([len(shape), *shape])
     values = rng.integers(-4, 5, shape) + (1j * rng.integers(-4, 5, shape) if np.dtype(dtype).kind == "c" else 0)
     return np.asarray(values).astype(dtype)
+
+
+@functools.cache
+def quickest(device):
+    """Oclgrind where it is installed, since it builds a small kernel far faster than a real device does."""
+    try:
+        return simulator()
+    except lw.Error:
+        return device
 
 
 def agrees(s, device, *cases):

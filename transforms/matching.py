@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterator
+from dataclasses import fields
 from typing import Any
 
 import pymbolic.primitives as p
@@ -67,8 +68,8 @@ def _in_new_loops(expr: Expr, values: dict[str, Expr]) -> Expr:
     return rewritten(expr, change)
 
 
-def _operands(expr: Expr, kind: type) -> Iterator[Expr]:
-    if type(expr) is kind:
+def _operands(expr: Expr, kind: Any) -> Iterator[Expr]:
+    if isinstance(expr, kind):
         for child in expr.children:
             yield from _operands(child, kind)
     else:
@@ -87,13 +88,12 @@ def _key(expr: Expr, bare: Collection[str]) -> Hashable:
         is_nested = isinstance(body, Reduction) and body.operation == expr.operation
         return _key(body, bare) if is_nested else (str(expr.operation), _key(body, bare))
     if isinstance(expr, p.Sum | p.Product):
-        return type(expr), frozenset(Counter(_key(part, bare) for part in _operands(expr, type(expr))).items())
+        return type(expr).__name__, frozenset(Counter(_key(part, bare) for part in _operands(expr, type(expr))).items())
     if isinstance(expr, p.Call):
         return expr.function.name, *(_key(part, bare) for part in expr.parameters)
     if not isinstance(expr, p.ExpressionNode):
         return tuple(_key(part, bare) for part in expr) if isinstance(expr, tuple) else expr
-    fields = (getattr(expr, name) for name in expr.__dataclass_fields__)
-    return type(expr), *(_key(field, bare) for field in fields)
+    return type(expr).__name__, *(_key(getattr(expr, field.name), bare) for field in fields(expr))
 
 
 def _matcher(pattern: Expr, matches: list[Expr]) -> Callable[[Expr], Expr | None]:

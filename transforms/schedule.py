@@ -25,6 +25,7 @@ from loopwright.backends.loops import loop_order
 from loopwright.backends.program import Array, Program, Scalar
 from loopwright.transforms import saving
 from loopwright.transforms.kernel import loop_of, pinned
+from loopwright.transforms.portable import for_loopy
 from loopwright.transforms.step import Step, as_method
 from loopwright.transforms.steps import (
     accumulate,
@@ -35,13 +36,16 @@ from loopwright.transforms.steps import (
     factors,
     foreign,
     halos,
+    launches,
     loops,
     mapping,
     nests,
     panels,
+    pipelines,
     prefetch,
     residency,
     tables,
+    updates,
 )
 from loopwright.transforms.two_stage import in_two_stages, loops_across_groups
 
@@ -81,19 +85,23 @@ class Schedule:
     reduce_across_groups = as_method(mapping.reduce_across_groups)
     grid_stride = as_method(mapping.grid_stride)
     chunks = as_method(mapping.chunks)
+    as_reduction = as_method(updates.as_reduction)
+    private_copies = as_method(updates.private_copies)
+    new_launch = as_method(launches.new_launch)
     accumulate = as_method(accumulate.accumulate)
     look_ahead = as_method(caches.look_ahead)
     assume = as_method(domains.assume)
     assume_independent = as_method(domains.assume_independent)
     fix = as_method(domains.fix)
     decouple = as_method(domains.decouple)
+    pipeline = as_method(pipelines.pipeline)
     resident_groups = as_method(residency.resident_groups)
     apply = as_method(foreign.apply)
 
     @property
     def kernel(self) -> Any:
         """An ordinary `TranslationUnit`. loopy's own executor runs it, with scalar code for the vector loops."""
-        return self._finished
+        return self._portable
 
     @property
     def steps(self) -> tuple[Step, ...]:
@@ -145,7 +153,7 @@ class Schedule:
             program = generate(self._finished, target)
             arguments = tuple(_as_declared(argument, self._origin) for argument in program.arguments)
             programs[target] = dataclasses.replace(program, arguments=arguments)
-        return programs[target]  # type: ignore[no-any-return]
+        return programs[target]
 
     def code(self, target: str = "opencl") -> str:
         """Source text for `"opencl"` or `"cuda"`. Needs no device."""
@@ -195,6 +203,10 @@ class Schedule:
             return in_two_stages(self._unit.with_kernel(self._flat))
 
     @cached_property
+    def _portable(self) -> Any:
+        return for_loopy(self._finished) if self._steps else self._finished
+
+    @cached_property
     def _domains(self) -> Domains:
         return Domains(self._flat)
 
@@ -228,7 +240,7 @@ class Schedule:
         return following
 
 
-_DERIVED = ("_flat", "_finished", "_domains", "_order", "_programs")
+_DERIVED = ("_flat", "_finished", "_portable", "_domains", "_order", "_programs")
 
 
 def _checked_sizes(knl: Any, sizes: Mapping[str, int]) -> dict[str, int]:

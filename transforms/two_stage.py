@@ -200,9 +200,10 @@ class _Stages:
         for insn in self.phase:
             if insn.id not in helpers and insn.within_inames & loops:
                 raise IllegalStep(f"statement {insn.id} is inside the loop of the reduction, and is no part of it")
+            is_late = any(r.id in self.needs[insn.id] and insn.id in self._sources([r]) for r in self.reducers)
             for name in insn.assignee_var_names() if insn.id in helpers else ():
                 is_global = self.knl.get_var_descriptor(name).address_space == lp.AddressSpace.GLOBAL
-                if is_global or insn.reduction_inames() & self.across:
+                if is_global or is_late or insn.reduction_inames() & self.across:
                     raise IllegalStep(
                         f"the reduction over {min(loops)} reads {name}, which statement {insn.id} writes in the same "
                         "launch. Work-groups cannot wait for each other."
@@ -222,8 +223,9 @@ class _Stages:
         copies = {name: self.new_name(f"{name}_again") for insn in again for name in insn.assignee_var_names()}
         ids = {insn.id: insn.id for insn in second} | {insn.id: self.new_id(f"{insn.id}_again") for insn in again}
 
+        shared = loops.intersection(*(part.loops for part in parts))
         first = [
-            insn.copy(depends_on=frozenset(self.needs[insn.id]), within_inames=insn.within_inames | loops)
+            insn.copy(depends_on=frozenset(self.needs[insn.id]), within_inames=insn.within_inames | shared)
             for insn in self.phase
             if insn.id in helpers
         ] + [part.insn for part in parts]

@@ -67,7 +67,7 @@ def steps_called_by(function: Any) -> list[UserStep]:
         if id(item) in seen or not isinstance(item, types.FunctionType | types.CodeType):
             continue
         seen.add(id(item))
-        code = getattr(item, "__code__", item)
+        code = item.__code__ if isinstance(item, types.FunctionType) else item
         names.update(code.co_names)
         scope = getattr(inspect.unwrap(function), "__globals__", {})
         called = [USER_STEPS.get(name, scope.get(name)) for name in code.co_names]

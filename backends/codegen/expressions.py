@@ -16,7 +16,17 @@ from loopy.symbolic import LinearSubscript, TypeCast
 
 from loopwright.backends.codegen.dialect import INDEX, Dialect, identifier
 from loopwright.backends.codegen.memory import Memory, Place
-from loopwright.backends.codegen.numbers import FUNCTIONS, ONE, Complex, Number, Numbers, parts, real_only, whole
+from loopwright.backends.codegen.numbers import (
+    FUNCTIONS,
+    ONE,
+    UNTYPED_FUNCTIONS,
+    Complex,
+    Number,
+    Numbers,
+    parts,
+    real_only,
+    whole,
+)
 from loopwright.backends.codegen.storage import Storage
 from loopwright.backends.codegen.values import BOOL, FLOAT32, FLOAT64, INT32, INT64, Arithmetic, Value, literal
 from loopwright.backends.errors import BuildError
@@ -218,6 +228,8 @@ class Translator:
     def function_name(self, call: Any) -> str:
         key = getattr(call.function, "name", None)
         function = self.symbols.callables.get(key)  # type: ignore[arg-type]
+        if function is None and key in UNTYPED_FUNCTIONS:
+            return str(key)
         if function is None or function.name not in FUNCTIONS or not type(function).__module__.startswith("loopy."):
             raise Unsupported(f"the function {key} is not supported")
         return str(function.name)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -11,9 +12,12 @@ from loopwright.backends.errors import BuildError
 MAX_UNROLLED_POWER = 64
 
 FUNCTIONS = frozenset(
-    """abs acos acosh asin asinh atan atan2 atanh ceil clamp conj cos cosh erf erfc exp fabs floor fma fmax fmin imag
+    """abs acos acosh asin asinh atan atan2 atanh ceil clamp conj cos cosh erf erfc exp fabs floor fmax fmin imag
     isnan log log10 max min pow real rsqrt sin sinh sqrt tan tanh""".split()  # noqa: SIM905
 )
+
+UNTYPED_FUNCTIONS = frozenset({"copysign", "fma", "hypot"})
+"""loopy does not know these, so it cannot infer the type of a variable that they are assigned to."""
 
 
 class Complex(NamedTuple):
@@ -94,8 +98,10 @@ class Numbers:
             return self._by_squaring(base, count) if count >= 0 else self.divide(ONE, self._by_squaring(base, -count))
         if isinstance(base, Value) and isinstance(exponent, Value):
             return self.reals.power(base, exponent)
+        if isinstance(base, Value) and (base.number or 0) > 0:
+            return self.call("exp", [self.multiply(exponent, Value.plain(math.log(base.number or 1)))])
         base, exponent = self._bound(base), self.bind(exponent)
-        at_zero = self.reals.cast(self.equal(exponent, ZERO), base.real.dtype)
+        at_zero = ZERO if count else self.reals.cast(self.equal(exponent, ZERO), base.real.dtype)
         is_zero = self.reals.bind(self.equal(base, ZERO))
         result = self.call("exp", [self.multiply(exponent, self.call("log", [base]))])
         return self.each(lambda a, b: self.reals.select(is_zero, a, b), at_zero, result)

@@ -5,9 +5,10 @@ import re
 import loopy as lp
 import numpy as np
 import pytest
-from stepping import agrees, numbers, schedule
+from stepping import agrees, numbers, quickest, schedule
 
 import loopwright as lw
+from loopwright.backends.oclgrind import simulate
 
 TYPES = {
     "x": "f4", "y": "f4", "d": "f8", "h": "f2", "z": "c8", "w": "c16",
@@ -35,6 +36,7 @@ GROUPS = {
         f4 x[i] // 0.3 + y[i] % 0.7 + k[i]/m[i] + (x[i] > y[i])*2
         f8 exp(d[i])/3 + d[i]*x[i] + sqrt(2.0)
         f8 d[i] if x[i] < d[i] else (1 if k[i] == 0 else 1e-3)
+        f4 fma(x[i], y[i], 2) + hypot(x[i], 1) + copysign(3, y[i]) + rsqrt(2 + x[i])
         i4 10*x[i]
         """,
     "integers": """
@@ -66,6 +68,7 @@ GROUPS = {
 }
 
 NUMPY = {name: getattr(np, name) for name in "sin cos tan cosh tanh exp log sqrt floor ceil conj real imag".split()}  # noqa: SIM905
+NUMPY |= {"hypot": np.hypot, "copysign": np.copysign, "fma": lambda a, b, c: a * b + c, "rsqrt": lambda a: a**-0.5}
 
 
 def inputs(n):
@@ -123,6 +126,14 @@ def test_expressions(device, group, width):
                 np.testing.assert_allclose(found[f"out{at}"], expected, rtol=error, atol=error, err_msg=text)
             else:
                 np.testing.assert_array_equal(found[f"out{at}"], expected, err_msg=text)
+
+
+def test_idle_lanes_touch_nothing_outside_their_arrays():
+    if quickest(None) is None:
+        pytest.skip("needs Oclgrind")
+    s, _, used = group_case("accesses", 8)
+    _, faults = simulate(s.program("opencl"), {name: value for name, value in inputs(11).items() if name in used}, 200)
+    assert faults == []
 
 
 def test_stores_and_predicates(device):

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from stepping import agrees, numbers, schedule
+from stepping import agrees, numbers, quickest, schedule
 
 import loopwright as lw
 
@@ -37,7 +37,7 @@ def test_an_inner_sum_is_computed_once_for_all_directions(device):
     s = grad().hoist().split("e", 4, outer="g.0", inner="vec").register_tile(i=2).tag(x="ilp")
     s = s.precompute("j", "r", name="part").tag(part_r="ilp", r="unr")
     assert "x" not in s.kernel.default_entrypoint.id_to_insn["part"].within_inames
-    agrees(s, device, *einsums("xre,rij,je->xie", (5,)))
+    agrees(s, quickest(device), *einsums("xre,rij,je->xie", (5,)))
 
 
 @pytest.mark.parametrize(
@@ -53,7 +53,7 @@ def test_an_inner_sum_is_computed_once_for_all_directions(device):
     ],
 )
 def test_private_and_shared_tables(device, recipe):
-    agrees(recipe(div().hoist()), device, *einsums("xre,rij,xje->ie", (3, 5)))
+    agrees(recipe(div().hoist()), quickest(device), *einsums("xre,rij,xje->ie", (3, 5)))
 
 
 def test_rules_and_parts_of_products(device):
@@ -62,14 +62,19 @@ def test_rules_and_parts_of_products(device):
     s = s.split("j", 4).precompute("w[j]*x[j]", "j_outer,j_inner").precompute("f", "j_outer,j_inner")
     assert "exp" not in maths(s)[-1] and "w[" not in maths(s)[-1]
     a, (x, w) = numbers(5, 7), numbers(2, 7)
-    agrees(s, device, ({"a": a, "x": x, "w": w}, {"y": a @ (np.exp(x / 4) * x * w)}))
+    agrees(s, quickest(device), ({"a": a, "x": x, "w": w}, {"y": a @ (np.exp(x / 4) * x * w)}))
+
+
+def test_a_table_of_small_integers_holds_their_products(device):
+    s = schedule("{[i,j]: 0<=i,j<2}", "y[i,j] = x[i]*x[i] + j", {"x": ("2", "i1"), "y": ("2,2", "i4")})
+    agrees(s.precompute("x*x"), quickest(device), ({"x": np.int8([100, -3])}, {"y": [[10000, 10001], [9, 10]]}))
 
 
 def test_an_empty_sum_stays_zero(device):
     s = schedule("{[i,k]: 0<=i<n and 0<=k<i}", "y[i] = sum(k, c[i]*x[k]/d[i])", dict.fromkeys("cdxy", "n")).hoist()
     assert maths(s)[0].count("simul_reduce(sum, [k], x[k])") == 1
     c, d, x = np.float32([[np.inf, 2, 3], [0, 4, 2], [2, 4, 8]])
-    agrees(s, device, ({"c": c, "d": d, "x": x}, {"y": [0, 1, 9]}))
+    agrees(s, quickest(device), ({"c": c, "d": d, "x": x}, {"y": [0, 1, 9]}))
 
 
 @pytest.mark.filterwarnings("ignore:.*changes nothing")

@@ -103,6 +103,11 @@ def test_every_iteration_runs_once(device, recipe):
     agrees(s, device, *[({"x": numbers(n)}, {"x": numbers(n) + np.arange(n) + 1}) for n in SIZES])
 
 
+def test_cache_hints_stay_in_the_first_launch(device):
+    s = gemv().split("k", 16).reduce_across_groups("k_outer").split("i", 16).reorder("i_outer", "k_inner", "i_inner")
+    agrees(s.look_ahead("a", "i_outer"), device, *gemvs())
+
+
 def test_the_planned_chunk_is_recorded():
     s = dot(sizes={"n": 1000}).chunks("i", 4, 2, multiple=16)
     assert dict(s.steps[0].kwargs)["length"] == 128
@@ -123,6 +128,10 @@ def test_refusals():
     solve = schedule("{[i,k]: 0<=k<i<n}", "x[i] = x[i] - sum(k, a[i,k]*x[k])", {"a": "n,n", "x": "n"})
     with pytest.raises(lw.IllegalStep, match="reads x"):
         solve.reduce_across_groups("k")
+    statements = "<> t = 1\ny = sum(k, t*x[k])\nt = 2\nz = t"
+    reused = schedule("{[k]: 0<=k<n}", statements, {"x": "n", "y": "", "z": ""}, seq_dependencies=True)
+    with pytest.raises(lw.IllegalStep, match="reads t"):
+        reused.reduce_across_groups("k")
     nested = schedule("{[i,k]: 0<=i,k<n}", "y = max(i, sum(k, a[i,k]))", {"a": "n,n", "y": ""})
     with pytest.raises(lw.IllegalStep, match="lies inside another"):
         nested.reduce_across_groups("k")

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from stepping import agrees, numbers, schedule
+from stepping import agrees, numbers, quickest, schedule
 
 import loopwright as lw
 
@@ -25,7 +25,7 @@ def test_tile_unroll_and_layout(device):
     assert code.index("j_outer = ") < code.index("i_outer = ") < code.index("k_outer = ") < code.index("k_inner = ")
     (copy,) = s.program().temporaries
     assert copy.strides == ("1", "l + 1")
-    agrees(s, device, *products(0))
+    agrees(s, quickest(device), *products(0))
 
 
 @pytest.mark.parametrize(
@@ -39,7 +39,7 @@ def test_a_buffer_starts_from_the_old_values(device, recipe):
     s = recipe(update())
     writes = [insn for insn in s.kernel.default_entrypoint.instructions if insn.assignee_name == "c"]
     assert len(writes) == 1 and "k" not in writes[0].within_inames
-    agrees(s, device, *products(1))
+    agrees(s, quickest(device), *products(1))
 
 
 def test_a_buffer_with_a_condition_and_neighbours(device):
@@ -56,7 +56,7 @@ def test_a_buffer_with_a_condition_and_neighbours(device):
     s = schedule("{[i,k]: 0<=i<m and 0<=k<l}", statements, shapes).buffer("last").buffer("total")
     assert "total_buffer_load" not in s.kernel.default_entrypoint.id_to_insn
     given = {"x": np.float32([3, 2, 0]), "last": np.float32([9, 9, 9, 9]), "total": numbers(4), "y": numbers(4)}
-    agrees(s, device, (given, {"last": [2, 3, 9, 9], "total": [5] * 4, "y": [6] * 4}))
+    agrees(s, quickest(device), (given, {"last": [2, 3, 9, 9], "total": [5] * 4, "y": [6] * 4}))
 
 
 def test_buffers_that_would_lose_updates():
@@ -81,14 +81,14 @@ def test_fusion_and_fission(device):
     parted = fused.fission("i", "y").tag(i_second="unr_hint")
     assert (fused.code().count("for ("), parted.code().count("for (")) == (2, 3)
     for s in (fused, parted):
-        agrees(s, device, *[({"x": x, "t": x}, {"y": 2 * x * x.cumsum()}) for x in map(numbers, (0, 1, 7))])
+        agrees(s, quickest(device), *[({"x": x, "t": x}, {"y": 2 * x * x.cumsum()}) for x in map(numbers, (0, 1, 7))])
 
 
 def test_two_reductions_in_one_pass(device):
     shapes = {"x": "n", "total": "", "most": ""}
     s = schedule("{[i,j]: 0<=i,j<n}", "total = sum(i, x[i])\nmost = max(j, x[j])", shapes).fuse("i", "j")
     assert s.code().count("for (") == 1
-    agrees(s, device, ({"x": (x := numbers(13))}, {"total": x.sum(), "most": x.max()}))
+    agrees(s, quickest(device), ({"x": (x := numbers(13))}, {"total": x.sum(), "most": x.max()}))
 
 
 @pytest.mark.parametrize(
@@ -123,7 +123,7 @@ def test_constant_memory_and_the_layout_of_a_block(device):
     assert "__constant const float *restrict a" in s.code()
     assert s.program().launches[0].local_bytes >= 4 * (3 * 7 + 5)
     a, b = numbers(3, 5), numbers(5, 11)
-    agrees(s, device, ({"a": a, "b": b}, {"c": a @ b}))
+    agrees(s, quickest(device), ({"a": a, "b": b}, {"c": a @ b}))
 
 
 @pytest.mark.parametrize(

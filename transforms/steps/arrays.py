@@ -80,7 +80,7 @@ def _copied_first(knl: Any, variable: Any, copy: Any, axes: Sequence[int]) -> An
         domains.append(region.to_domain([counter.name]))
     new_id = knl.get_instruction_id_generator()
     to, source = (p.Subscript(p.Variable(name), index) for name in (copy.name, variable.name))
-    fill = lp.Assignment(to, source, id=new_id(copy.name), within_inames=frozenset(loops), depends_on_is_final=True)
+    fill = lp.Assignment(to, source, id=new_id(copy.name), within_inames=frozenset(loops))
     barrier = lp.BarrierInstruction(
         new_id(f"{copy.name}_done"), depends_on=frozenset({fill.id}), synchronization_kind="global", mem_kind="global"
     )

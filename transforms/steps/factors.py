@@ -120,6 +120,10 @@ class _Hoister:
             return False
         kept, taken = ([t for factor in side for t in self._types(factor.expr)] for side in (inside, outside))
         if floats := [np.finfo(t).bits for t in kept if t.kind in "fc"]:
+            # Two integer factors that came to stand side by side could overflow.
+            kinds = [[{t.kind for t in self._types(factor.expr)} for factor in side] for side in (inside, outside)]
+            if any(sum(bool(found) and found <= set("biu") for found in side) > 1 for side in kinds):
+                return False
             return max(*floats, 32) >= max((np.finfo(t).bits for t in taken if t.kind in "fc"), default=0)
         parts = [part for factor in inside + outside for part in subexpressions(factor.expr)]
         is_whole = not any(isinstance(part, p.Call | p.Quotient | p.If | p.Comparison) for part in parts)

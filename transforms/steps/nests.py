@@ -143,7 +143,9 @@ def fission(s: Schedule, iname: str, statements: Names) -> Any:
     before = order[: order.index(iname)] if iname in order else []
     outer |= {other for other in going if inside[other] == inside[iname] and (other in before or other not in order)}
     outer -= {iname}
-    doubled = s._domains.coupled((going & staying) - outer) & going - outer
+    doubled = (going & staying) - outer
+    while tied := {other for other in going - outer - doubled if s._domains.coupled([other]) & doubled}:
+        doubled |= tied
     knl, twins = with_twins(knl, doubled, "second", kept=outer)
     insns = [in_loops(insn, twins) if insn.id in chosen else insn for insn in knl.instructions]
     return _nestable(knl.copy(instructions=insns))

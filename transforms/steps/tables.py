@@ -6,9 +6,11 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import loopy as lp
+import numpy as np
 import pymbolic.primitives as p
 from loopy.symbolic import Reduction
 
+from loopwright.backends.codegen.prepare import quiet_loopy, typed
 from loopwright.backends.errors import IllegalStep, StepError
 from loopwright.backends.linear import Expr, Linear, names_in
 from loopwright.backends.loops import Kind, Lanes, axis_of, kind_of
@@ -81,7 +83,20 @@ def _tabulated(s: Schedule, source: Expr, uses: Sequence[Use], sweep: Sequence[s
         raise IllegalStep(f"the bounds of the reduction involve loop {strays[0]}, so it must stay inside that loop")
     if summed & names_in(tuple(copy.predicates)):
         raise IllegalStep(f"the reduction over {min(summed)} is computed only under a condition, so not ahead of it")
-    return result
+    return result if reductions else _widened(s, result, name)
+
+
+def _widened(s: Schedule, knl: Any, name: str) -> Any:
+    """Small integers are computed in 32 bits, so a table of them must not cut its values short."""
+
+    def is_small(variable: Any) -> bool:
+        return variable.dtype is not None and variable.dtype.numpy_dtype.kind in "biu" and variable.dtype.itemsize < 4
+
+    if not any(map(is_small, (*knl.args, *knl.temporary_variables.values()))):
+        return knl
+    with quiet_loopy():
+        inferred = typed(s._unit.with_kernel(knl)).default_entrypoint.temporary_variables[name]
+        return lp.add_dtypes(knl, {name: np.int32}) if is_small(inferred) else knl
 
 
 def _shared(s: Schedule, source: Expr, uses: Sequence[Use], sweep: Sequence[str], name: str) -> Any:
