@@ -1,0 +1,105 @@
+"""A Result as HTML: the winner, the ranking and the failures."""
+
+import contextlib
+from collections.abc import Sequence
+
+from markupsafe import Markup
+
+from loopwright.backends.errors import Error
+from loopwright.cli.report import figure
+from loopwright.display import listings
+from loopwright.display import markup as m
+from loopwright.display.schedules import setting
+from loopwright.search.result import Result, Trial, by_reason
+
+_TOP = 8
+_MOST_RANKED = 50
+_MOST_REASONS = 8
+
+
+def overview(result: Result) -> Markup:
+    ranked = list(enumerate(result.ranking, 1))
+    firsts = {trial.recipe: rank for rank, trial in reversed(ranked)}
+    leaders = [(rank, trial) for rank, trial in ranked if rank <= _TOP or rank == firsts[trial.recipe]]
+    others = [(rank, trial) for rank, trial in ranked[_TOP:_MOST_RANKED] if rank != firsts[trial.recipe]]
+    more = f"{len(others)} more of the {len(ranked):,} that passed"
+    return m.panel(
+        m.title(result.name, setting(result.sizes, result.device)),
+        m.paragraph(*_verdict(result)),
+        m.paragraph(m.faint(_effort(result))),
+        _ranking(result, leaders[:_MOST_RANKED]),
+        m.folded(more, _ranking(result, others)) if others else None,
+        _failures(result),
+        m.heading("To paste"),
+        listings.listing(result.best.line, "python"),
+        _as_python(result.best),
+    )
+
+
+def _verdict(result: Result) -> list[object]:
+    facts: list[object] = [m.tag("b", m.duration(result.best.seconds))]
+    if (rate := result.rate()) is not None:
+        facts.append(f"{figure(rate)} {result.metric}")
+    if (fraction := result.fraction()) is not None and (limit := result.limit()):
+        facts.append(f"{fraction:.0%} of the {limit[1]} limit")
+    if result.best is result.baseline:
+        return ["Nothing beat the untransformed kernel: ", m.joined(facts, ", "), "."]
+    if (speedup := result.speedup()) is not None:
+        facts.append(m.joined([m.tag("b", f"{figure(speedup)} times"), " as fast as untransformed"]))
+    ties = f" The timings cannot tell it from the {len(result.ties)} marked =." if result.ties else ""
+    return ["The best so far: " if result.interrupted else "Winner: ", m.joined(facts, ", "), ".", ties]
+
+
+def _effort(result: Result) -> str:
+    text = m.counted(len(result.trials), "candidate") + (f" in {result.elapsed:.0f} s" if result.elapsed else "")
+    if reused := sum(trial.is_reused for trial in result.trials):
+        text += f" ({reused:,} already measured)"
+    text += f", checked against {result.checked_against}." if result.checked_against else "."
+    return text + " The search was interrupted." * result.interrupted
+
+
+def _ranking(result: Result, ranked: Sequence[tuple[int, Trial]]) -> Markup:
+    def cells(rank: int, trial: Trial) -> dict[str, object]:
+        rate, speedup, fraction = result.rate(trial), result.speedup(trial), result.fraction(trial)
+        is_tied = trial in result.ties
+        return {
+            "rank": f"{'=' * is_tied}{rank}",
+            "time": m.duration(trial.seconds),
+            "spread": f"{trial.spread:.1%}" if trial.runs > 1 else "",
+            result.metric or "rate": None if rate is None else figure(rate),
+            "speed-up": None if speedup is None else f"{figure(speedup)}x",
+            "roofline": None if fraction is None else f"{fraction:.0%}",
+            "speed": m.meter(result.best.seconds / trial.seconds, m.GREEN if is_tied or rank == 1 else m.BLUE),
+            "candidate": m.literal(m.shortened(trial.label)),
+        }
+
+    rows = [cells(rank, trial) for rank, trial in ranked]
+    headings = [name for name, cell in rows[0].items() if cell is not None]
+    return m.table(headings, ([row[name] for name in headings] for row in rows), right=headings[:-2])
+
+
+def _failures(result: Result) -> Markup:
+    parts = []
+    if result.baseline.status != "ok":
+        reason = m.shortened(result.baseline.reason)
+        parts.append(m.paragraph(f"The untransformed kernel has no time ({result.baseline.status}): {reason}"))
+    groups = by_reason(result.trials)
+    rows: list[Sequence[object]] = [
+        (f"{len(group):,}", group[0].status, m.shortened(group[0].reason), m.literal(m.shortened(group[0].label)))
+        for group in groups[:_MOST_REASONS]
+    ]
+    if rest := groups[_MOST_REASONS:]:
+        statuses = ", ".join(dict.fromkeys(group[0].status for group in rest))
+        rows.append((f"{sum(map(len, rest)):,}", statuses, m.counted(len(rest), "other reason"), ""))
+    if rows:
+        parts += [m.heading("Failures"), m.table(["count", "status", "reason", "such as"], rows, right=["count"])]
+    return m.joined(parts)
+
+
+def _as_python(trial: Trial) -> Markup | None:
+    with contextlib.suppress(Error):  # A function from a cell has no name that another process could import.
+        if trial.schedule is not None and trial.schedule.steps:
+            return m.folded(
+                "Or its steps, as a recipe of their own", listings.listing(trial.schedule.to_python(), "python")
+            )
+    return None

@@ -1,0 +1,90 @@
+"""Results made again from a store, to be looked at. Their trials cannot be called."""
+
+import dataclasses
+import functools
+import json
+import math
+from typing import Any
+
+from loopwright import kernels
+from loopwright.backends.errors import Error
+from loopwright.search.archive import Archive, Tuned
+from loopwright.search.judge import RUN
+from loopwright.search.result import BASELINE, Result, Trial, pack_program
+from loopwright.transforms.schedule import Schedule
+
+# The finals write a trial again, so its first measurement says when it was tried.
+_TRIALS = """SELECT t.recipe, t.params, t.program, t.status, t.reason, t.seconds, t.spread, json_array_length(m.samples)
+    FROM trials t LEFT JOIN measurements m ON (m.task, m.program, m.kind) = (t.task, t.program, ?)
+    WHERE t.task = ? ORDER BY coalesce(m.made_at, t.made_at), t.made_at"""
+
+
+class Restorer(Archive):
+    def result(self, tuned: Tuned) -> Result:
+        """All the searches of a task that has a winner, as one. The winner is the one that `lookup` gives."""
+        assert tuned.winner is not None
+        with self._guard():
+            rankings = self._db.execute("SELECT finalists, is_complete FROM rankings WHERE task = ?", (tuned.key,))
+            finalists, is_complete = max(
+                ((listed, bool(whole)) for text, whole in rankings if tuned.winner in (listed := json.loads(text))),
+                key=lambda ranking: ranking[1],
+            )
+            trials = {}
+            for recipe, text, digest, status, reason, seconds, spread, runs in self._db.execute(
+                _TRIALS, (RUN, tuned.key)
+            ):
+                found = {"status": status, "reason": reason, "seconds": seconds or math.inf, "spread": spread}
+                trial = Trial(recipe=recipe, params=_params(json.loads(text)), runs=runs or 0, **found)
+                trials[_key(trial, digest)] = trial
+            tied = []
+            for entry in finalists:
+                timing = {name: entry[name] for name in ("recipe", "seconds", "spread", "runs")}
+                trial = Trial(params=_params(entry["params"]), status="ok", is_finalist=True, **timing)
+                key = _key(trial, entry["program"])
+                if entry == tuned.winner:
+                    best = trials[key] = self._with_code(trial, tuned)
+                elif trials.get(key, trial).status == "ok":
+                    trials[key] = trial
+                    tied += [trial] * entry["is_tied"]
+            flops, nbytes, metric = self._get("SELECT flops, bytes, metric FROM tasks WHERE key = ?", tuned.key)
+        untimed = Trial(recipe=BASELINE, params={}, status="timeout", reason="the store has no time for it")
+        return Result(
+            name=tuned.name,
+            sizes=tuned.described | ({"cold_cache": True} if tuned.is_cold else {}),
+            device=tuned.device,
+            best=best,
+            baseline=next((trial for trial in trials.values() if trial.recipe == BASELINE), untimed),
+            trials=tuple(trial for trial in trials.values() if trial.recipe != BASELINE),
+            ties=tuple(tied),
+            flops=flops,
+            bytes=nbytes,
+            metric=metric,
+            dtype=tuned.settings.get("dtype", "float32"),
+            interrupted=not is_complete,
+        )
+
+    def _with_code(self, winner: Trial, tuned: Tuned) -> Trial:
+        variant = self.variant(tuned)
+        schedule: Any = functools.partial(_replayed, tuned, variant.steps, variant.program.digest())
+        return dataclasses.replace(winner, _packed_program=pack_program(variant.program), _make_schedule=schedule)
+
+
+def _key(trial: Trial, digest: str) -> tuple[str, str]:
+    return trial.label, digest
+
+
+def _params(stored: Any) -> Any:
+    """JSON has turned tuples into lists."""
+    if isinstance(stored, dict):
+        return {name: _params(value) for name, value in stored.items()}
+    return tuple(map(_params, stored)) if isinstance(stored, list) else stored
+
+
+def _replayed(tuned: Tuned, steps: str | None, digest: str) -> Schedule | None:
+    """A store holds no kernels. The library's can be made again, and must give the very code that was timed."""
+    try:
+        s = kernels.get(tuned.name, **tuned.settings).schedule(tuned.device)
+        s = s if steps is None else Schedule.from_json(s, steps)
+        return s if s.program().digest() == digest else None
+    except Error:
+        return None
