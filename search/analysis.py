@@ -83,6 +83,11 @@ class Analysis:
             and self._sources(get_dependencies(tuple(conditions))) & self._arguments <= self.indices
         )
 
+    @property
+    def computes_with_counters(self) -> bool:
+        """Whether loop counters enter its values, as in ``cos(0.1*i*j)``, whose rounding may be of any size."""
+        return any(isinstance(node, p.Variable) and node.name in self._knl.all_inames() for node in self._value_nodes())
+
     def inputs_of(self, output: str) -> frozenset[str]:
         return self._sources({output}) & self._arguments
 

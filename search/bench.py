@@ -3,6 +3,7 @@
 Nothing here imports loopy, so that a worker lost to a crash is quickly replaced.
 """
 
+import functools
 import time
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ import numpy as np
 from loopwright.backends.device import Device
 from loopwright.backends.devices import open_runtime
 from loopwright.backends.program import Program
-from loopwright.backends.runtime import VIEW_ALIGNMENT, Runtime
+from loopwright.backends.runtime import VIEW_ALIGNMENT, Buffer, Runtime
 from loopwright.search.checking import Case, Layout, compare, poison, same_bytes
 
 GUARD_BYTES = 16 * VIEW_ALIGNMENT
@@ -76,6 +77,17 @@ class _Stage:
             name: poison(layout.dtype, layout.count) for name, layout in case.layouts.items() if name not in case.values
         }
 
+    @property
+    def _ballast_bytes(self) -> int:
+        return min(self._runtime.device.cache_bytes, self._runtime.device.max_array_bytes)
+
+    @functools.cached_property
+    def _ballast(self) -> tuple[Buffer, Buffer]:
+        """Copying one to the other pushes all else out of the cache."""
+        target, source = (self._runtime.allocate(self._ballast_bytes) for _ in range(2))
+        self._runtime.write(source, np.ones(self._ballast_bytes, np.uint8))  # Untouched pages would all be one page.
+        return target, source
+
     def load(self, case: Case) -> None:
         for name, array in self.arrays.items():
             array.set_guards()
@@ -90,6 +102,8 @@ class _Stage:
         def run() -> float:
             for name in in_place:
                 self.arrays[name].write(case.values[name])
+            if case.cold_cache:
+                self._runtime.copy(*self._ballast, self._ballast_bytes)
             return max(launch(), _SHORTEST_RUN)
 
         return run
@@ -114,18 +128,12 @@ class Run(NamedTuple):
     fault: str
 
 
-class Timed(NamedTuple):
-    fault: str
-    samples: tuple[float, ...] = ()
-    timing_seconds: float = 0.0
-    """The wall-clock time that went into timing rather than checking."""
-
-
 class Bench:
     def __init__(self, device: Device) -> None:
         self._runtime = open_runtime(device)
         self._cases: dict[Hashable, Case] = {}
         self._stages: dict[Any, _Stage] = {}
+        self._loaded: tuple[Case, Callable[[], float]]
 
     def keep(self, key: Hashable, case: Case) -> None:
         self._cases[key] = case
@@ -147,23 +155,25 @@ class Bench:
                 return fault
         return ""
 
-    def measure(self, code: Code, keys: Sequence[Hashable], best: float, allowance: float) -> Timed:
-        """Check `code` on every case, and time it on the first. Repeats stop early if it is far behind `best`."""
-        case = self._cases[keys[0]]
-        stage, run = self._prepare(code, case)
-        warm_up = run()
-        if fault := stage.fault(case):
-            return Timed(fault)
+    # A measurement is several requests, so that only those which time need have the machine to themselves.
+
+    def load(self, code: Code, key: Hashable) -> None:
+        self._loaded = self._cases[key], self._prepare(code, self._cases[key])[1]
+
+    def run_once(self) -> float:
+        return self._loaded[1]()
+
+    def repeat(self, best: float, allowance: float) -> tuple[float, ...]:
+        """Time what is loaded. Repeats stop early if it is far behind `best`."""
         began = time.monotonic()
-        samples = [warm_up] if warm_up > min(SLOW_RUN, allowance) or warm_up > max(0.05, 10 * best) else []
-        if not samples:
-            while not _is_enough(samples, time.monotonic() - began, best, allowance):
-                samples.append(run())
-        timing_seconds = time.monotonic() - began
-        # A race, or state that one run leaves for the next, may show only now.
-        if len(samples) > 1 and (fault := stage.fault(case)):
-            return Timed(f"on a later run, {fault}")
-        return Timed(self.check(code, keys[1:]), tuple(samples), timing_seconds)
+        samples: list[float] = []
+        while not _is_enough(samples, time.monotonic() - began, best, allowance):
+            samples.append(self.run_once())
+        return tuple(samples)
+
+    def fault(self) -> str:
+        """What the last run of what is loaded did wrong. Empty if nothing."""
+        return self._stage(self._loaded[0]).fault(self._loaded[0])
 
     def race(self, codes: Sequence[Code], key: Hashable, seconds: float) -> list[tuple[float, ...]]:
         """Time `codes` in turn for about `seconds`, so that a drift in the machine's speed touches all alike."""

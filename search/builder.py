@@ -16,6 +16,7 @@ from loopwright import backends, transforms
 from loopwright.backends.devices import open_runtime
 from loopwright.backends.errors import BuildError, Error, IllegalStep, InputError, Rejected
 from loopwright.backends.program import Program
+from loopwright.backends.resources import check_spills, resources_of
 from loopwright.transforms.schedule import Schedule
 
 _STACK = ("loopy", "islpy", "pymbolic", "pytools")
@@ -34,12 +35,16 @@ class Transformed(NamedTuple):
 
 class Builder:
     def __init__(self, shipped: bytes) -> None:
+        self.load(shipped)
+        self._runtime = open_runtime(self._base.device)
+
+    def load(self, shipped: bytes) -> None:
+        """Take another untransformed Schedule and its recipes, for the same device."""
         try:
             self._base, self._recipes = pickle.loads(shipped)
         except Exception as error:
             raise InputError(f"a worker cannot load the recipe or the kernel ({_brief(error)})") from None
         self._schedule: Schedule = self._base
-        self._runtime = open_runtime(self._base.device)
 
     def transform(self, recipe: int, shipped_params: bytes) -> Transformed:
         try:
@@ -66,7 +71,9 @@ class Builder:
             raise BuildError(_brief(error)) from None
 
     def compile(self, program: Program) -> bytes:
-        return self._runtime.build(program, self._base.sizes)
+        binary = self._runtime.build(program, self._base.sizes)
+        check_spills(resources_of(binary))
+        return binary
 
 
 def kernel_key(kernel: Any) -> str | None:
@@ -82,14 +89,14 @@ def kernel_key(kernel: Any) -> str | None:
 
 
 def schedule_key(schedule: Schedule) -> str | None:
-    if (kernel := kernel_key(schedule.kernel)) is None:
+    if (kernel := kernel_key(schedule._finished)) is None:
         return None
-    parts = (kernel, sorted(schedule.sizes.items()), schedule.device, _generator_version())
+    parts = (kernel, sorted(schedule.sizes.items()), schedule.device, generator_version())
     return hashlib.sha256(repr(parts).encode()).hexdigest()
 
 
 @functools.cache
-def _generator_version() -> str:
+def generator_version() -> str:
     """Follows the source files, so that stored code is never taken for what an edited generator would give."""
     digest = hashlib.sha256(" ".join(map(importlib.metadata.version, _STACK)).encode())
     for package in (backends, transforms):

@@ -72,6 +72,8 @@ class Case:
     expected: dict[str, Expected] = field(default_factory=dict)
     label: str = ""
     """Ends the reason for a failure: `` at n=7``."""
+    cold_cache: bool = False
+    """Whether to empty the device's cache before each run."""
 
 
 def poison(dtype: np.dtype, count: int) -> np.ndarray:

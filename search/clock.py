@@ -39,11 +39,6 @@ class Clock:
         finally:
             self._switch(outer)
 
-    def move(self, seconds: float, source: str, destination: str) -> None:
-        if self._phase != "finals":
-            self._spent[source] -= seconds
-            self._spent[destination] += seconds
-
     def account(self) -> dict[str, float]:
         self._switch(self._phase)
         return dict(self._spent)

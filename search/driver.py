@@ -1,34 +1,33 @@
 """`tune`: ask a strategy for candidates, have them built, checked and timed, and hold the finals."""
 
 import contextlib
-import functools
+import dataclasses
 import math
-import shutil
 import time
+import warnings
 from collections import Counter, deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
-from loopwright.backends.devices import resolve
-from loopwright.backends.errors import Error, InputError, unknown
+from loopwright.backends.errors import Error, InputError
+from loopwright.backends.views import live_progress
 from loopwright.search.clock import Clock
-from loopwright.search.evaluator import Evaluator, LocalEvaluator, Outcome
+from loopwright.search.cluster import Cluster
+from loopwright.search.crew import ClusterLost
+from loopwright.search.evaluator import Evaluator, Outcome
 from loopwright.search.failures import OutOfTime
-from loopwright.search.finals import hold_finals, ties
+from loopwright.search.finals import hold_finals, is_local_optimum, ties
 from loopwright.search.judge import Judge
 from loopwright.search.ledger import BASELINE_NUMBER, Ledger
-from loopwright.search.plan import Plan, check_limits, make_plan
-from loopwright.search.pool import BuildPool
-from loopwright.search.process import make_scratch, usable_cores
-from loopwright.search.result import Progress, ProgressCallback, Result, Trial
+from loopwright.search.plan import Plan, check_limits, check_search, make_plan
+from loopwright.search.result import Progress, ProgressCallback, Result, Trial, by_reason
 from loopwright.search.shipping import ship
+from loopwright.search.site import LocalSite, Order, Site
 from loopwright.search.store import Store
-from loopwright.search.strategies import NAMES, Point, Strategy, make_strategy
+from loopwright.search.strategies import Point, Strategy, make_strategy
 from loopwright.search.task import Task, make_task
-from loopwright.search.testbed import Testbed
+from loopwright.search.warm import warm_starts
 
-_MOST_BUILDERS = 16
-_CANDIDATES_PER_SECOND = 0.7  # For each builder. Only a guess, by which a strategy plans under a time limit.
 _STARVED_SECONDS = 1.0
 _ENOUGH_FAILURES = 20
 
@@ -49,6 +48,8 @@ def tune(
     store: Any = None,
     seed: int | None = 0,
     progress: ProgressCallback | None = None,
+    cold_cache: bool = False,
+    client: Any = None,
 ) -> Result:
     """Find the fastest right version of a loopy kernel, or of a library Problem.
 
@@ -61,48 +62,54 @@ def tune(
     :param time_limit: seconds for the whole run. It is 60 with no `budget` either, unless the search is exhaustive.
     :param timeout: seconds for one candidate to build, and as many again to run. By default 30.
     :param store: the path of the store, or False for none. A repeated run resumes from it.
-    :param progress: called with a `Progress` after each trial.
+    :param progress: called with a `Progress` after each trial. By default a notebook shows a bar.
+    :param cold_cache: whether to empty the device's cache before each timed run.
+    :param client: a Dask client, or the address of a scheduler, whose workers build and time the candidates.
 
     Ctrl-C ends the search and returns the best so far.
     """
     budget, time_limit, timeout = check_limits(budget, time_limit, timeout, strategy)
     if progress is not None and not callable(progress):
         raise InputError(f"progress must be a function of one argument, not {progress!r}")
-    clock = Clock(time_limit, timeout)
+    if not isinstance(cold_cache, bool):
+        raise InputError(f"cold_cache must be True or False, not {cold_cache!r}")
     with contextlib.ExitStack() as stack:
+        progress = stack.enter_context(live_progress(progress))
+        site: Site | None = None
+        if client is not None:  # The wait for a batch system's first worker is no part of the time limit.
+            site = stack.enter_context(contextlib.closing(Cluster(client, device)))
+        clock = Clock(time_limit, timeout)
         with clock.phase("setup"):
-            described = resolve(device)
+            site = site or stack.enter_context(contextlib.closing(LocalSite(device)))
             records = stack.enter_context(contextlib.closing(Store(store)))
-            scratch = make_scratch()
-            stack.callback(shutil.rmtree, scratch, ignore_errors=True)
-            testbed = stack.enter_context(contextlib.closing(Testbed(described, scratch)))
-            task = make_task(knl, sizes, inputs, reference, described)
+            task = dataclasses.replace(make_task(knl, sizes, inputs, reference, site.device), cold_cache=cold_cache)
             plan = make_plan(task, recipe, space)
+            check_search(strategy, plan, seed)
             most = min((count for count in (budget, plan.size) if count is not None), default=None)
-            builders = min(usable_cores(), _MOST_BUILDERS, _MOST_BUILDERS if most is None else most)
             shipped = ship((task.schedule, plan.recipes), plan.functions)
-            pool = stack.enter_context(contextlib.closing(BuildPool(builders, shipped, scratch, timeout)))
-            testbed.builders = pool  # They start up while the reference runs.
-            expected = budget or (math.ceil(time_limit * builders * _CANDIDATES_PER_SECOND) if time_limit else most)
+            pool, judge = site.open(Order(task, shipped, most), records, clock)
             proposer = None
             if plan.recipes:
-                proposer = make_strategy(strategy, plan.spaces, starts=plan.starts, budget=expected, seed=seed)
-            elif isinstance(strategy, str) and strategy not in NAMES:
-                raise InputError(unknown("strategy name", strategy, NAMES))
-            judge = Judge(task, testbed, records, clock)
-            home = described if device is None or isinstance(device, str) else device  # Such as the user's queue.
+                is_blind = strategy in ("exhaustive", "random")
+                starts = [*([] if is_blind else warm_starts(task, plan, records, judge.key, budget)), *plan.starts]
+                # A space that fits the budget may not fit the time, so its order matters.
+                chosen = "model" if strategy == "auto" and time_limit else strategy
+                expected = budget or (None if time_limit else most)
+                proposer = make_strategy(chosen, plan.spaces, starts=starts, budget=expected, seed=seed)
+            home = site.device if device is None or isinstance(device, str) else device  # Such as the user's queue.
             ledger = Ledger(task, plan.recipes, shipped, records, judge.key, home)
-        ship_params = functools.partial(ship, functions=plan.functions)
-        evaluator = LocalEvaluator(task, pool, judge, records, clock, window=3 * builders, ship=ship_params)
+            evaluator = Evaluator(task, plan, pool, judge, records, clock)
         run = _Run(task, plan, judge, ledger, clock, most, progress)
         interrupted = False
         try:
             run.search(proposer, evaluator)
-            pool.close()
+            pool.drop_jobs()
             run.conclude()
-        except KeyboardInterrupt:
+        except (KeyboardInterrupt, ClusterLost) as error:
             if run.best is None:
                 raise
+            if isinstance(error, ClusterLost):
+                warnings.warn(f"{error} This is the best so far.", stacklevel=2)
             interrupted = True
         return run.result(records, interrupted)
 
@@ -212,9 +219,11 @@ class _Run:
             baseline=baseline.trial,
             trials=tuple(self._ledger.candidates),
             ties=tied,
+            is_local_optimum=is_local_optimum(best, self._ledger.by_point(), self._plan.spaces),
             checked_against=self._judge.checked_against,
             flops=problem.flops if problem else None,
             bytes=problem.bytes if problem else None,
+            dtype=problem.settings.get("dtype", "float32") if problem else "float32",
             metric=problem.metric if problem else None,
             interrupted=interrupted,
             elapsed=sum(spent.values()),
@@ -250,18 +259,12 @@ class _Run:
 
 
 def _count_reasons(trials: Sequence[Trial]) -> str:
-    """Reasons that differ only in their numbers count as one."""
-
-    def kind(trial: Trial) -> tuple[str, str]:
-        return trial.status, "".join(character for character in trial.reason if character.isalpha())[:80]
-
-    examples = {kind(trial): trial for trial in reversed(trials)}
-    counts = Counter(map(kind, trials)).most_common()
+    groups = by_reason(trials)
     lines = [f"all {len(trials)} candidates failed:" if len(trials) > 1 else "the only candidate failed:"]
-    for key, count in counts[:4]:
-        trial = examples[key]
-        lines.append(f"  {count} {trial.status}, such as {trial.label}: {trial.reason.partition(chr(10))[0][:200]}")
-    rest = Counter(trial.status for trial in trials if kind(trial) not in dict(counts[:4]))
+    for group in groups[:4]:
+        trial, reason = group[0], group[0].reason.partition("\n")[0][:200]
+        lines.append(f"  {len(group)} {trial.status}, such as {trial.label}: {reason}")
+    rest = Counter(trial.status for group in groups[4:] for trial in group)
     if rest:
         lines.append(f"  for other reasons, {', '.join(f'{count} {status}' for status, count in rest.items())}")
     return "\n".join(lines)

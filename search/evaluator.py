@@ -1,20 +1,24 @@
-"""From a recipe and parameters to a measurement. The driver knows only the `Evaluator` protocol."""
+"""From a recipe and parameters to a measurement."""
 
+import hashlib
+import math
 import time
 from collections import deque
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol
 
 from loopwright.backends.errors import Rejected
 from loopwright.backends.program import Program
 from loopwright.search.bench import Code
-from loopwright.search.builder import RecipeBug
+from loopwright.search.builder import RecipeBug, generator_version
 from loopwright.search.clock import Clock
 from loopwright.search.failures import CandidateFault, OutOfTime, as_failure, is_lasting
 from loopwright.search.judge import Judge
 from loopwright.search.measurement import Measurement
-from loopwright.search.pool import BuildPool, Job
+from loopwright.search.plan import Plan
+from loopwright.search.pool import Job
+from loopwright.search.process import WorkerLost
+from loopwright.search.shipping import fingerprint, ship
+from loopwright.search.site import Pool
 from loopwright.search.store import Store
 from loopwright.search.strategies import Point
 from loopwright.search.task import Task
@@ -34,40 +38,20 @@ class Outcome:
     bug: RecipeBug | None = None
 
 
-class Evaluator(Protocol):
-    window: int
-    """How many candidates to keep submitted, so that no worker waits."""
+class Evaluator:
+    """Keeps the pool building ahead of the Judge, and sends it nothing whose outcome is known."""
 
-    @property
-    def is_starved(self) -> bool:
-        """Whether a worker has nothing to do."""
-
-    def submit(self, point: Point) -> None: ...
-
-    def collect(self, seconds: float) -> Outcome | None:
-        """Some finished candidate, or None if there is none within about `seconds`."""
-
-
-class LocalEvaluator:
-    """Builds on this machine's cores, ahead of the one device that checks and times."""
-
-    def __init__(
-        self,
-        task: Task,
-        pool: BuildPool,
-        judge: Judge,
-        store: Store,
-        clock: Clock,
-        *,
-        window: int,
-        ship: Callable[[Any], bytes],
-    ) -> None:
+    def __init__(self, task: Task, plan: Plan, pool: Pool, judge: Judge, store: Store, clock: Clock) -> None:
         self._task, self._pool, self._judge, self._store, self._clock = task, pool, judge, store, clock
-        self._ship = ship
-        self.window = window
+        self._functions = plan.functions
+        self._prints = [fingerprint(recipe, plan.functions) for recipe in plan.recipes]
         self._built: deque[Outcome] = deque()
         self._twins: dict[str, list[Outcome]] = {}
         """For each program on its way to the device, the other candidates that gave the same code."""
+
+    @property
+    def window(self) -> int:
+        return self._pool.window
 
     @property
     def is_starved(self) -> bool:
@@ -77,6 +61,7 @@ class LocalEvaluator:
         self._pool.submit(self._build(Outcome(point)))
 
     def collect(self, seconds: float) -> Outcome | None:
+        """Some finished candidate, or None if there is none within about `seconds`."""
         deadline = time.monotonic() + seconds
         with self._clock.phase("building"):
             self._pool.work(0)
@@ -104,13 +89,16 @@ class LocalEvaluator:
 
     def _build(self, outcome: Outcome) -> Job:
         doing, key, limit = "the recipe", None, self._clock.timeout
+        params = ship(outcome.point.params, self._functions)
+        parts = (self._prints[outcome.point.space], params, self._judge.key, generator_version())
+        attempt = hashlib.sha256(repr(parts).encode()).hexdigest()
         try:
-            key, outcome.steps = yield ("transform", outcome.point.space, self._ship(outcome.point.params))
+            if self._has_failed(outcome, self._store.build(attempt)):
+                return
+            key, outcome.steps = yield ("transform", outcome.point.space, params)
             outcome.has_schedule = True
             known = self._store.build(key) if key else None
-            if isinstance(known, Measurement) and (known.limit or limit) >= limit:
-                outcome.measurement, outcome.is_reused = known, True
-                self._built.append(outcome)
+            if self._has_failed(outcome, known):
                 return
             if isinstance(known, Program):
                 program = known
@@ -137,6 +125,13 @@ class LocalEvaluator:
             outcome.measurement = failure = as_failure(error, doing, limit)
             if outcome.program is not None and not isinstance(error, Rejected):
                 self._judge.remember(outcome.program, failure)
-            elif outcome.program is None and key and is_lasting(failure):
-                self._store.add_build(key, failure)
+            elif outcome.program is None and is_lasting(failure) and (key or isinstance(error, WorkerLost)):
+                self._store.add_build(key or attempt, failure)  # Recipes run again, unless they hung or crashed.
         self._built.append(outcome)
+
+    def _has_failed(self, outcome: Outcome, known: Program | Measurement | None) -> bool:
+        """Finish `outcome` if it is `known` to fail in the time that it has."""
+        if isinstance(known, Measurement) and (known.limit or math.inf) >= self._clock.timeout:
+            outcome.measurement, outcome.is_reused = known, True
+            self._built.append(outcome)
+        return outcome.is_reused

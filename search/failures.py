@@ -25,5 +25,5 @@ def as_failure(error: Exception, doing: str, limit: float) -> Measurement:
 
 
 def is_lasting(found: Measurement) -> bool:
-    """Whether it is worth storing. A process killed from outside says nothing about the code that it ran."""
-    return not (found.status == "crashed" and "SIGKILL" in found.reason)
+    """Whether it is worth storing. A kill from outside, or memory that others hold, says nothing about the code."""
+    return not (found.status == "crashed" and ("SIGKILL" in found.reason or "out of memory" in found.reason))

@@ -1,11 +1,14 @@
 """The finals. The fastest of many noisy timings is partly luck, so the leaders are timed again, in turn."""
 
 import math
+from collections.abc import Mapping, Sequence
 
 from loopwright.search.clock import Clock
 from loopwright.search.judge import Judge
 from loopwright.search.ledger import BASELINE_NUMBER, Entry, Ledger
 from loopwright.search.result import Trial
+from loopwright.search.strategies.base import TOLERANCE, Point
+from loopwright.transforms.space import Space
 
 _FINALISTS = 5
 _CONTENDS_WITHIN = 1.3
@@ -22,7 +25,8 @@ def hold_finals(ledger: Ledger, judge: Judge, clock: Clock) -> None:
             return
         one_turn = sum(entry.trial.seconds for entry in finalists.values())
         # A slow kernel times steadily, and a very slow baseline must not be waited for again.
-        if one_turn > max(clock.finals_seconds, 0.5) or (len(finalists) == 1 and one_turn > 0.1):
+        is_slow = one_turn > (0.1 if len(finalists) == 1 else max(clock.finals_seconds, 0.5))
+        if is_slow and (judge.has_one_device or len(finalists) == 1):
             return
         programs = [program for entry in finalists.values() if (program := entry.trial.program)]
         results = judge.race(programs, max(_RACE_SECONDS, min(6 * one_turn, clock.finals_seconds)))
@@ -56,6 +60,15 @@ def _invite(ledger: Ledger, judge: Judge, clock: Clock, finalists: dict[str | No
         else:
             ledger.revise(entry.digest, verdict)
     return invited > 0
+
+
+def is_local_optimum(best: Trial, trials: Mapping[Point, Trial], spaces: Sequence[Space]) -> bool:
+    """Whether `best`, or a candidate within 3% of it, had all its neighbours tried."""
+    return any(
+        all(Point(point.space, near) in trials for near in spaces[point.space].neighbours(point.params))
+        for point, trial in trials.items()
+        if trial.seconds <= (1 + TOLERANCE) * best.seconds
+    )
 
 
 def ties(best: Trial, others: list[Trial]) -> tuple[Trial, ...]:

@@ -5,10 +5,11 @@ import hashlib
 import math
 import time
 from collections.abc import Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from loopwright.backends.errors import DeviceError, InputError
+from loopwright.backends.errors import InputError
 from loopwright.backends.program import Program
+from loopwright.backends.resources import resources_of
 from loopwright.search.bench import SLOW_RUN, Code
 from loopwright.search.builder import kernel_key
 from loopwright.search.clock import Clock
@@ -29,9 +30,20 @@ _ORACLE_PATIENCE = 15.0
 _SOLE_ORACLE_PATIENCE = 60.0
 _BYTES_PER_SECOND = 5e7  # Moving and comparing arrays, on a busy machine.
 _BINARIES_KEPT = 10
+_RUNS_PER_WORKER = 300  # Drivers keep a little of every program that they have loaded.
+
+
+class Standing(NamedTuple):
+    """How a search stands, for a Judge on another machine."""
+
+    baseline: Measurement | None
+    best: Program | None
+    best_seconds: float
 
 
 class Judge:
+    has_one_device = True
+
     def __init__(self, task: Task, testbed: Testbed, store: Store, clock: Clock) -> None:
         self._task, self._testbed, self._store, self._clock = task, testbed, store, clock
         self._oracle = Oracle(task, testbed)
@@ -54,6 +66,7 @@ class Judge:
             device.vendor,
             device.driver,
             device.compute_units,
+            task.cold_cache,
         )
         self.key = hashlib.sha256(repr(identity).encode()).hexdigest()
         store.add_program(task.program)
@@ -81,6 +94,16 @@ class Judge:
         if self._by_agreement or self.baseline is None or self.baseline.status == "timeout":
             return "the untransformed kernel at small sizes, and each other at full size"
         return "the untransformed kernel" + " and the reference" * (self._task.reference is not None)
+
+    @property
+    def standing(self) -> Standing:
+        return Standing(self._stored(self._task.program, RUN), self._best, self.best_seconds)
+
+    def catch_up(self, standing: Standing) -> None:
+        if standing.baseline and not self.baseline:
+            self.baseline = self.remember(self._task.program, standing.baseline)
+        if standing.best_seconds < self.best_seconds:
+            self._best, self.best_seconds = standing.best, standing.best_seconds
 
     def measure_baseline(self, limit: float | None = None) -> tuple[Measurement, bool]:
         """The baseline's measurement, and whether it is reused. With `limit`, one that was cut short gets that long."""
@@ -147,16 +170,23 @@ class Judge:
         digests = [program.digest() for program in programs]
         samples = self._store.race(self.key, digests)
         if samples is None:
-            self._testbed.cases.setdefault(MAIN, self._oracle.case)
-            limit = seconds + len(programs) * (self._clock.timeout + self._overhead)
-            try:
-                codes = [self._code(program) for program in programs]
-                seconds = min(seconds, max(self._clock.left - 0.3, 0.2))
-                times = self._testbed.call("race", codes, MAIN, seconds, cases=[MAIN], timeout=limit, timed=True)
-            except CandidateFault:
+            times = self.time_in_turn(programs, seconds, self._clock.left)
+            if times is None:
                 return None
             self._store.add_race(self.key, samples := dict(zip(digests, times, strict=True)))
         return {digest: Measurement("ok", samples=times) for digest, times in samples.items()}
+
+    def time_in_turn(self, programs: Sequence[Program], seconds: float, left: float) -> list[tuple[float, ...]] | None:
+        """The samples of each program, taken for about `seconds` and within the time `left`. None if one failed."""
+        deadline = time.monotonic() + left
+        self._testbed.cases.setdefault(MAIN, self._oracle.case)
+        limit = seconds + len(programs) * (self._clock.timeout + self._overhead)
+        try:
+            codes = [self._code(program) for program in programs]
+            seconds = min(seconds, max(deadline - time.monotonic() - 0.3, 0.2))
+            return self._testbed.call("race", codes, MAIN, seconds, cases=[MAIN], timeout=limit, timed=True)
+        except CandidateFault:
+            return None
 
     def _verify(self, program: Program) -> Measurement:
         if program.digest() in self.verified or not any(other_sizes(self._task, program)):
@@ -164,13 +194,16 @@ class Judge:
         if (found := self._stored(program, OTHER_SIZES)) and (found.limit or math.inf) >= self._clock.timeout:
             return found
         with self._clock.phase("checking"):
-            if not self._is_prepared:
-                self._prepare()
-            try:
-                code = self._code(program)
-            except CandidateFault as error:
-                return as_failure(error, "the compiler", self._clock.timeout)
-            return self.remember(program, self._check_small(code), OTHER_SIZES)
+            return self._verify_afresh(program)
+
+    def _verify_afresh(self, program: Program) -> Measurement:
+        if not self._is_prepared:
+            self._prepare()
+        try:
+            code = self._code(program)
+        except CandidateFault as error:
+            return as_failure(error, "the compiler", self._clock.timeout)
+        return self.remember(program, self._check_small(code), OTHER_SIZES)
 
     def _stored(self, program: Program, kind: str) -> Measurement | None:
         return self._store.measurement(self.key, program.digest(), kind)
@@ -223,7 +256,9 @@ class Judge:
                         )
                 is_slow = seconds > SLOW_RUN
                 found = found or (
-                    Measurement("ok", samples=(seconds,)) if is_slow else self._time(code, [MAIN], limit + 5)
+                    Measurement("ok", samples=(seconds,), resources=resources_of(code.binary))
+                    if is_slow
+                    else self._time(code, [MAIN], limit + 5)
                 )
         except CandidateFault as error:
             found = as_failure(error, "the untransformed kernel", limit)
@@ -257,6 +292,8 @@ class Judge:
             limit = min(limit, max(_PATIENCE, 10 * self._best_wall, 50 * self.best_seconds))
         is_last = self._best is not None and clock.left_to_search + 0.5 < limit
         allowed = max(clock.left_to_search, 0) + 0.5 if is_last else limit + self._overhead
+        if self._testbed.candidates_run >= _RUNS_PER_WORKER:
+            self._testbed.restart()
         began = time.monotonic()
         for is_retry in (False, True):
             was_fresh = self._testbed.candidates_run == 0
@@ -269,8 +306,6 @@ class Judge:
             except CandidateFault as error:
                 if isinstance(error, WorkerTimedOut) and is_last:
                     raise OutOfTime from None
-                if isinstance(error, DeviceError):
-                    self._testbed.restart()
                 found = as_failure(error, "the kernel", limit)
                 # An earlier candidate may have damaged the process, and left the crash to this one.
                 if found.status != "crashed" or was_fresh or is_retry:
@@ -290,12 +325,23 @@ class Judge:
         return found
 
     def _time(self, code: Code, keys: Sequence[Hashable], limit: float) -> Measurement:
-        allowance = min(1.0, limit / 5)
-        timed = self._testbed.call(
-            "measure", code, keys, self.best_seconds, allowance, cases=keys, timeout=limit, timed=True
-        )
-        self._clock.move(timed.timing_seconds, "checking", "timing")
-        return self._verdict(timed.fault, samples=timed.samples)
+        """Check `code` on every case, and time it on the first."""
+        allowance, deadline = min(1.0, limit / 5), time.monotonic() + limit
+
+        def call(method: str, *arguments: Any, timed: bool = False) -> Any:
+            with self._clock.phase("timing" if timed else "checking"):
+                left = max(deadline - time.monotonic(), limit / 2)
+                return self._testbed.call(method, *arguments, cases=keys, timeout=left, timed=timed)
+
+        call("load", code, keys[0])
+        samples = (call("run_once", timed=True),)
+        fault = call("fault")
+        if not fault and samples[0] <= min(SLOW_RUN, allowance, max(0.05, 10 * self.best_seconds)):
+            samples = call("repeat", self.best_seconds, allowance, timed=True)
+            if fault := call("fault"):  # A race, or state that one run leaves for the next, may show only now.
+                fault = f"on a later run, {fault}"
+        found = self._verdict(fault or call("check", code, keys[1:]), samples=samples)
+        return dataclasses.replace(found, resources=resources_of(code.binary))
 
     def _check_small(self, code: Code) -> Measurement:
         keys = self._oracle.small_keys(code.program)
@@ -307,6 +353,6 @@ class Judge:
             return as_failure(error, "at small sizes, the kernel", limit)
 
     def _verdict(self, fault: str, **passed: Any) -> Measurement:
-        if fault.startswith("it wrote"):  # It may have written further than the guard zone.
+        if "it wrote" in fault:  # It may have written further than the guard zone.
             self._testbed.restart()
         return Measurement("wrong", fault) if fault else Measurement("ok", **passed)

@@ -12,6 +12,7 @@ from loopwright.search.evaluator import Outcome
 from loopwright.search.measurement import Measurement
 from loopwright.search.result import BASELINE, Trial, pack_program
 from loopwright.search.store import Store
+from loopwright.search.strategies import Point
 from loopwright.search.task import Task
 from loopwright.transforms.recipe import Recipe
 from loopwright.transforms.schedule import Schedule
@@ -24,6 +25,7 @@ class Entry:
     trial: Trial
     digest: str | None
     steps: str | None
+    point: Point | None = None
 
 
 class Ledger:
@@ -43,6 +45,9 @@ class Ledger:
         """Fastest first, and the earliest among equals."""
         entries = [entry for _, entry in sorted(self.entries.items()) if entry.trial.status == "ok"]
         return sorted(entries, key=lambda entry: entry.trial.seconds)
+
+    def by_point(self) -> dict[Point, Trial]:
+        return {entry.point: entry.trial for entry in self.entries.values() if entry.point}
 
     def add_baseline(self, found: Measurement, is_reused: bool) -> Trial:
         program, schedule = self._task.program, self._task.schedule
@@ -70,7 +75,7 @@ class Ledger:
             _compile=self._compile,
             **_fields(outcome.measurement),
         )
-        return self._put(number, Entry(trial, program.digest() if program else None, outcome.steps))
+        return self._put(number, Entry(trial, program.digest() if program else None, outcome.steps, point))
 
     def revise(self, digest: str | None, found: Measurement) -> None:
         """Give every candidate with this code its result from the finals."""
@@ -92,6 +97,7 @@ def _fields(found: Measurement) -> dict[str, Any]:
         "seconds": found.seconds,
         "spread": found.spread,
         "runs": len(found.samples),
+        **({"resources": found.resources} if found.resources else {}),
     }
 
 

@@ -5,6 +5,8 @@ import statistics
 from dataclasses import dataclass
 from typing import Literal
 
+from loopwright.backends.resources import Resources
+
 Status = Literal["ok", "rejected", "build_failed", "wrong", "crashed", "timeout"]
 
 
@@ -16,6 +18,7 @@ class Measurement:
     """Seconds, one for each timed run."""
     limit: float | None = None
     """For a timeout, the seconds that it was given."""
+    resources: tuple[Resources, ...] = ()
 
     @property
     def seconds(self) -> float:

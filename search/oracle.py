@@ -14,6 +14,7 @@ from loopwright.search.checking import Case, compare, is_poison
 from loopwright.search.inputs import DRAWS, Draw, make_case, needed_inputs
 from loopwright.search.other_sizes import other_sizes
 from loopwright.search.process import WorkerLost
+from loopwright.search.sparse import sparse_case
 from loopwright.search.task import Task
 from loopwright.search.testbed import Testbed
 from loopwright.search.tolerance import LONG_SUM, Outputs, Rerun, Tolerances, sum_length
@@ -22,7 +23,7 @@ from loopwright.transforms.schedule import Schedule
 CHECKS_VERSION = 1
 """Part of every stored measurement's key. Raise it when the checks or the generated inputs change."""
 
-MAIN, WHOLE = "main", "whole numbers"
+MAIN, SHARP = "main", "sharp"
 
 _QUICK = 0.7
 """Seconds. An oracle this quick is run several more times, to sharpen the tolerances."""
@@ -120,13 +121,13 @@ class Oracle:
                 raise InputError(f"the untransformed kernel disagrees with the reference: {problem}")
         self._testbed.cases[MAIN] = dataclasses.replace(self.case, expected=expected)
         self.keys, self.is_blunt = [MAIN], tolerances.is_blunt
-        if whole := tolerances.whole_case:
+        if sharp := tolerances.whole_case or sparse_case(self._task, self.case, exact, rerun):
             loose = {
                 name: dataclasses.replace(value, zeros_may_be_unwritten=own is None)
-                for name, value in whole.expected.items()
+                for name, value in sharp.expected.items()
             }
-            self._testbed.cases[WHOLE] = dataclasses.replace(whole, expected=loose)
-            self.keys.append(WHOLE)
+            self._testbed.cases[SHARP] = dataclasses.replace(sharp, expected=loose)
+            self.keys.append(SHARP)
 
     def _make(self, sizes: dict[str, int], draw: Draw) -> Case:
         task = self._task
@@ -134,7 +135,8 @@ class Oracle:
         if sizes != task.sizes:
             given = {name: value for name, value in given.items() if name not in self.case.layouts}
             label = " at " + ", ".join(f"{name}={value}" for name, value in sizes.items())
-        return make_case(task.program, sizes, given, draw, zeros=not task.analysis.divides_integers, label=label)
+        case = make_case(task.program, sizes, given, draw, zeros=not task.analysis.divides_integers, label=label)
+        return dataclasses.replace(case, cold_cache=task.cold_cache and not label)
 
     def _informative(self, evaluate: Callable[[Case], Outputs]) -> tuple[Case, Outputs]:
         """The case, among the ways of drawing inputs, whose outputs say the most."""

@@ -3,11 +3,13 @@
 import inspect
 import math
 import numbers
+import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from loopwright.backends.errors import InputError, unknown
-from loopwright.search.strategies import Point
+from loopwright.kernels.derived import derive
+from loopwright.search.strategies import NAMES, Point, make_strategy
 from loopwright.search.task import Task
 from loopwright.transforms.recipe import Recipe, as_recipe
 from loopwright.transforms.space import Space, grid_of
@@ -30,8 +32,8 @@ class Plan(NamedTuple):
 
 
 def derive_recipes(task: Task) -> list[Recipe]:
-    """The recipes for a kernel that comes with none. With none, the search is of the baseline alone."""
-    return []
+    """The recipes for a kernel that comes with none. They follow its structure and the device."""
+    return list(derive(task.schedule))
 
 
 def make_plan(task: Task, recipe: Any, space: Any) -> Plan:
@@ -57,6 +59,10 @@ def make_plan(task: Task, recipe: Any, space: Any) -> Plan:
         for number, each in enumerate(recipes)
         for rank, params in enumerate(each.starts(task.schedule))
     ]
+    for _, point in starts:
+        if given[point.space] is None and point.params not in spaces[point.space]:
+            start = recipes[point.space].describe(point.params)
+            warnings.warn(f"the start {start} lies outside the recipe's own space, and is not tried", stacklevel=3)
     return Plan(recipes, spaces, [point for _, point in sorted(starts, key=lambda pair: pair[0])], functions)
 
 
@@ -88,6 +94,14 @@ def _space_for(task: Task, recipe: Recipe, space: Any) -> Space:
             f"{recipe.name} needs values for {', '.join(missing)}. Put them in a space: lw.Space({example})."
         )
     return space
+
+
+def check_search(strategy: Any, plan: Plan, seed: Any) -> None:
+    """Refuse an unknown strategy or an empty space before any time goes into the reference."""
+    if isinstance(strategy, str) and strategy not in NAMES:
+        raise InputError(unknown("strategy name", strategy, NAMES))
+    if plan.recipes:
+        make_strategy("random", plan.spaces, seed=seed)
 
 
 def check_limits(budget: Any, time_limit: Any, timeout: Any, strategy: Any) -> tuple[int | None, float | None, float]:

@@ -33,6 +33,7 @@ class BuildPool:
         self._shipped, self._scratch, self._timeout = shipped, scratch, timeout
         self._queue: deque[Job] = deque()
         self._slots: list[_Slot] = []
+        self.window = 3 * size
         self._waited = 0.0
         """Deadlines are on this clock, which stands still while workers are paused or wait for their next request."""
         for _ in range(size):
@@ -74,6 +75,8 @@ class BuildPool:
         while self._slots:
             self._slots[-1].worker.kill()
             self._slots.pop()
+
+    drop_jobs = close
 
     def _spawn(self) -> _Slot:
         worker = Worker("loopwright.search.builder.Builder", (self._shipped,), self._scratch)

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import functools
 import math
+import os
 import zlib
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
 from loopwright.backends.device import Device
-from loopwright.backends.errors import InputError
+from loopwright.backends.errors import Error, InputError
 from loopwright.backends.program import Program
+from loopwright.backends.resources import Resources
+from loopwright.backends.views import Displayed, from_extra
 from loopwright.search.measurement import Status
 
 if TYPE_CHECKING:
@@ -45,6 +48,8 @@ class Trial:
     """Whether it was checked at other sizes and timed again, in turn with its rivals."""
     is_reused: bool = False
     """Whether the measurement came from the store, or from an earlier candidate with the same code."""
+    resources: tuple[Resources, ...] = ()
+    """Registers, spills, shared memory and occupancy for each device function. Only CUDA's compiler reports them."""
 
     _packed_program: bytes | None = field(default=None, repr=False)
     _make_schedule: Callable[[], Schedule] | None = field(default=None, repr=False)
@@ -108,6 +113,7 @@ class Trial:
             "runs": self.runs,
             "is_finalist": self.is_finalist,
             "is_reused": self.is_reused,
+            "resources": [asdict(used) for used in self.resources],
             "line": self.line,
         }
 
@@ -130,12 +136,18 @@ class Progress:
     elapsed: float
     time_limit: float | None
 
+    @property
+    def fraction(self) -> float:
+        """How much of the run is over, by its budget or its time limit, whichever is further spent."""
+        by_count = self.done / self.budget if self.budget else 0.0
+        return min(1.0, max(by_count, self.elapsed / self.time_limit if self.time_limit else 0.0))
+
 
 ProgressCallback = Callable[[Progress], object]
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Result:
+class Result(Displayed):
     name: str
     sizes: Mapping[str, int]
     device: Device
@@ -147,13 +159,17 @@ class Result:
     """The candidates in the order proposed. The baseline is not among them."""
     ties: tuple[Trial, ...] = ()
     """The other finalists that the timings cannot tell from `best`."""
+    is_local_optimum: bool = False
+    """Whether the winner, or a candidate within 3% of it, had all its neighbours tried."""
     checked_against: str = ""
     """In words, such as ``the reference``."""
     flops: int | None = None
     bytes: int | None = None
     metric: Literal["GFLOP/s", "GB/s"] | None = None
+    dtype: str = "float32"
+    """Of the arithmetic."""
     interrupted: bool = False
-    """Whether Ctrl-C ended the search."""
+    """Whether Ctrl-C, or the loss of the cluster, ended the search."""
     elapsed: float = 0.0
     time_spent: Mapping[str, float] = field(default_factory=dict)
     """`elapsed` by phase, in seconds: ``setup``, ``building``, ``checking``, ``timing``, ``finals``, ``other``."""
@@ -180,11 +196,68 @@ class Result:
         work = self.flops if self.metric == "GFLOP/s" else self.bytes
         return work / trial.seconds / 1e9 if self.metric and work is not None and trial.status == "ok" else None
 
+    def limit(self) -> tuple[float, str] | None:
+        """The least seconds that the device's roofline allows, and what sets that: ``arithmetic`` or ``memory``.
+
+        Its first use on a device measures the roofline. None where that cannot be done, as for a cluster's device.
+        """
+        return self._limit
+
+    @functools.cached_property
+    def _limit(self) -> tuple[float, str] | None:
+        from loopwright.kernels.peaks import roofline
+
+        if self.bytes is None or self.device.kind == "simulator":
+            return None
+        try:
+            return roofline(self.device).limit(self.flops or 0, self.bytes, self.dtype)
+        except Error:
+            return None
+
+    def fraction(self, trial: Trial | None = None) -> float | None:
+        """The speed of `trial` (by default the winner) as a fraction of the roofline."""
+        trial, limit = trial or self.best, self.limit()
+        return limit[0] / trial.seconds if limit and trial.status == "ok" else None
+
+    def to_dataframe(self) -> Any:
+        """A pandas table: the baseline in row 0, then the candidates in order, with a column for each parameter.
+
+        A parameter that has the name of another column gets the prefix ``param_``. A failure's figures are NaN.
+        """
+        trials = (self.baseline, *self.trials)
+        columns: dict[str, Any] = {
+            "status": [trial.status for trial in trials],
+            "seconds": [trial.seconds if trial.status == "ok" else math.nan for trial in trials],
+            "spread": [trial.spread if trial.status == "ok" else math.nan for trial in trials],
+            "speedup": np.array([self.speedup(trial) for trial in trials], float),
+            "rate": np.array([self.rate(trial) for trial in trials], float),
+            "roofline": np.array([self.fraction(trial) for trial in trials], float),
+            "is_best": [trial is self.best for trial in trials],
+            "is_tied": [trial in self.ties for trial in trials],
+            "reason": [trial.reason for trial in trials],
+        }
+        pandas = from_extra("pandas")
+        names = dict.fromkeys(name for trial in trials for name in trial.params)
+        first = {"recipe": [trial.recipe for trial in trials]}
+        for name in names:
+            heading = name
+            while heading in columns or heading in first or (heading != name and heading in names):
+                heading = f"param_{heading}"
+            first[heading] = pandas.Series([trial.params.get(name) for trial in trials], dtype=object).convert_dtypes()
+        return pandas.DataFrame(first | columns)
+
+    def save(self, path: str | os.PathLike[str], format: str | None = None) -> None:
+        """Write the trials as ``json``, ``csv`` or ``t4``. By default the file's name says which."""
+        from loopwright.search import recordings, tables
+
+        tables.write([recordings.of_result(self)], path, format)
+
     def to_dict(self) -> dict[str, Any]:
         """Plain data for JSON, with a `version`."""
 
         def rated(trial: Trial) -> dict[str, Any]:
-            return {**trial.to_dict(), "rate": self.rate(trial), "speedup": self.speedup(trial)}
+            figures = {"rate": self.rate(trial), "speedup": self.speedup(trial), "roofline": self.fraction(trial)}
+            return trial.to_dict() | figures
 
         return {
             "version": RESULT_VERSION,
@@ -196,6 +269,7 @@ class Result:
             "ties": [rated(trial) for trial in self.ties],
             "trials": [rated(trial) for trial in self.trials],
             "failures": self.failures,
+            "is_local_optimum": self.is_local_optimum,
             "checked_against": self.checked_against,
             "flops": self.flops,
             "bytes": self.bytes,
@@ -210,6 +284,15 @@ class Result:
             f"<Result {self.name} on {self.device.name}: {self.best.label} in {self.best.seconds * 1e3:.4g} ms, "
             f"the best of {len(self.trials)} candidates and the baseline>"
         )
+
+
+def by_reason(trials: Iterable[Trial]) -> list[list[Trial]]:
+    """The failures in groups, the largest first. Reasons that differ only in their numbers count as one."""
+    groups: dict[tuple[str, str], list[Trial]] = {}
+    for trial in trials:
+        if trial.status != "ok":
+            groups.setdefault((trial.status, "".join(filter(str.isalpha, trial.reason))[:80]), []).append(trial)
+    return sorted(groups.values(), key=len, reverse=True)
 
 
 def plain(value: Any) -> Any:

@@ -1,5 +1,8 @@
 """Pickle recipes for workers, wherever they were defined: a notebook, a script, a test or a library."""
 
+import contextlib
+import hashlib
+import os
 import site
 import sys
 import sysconfig
@@ -30,6 +33,18 @@ def ship(value: Any, functions: Iterable[Any]) -> bytes:
                 f"the recipe, its parameters or the kernel cannot be sent to a worker ({error}). "
                 "They must not refer to open files, locks, OpenCL objects or the like."
             ) from None
+
+
+def fingerprint(value: Any, functions: Iterable[Any]) -> str:
+    """Changes when `value` does, or any of the user's imported files. It may change for no such reason, too."""
+    functions = list(functions)
+    homes = [sys.modules.get(getattr(function, "__module__", "")) for function in functions]
+    digest = hashlib.sha256(ship(value, functions))
+    files = {vars(module).get("__file__") for module in (*_users_modules(), *homes) if module}
+    for file in sorted(filter(None, files)):
+        with contextlib.suppress(OSError):
+            digest.update(f"{file} {os.stat(file).st_mtime_ns}".encode())
+    return digest.hexdigest()
 
 
 def _dumps(value: Any, by_value: list[ModuleType]) -> bytes:

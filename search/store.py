@@ -1,12 +1,13 @@
 """The store: every measurement, in SQLite. Rows are keyed on their content, so stores merge by copying rows."""
 
 import contextlib
+import dataclasses
 import json
 import os
 import sqlite3
 import time
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ import platformdirs
 
 from loopwright.backends.errors import InputError, StoreError
 from loopwright.backends.program import Program
+from loopwright.backends.resources import Resources
 from loopwright.search.measurement import Measurement
 from loopwright.search.result import Trial, pack_program, plain, unpack_program
 
@@ -29,7 +31,7 @@ _TABLES = {
     "programs": "digest TEXT PRIMARY KEY, zipped_json BLOB",
     "builds": "schedule TEXT PRIMARY KEY, program TEXT, status TEXT, reason TEXT, time_allowed REAL",
     "measurements": """task TEXT, program TEXT, kind TEXT, status TEXT, reason TEXT, samples TEXT,
-        time_allowed REAL, made_at REAL, PRIMARY KEY (task, program, kind)""",
+        time_allowed REAL, resources TEXT, made_at REAL, PRIMARY KEY (task, program, kind)""",
     "trials": """task TEXT, recipe TEXT, params TEXT, program TEXT, steps TEXT, status TEXT, reason TEXT,
         seconds REAL, spread REAL, made_at REAL, PRIMARY KEY (task, recipe, params, program)""",
     "races": "task TEXT, programs TEXT, samples TEXT, made_at REAL, PRIMARY KEY (task, programs)",
@@ -132,17 +134,19 @@ class Store:
             program=program,
             kind=kind,
             time_allowed=found.limit,
+            resources=_json([dataclasses.asdict(used) for used in found.resources]),
             made_at=time.time(),
             **columns,
         )
 
     def measurement(self, task: str, program: str, kind: str) -> Measurement | None:
         with self._guard():
-            query = (
-                "SELECT status, reason, samples, time_allowed FROM measurements WHERE (task, program, kind) = (?, ?, ?)"
-            )
-            row = self._get(query, task, program, kind)
-            return row and Measurement(row[0], row[1], tuple(map(float, json.loads(row[2]))), row[3])
+            query = """SELECT status, reason, samples, time_allowed, resources FROM measurements
+                WHERE (task, program, kind) = (?, ?, ?)"""
+            if not (row := self._get(query, task, program, kind)):
+                return None
+            resources = tuple(Resources(**used) for used in json.loads(row[4]))
+            return Measurement(row[0], row[1], tuple(map(float, json.loads(row[2]))), row[3], resources)
 
     def add_trial(self, task: str, trial: Trial, program: str | None, steps: str | None) -> None:
         self._put(
@@ -171,6 +175,41 @@ class Store:
     def add_ranking(self, task: str, finalists: Sequence[Mapping[str, Any]], is_complete: bool) -> None:
         """The end of one search: its finalists, the winner first."""
         self._put("rankings", task=task, finalists=_json(finalists), is_complete=is_complete, made_at=time.time())
+
+    def tasks(self, *, name: str | None = None, keys: Container[str] | None = None) -> list[dict[str, Any]]:
+        """The key, name, kernel, sizes, settings and device of each task, or of those with this name or these keys."""
+        query = """SELECT key, name, kernel, sizes, settings, device FROM tasks WHERE name = coalesce(?, name)
+            ORDER BY name, sizes, settings, key"""
+        with self._guard():
+            return [
+                {"key": key, "name": called, "kernel": kernel}
+                | dict(zip(("sizes", "settings", "device"), map(json.loads, records), strict=True))
+                for key, called, kernel, *records in self._db.execute(query, (name,)).fetchall()
+                if keys is None or key in keys
+            ]
+
+    def trials(self, task: str) -> list[dict[str, Any]]:
+        """The latest trial of each recipe and parameters, oldest first."""
+        query = """SELECT recipe, params, status, reason, seconds, max(made_at) AS latest FROM trials WHERE task = ?
+            GROUP BY recipe, params ORDER BY latest"""
+        with self._guard():
+            return [
+                {"recipe": recipe, "params": json.loads(params), "status": status, "reason": reason, "seconds": seconds}
+                for recipe, params, status, reason, seconds, _ in self._db.execute(query, (task,)).fetchall()
+            ]
+
+    def leaders(self, task: str, *, as_of: str, most: int) -> list[tuple[str, dict[str, Any]]]:
+        """The recipes and parameters of the fastest trials, among those measured before the task `as_of` began.
+
+        So a search that is run again starts from the same points, and can retrace its steps.
+        """
+        query = """SELECT t.recipe, t.params FROM trials t JOIN measurements m USING (task, program)
+            WHERE t.task = ? AND t.status = 'ok' GROUP BY t.recipe, t.params
+            HAVING min(m.made_at) < (SELECT coalesce(min(made_at), 9e999) FROM measurements WHERE task = ?)
+            ORDER BY min(t.seconds), t.recipe, t.params LIMIT ?"""
+        with self._guard():
+            rows = self._db.execute(query, (task, as_of, most)).fetchall()
+            return [(recipe, dict(json.loads(params))) for recipe, params in rows]
 
     def forget(self, task: str) -> None:
         """Drop what was found for `task`, once the checks behind it are in doubt."""

@@ -38,6 +38,7 @@ class Task:
     """Whether the user gave floating-point arrays, which may be too regular to show a fault."""
     reference: Callable[..., Any] | None
     problem: Problem | None
+    cold_cache: bool = False
 
     def admit(self, program: Program) -> None:
         """Raise `Rejected` unless a candidate's `program` can stand in for the baseline on this device."""

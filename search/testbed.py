@@ -1,5 +1,7 @@
 """The device worker, seen from the search: restarted when lost, and alone on the CPU while it times."""
 
+import contextlib
+import threading
 import time
 from collections.abc import Hashable, Iterable
 from pathlib import Path
@@ -10,6 +12,8 @@ from loopwright.backends.errors import DeviceError, Error
 from loopwright.search.checking import Case
 from loopwright.search.pool import BuildPool
 from loopwright.search.process import STARTUP_SECONDS, Worker, WorkerLost
+
+_TIMING = threading.Lock()  # Searches in one process, such as a cluster's worker, take turns to time.
 
 
 class NoWorker(DeviceError):
@@ -38,7 +42,7 @@ class Testbed:
         self._start()
 
     def call(self, method: str, *arguments: Any, cases: Iterable[Hashable] = (), timeout: float, timed: bool) -> Any:
-        """Call a method of `Bench`, which may use `cases`. After `WorkerLost`, the next call gets a fresh worker."""
+        """Call a method of `Bench`, which may use `cases`. A worker that is lost or in error is replaced."""
         try:
             if not self._worker.is_alive:
                 self.restart()
@@ -52,15 +56,16 @@ class Testbed:
         except Error as error:
             raise NoWorker(f"the worker for {self._device.name} failed before it ran a kernel: {error}") from None
         try:
-            if self.builders and timed and self._device.kind != "gpu":
-                with self.builders.paused():
-                    return self._worker.call(method, *arguments, timeout=timeout)
-            self._worker.send(method, *arguments)
-            deadline = time.monotonic() + timeout
-            while self.builders and time.monotonic() < deadline and not self._worker.connection.poll():
-                self.builders.work(deadline - time.monotonic(), until=self._worker.connection)
-            return self._worker.receive(deadline - time.monotonic())
-        except WorkerLost:
+            with _TIMING if timed else contextlib.nullcontext():
+                if self.builders and timed and self._device.kind != "gpu":
+                    with self.builders.paused():
+                        return self._worker.call(method, *arguments, timeout=timeout)
+                self._worker.send(method, *arguments)
+                deadline = time.monotonic() + timeout
+                while self.builders and time.monotonic() < deadline and not self._worker.connection.poll():
+                    self.builders.work(deadline - time.monotonic(), until=self._worker.connection)
+                return self._worker.receive(deadline - time.monotonic())
+        except (WorkerLost, DeviceError):  # After some errors, a driver fails every later call in that process.
             self.restart()  # Now, so that it starts up while the search does other things.
             raise
 

@@ -27,6 +27,7 @@ def summary(result: Result, title: str, top: int) -> str:
 def _ranking(result: Result, top: int) -> str:
     """The fastest few, then the best of every recipe that is not among them, the untransformed kernel included."""
     numbers = ["rank", "time", "spread", *([result.metric] if result.metric else []), "speed-up"]
+    numbers += ["roofline"] if result.limit() else []
     rows = []
     recipes = set()
     for rank, trial in enumerate(result.ranking, 1):
@@ -34,7 +35,9 @@ def _ranking(result: Result, top: int) -> str:
             rate, speedup = result.rate(trial), result.speedup(trial)
             row = [f"{'=' if trial in result.ties else ''}{rank}", duration(trial.seconds), _spread(trial)]
             row += ["-" if rate is None else figure(rate)] if result.metric else []
-            rows.append([*row, "-" if speedup is None else f"{figure(speedup)}x", trial.label])
+            row.append("-" if speedup is None else f"{figure(speedup)}x")
+            row += [f"{result.fraction(trial):.0%}"] if result.limit() else []
+            rows.append([*row, trial.label])
         recipes.add(trial.recipe)
     return table([*numbers, "candidate"], rows, right=numbers)
 
@@ -56,12 +59,15 @@ def _verdict(result: Result) -> str:
     facts = [duration(best.seconds) + (f" with a spread of {_spread(best)}" if best.runs > 1 else "")]
     if (rate := result.rate()) is not None:
         facts.append(f"{figure(rate)} {result.metric}")
+    if limit := result.limit():
+        facts.append(f"{result.fraction():.0%} of the {limit[1]} limit")
     if best is result.baseline:
         return f"Nothing beat the untransformed kernel: {', '.join(facts)}.\n"
     if (speedup := result.speedup()) is not None:
         facts.append(f"{figure(speedup)} times as fast as untransformed")
     ties = f" The timings cannot tell it from the {len(result.ties)} marked =." if result.ties else ""
-    return f"Winner: {', '.join(facts)}.{ties}\n"
+    optimum = "is a local optimum, within 3%" if result.is_local_optimum else "has neighbours that were not tried"
+    return f"Winner: {', '.join(facts)}.{ties}\nIt {optimum}.\n"
 
 
 def _spread(trial: Trial) -> str:

@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from loopwright.backends.errors import InputError
-from loopwright.cli import files, progress, values
+from loopwright.cli import files, many_sizes, progress, values
 from loopwright.cli import subject as subjects
 from loopwright.cli.report import INTERRUPTED, Report, printable
 from loopwright.cli.summary import summary
@@ -31,17 +31,20 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--device", metavar="D", help="an id from `loopwright devices`, or part of a name")
     add("--inputs", metavar="I", help="input arrays by name: file.npz, or a dict as file.py:name")
     add("--reference", metavar="F", help="a function that computes the right outputs, as file.py:name")
+    add("--cold-cache", action="store_true", help="empty the device's cache before each timed run")
+    add("--scheduler", metavar="ADDRESS", help="build and time on the workers of this Dask scheduler")
     add("--top", type=values.count, default=10, metavar="N", help="rows of the ranking to show (default: 10)")
     store = parser.add_mutually_exclusive_group()
     store.add_argument("--store", metavar="PATH", help="where measurements are kept and resumed from")
     store.add_argument("--no-store", action="store_true", help="keep nothing, and measure everything afresh")
+    many_sizes.configure(parser)
 
 
 def run(args: argparse.Namespace) -> Report:
     from loopwright.search.driver import tune
 
-    subject = subjects.load(args)
-    if subject.unsized and args.inputs is None:
+    subject = subjects.load(many_sizes.checked(args))
+    if subject.unsized and args.inputs is None and args.sizes is None:
         example = " ".join(f"{name}=1000" for name in subject.unsized)
         raise InputError(f"{args.kernel} needs its sizes. Add them after it, as in {example}.")
     is_own_strategy = args.strategy is not None and files.is_file_spec(args.strategy)
@@ -58,8 +61,12 @@ def run(args: argparse.Namespace) -> Report:
         "device": args.device,
         "store": False if args.no_store else args.store,
         "seed": args.seed,
+        "cold_cache": args.cold_cache or None,
+        "client": args.scheduler,
     }
     given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
+    if args.sizes is not None:
+        return many_sizes.run(args, subject, given)
     with progress.shown() as update:
         result = tune(subject.problem or subject.kernel, subject.recipe, subject.space, progress=update, **given)
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import dataclasses
 
 import loopy as lp
 import numpy as np
@@ -111,6 +112,16 @@ def test_one_term_lost_from_millions_is_caught_though_the_baseline_is_inaccurate
     assert "whole-number inputs" in verdict(total(blocks, code.replace("{}", " if i+j < 3998 else 0")))
 
 
+@pytest.mark.parametrize("term", ["sqrt(x[{}])", "1/x[{}]"])
+def test_the_last_term_lost_from_a_million_is_caught_in_a_sum_that_cannot_be_exact(court, term):
+    def total(index, last="n"):
+        return kernel(f"{{[i]: 0<=i<{last}}}", f"out = sum(i, {term.format(index)})", x=("n",), out=())
+
+    verdict = court(total("i"), inputs={"x": np.random.default_rng(0).uniform(1, 2, 10**6).astype(np.float32)})
+    assert verdict(total("n-1-i")) == "ok"
+    assert verdict(total("i", last="n-1")).endswith("with most terms switched off")
+
+
 def test_a_reordered_sum_that_cancels_passes_and_a_dropped_term_does_not(court):
     def rows(code):
         return kernel("{[i,j]: 0<=i<n and 0<=j<1000}", code, x=("n", 1000), out=("n",))
@@ -183,3 +194,16 @@ def test_a_reference_that_disagrees_with_the_kernel_is_an_error(court):
 def test_a_candidate_may_not_change_the_arguments(court):
     with pytest.raises(lw.Error, match="changes the type of 'x' from float32 to float64"):
         court(vector("out[i] = 2*x[i]"), {"n": 64})(vector("out[i] = 2*x[i]", np.float64))
+
+
+def test_a_cold_cache_is_emptied_before_each_run_at_full_size_and_stored_apart(device, monkeypatch):
+    task, keys, copies = make_task(vector("out[i] = 2*x[i]"), {"n": 64}, None, None, device), set(), []
+    testbed = InProcess(device, lambda *arguments: False)
+    monkeypatch.setattr(testbed.bench._runtime, "copy", lambda target, source, nbytes: copies.append(nbytes))
+    with contextlib.closing(Store(False)) as store:
+        for cold_cache in (False, True):
+            judge = Judge(dataclasses.replace(task, cold_cache=cold_cache), testbed, store, Clock(None, 60))
+            runs = len(judge.measure_baseline()[0].samples)
+            assert len(copies) > runs if cold_cache else not copies
+            keys.add(judge.key)
+    assert len(keys) == 2 and set(copies) == {device.cache_bytes}

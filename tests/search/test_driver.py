@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 
 import loopwright as lw
+from loopwright.search import recordings
 from loopwright.search.pool import BuildPool
 from loopwright.search.shipping import ship
 from loopwright.search.testbed import Testbed
@@ -81,7 +82,7 @@ def wait_until(condition):
         time.sleep(0.05)
 
 
-def test_each_failure_gets_its_status_while_the_search_goes_on():
+def test_each_failure_gets_its_status_while_the_search_goes_on(tmp_path):
     statuses = {
         "hangs": "timeout",
         "fine": "ok",
@@ -97,9 +98,8 @@ def test_each_failure_gets_its_status_while_the_search_goes_on():
     }
     others = children(os.getpid()).keys()
     space = lw.Space(mood=list(statuses))
-    result = lw.tune(
-        doubling(), moody, space, sizes={"n": 2**21}, budget=99, timeout=8, strategy="exhaustive", store=False
-    )
+    options = {"sizes": {"n": 2**21}, "budget": 99, "timeout": 8, "strategy": "exhaustive", "store": tmp_path / "store"}
+    result = lw.tune(doubling(), moody, space, **options)
     trials = {trial.params["mood"]: trial for trial in result.trials}
     assert {mood: trial.status for mood, trial in trials.items()} == statuses
     assert trials["aborts"].reason.startswith("the recipe died with SIGABRT")
@@ -112,6 +112,10 @@ def test_each_failure_gets_its_status_while_the_search_goes_on():
     with pytest.raises(lw.Error, match=r"moody\(mood='wrong'\) cannot be called"):
         trials["wrong"](x=np.ones(4, np.float32))
     assert children(os.getpid()).keys() <= others
+    assert result.is_local_optimum or result.best is result.baseline
+
+    with pytest.raises(lw.Error, match=r"1 timeout, such as .* the recipe was still running after 8 s"):
+        lw.tune(doubling(), moody, lw.Space(mood=["hangs"]), **options | {"timeout": 1})  # Known, so not run for 1 s.
 
 
 def test_ctrl_c_returns_the_best_so_far_and_later_runs_resume(tmp_path, monkeypatch):
@@ -133,6 +137,9 @@ def test_ctrl_c_returns_the_best_so_far_and_later_runs_resume(tmp_path, monkeypa
     assert second.best.is_finalist and second.best.runs > 1 and second.ranking[0] is second.best
     assert sum(second.time_spent.values()) == pytest.approx(second.elapsed)
     assert json.loads(json.dumps(second.to_dict(), allow_nan=False))["best"]["seconds"] == second.best.seconds
+    second.save(tmp_path / "saved.json")
+    for recording in (*recordings.read(tmp_path / "saved.json"), *recordings.read(tmp_path / "store")):
+        assert sorted(row.seconds for row in recording.rows) == sorted(trial.seconds for trial in second.ranking)
     trial = second.trials[0]
     assert trial.line == f"knl = spread(knl, size={trial.params['size']})"
     assert trial.schedule.code("opencl") == trial.source
@@ -170,7 +177,7 @@ def test_a_baseline_that_never_ends_is_cut_short_and_the_time_limit_ends_the_sea
 
 
 def test_a_bare_kernel_is_its_own_winner():
-    result = lw.tune(doubling(), sizes={"n": 100}, store=False)
+    result = lw.tune(doubling(), sizes={"n": 100}, store=False, cold_cache=True)
     assert result.best is result.baseline and result.trials == ()
     assert result.best(x=np.ones(3, np.float32))["out"].tolist() == [2, 2, 2]
 
@@ -188,7 +195,7 @@ def test_builders_stand_still_while_a_cpu_is_timed(device, tmp_path, monkeypatch
             testbed.builders = pool
             monkeypatch.setattr(testbed._worker, "call", lambda *args, timeout: wait_until(lambda: all(stopped())))
             if device.kind == "cpu":
-                testbed.call("measure", timeout=9, timed=True)
+                testbed.call("repeat", timeout=9, timed=True)
         assert stopped() == [False, False]
 
 
@@ -213,7 +220,7 @@ def report(progress):
         finished.touch()
 
 def call(self, method, *arguments, call=Testbed.call, **options):
-    if method == "measure" and "12345" in arguments[0].program.source:
+    if method == "load" and "12345" in arguments[0].program.source:
         print("running", flush=True)
     return call(self, method, *arguments, **options)
 

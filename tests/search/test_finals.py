@@ -5,10 +5,11 @@ from types import SimpleNamespace
 
 import pytest
 
+import loopwright as lw
 from loopwright.backends.program import Program
 from loopwright.search.clock import Clock
 from loopwright.search.evaluator import Outcome
-from loopwright.search.finals import hold_finals, ties
+from loopwright.search.finals import hold_finals, is_local_optimum, ties
 from loopwright.search.ledger import Ledger
 from loopwright.search.measurement import Measurement
 from loopwright.search.store import Store
@@ -23,7 +24,7 @@ def timed(milliseconds):
     return Measurement("ok", samples=tuple(1e-3 * milliseconds * noise for noise in (0.999, 1, 1.001)))
 
 
-def finals(first, again, wrong=(), crashes=()):
+def finals(first, again, wrong=(), crashes=(), has_one_device=True):
     """The ledger after the finals, given each candidate's first and later time."""
 
     def race(programs, seconds):
@@ -31,6 +32,7 @@ def finals(first, again, wrong=(), crashes=()):
             return {each.digest(): timed(again[each.name]) for each in programs}
 
     judge = SimpleNamespace(
+        has_one_device=has_one_device,
         race=race,
         verify=lambda each: Measurement("wrong" if each.name in wrong else "ok"),
         measure_again=lambda each: Measurement("crashed" if each.name in crashes else "ok"),
@@ -38,7 +40,7 @@ def finals(first, again, wrong=(), crashes=()):
     task = SimpleNamespace(program=program("baseline"), schedule=None, sizes={})
     with closing(Store(False)) as store:
         ledger = Ledger(task, [SimpleNamespace(name=name) for name in first], b"", store, "key", None)
-        ledger.add_baseline(timed(100), False)
+        ledger.add_baseline(timed(100_000), False)
         for number, (name, time) in enumerate(first.items()):
             ledger.add(number, Outcome(Point(number, {}), program=program(name), measurement=timed(time)))
         hold_finals(ledger, judge, Clock(None, 30))
@@ -65,3 +67,16 @@ def test_finalists_that_fail_are_demoted():
         ("crashed", False),
         ("ok", True),
     ]
+
+
+def test_slow_finalists_are_timed_again_only_if_they_came_from_several_devices():
+    first, again = {"a": 5000, "b": 5100}, {"a": 5200, "b": 5100}
+    assert finals(first, again).passed()[0].trial.recipe == "a"
+    assert finals(first, again, has_one_device=False).passed()[0].trial.recipe == "b"
+
+
+@pytest.mark.parametrize(("rival", "is_optimum"), [(1.02, True), (1.04, False)])
+def test_a_local_optimum_needs_every_neighbour_of_a_point_within_3_percent(rival, is_optimum):
+    times = {(0, 0): 1.0, (0, 1): rival, (1, 1): float("inf")}  # The winner's neighbour (1, 0) was not tried.
+    trials = {Point(0, {"x": x, "y": y}): SimpleNamespace(seconds=time) for (x, y), time in times.items()}
+    assert is_local_optimum(SimpleNamespace(seconds=1.0), trials, [lw.Space(x=[0, 1], y=[0, 1])]) is is_optimum
