@@ -94,9 +94,21 @@ def measure(group: Group, row: Row, device: Any, args: argparse.Namespace) -> di
     if any("CLBlast" in target.peers for target in group.targets):
         peers += library_peers.clblast_gemm(problem, queue, **on_device)
     peers = [peer for peer in peers if not (args.without and args.without.search(peer.name))]
+    firsts = {}
     for peer in peers:
-        verify(peer.name, peer.outputs(peer.call()), reference)
-    times = alternate({OURS: ours} | {peer.name: peer.call for peer in peers}, rounds=args.rounds)
+        start = time.perf_counter()
+        result = peer.call()
+        firsts[peer.name] = time.perf_counter() - start
+        verify(peer.name, peer.outputs(result), reference)
+    # A form of a peer that takes seconds, where another form of it is far faster, is not worth a second call.
+    hopeless = {
+        name: first
+        for name, first in firsts.items()
+        if first > 1
+        and any(first > 10 * other for rival, other in firsts.items() if rival.split()[0] == name.split()[0])
+    }
+    calls = {peer.name: peer.call for peer in peers if peer.name not in hopeless}
+    times = alternate({OURS: ours} | calls, rounds=args.rounds) | hopeless
 
     roof = lw.kernels.roofline(device)
     least, bound = roof.limit(problem.flops, problem.bytes, problem.settings["dtype"])

@@ -38,7 +38,9 @@ def keep_freed_memory() -> None:
 
 def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     torch.compiler.reset()  # After a few shapes of one function it would fall back to eager mode.
-    return torch.compile(function, dynamic=False, fullgraph=True)
+    # By default it stores values that take many operations or have several uses, and so every term of a Cauchy sum.
+    fused = {f"realize_{name}_threshold": 1000 for name in ("reads", "opcount", "acc_reads")}
+    return torch.compile(function, dynamic=False, fullgraph=True, options=fused)
 
 
 def _tensors(*arrays: np.ndarray) -> list[Any]:

@@ -6,6 +6,7 @@ from loopwright.kernels.blocks import (
     FETCHES,
     Knobs,
     blocks_of,
+    can_stage,
     dealt,
     group_counts,
     group_sizes,
@@ -20,15 +21,12 @@ from loopwright.transforms.schedule import Schedule
 from loopwright.transforms.space import Space
 
 _LINE_BYTES = 64
-_PANEL_BYTES = 16 << 10
-"""Sums for this much of a row stay in any CPU's first cache."""
-
 _GROUP_BYTES = 128 << 10
 """Less work than this does not pay for waking another core."""
 
 
 def _arrays(s: Schedule, rank: int) -> list[str]:
-    return [arg.name for arg in s.kernel.default_entrypoint.args if len(getattr(arg, "shape", ())) == rank]
+    return [arg.name for arg in s._knl.args if len(getattr(arg, "shape", ())) == rank]
 
 
 def _cpu_axes(s: Schedule, along: str, values: int) -> dict[str, list[int]]:
@@ -37,7 +35,7 @@ def _cpu_axes(s: Schedule, along: str, values: int) -> dict[str, list[int]]:
     return {
         "width": widths(s, "out", along),
         "groups": up_to(sorted({1, units, 4 * units, 16 * units, 64 * units}), worthwhile),
-        "ahead": [0, 512, 1024, 2048, 4096],
+        "ahead": [0, 512, 1024, 2048],
     }
 
 
@@ -55,7 +53,10 @@ def _looking_ahead(s: Schedule, arrays: list[str], iname: str, ahead: int) -> Sc
 
 def _streamed_knobs(s: Schedule) -> Knobs:
     space = Space(**_cpu_axes(s, "i", s.extent("i")), streams=[1, 2, 4, 8])
-    return space, [{"width": 16, "groups": 16 * s.device.compute_units, "streams": 4, "ahead": 0}]
+    # Each is a way to keep more cache lines in flight, and one is enough.
+    space = space.where(lambda streams, ahead: streams == 1 or ahead == 0)
+    usual = {"width": 16, "groups": 16 * s.device.compute_units, "streams": 4, "ahead": 0}
+    return space, [usual, {"streams": 1, "ahead": 2048}, {"streams": 2}]
 
 
 @tunable(_streamed_knobs)
@@ -69,7 +70,8 @@ def streamed(s: Schedule, *, width: int, groups: int, streams: int, ahead: int) 
 
 def _rows_knobs(s: Schedule) -> Knobs:
     space = Space(**_cpu_axes(s, "j", s.extent("i") * s.extent("j")), rows=up_to([1, 2, 4, 8], s.extent("i")))
-    return space, [{"width": 16, "groups": 16 * s.device.compute_units, "rows": 4, "ahead": 0}]
+    usual = {"width": 16, "groups": 16 * s.device.compute_units, "rows": 8 if is_summed(s, "j") else 4, "ahead": 1024}
+    return space, [usual, {"ahead": 0}, {"rows": 4 if is_summed(s, "j") else 8, "ahead": 512}]
 
 
 @tunable(_rows_knobs)
@@ -86,15 +88,20 @@ def along_rows(s: Schedule, *, width: int, groups: int, rows: int, ahead: int) -
 
 
 def _columns_knobs(s: Schedule) -> Knobs:
-    space = Space(**_cpu_axes(s, "j", s.extent("i") * s.extent("j")), rows=up_to([2, 4, 8, 16], s.extent("i")))
-    return space, [{"width": 16, "groups": 4 * s.device.compute_units, "rows": 8, "ahead": 0}]
+    space = Space(
+        **_cpu_axes(s, "j", s.extent("i") * s.extent("j")),
+        rows=up_to([2, 4, 8], s.extent("i")),
+        panel=up_to([16 << 10, 64 << 10], s.extent("j") * s.dtype("out").itemsize),
+    )
+    usual = {"width": 16, "groups": 16 * s.device.compute_units, "rows": 8, "ahead": 1024, "panel": 64 << 10}
+    return space, [usual, {"rows": 4}, {"ahead": 0}, {"panel": 16 << 10}]
 
 
 @tunable(_columns_knobs)
-def down_columns(s: Schedule, *, width: int, groups: int, rows: int, ahead: int) -> Schedule:
-    """Each group adds `rows` rows at a time to a panel of sums. Columns are cut too if the panels are too few."""
+def down_columns(s: Schedule, *, width: int, groups: int, rows: int, panel: int, ahead: int) -> Schedule:
+    """Each group adds `rows` rows at a time to `panel` bytes of sums. Columns are cut too if the panels are few."""
     s = _by_lines(s, "j", width).split("i", rows, names="tiles,row", inner="unr")
-    panels = blocks_of(s.extent("j_line"), _PANEL_BYTES // _LINE_BYTES)
+    panels = blocks_of(s.extent("j_line"), panel // _LINE_BYTES)
     s = s.split("j_line", blocks_of(s.extent("j_line"), panels), names="panel,step", outer="g.0")
     down = "tiles"
     if (parts := groups // panels) > 1:
@@ -115,6 +122,7 @@ def _spread_knobs(s: Schedule) -> Knobs:
         groups=group_counts(s, blocks_of(n, 64)),
         fetch=FETCHES,
     )
+    space = space.where(lambda width, items, fetch: fetch != "local" or can_stage(s, "out", 2 * width * items))
     units = s.device.compute_units
     usual = {"width": 4, "items": 256, "groups": min(8 * units, blocks_of(n, 1024)), "fetch": "strided"}
     return space, [usual, {"width": 1}, {"groups": 64 * units}]
@@ -135,7 +143,10 @@ def _grid_space(s: Schedule, **axes: list[int]) -> Space:
         **axes,
         fetch=FETCHES,
     )
-    return space.where(lambda items, rows: items * rows <= min(s.device.max_group_size, 1024))
+    space = space.where(lambda items, rows: items * rows <= min(s.device.max_group_size, 1024))
+    return space.where(
+        lambda width, items, rows, fetch: fetch != "local" or can_stage(s, "out", 2 * width * items * rows)
+    )
 
 
 def _spread_rows_knobs(s: Schedule) -> Knobs:
@@ -158,8 +169,6 @@ def spread_rows(s: Schedule, *, width: int, items: int, rows: int, groups: int, 
     """Groups of `rows` by `items`: `groups` of them down the rows, and `parts` along each row."""
     staged = ["x"] if is_summed(s, "j") else ["y"] if _arrays(s, 1) else ["a", "b"]
     s = s.grid_stride("i", groups, rows, axis=1)
-    if groups > 1 and parts == 1 and fetch != "contiguous":
-        s = s.tag(i_group="g.0")  # No axis may be left out.
     return dealt(s, "j", parts, items, fetch=fetch, width=width, staged=staged)
 
 

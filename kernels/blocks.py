@@ -74,7 +74,7 @@ def group_counts(s: Schedule, needed: int) -> list[int]:
 
 
 def is_summed(s: Schedule, iname: str) -> bool:
-    return iname in summed_loops(s.kernel.default_entrypoint)
+    return iname in summed_loops(s._knl)
 
 
 def on_groups(s: Schedule, iname: str, axis: int) -> Schedule:
@@ -92,6 +92,11 @@ def in_tiles(s: Schedule, iname: str, length: int, tiles: int, *, tag: str = "il
     """Split a loop in three: `NAME_block`, `tiles` steps `NAME_step`, and `NAME_tile` of `length`, tagged `tag`."""
     s = s.split(iname, length, names=f"{iname}_tiles,{iname}_tile", inner=tag)
     return s.split(f"{iname}_tiles", tiles, names=f"{iname}_block,{iname}_step")
+
+
+def can_stage(s: Schedule, array: str, elements: int) -> bool:
+    """Whether `dealt` has the local memory for a group that takes `elements` at a time, with room for a sum."""
+    return (_STAGED_TURNS + 1) * elements * s.dtype(array).itemsize <= s.device.local_bytes
 
 
 def dealt(

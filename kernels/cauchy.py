@@ -81,8 +81,9 @@ def cauchy_sym_backward() -> str:
     return """
         near(bb, jj, ll) := conj(inverse(z[ll] - w[bb,jj]))
         far(bb, jj, ll) := inverse(z[ll] - conj(w[bb,jj]))
+        twice(top, by) := (top * by) * by
         dv[b,j] = simul_reduce(sum, l, g[b,l] * near(b,j,l) + conj(g[b,l]) * far(b,j,l))
-        dw[b,j] = conj(v[b,j]) * simul_reduce(sum, l, (g[b,l] * near(b,j,l)) * near(b,j,l) + (conj(g[b,l]) * far(b,j,l)) * far(b,j,l))
+        dw[b,j] = conj(v[b,j]) * simul_reduce(sum, l, twice(g[b,l], near(b,j,l)) + twice(conj(g[b,l]), far(b,j,l)))
     """
 
 

@@ -9,6 +9,7 @@ from loopwright.kernels.blocks import (
     in_tiles,
     in_vectors,
     on_groups,
+    registers,
     tunable,
     widths,
 )
@@ -27,7 +28,7 @@ def _vector_knobs(s: Schedule) -> Knobs:
         vectors=up_to([1, 2, 4], blocks_of(s.extent("l"), s.device.vector_width(s.dtype("z")))),
         points=up_to([256, 2048, 16384], s.extent("l")),
     )
-    return space, [{"width": 16, "vectors": 2, "points": 2048}]
+    return space, [{"width": 16, "vectors": registers(s.device) // 8, "points": 2048}, {"vectors": 2}, {"vectors": 1}]
 
 
 @tunable(_vector_knobs)
@@ -43,7 +44,7 @@ def _vector_poles_knobs(s: Schedule) -> Knobs:
         poles=up_to([1, 2, 4], s.extent("j")),
         parts=up_to([1, 4, 16], min(s.extent("l") // 256, blocks_of(4 * s.device.compute_units, s.extent("b")))),
     )
-    return space, [{"width": 16, "poles": 2, "parts": 1}]
+    return space, [{"width": 16, "poles": 2, "parts": 1}, {"poles": 4}, {"parts": 16}]
 
 
 @tunable(_vector_poles_knobs)

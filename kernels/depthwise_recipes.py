@@ -16,9 +16,14 @@ from loopwright.transforms.space import Space
 _BATCH_BLOCK = 32
 """Images that a CPU block covers: whole cache lines, whatever the vector width."""
 
+_MOST_TESTED_TAPS = 25
+"""Beyond this, testing the image's edges for each tap costs more than staging it, and builds slowly."""
+
+_UNROLLED_TAPS = 25
+
 
 def _phases(s: Schedule) -> list[str]:
-    return [iname for iname in ("p_phase", "q_phase") if iname in s.kernel.default_entrypoint.all_inames()]
+    return [iname for iname in ("p_phase", "q_phase") if iname in s._knl.all_inames()]
 
 
 def _source(s: Schedule) -> str:
@@ -28,7 +33,7 @@ def _source(s: Schedule) -> str:
 
 def _halo_bytes(s: Schedule) -> Callable[[int, int, int], int]:
     """The size of the staged block under so many rows, columns and images of the output."""
-    source, taps = s.kernel.default_entrypoint.arg_dict[_source(s)], (s.extent("r"), s.extent("s"))
+    source, taps = s._knl.arg_dict[_source(s)], (s.extent("r"), s.extent("s"))
     stride = 1 if _phases(s) else blocks_of(s.sizes["height"] - taps[0] // 2, s.extent("p"))
     itemsize = max(source.dtype.itemsize, 4)
     return lambda rows, columns, images: (
@@ -41,48 +46,73 @@ def _batch_in_vectors(s: Schedule, width: int) -> Schedule:
     return in_vectors(s, "n", width).split("n_vector", vectors, names="n_block,n_step")
 
 
-def _vector_knobs(s: Schedule) -> Knobs:
-    space = Space(
+def _block_space(s: Schedule, **tile: list[int]) -> Space:
+    return Space(
         width=widths(s, _source(s), "n")[-1:],
-        rows=up_to([1, 2, 4], s.extent("p")),
-        columns=up_to([2, 4, 8, 16], s.extent("q")),
-        block=up_to([4, 8, 16, 32, 64], s.extent("p")),
-        stage=[False, True],
-        ahead=[False, True],
+        **tile,
+        down=up_to([8, 16, 32, 64], s.extent("p")),
+        across=up_to([16, 32, 64], s.extent("q")),
+        stage=[False, True] if _taps(s) <= _MOST_TESTED_TAPS else [True],
     )
-    return space, [{"width": 16, "rows": 1, "columns": 8, "block": 16, "stage": True, "ahead": False}]
+
+
+def _taps(s: Schedule) -> int:
+    return s.extent("r") * s.extent("s")
+
+
+def _parts(s: Schedule) -> int:
+    """How many groups must share a channel to keep every core busy."""
+    return blocks_of(4 * s.device.compute_units, s.extent("c"))
+
+
+def _vector_knobs(s: Schedule) -> Knobs:
+    space = _block_space(s, rows=up_to([1, 2], s.extent("p")), columns=up_to([4, 8, 16], s.extent("q")))
+    space = space.where(lambda rows, columns: rows * columns <= registers(s.device) // 2)
+    is_small = _taps(s) <= 9
+    usual = {"width": 16, "rows": 1, "columns": 8, "down": 16 if _taps(s) <= 49 else 32, "across": 64}
+    return space, [usual | {"stage": not is_small}, {"rows": 2, "columns": 4 if is_small else 8}, {"stage": is_small}]
 
 
 @tunable(_vector_knobs)
-def vector(
-    s: Schedule, *, width: int, rows: int, columns: int, block: int, stage: bool, ahead: bool, across: int = 64
-) -> Schedule:
+def vector(s: Schedule, *, width: int, rows: int, columns: int, down: int, across: int, stage: bool) -> Schedule:
     """Vectors across the batch, and a register tile of `rows` by `columns` outputs.
 
-    A group takes `block` rows of one channel. `stage` first copies what they read, with its border of zeros.
+    A group takes blocks of `down` by `across` outputs. `stage` first copies what one reads, with its border of zeros.
     """
-    steps, source, phases = blocks_of(min(s.extent("q"), across), columns), _source(s), _phases(s)
-    s = in_tiles(in_tiles(_batch_in_vectors(s, width), "p", rows, blocks_of(block, rows)), "q", columns, steps)
+    source, phases = _source(s), _phases(s)
+    s = in_tiles(_batch_in_vectors(s, width), "p", rows, blocks_of(down, rows))
+    s = in_tiles(s, "q", columns, blocks_of(across, columns))
     s = s.reorder("q_block", "n_block", "p_step", *phases[:1], "q_step", "n_step", *phases[1:], "r", "s")
     s = s.tag(c="g.1", p_block="g.0", s="unr", **dict.fromkeys(phases[1:], "unr"))
-    if stage:
-        s = s.prefetch_halo(source, "p_step,p_tile,q_step,q_tile,n_step,n_lane,r,s")
-    return s
+    return s.prefetch_halo(source, "p_step,p_tile,q_step,q_tile,n_step,n_lane,r,s") if stage else s
 
 
-@tunable(_vector_knobs)
-def vector_taps(
-    s: Schedule, *, width: int, rows: int, columns: int, block: int, stage: bool, ahead: bool, across: int = 64
-) -> Schedule:
-    """Vectors across the batch, with partial sums for `rows` whole rows of the filter in registers."""
-    steps = blocks_of(min(s.extent("q"), across), columns)
-    s = in_tiles(_batch_in_vectors(s, width), "q", columns, steps, tag="unr")
-    s = s.split("p", block, names="p_block,p_step").split("r", rows, inner="ilp").tag(c="g.0", s="ilp")
-    s = s.partial_sums("p_block,q_block,n_block")
-    s = s.reorder("p_block", "q_block", "n_block", "r_outer", "p_step", "q_step", "n_step", "q_tile")
-    if stage:
-        s = s.prefetch_halo("image", "p_step,q_step,q_tile,n_step,n_lane,r_outer,r_inner,s")
-    return s
+def _vector_taps_knobs(s: Schedule) -> Knobs:
+    taps, sums = s.extent("s"), registers(s.device) * 3 // 4
+    rows = [count for count in up_to([1, 2, 3, 4], s.extent("r")) if count == 1 or count * taps <= sums]
+    space = _block_space(s, rows=rows, columns=up_to([2, 4, 8], s.extent("q")))
+    if _taps(s) <= 9:
+        usual = {"rows": 3, "columns": 4, "down": 16, "across": 64, "stage": False}
+        return space, [usual | {"width": 16}, {"stage": True, "columns": 8, "down": 8}]
+    usual = {"rows": 1, "columns": 8, "down": 16, "across": 64 if taps < 10 else 16, "stage": True}
+    return space, [usual | {"width": 16}, {"across": 32}, {"rows": 2, "columns": 4}]
+
+
+@tunable(_vector_taps_knobs)
+def vector_taps(s: Schedule, *, width: int, rows: int, columns: int, down: int, across: int, stage: bool) -> Schedule:
+    """Vectors across the batch, with partial sums for `rows` rows of the filter in registers.
+
+    A group takes blocks of `down` by `across` outputs, `columns` at a time. `stage` is as in `vector`.
+    """
+    taps, parts, blocks = s.extent("s"), _parts(s), ["p_block", "q_block", "n_block"]
+    s = s.split("s", blocks_of(taps, blocks_of(taps, registers(s.device) * 3 // 4)), inner="ilp")
+    s = s.split("r", rows, inner="ilp").split("p", down, names="p_block,p_step").tag(c="g.0")
+    if parts > 1:
+        s, blocks[0] = on_groups(s.split("p_block", parts, names="p_pass,part"), "part", 1), "p_pass"
+    s = in_tiles(_batch_in_vectors(s, width), "q", columns, blocks_of(across, columns), tag="unr")
+    s = s.partial_sums(blocks).reorder(*blocks, "r_outer", "s_outer", "p_step", "q_step", "n_step", "q_tile")
+    sweep = "p_step,q_step,q_tile,n_step,n_lane,r_outer,r_inner,s_outer,s_inner"
+    return s.prefetch_halo("image", sweep) if stage else s
 
 
 def _tile_space(s: Schedule, **axes: list[int]) -> Space:
@@ -161,3 +191,65 @@ def tiled_taps(
     s = s.reorder("n_block", down, "q_outer", "p_step", "p_item", "q_inner")
     tile = "p_step,p_item,q_inner,n_item"
     return s.prefetch_halo("image", f"{tile},r,s", pad=pad).prefetch("d_out", tile, pad=pad).resident_groups(resident)
+
+
+def _direct_space(s: Schedule, **axes: list[int]) -> Space:
+    widths = up_to([1, 2, 4], min(s.extent("n"), s.device.vector_width(s.dtype(_source(s)))))
+    space = Space(
+        width=widths[-2:],
+        images=up_to([1, 2, 4, 8, 16, 32], blocks_of(s.extent("n"), widths[-1])),
+        across=up_to([4, 8, 16, 32, 64], s.extent("q")),
+        columns=up_to([1, 2, 4], s.extent("q")),
+        rows=up_to([1, 2, 4, 8], s.extent("p")),
+        **axes,
+        resident=[0, 2, 4] if s.device.target == "cuda" else [0],
+    )
+    return space.where(lambda images, across: images * across <= min(s.device.max_group_size, 512))
+
+
+def _direct_wish(s: Schedule) -> dict[str, int]:
+    images = min(blocks_of(s.extent("n"), 4), 32)
+    return {"width": 4, "images": images, "across": 128 // images, "columns": 1, "rows": 4, "resident": 0}
+
+
+def _along_batch_and_columns(s: Schedule, width: int, images: int, across: int, columns: int, tag: str) -> Schedule:
+    s = in_vectors(s, "n", width).split("n_vector", images, names="n_block,n_item", inner="l.0")
+    s = s.split("q", columns, names="q_tiles,q_tile", inner=tag)
+    return s.split("q_tiles", across, names="q_block,q_item", inner="l.1")
+
+
+def _direct_knobs(s: Schedule) -> Knobs:
+    space = _direct_space(s).where(lambda rows, columns: rows * columns <= 16)
+    return space, [_direct_wish(s), {"columns": 2}, {"rows": 2, "columns": 4}]
+
+
+@tunable(_direct_knobs)
+def direct(s: Schedule, *, width: int, images: int, across: int, columns: int, rows: int, resident: int) -> Schedule:
+    """Nothing is staged: an item reads vectors of `width` images through the cache, for `rows` by `columns` outputs.
+
+    A group has `images` items along the batch, and `across` along a row.
+    """
+    s = _along_batch_and_columns(s, width, images, across, columns, "ilp")
+    s = s.split("p", rows, outer="g.1", inner="ilp").tag(q_block="g.0", c="g.2")
+    unrolled = [*_phases(s), "s", *["r"] * (s.extent("r") * s.extent("s") <= _UNROLLED_TAPS)]
+    return s.reorder("n_block", *_phases(s), "r", "s").tag(**dict.fromkeys(unrolled, "unr")).resident_groups(resident)
+
+
+def _direct_taps_knobs(s: Schedule) -> Knobs:
+    space = _direct_space(s, parts=up_to([1, 2, 4, 8, 16], blocks_of(s.extent("p"), 4)))
+    parts = blocks_of(8 * s.device.compute_units, s.extent("c"))
+    return space, [_direct_wish(s) | {"parts": parts}, {"rows": 2, "columns": 2}, {"width": 2}]
+
+
+@tunable(_direct_taps_knobs)
+def direct_taps(
+    s: Schedule, *, width: int, images: int, across: int, columns: int, rows: int, parts: int, resident: int
+) -> Schedule:
+    """Items as in `direct`. Each keeps sums for the whole filter, or one row of a large one, and `parts` groups share
+    the rows of a channel."""
+    s = s.split("p", rows, names="p_tiles,p_tile", inner="unr")
+    s = s.split("p_tiles", blocks_of(s.extent("p_tiles"), parts), names="part,p_step")
+    s = _along_batch_and_columns(s, width, images, across, columns, "unr")
+    s = s.tag(c="g.0", s="ilp", r="ilp" if s.extent("r") * s.extent("s") * width <= 4 * _UNROLLED_TAPS else "g.2")
+    s = on_groups(s, "part", 1).reorder("n_block", "q_block", "p_step", "p_tile", "q_tile")
+    return s.resident_groups(resident)
