@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 
 from loopwright.backends.errors import Error, InputError
 from loopwright.backends.views import live_progress
+from loopwright.kernels.derived import Derived
 from loopwright.search.clock import Clock
 from loopwright.search.cluster import Cluster
 from loopwright.search.crew import ClusterLost
@@ -210,6 +211,12 @@ class _Run:
             for entry in leaders
         ]
         store.add_ranking(self._judge.key, finalists, is_complete=not interrupted)
+        notes = [
+            note
+            for recipe in self._plan.recipes
+            if isinstance(recipe, Derived)
+            for note in recipe.notes(best.params if recipe.name == best.recipe else None)
+        ]
         spent = self._clock.account()
         return Result(
             name=self._task.name,
@@ -225,6 +232,7 @@ class _Run:
             bytes=problem.bytes if problem else None,
             dtype=problem.settings.get("dtype", "float32") if problem else "float32",
             metric=problem.metric if problem else None,
+            notes=tuple(dict.fromkeys(notes)),
             interrupted=interrupted,
             elapsed=sum(spent.values()),
             time_spent=spent,

@@ -41,13 +41,12 @@ def make_plan(task: Task, recipe: Any, space: Any) -> Plan:
         functions = list(recipe) if isinstance(recipe, list | tuple) else [recipe]
         if not functions:
             raise InputError("the list of recipes is empty")
-    elif task.problem:
-        functions = list(task.problem.recipes(task.device))
     else:
-        functions = list(derive_recipes(task))
+        functions = list(task.problem.recipes(task.device)) if task.problem else []
+        if space is not None and not functions:
+            raise InputError("a space needs a recipe that takes its parameters: pass both")
+        functions = functions or derive_recipes(task)
     recipes = [as_recipe(function) for function in functions]
-    if space is not None and not recipes:
-        raise InputError("a space needs a recipe that takes its parameters: pass both")
     given = list(space) if _is_one_each(space) else [space] * len(recipes)
     if len(given) != len(recipes):
         raise InputError(f"there are {len(recipes)} recipes and {len(given)} spaces. Give one space, or one for each.")

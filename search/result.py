@@ -168,6 +168,8 @@ class Result(Displayed):
     metric: Literal["GFLOP/s", "GB/s"] | None = None
     dtype: str = "float32"
     """Of the arithmetic."""
+    notes: tuple[str, ...] = ()
+    """For derived recipes: why loops stay sequential, and which steps were refused."""
     interrupted: bool = False
     """Whether Ctrl-C, or the loss of the cluster, ended the search."""
     elapsed: float = 0.0
@@ -274,6 +276,7 @@ class Result(Displayed):
             "flops": self.flops,
             "bytes": self.bytes,
             "metric": self.metric,
+            "notes": list(self.notes),
             "interrupted": self.interrupted,
             "elapsed": self.elapsed,
             "time_spent": dict(self.time_spent),

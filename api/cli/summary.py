@@ -20,7 +20,8 @@ def summary(result: Result, title: str, top: int) -> str:
     heading = f"{title} on {result.device.name} ({result.device.id})\n{tried}.\n"
     if result.interrupted:
         heading += "Interrupted: this is the best so far.\n"
-    parts = [printable(heading), _ranking(result, top), printable(_failures(result)), printable(_verdict(result))]
+    notes = "".join(f"{note}\n" for note in result.notes)
+    parts = [printable(heading), _ranking(result, top), *map(printable, (_failures(result), notes, _verdict(result)))]
     return "\n".join(part for part in parts if part)
 
 
