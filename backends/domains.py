@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import loopy as lp
@@ -104,23 +104,33 @@ def keep_empty_sums(knl: Any) -> Any:
     In ``{[i,k]: 0<=i<n and 0<=k<i}`` no point has ``i = 0``, so loopy would leave row 0 unwritten. It is to be zero.
     """
     plain = frozenset().union(*(insn.within_inames for insn in knl.instructions))
-    for insn in knl.instructions:
-        summed = insn.reduction_inames() - plain
-        for at, domain in enumerate(knl.domains):
-            inner = [iname for iname in domain_inames(domain) if iname in summed]
-            outer = [iname for iname in domain_inames(domain) if iname not in summed]
-            if inner and outer and (rows := _rows(knl, insn, domain, inner, outer)) is not None:
-                around = set(outer) - insn.within_inames
-                nested = [rows.to_domain(outer), Region.of_domain(domain).without(around).to_domain(inner)]
-                return keep_empty_sums(knl.copy(domains=[*knl.domains[:at], *nested, *knl.domains[at + 1 :]]))
-    return knl
+    summed = frozenset().union(*(insn.reduction_inames() for insn in knl.instructions)) - plain
+    domains = []
+    for domain in knl.domains:
+        inner = [iname for iname in domain_inames(domain) if iname in summed]
+        outer = [iname for iname in domain_inames(domain) if iname not in summed]
+        rows = _rows(knl, domain, inner, outer) if inner and outer else None
+        domains += [domain] if rows is None else [rows.to_domain(outer), *_sums(knl, domain, inner, rows)]
+    return knl if len(domains) == len(knl.domains) else knl.copy(domains=domains)
 
 
-def _rows(knl: Any, insn: Any, domain: Any, inner: list[str], outer: list[str]) -> Region | None:
-    """The iterations of `outer` with those added whose sum over `inner` is empty, or None if that adds none."""
+def _sums(knl: Any, domain: Any, inner: list[str], rows: Region) -> Iterator[Any]:
+    """A domain inside `rows` for each set of summed loops that share a statement or a bound."""
+    conditions, groups = _conditions_of(domain), [{iname} for iname in inner]
+    for names in [c.names for c in conditions] + [insn.reduction_inames() for insn in knl.instructions]:
+        joined = set().union(*(group for group in groups if group & names))
+        groups = [group for group in groups if not group & names] + [joined] * bool(joined)
+    for group in sorted(groups, key=min):
+        around = frozenset.intersection(*(i.within_inames for i in knl.instructions if i.reduction_inames() & group))
+        points = Region.all_of([rows, *(c.region for c in conditions if c.names & group)])
+        yield points.without(set(domain_inames(domain)) - around - group).to_domain([i for i in inner if i in group])
+
+
+def _rows(knl: Any, domain: Any, inner: list[str], outer: list[str]) -> Region | None:
+    """The iterations of `outer` with those added whose sums over `inner` are empty, or None if that adds none."""
     whole, conditions = Region.of_domain(domain), _conditions_of(domain)
     tied = [c for c in conditions if c.names.intersection(inner)]
-    if not any(c.names.intersection(outer) & insn.within_inames for c in tied):
+    if not any(c.names.intersection(outer) for c in tied):
         return None
     rows = Region.all_of(c.region for c in conditions if c not in tied)
     if not all(all(sides(rows, iname)) for iname in outer):
@@ -139,9 +149,7 @@ def _rows(knl: Any, insn: Any, domain: Any, inner: list[str], outer: list[str]) 
                 usual = guards & Region.all_of(_at_least_zero(name) for name in sorted(inside.names - loops))
                 if inside.names & loops <= set(outer) and not rows & usual <= inside and whole & usual <= inside:
                     rows &= inside
-    others = [iname for iname in outer if iname not in insn.within_inames]
-    sizes = whole.without(inner + outer)
-    return None if (rows & sizes).without(others) <= whole.without(inner + others) else rows
+    return None if rows & whole.without(inner + outer) <= whole.without(inner) else rows
 
 
 def _at_least_zero(name: str) -> Region:

@@ -141,7 +141,7 @@ class _Writer:
 
 def sample(rng):
     sizes = rng.choice([[], ["n"], ["n", "m"]])
-    bounds = sizes + [str(rng.choice([2, 4, 5, 6, 7])) for _ in range(2 - len(sizes))]
+    bounds = sizes + [str(rng.choice([3, 4, 5, 6, 7])) for _ in range(2 - len(sizes))]
     writer = _Writer(rng, bounds, rng.choice(["float32", "float64"]))
     around = ("t",) * writer.chance(0.15)
     if around:

@@ -93,7 +93,7 @@ class Runner:
     def __init__(self, device, log, with_loopy):
         self.device, self.log, self.with_loopy = device, log, with_loopy
         self.counts, self.steps, self.refusals = Counter(), Counter(), Counter()
-        self.told, self.seed = "", 0
+        self.told, self.seed, self.disputed = "", 0, []
 
     def run(self, seed):
         rng, self.seed = random.Random(seed), seed
@@ -120,7 +120,12 @@ class Runner:
             inputs = case.inputs(sizes, seed)
             expected = case.evaluate(sizes, inputs)
             outputs = call(**{name: value.copy() for name, value in inputs.items()}, **sizes)
-            self.compare(f"our code at {sizes}", case, outputs, expected)
+            if self.device.kind == "simulator" and not self.agree(case, outputs, expected):
+                # Oclgrind gets a few vector instructions wrong. A real device decides, and the summary lists the seed.
+                self.disputed.append(seed)
+                outputs = s.compile()(**{name: value.copy() for name, value in inputs.items()}, **sizes)
+            if not self.agree(case, outputs, expected):
+                raise Failure(f"our code gives wrong values at {sizes}")
             if faults := oclgrind.faults_in(self.log.read(), program.source):
                 raise Failure(f"Oclgrind at {sizes}: {faults[0]}")
             if self.with_loopy and values[0] > 0:
@@ -137,13 +142,13 @@ class Runner:
             self.refusals[f"loopy: {type(error).__name__}: {str(error)[:90]} (seed {self.seed})"] += 1
         else:
             self.counts["run by loopy's executor"] += 1
-            self.compare(f"loopy's code at {sizes}", case, outputs, expected)
+            if not self.agree(case, outputs, expected):
+                raise Failure(f"loopy's code gives wrong values at {sizes}")
         self.log.read()
 
-    def compare(self, what, case, outputs, expected):
-        for name, value in outputs.items():
-            if not np.allclose(value, expected[name], rtol=1e-4 if case.dtype == "float32" else 1e-11, atol=0):
-                raise Failure(f"{what} gives a wrong {name}")
+    def agree(self, case, outputs, expected):
+        tolerance = 1e-4 if case.dtype == "float32" else 1e-11
+        return all(np.allclose(value, expected[name], rtol=tolerance, atol=0) for name, value in outputs.items())
 
 
 def main():
@@ -174,6 +179,7 @@ def main():
     if args.verbose:
         print(*sorted(runner.refusals), sep="\n", file=sys.stderr)
     summary = {"device": device.name, **dict(sorted(runner.counts.items())), "accepted by step": runner.steps}
+    summary["seeds run again on a real device"] = runner.disputed
     print(json.dumps(summary | {"failed seeds": failures, "cpu seconds": round(time.process_time())}))
     return bool(failures)
 

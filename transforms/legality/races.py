@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Collection, Iterator
 
 from loopwright.backends.linear import Expr, names_in
@@ -87,7 +88,11 @@ def _unbarred(x: Event, y: Event) -> Expr:
     return every(compared(x, "==", y, loops)) if x.place.barriers == y.place.barriers else NEVER
 
 
+def races_on(line: Timeline, name: str, with_own_barriers: bool = False) -> Iterator[Hazard]:
+    for one, other in itertools.product(line.touches.get(name, ()), repeat=2):
+        if one.access.is_write:
+            yield from races(line, one, other, with_own_barriers)
+
+
 def has_races(line: Timeline, name: str, with_own_barriers: bool = False) -> bool:
-    touches = line.touches.get(name, ())
-    pairs = ((one, other) for one in touches if one.access.is_write for other in touches)
-    return any(True for pair in pairs for _ in races(line, *pair, with_own_barriers))
+    return any(races_on(line, name, with_own_barriers))

@@ -14,11 +14,12 @@ from loopwright.backends.codegen.prepare import has_automatic_axes, quiet_loopy
 from loopwright.backends.domains import Domains
 from loopwright.backends.errors import BuildError, IllegalStep
 from loopwright.backends.linear import Expr
-from loopwright.backends.loops import loop_order
+from loopwright.backends.loops import Independent, loop_order
 from loopwright.transforms.kernel import substituted
 from loopwright.transforms.legality.cures import cured
 from loopwright.transforms.legality.dependences import hazards
 from loopwright.transforms.legality.hazards import Hazard
+from loopwright.transforms.legality.races import races_on
 from loopwright.transforms.legality.timeline import Timeline
 from loopwright.transforms.legality.tracing import Trace
 
@@ -79,7 +80,10 @@ def reviewed(start: Schedule, result: Any) -> Schedule:
     basis = s.__dict__.get(_KEY) or start.__dict__[_KEY]
     if s._unit is basis.state.unit:
         return s
-    old, first = basis.state.line, None
+    try:
+        old, first = basis.state.line, None
+    except BuildError:
+        return _without_a_past(s._started())
     for _ in range(4 * len(old.places) + 1):
         try:
             s = s._started()
@@ -96,6 +100,19 @@ def reviewed(start: Schedule, result: Any) -> Schedule:
         s = s._with(knl)
     assert first is not None
     raise first.error()
+
+
+def _without_a_past(s: Schedule) -> Schedule:
+    """A loop on both sides of a global barrier has no order until it is parallel. Then only races can be looked for."""
+    state = _State(s)
+    try:
+        line = state.line
+    except BuildError:
+        return _based(s, _Basis(state))
+    for name in sorted(name for name in line.touches if Independent(name) not in line.knl.tags):
+        for race in races_on(line, name):
+            raise race.error()
+    return _based(s, _Basis(state))
 
 
 def _worst(trace: Trace) -> Hazard | None:

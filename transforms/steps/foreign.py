@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any
 import loopy as lp
 from pytools.graph import contains_cycle
 
+from loopwright.backends.codegen.interface import size_names
 from loopwright.backends.codegen.prepare import as_unit, without_cache
-from loopwright.backends.errors import BuildError, Error, StepError
+from loopwright.backends.errors import BuildError, Error, IllegalStep, StepError
 from loopwright.backends.loops import loop_order
 from loopwright.transforms.kernel import pinned
 
@@ -35,7 +36,17 @@ def apply(s: Schedule, function: Callable[..., Any], /, *args: Any, **kwargs: An
         )
         knl = unit.default_entrypoint
         unit = unit.with_kernel(pinned(knl, loop_order(lp.expand_subst(knl), sorted(s._knl.loop_priority))))
-    return unit
+    result = s._with(unit)
+    has_fixed_sizes = not size_names(s._knl) <= result._knl.arg_dict.keys()
+    for insn in result._flat.instructions:
+        before = s._flat.id_to_insn.get(insn.id)
+        if before and _never_runs(result, insn) and not _never_runs(s, before) and not has_fixed_sizes:
+            raise IllegalStep(f"statement {insn.id} would never run, as after a split by 0")
+    return result
+
+
+def _never_runs(s: Schedule, insn: Any) -> bool:
+    return s._domains.region(insn.within_inames | insn.reduction_inames()).is_empty
 
 
 def _run(function: Callable[..., Any], unit: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
