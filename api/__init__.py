@@ -6,11 +6,24 @@ The public names load on first use, so that a device worker need not import loop
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from loopwright.backends import views as _views
+
 if TYPE_CHECKING:
     from loopwright import kernels as kernels
     from loopwright.backends.errors import Error as Error
     from loopwright.backends.errors import IllegalStep as IllegalStep
+    from loopwright.display import plot as plot
+    from loopwright.display.explorer import explore as explore
+    from loopwright.display.page import report as report
+    from loopwright.display.schedules import compare as compare
+    from loopwright.display.schedules import show as show
+    from loopwright.search.dispatch.dispatcher import Dispatcher as Dispatcher
+    from loopwright.search.dispatch.tuning import tune_sizes as tune_sizes
+    from loopwright.kernels.einsum import einsum as einsum
     from loopwright.search.driver import tune as tune
+    from loopwright.search.exporting import export as export
+    from loopwright.search.lookup import NotTuned as NotTuned
+    from loopwright.search.lookup import lookup as lookup
     from loopwright.search.minimize import minimize as minimize
     from loopwright.search.safety import check as check
     from loopwright.transforms.idle import IdleStepWarning as IdleStepWarning
@@ -24,27 +37,41 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 _HOMES = {
+    "Dispatcher": "search.dispatch.dispatcher",
     "Error": "backends.errors",
     "IdleStepWarning": "transforms.idle",
     "IllegalStep": "backends.errors",
+    "NotTuned": "search.lookup",
     "Schedule": "transforms.schedule",
     "Space": "transforms.space",
     "check": "search.safety",
+    "compare": "display.schedules",
     "decouple_domain": "transforms.plain",
+    "explore": "display.explorer",
+    "export": "search.exporting",
+    "lookup": "search.lookup",
+    "einsum": "kernels.einsum",
     "minimize": "search.minimize",
     "recipe": "transforms.recipe",
+    "report": "display.page",
     "require": "transforms.recipe",
+    "show": "display.schedules",
     "step": "transforms.user_steps",
     "tune": "search.driver",
+    "tune_sizes": "search.dispatch.tuning",
 }
 
-__all__ = ["kernels"]
+_MODULES = {"kernels": "kernels", "plot": "display.plot"}
+
+__all__ = ["kernels", "plot"]
 __all__ += list(_HOMES)
+
+_views.provide(lambda: importlib.import_module("loopwright.display.hooks"))
 
 
 def __getattr__(name: str) -> Any:
-    if name == "kernels":
-        return importlib.import_module("loopwright.kernels")
+    if name in _MODULES:
+        return importlib.import_module(f"loopwright.{_MODULES[name]}")
     if name not in _HOMES:
         raise AttributeError(f"module 'loopwright' has no attribute {name!r}")
     return getattr(importlib.import_module(f"loopwright.{_HOMES[name]}"), name)

@@ -23,6 +23,7 @@ from loopwright.backends.errors import InputError, StepError, unknown
 from loopwright.backends.linear import is_integer
 from loopwright.backends.loops import loop_order
 from loopwright.backends.program import Array, Program, Scalar
+from loopwright.backends.views import Displayed
 from loopwright.transforms import saving
 from loopwright.transforms.kernel import loop_of, pinned
 from loopwright.transforms.portable import for_loopy
@@ -50,7 +51,7 @@ from loopwright.transforms.steps import (
 from loopwright.transforms.two_stage import in_two_stages, loops_across_groups
 
 
-class Schedule:
+class Schedule(Displayed):
     """An immutable pair of a loopy kernel and the steps that made it. Each step returns a new Schedule.
 
     `sizes` are the values that recipes should plan for. The kernel stays symbolic in them, and right at all others.

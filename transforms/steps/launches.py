@@ -1,0 +1,63 @@
+"""The step that cuts a kernel into launches."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import loopy as lp
+
+from loopwright.backends.codegen.nest import Loop, nest, walk
+from loopwright.backends.errors import IllegalStep, StepError, unknown
+from loopwright.backends.loops import kind_of
+
+if TYPE_CHECKING:
+    from loopwright.transforms.schedule import Schedule
+
+
+def new_launch(s: Schedule, statement: str) -> Any:
+    """Finish all earlier statements on the whole device before `statement`, named by its id, begins.
+
+        for i: t[i] = f(i)              for i: t[i] = f(i)
+        for j: y[j] = g(t, j)    ->     ... second launch ...
+                                        for j: y[j] = g(t, j)
+
+    Each launch has its own groups and items. Temporaries that both sides use move to global memory, and the
+    sequential loops that both sides share run on the host.
+    """
+    knl = s._flat
+    placed = [node.insn for node in walk(nest(knl, s._order)) if not isinstance(node, Loop)]
+    ids = [insn.id for insn in placed]
+    if statement not in ids:
+        raise StepError(unknown("statement", statement, ids))
+    at = ids.index(statement)
+    if not at:
+        raise StepError(f"{statement} is the first statement, so no launch ends before it")
+
+    def loops(insns: list[Any]) -> frozenset[str]:
+        return frozenset().union(*(insn.within_inames | insn.reduction_inames() for insn in insns))
+
+    def names(insns: list[Any]) -> frozenset[str]:
+        return s._domains.region(loops(insns)).names.union(*(insn.dependency_names() for insn in insns))
+
+    shared = loops(placed[:at]) & loops(placed[at:])
+    for iname in sorted(shared):
+        is_around = iname in placed[at - 1].within_inames & placed[at].within_inames
+        if not is_around or not kind_of(knl, iname).is_ordered:
+            raise IllegalStep(f"both launches would use loop {iname}, which the host cannot run around them")
+    if computed := sorted(s._domains.region(shared).names & knl.get_written_variables()):
+        raise IllegalStep(f"the host cannot run a loop whose bounds the device computes ({computed[0]})")
+    temporaries = dict(knl.temporary_variables)
+    for name in names(placed[:at]) & names(placed[at:]) & knl.get_written_variables() & temporaries.keys():
+        temporaries[name] = temporaries[name].copy(address_space=lp.AddressSpace.GLOBAL)
+    barrier = lp.BarrierInstruction(
+        knl.get_instruction_id_generator()("launch"),
+        depends_on=frozenset(ids[:at]),
+        depends_on_is_final=True,
+        within_inames=shared,
+        within_inames_is_final=True,
+        synchronization_kind="global",
+        mem_kind="global",
+    )
+    later = [insn.copy(depends_on=insn.depends_on | {barrier.id}) for insn in placed[at:]]
+    idle = [insn for insn in knl.instructions if insn.id not in ids]
+    return knl.copy(instructions=[*placed[:at], barrier, *later, *idle], temporary_variables=temporaries)

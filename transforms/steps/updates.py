@@ -1,0 +1,235 @@
+"""Steps for loops that do nothing but update totals, as in ``x = x + term``."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import loopy as lp
+import numpy as np
+import pymbolic.primitives as p
+from loopy.kernel.instruction import AtomicUpdate
+from loopy.library.reduction import parse_reduction_op
+from loopy.symbolic import Reduction, TypeCast
+
+from loopwright.backends.codegen.prepare import quiet_loopy, typed
+from loopwright.backends.errors import IllegalStep, InputError, StepError
+from loopwright.backends.linear import Expr, Linear, names_in
+from loopwright.backends.loops import Kind, is_fresh, kind_of, loop_order, members
+from loopwright.backends.polyhedra import Region
+from loopwright.backends.statements import accesses, accumulation
+from loopwright.transforms.kernel import loop_of, new_name, pinned, rewritten, summed_loops
+from loopwright.transforms.staging import constant_bounds
+
+if TYPE_CHECKING:
+    from loopwright.transforms.schedule import Schedule
+
+
+def as_reduction(s: Schedule, iname: str) -> Any:
+    """Turn a loop of updates into reductions, which lanes, work-items and groups can then share.
+
+        for k:
+            y[i] = y[i] + f(i, k)    ->     y[i] = y[i] + sum(k, f(i, k))
+
+    The updates are sums, products, minima or maxima. Beside them the loop may only fill temporaries for their terms.
+    """
+    knl = s._flat
+    iname = loop_of(knl, iname)
+    if not kind_of(knl, iname).is_ordered:
+        raise StepError(f"loop {iname} is not sequential")
+    body = [insn for insn in knl.instructions if iname in insn.within_inames]
+    updates = {insn.id: found for insn in body if not _is_scratch(knl, insn, iname) and (found := _update(insn))}
+    totals = {knl.id_to_insn[id_].assignee_name: operation for id_, (operation, _) in updates.items()}
+    if not totals or iname in summed_loops(knl):
+        raise IllegalStep(f"loop {iname} has no update such as `x = x + term`")
+    filled = {name for insn in body for name in insn.assignee_var_names()}
+    for insn in body:
+        if insn.id not in updates and not _is_scratch(knl, insn, iname):
+            raise IllegalStep(f"statement {insn.id} is no update such as `x = x + term`")
+        operation, term = updates.get(insn.id) or (None, insn.expression)
+        reads = names_in((term, *insn.predicates, getattr(insn.assignee, "index_tuple", ())))
+        reads |= s._domains.region(insn.within_inames | insn.reduction_inames()).names
+        if used := sorted(reads & totals.keys()):
+            raise IllegalStep(f"statement {insn.id} reads {used[0]} before it is complete")
+        if operation and operation != totals[insn.assignee_name]:
+            raise IllegalStep(f"{insn.assignee_name} is updated with two different operations")
+        picking = names_in(insn.assignee) - totals.keys() | s._domains.region(insn.within_inames - {iname}).names
+        if operation and picking & {iname, *filled}:
+            raise IllegalStep(f"which elements of {insn.assignee_name} are updated depends on {iname}")
+
+    dtype_of, new_id = _types(s), knl.get_instruction_id_generator()
+    ids = {id_: new_id(f"{id_}_{operation}") for id_, (operation, _) in updates.items()}
+    inside, needs = members(knl), knl.recursive_insn_dep_map()
+
+    def changed(insn: Any) -> Any:
+        if insn.id in updates:
+            if any(inside[o] & {i.id for i in body} - ids.keys() and not inside[iname] <= inside[o]
+                   for o in insn.within_inames):  # fmt: skip
+                raise IllegalStep(f"{iname} cannot go inside the loops that fill the temporaries of {insn.id}")
+            insn = _reduced(insn, iname, *updates[insn.id], filled, dtype_of).copy(id=ids[insn.id])
+        waits = frozenset(ids.get(id_, id_) for id_ in insn.depends_on)
+        exempt = frozenset((ids.get(id_, id_), scope) for id_, scope in insn.no_sync_with)
+        return insn.copy(depends_on=waits, no_sync_with=exempt)
+
+    if any(needs[insn.id] & ids.keys() for insn in body if insn.id not in ids):
+        # What was only an order within one iteration would now be a wait for the whole loop.
+        knl = knl.copy(
+            instructions=[
+                insn.copy(depends_on=frozenset(needs[insn.id] - ids.keys()), depends_on_is_final=True)
+                if iname in insn.within_inames and insn.id not in ids
+                else insn
+                for insn in knl.instructions
+            ]
+        )
+    knl = knl.copy(instructions=list(map(changed, knl.instructions)), loop_priority=frozenset())
+    return pinned(knl, loop_order(knl, [tuple(s._order)]))
+
+
+def _update(insn: Any) -> tuple[str, Expr] | None:
+    found = accumulation(insn)
+    return found if found and sum(a.name == insn.assignee_name for a in accesses(insn)) == 2 else None
+
+
+def _is_scratch(knl: Any, insn: Any, iname: str) -> bool:
+    """Whether a statement fills a temporary that lives for one iteration."""
+    if not isinstance(insn, lp.Assignment) or (name := insn.assignee_name) not in knl.temporary_variables:
+        return False
+    users = (other for other in knl.instructions if name in other.dependency_names())
+    return all(iname in other.within_inames for other in users) and is_fresh(knl, name)
+
+
+def _types(s: Schedule) -> Any:
+    with quiet_loopy(InputError):
+        unit = typed(s._unit.with_kernel(s._flat))
+    reader = lp.type_inference.TypeReader(unit.default_entrypoint, unit.callables_table)
+
+    def dtype_of(insn: Any, is_term: bool) -> np.dtype:
+        insn = unit.default_entrypoint.id_to_insn[insn.id]
+        with quiet_loopy():
+            return np.dtype(reader((accumulation(insn) or (0, 0))[1] if is_term else insn.assignee).numpy_dtype)
+
+    return dtype_of
+
+
+def _neutral(operation: str, dtype: np.dtype) -> Expr:
+    if operation in ("sum", "product"):
+        return dtype.type(operation == "product")
+    low, high = (np.iinfo(dtype).min, np.iinfo(dtype).max) if dtype.kind in "iu" else (-np.inf, np.inf)
+    return dtype.type(high if operation == "min" else low)
+
+
+def _joined(operation: str, total: Expr, part: Expr) -> Expr:
+    join = {"sum": p.Sum, "product": p.Product}.get(operation)
+    return join((total, part)) if join else p.Call(p.Variable(operation), (total, part))
+
+
+def _check_types(insn: Any, total: np.dtype, term: np.dtype) -> None:
+    if total.kind == "b" or total == np.float16 or (total.kind in "iu" and term.kind in "fc"):
+        raise IllegalStep(f"each update of {insn.assignee_name} is rounded to {total}, so their order matters")
+
+
+def _reduced(insn: Any, iname: str, operation: str, term: Expr, filled: set[str], dtype_of: Any) -> Any:
+    total, own = dtype_of(insn, False), dtype_of(insn, True)
+    _check_types(insn, total, own)
+    if np.result_type(total, own) != own:
+        term = TypeCast(total, term)
+    tests = frozenset(test for test in insn.predicates if names_in(test) & {iname, *filled})
+    if tests:
+        term = p.If(p.LogicalAnd(tuple(sorted(tests, key=str))), term, _neutral(operation, total))
+    inames: tuple[str, ...] = (iname,)
+    if isinstance(term, Reduction) and str(term.operation) == operation:
+        inames, term = (iname, *term.inames), term.expr
+    return insn.copy(
+        expression=_joined(operation, insn.assignee, Reduction(parse_reduction_op(operation), inames, term, True)),
+        within_inames=insn.within_inames - {iname},
+        predicates=insn.predicates - tests,
+    )
+
+
+def private_copies(s: Schedule, array: str, iname: str, *, atomic: bool = False) -> Any:
+    """Give each iteration of a short loop its own copy of an array that it only updates, as a histogram needs.
+
+        for g, i:                       copies[:, :] = 0
+            h[bin(g, i)] += 1    ->     for g, i: copies[g, bin(g, i)] += 1
+                                        h[:] += sum(g, copies[g, :])
+
+    The loop can then run in parallel. With `atomic` the updates of a copy are atomic, and so can the loops inside it.
+    """
+    knl = s._flat
+    iname = loop_of(knl, iname)
+    users = [insn for insn in knl.instructions if array in insn.dependency_names()]
+    body = [insn for insn in users if iname in insn.within_inames | insn.reduction_inames()]
+    if not any(array in insn.assignee_var_names() for insn in body):
+        raise StepError(f"loop {iname} does not write {array!r}")
+    updates = [_update(insn) if array in insn.assignee_var_names() else None for insn in body]
+    if None in updates or len({update[0] for update in updates if update}) > 1:
+        raise IllegalStep(f"loop {iname} does more with {array} than to update it with one operation")
+    operation, shape = (updates[0] or ("sum",))[0], knl.get_var_descriptor(array).shape
+    if not isinstance(shape, tuple) or None in shape or not all(Linear.of(n).is_affine for n in shape):
+        raise IllegalStep(f"{array} needs a known shape, linear in the sizes")
+    dtype_of, ids = _types(s), frozenset(insn.id for insn in body)
+    dtype = dtype_of(body[0], False)
+    for insn in body:
+        _check_types(insn, dtype, dtype_of(insn, True))
+
+    around = frozenset.intersection(*(insn.within_inames for insn in body))
+    others = [insn for insn in users if insn.id not in ids]
+    site = around & frozenset().union(*(insn.within_inames | insn.reduction_inames() for insn in others))
+    needs = knl.recursive_insn_dep_map()
+    between = any(ids & needs[o.id] and any(o.id in needs[id_] for id_ in ids) for o in others)
+    if between or iname not in around or any(kind_of(knl, loop) is not Kind.PLAIN for loop in site):
+        raise IllegalStep(f"{array} is needed while its updates would be in the copies")
+
+    first, last = constant_bounds(s, [iname])[iname]
+    name, lengths = new_name(knl, None, f"{array}_copies"), (last - first + 1, *shape)
+    knl, filling = _loops_over(knl, f"{name}_start", lengths)
+    knl, (copy, *element) = _loops_over(knl, f"{name}_total", lengths)
+    new_id = knl.get_instruction_id_generator()
+    start = lp.Assignment(
+        _at(name, filling),
+        _neutral(operation, dtype),
+        id=new_id(f"{name}_start"),
+        within_inames=site.union(filling),
+        depends_on=frozenset.intersection(*(frozenset(needs[id_]) for id_ in ids)) & {o.id for o in others},
+    )
+    target = _at(array, element) if element else p.Variable(array)
+    total = lp.Assignment(
+        target,
+        _joined(operation, target, Reduction(parse_reduction_op(operation), (copy,), _at(name, [copy, *element]))),
+        id=new_id(f"{name}_total"),
+        within_inames=site.union(element),
+        depends_on=ids,
+    )
+
+    def in_copy(expr: Expr) -> Expr | None:
+        if getattr(getattr(expr, "aggregate", expr), "name", None) != array:
+            return None
+        return p.Subscript(p.Variable(name), ((Linear.of(iname) - first).expr, *getattr(expr, "index_tuple", ())))
+
+    def changed(insn: Any) -> Any:
+        if insn.id not in ids:
+            is_later = insn in others and ids & needs[insn.id]
+            return insn.copy(depends_on=insn.depends_on | {total.id}) if is_later else insn
+        insn = insn.copy(atomicity=()).with_transformed_expressions(lambda expr: rewritten(expr, in_copy))
+        return insn.copy(depends_on=insn.depends_on | {start.id}, atomicity=(AtomicUpdate(name),) * bool(atomic))
+
+    at = [knl.instructions.index(insn) for insn in body]
+    insns = list(map(changed, knl.instructions))
+    insns.insert(max(at) + 1, total.copy(depends_on_is_final=True))
+    insns.insert(min(at), start.copy(depends_on_is_final=True))
+    copies = lp.TemporaryVariable(name, dtype, lengths, address_space=lp.AddressSpace.GLOBAL, for_atomic=bool(atomic))
+    return knl.copy(instructions=insns, temporary_variables={**knl.temporary_variables, name: copies})
+
+
+def _at(array: str, inames: list[str]) -> Expr:
+    return p.Subscript(p.Variable(array), tuple(map(p.Variable, inames)))
+
+
+def _loops_over(knl: Any, prefix: str, lengths: tuple[Expr, ...]) -> tuple[Any, list[str]]:
+    inames = []
+    for axis, length in enumerate(lengths):
+        counter = p.Variable(new_name(knl, None, f"{prefix}{axis}"))
+        region = Region.where(p.LogicalAnd((p.Comparison(counter, ">=", 0), p.Comparison(counter, "<", length))))
+        assert region is not None
+        knl = knl.copy(domains=[*knl.domains, region.to_domain([counter.name])])
+        inames.append(counter.name)
+    return knl, inames
