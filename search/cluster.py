@@ -115,10 +115,13 @@ class Cluster:
         self._requests.append(request)
 
     def _call(self, *arguments: Any) -> Any:
-        """Ask the home station, and wait. Candidates' requests that are under way go on, and no others start."""
+        """Ask the home station, and wait. The candidates' requests run meanwhile, and are answered later."""
         request = _Request(arguments, is_for_home=True)
         with self._connected():
             while not (reply := self._poll(request)):
+                for unsent in self._requests:
+                    if not unsent.sendings:
+                        self._poll(unsent)
                 time.sleep(_GLANCE)
                 self._crew.muster()
         answer, error = reply

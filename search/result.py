@@ -207,12 +207,14 @@ class Result(Displayed):
 
     @functools.cached_property
     def _limit(self) -> tuple[float, str] | None:
-        from loopwright.kernels.peaks import roofline
+        from loopwright.backends.devices import list_devices
+        from loopwright.kernels.peaks import roofline, stored
 
         if self.bytes is None or self.device.kind == "simulator":
             return None
         try:
-            return roofline(self.device).limit(self.flops or 0, self.bytes, self.dtype)
+            peaks = stored(self.device) or (roofline(self.device) if self.device in list_devices() else None)
+            return peaks.limit(self.flops or 0, self.bytes, self.dtype) if peaks else None
         except Error:
             return None
 

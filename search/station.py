@@ -135,6 +135,8 @@ class Station:
             why = str(error) if isinstance(error, Error) else traceback.format_exc(limit=-1).strip()
         finally:
             self._end.set_result((None, StationLost(why)))
+            with contextlib.suppress(AttributeError):
+                del self._pool, self._judge  # An abandoned station must not hold the inputs for ever.
 
     def _serve(self) -> None:
         if not self._is_building:

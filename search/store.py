@@ -71,7 +71,8 @@ class Store:
                 raise
 
     def _prepare(self) -> None:
-        with self._transaction():
+        is_new = not (self.path and self.path.exists() and self.path.stat().st_size)
+        with self._transaction(writes=is_new):  # A store that is only to be read may be read-only.
             (application,), (version,) = (
                 self._db.execute(f"PRAGMA {p}").fetchone() for p in ("application_id", "user_version")
             )
@@ -228,8 +229,8 @@ class Store:
             self._db.execute(query, tuple(columns.values()))
 
     @contextlib.contextmanager
-    def _transaction(self) -> Iterator[None]:
-        self._db.execute("BEGIN IMMEDIATE")
+    def _transaction(self, writes: bool = True) -> Iterator[None]:
+        self._db.execute("BEGIN IMMEDIATE" if writes else "BEGIN")
         with self._db:
             yield
 

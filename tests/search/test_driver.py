@@ -176,9 +176,9 @@ def test_a_baseline_that_never_ends_is_cut_short_and_the_time_limit_ends_the_sea
     assert [trial.params for trial in result.trials] == [result.best.params] == [{"mood": "fine"}]
 
 
-def test_a_bare_kernel_is_its_own_winner():
-    result = lw.tune(doubling(), sizes={"n": 100}, store=False, cold_cache=True)
-    assert result.best is result.baseline and result.trials == ()
+def test_a_kernel_that_no_recipe_changes_is_its_own_winner():
+    result = lw.tune(doubling(), lambda knl: knl, sizes={"n": 100}, store=False, cold_cache=True)
+    assert result.best is result.baseline and [trial.is_reused for trial in result.trials] == [True]
     assert result.best(x=np.ones(3, np.float32))["out"].tolist() == [2, 2, 2]
 
 
