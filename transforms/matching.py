@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Hashable, Iterator
 from dataclasses import fields
 from typing import Any
 
+import numpy as np
 import pymbolic.primitives as p
 from loopy.symbolic import Reduction, SubstitutionRuleExpander, parse
 
@@ -78,6 +79,8 @@ def _operands(expr: Expr, kind: Any) -> Iterator[Expr]:
 
 def _key(expr: Expr, bare: Collection[str]) -> Hashable:
     """Equal for expressions that differ only in grouping and order, or in the subscripts of the arrays `bare`."""
+    if isinstance(expr, np.generic):
+        return complex(str(expr)) if expr.dtype.kind in "fc" else int(expr.item())
     if isinstance(expr, p.Subscript):
         name = expr.aggregate.name
         return name if name in bare else (name, *(Linear.of(index) + 0 for index in expr.index_tuple))

@@ -57,12 +57,12 @@ def test_private_and_shared_tables(device, recipe):
 
 
 def test_rules_and_parts_of_products(device):
-    statements = "f(q) := exp(x[q]/4)\ny[i] = sum(j, a[i,j]*f(j)*x[j]*w[j])"
+    statements = "f(q) := exp(x[q]/4)\ny[i] = sum(j, a[i,j]*f(j)*x[j]*w[j]*0.5f)"
     s = schedule("{[i,j]: 0<=i<n and 0<=j<7}", statements, {"a": "n,7", "x": "7", "w": "7", "y": "n"})
     s = s.split("j", 4).precompute("w[j]*x[j]", "j_outer,j_inner").precompute("f", "j_outer,j_inner")
     assert "exp" not in maths(s)[-1] and "w[" not in maths(s)[-1]
     a, (x, w) = numbers(5, 7), numbers(2, 7)
-    agrees(s, quickest(device), ({"a": a, "x": x, "w": w}, {"y": a @ (np.exp(x / 4) * x * w)}))
+    agrees(s, quickest(device), ({"a": a, "x": x, "w": w}, {"y": a @ (np.exp(x / 4) * x * w) / 2}))
 
 
 def test_a_table_of_small_integers_holds_their_products(device):

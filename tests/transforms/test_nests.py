@@ -106,11 +106,16 @@ def test_fusion_that_would_change_the_result(domains, statements, message):
 
 
 @pytest.mark.parametrize(
-    "statements", ["<> t = x[i]\ny[i] = t", "x[i] = y[i-1] {id=first, dep=*}\ny[i] = x[i] + 1 {dep=first}"]
+    "statements",
+    [
+        "<> t = x[i]\ny[i] = t",
+        "<> t = x[k]*x[i]\ny[i] = sum(k, t)",
+        "x[i] = y[i-1] {id=first, dep=*}\ny[i] = x[i] + 1 {dep=first}",
+    ],
 )
 def test_fission_that_would_change_the_result(statements):
     with pytest.raises(lw.IllegalStep):
-        schedule("{[i]: 1<=i<n}", statements, {"x": "n", "y": "n"}).fission("i", "y")
+        schedule("{[i,k]: 1<=i,k<n}", statements, {"x": "n", "y": "n"}).fission("i", "y")
 
 
 def test_constant_memory_and_the_layout_of_a_block(device):

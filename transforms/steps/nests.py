@@ -146,6 +146,9 @@ def fission(s: Schedule, iname: str, statements: Names) -> Any:
     doubled = (going & staying) - outer
     while tied := {other for other in going - outer - doubled if s._domains.coupled([other]) & doubled}:
         doubled |= tied
+    feeding = [insn for insn in body if insn.id not in chosen and insn.within_inames & doubled & summed_loops(knl)]
+    if feeding and any(insn.reduction_inames() & feeding[0].within_inames for insn in body if insn.id in chosen):
+        raise IllegalStep(f"statement {feeding[0].id} is inside the loop of a reduction, and cannot be parted from it")
     knl, twins = with_twins(knl, doubled, "second", kept=outer)
     insns = [in_loops(insn, twins) if insn.id in chosen else insn for insn in knl.instructions]
     return _nestable(knl.copy(instructions=insns))
