@@ -2,18 +2,33 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+GPU_SITE := .venv-gpu
+GPU_PYTHON := PYTHONPATH=$(CURDIR)/$(GPU_SITE)$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON)
+GPU_TESTS := tests/backends/cuda $(wildcard tests/backends/export/test_cuda*.py)
 
 # The install is a tree of links to these files, which lets mypy and editors resolve `loopwright`.
 SOURCES := $(sort $(shell find api backends kernels search transforms -type f ! -name '*.pyc' ! -name '.*'))
 INSTALLED := $(CURDIR) $(SOURCES)
 
-.PHONY: demo test lint format install clean
+.PHONY: demo test gpu-check lint format install clean
 
 demo: install
 	$(BIN)/loopwright tune dg-diff --time-limit 60
 
 test: install
 	$(BIN)/python -m pytest $(PYTEST_ARGS)
+
+# Uses the PyTorch and CuPy that $(PYTHON) has, if any, and installs neither pyopencl nor PoCL.
+gpu-check: $(GPU_SITE)/dependencies.stamp
+	@rm -rf build/lib $(GPU_SITE)/loopwright*
+	@$(GPU_PYTHON) -m pip install --quiet --disable-pip-version-check --no-deps --no-build-isolation --upgrade --target $(GPU_SITE) .
+	@$(GPU_PYTHON) -m loopwright dump axpy --device cuda:0 >/dev/null  # Says what is missing, where tests would skip.
+	$(GPU_PYTHON) -m pytest -q -n 4 -m gpu $(GPU_TESTS)
+	$(GPU_PYTHON) benchmarks/gpu.py $(GPU_ARGS)
+
+$(GPU_SITE)/dependencies.stamp: pyproject.toml constraints.txt
+	@$(PYTHON) .ci/gpu_packages.py $(GPU_SITE)
+	@touch $@
 
 lint: install
 	$(BIN)/ruff check .
@@ -34,7 +49,7 @@ install: $(VENV)/dependencies.stamp
 
 $(VENV)/dependencies.stamp: pyproject.toml constraints.txt | $(BIN)/pip
 	@echo "Installing dependencies into $(VENV)"
-	@$(PIP) --constraint constraints.txt --config-settings editable_mode=strict --editable '.[check,dev]'
+	@$(PIP) --constraint constraints.txt --config-settings editable_mode=strict --editable '.[check,cuda,dev,notebook]'
 	@touch $@
 
 $(BIN)/pip:

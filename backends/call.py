@@ -92,7 +92,9 @@ class Compiled:
             runtime.write(values[name], memory)
             if argument.is_output:
                 memories[name] = memory
-        runtime.bind(program, values)()
+        # At the planned sizes CUDA runs the variant that a search times, which has them compiled in.
+        is_planned = program.target == "cuda" and sizes.items() <= self._sizes.items()
+        runtime.bind(program, values, runtime.build(program, sizes) if is_planned else None)()
 
         outputs = {}
         for name, memory in memories.items():

@@ -31,6 +31,10 @@ ALIGN_MACRO = "LW_ALIGN_"
 """CUDA source assumes only that elements are aligned. A runtime may define this macro, followed by an array's name,
 as a power of two up to `WIDEST_ACCESS` that divides the array's address and, in bytes, each stride that is a size."""
 
+SIZE_MACRO = "LW_SIZE_"
+"""A runtime may define this macro, followed by a size's name, as its value. CUDA's compiler then drops the code for
+partial tiles where there are none, and works out addresses in advance."""
+
 STATIC_SHARED_BYTES = 48 << 10
 """A CUDA launch with more `local_bytes` than this takes them all as dynamic shared memory."""
 

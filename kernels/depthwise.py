@@ -158,7 +158,7 @@ def fprop(shape: _Convolution) -> Problem:
         ("image", "weights", "out"),
         compute=functools.partial(_fprop, shape.rows, shape.columns),
         cpu_recipes=(recipes.vector,),
-        gpu_recipes=(recipes.tiled,),
+        gpu_recipes=(recipes.direct, recipes.tiled),
     )
 
 
@@ -175,7 +175,7 @@ def bprop(shape: _Convolution) -> Problem:
         ("d_out", "weights", "d_image"),
         compute=functools.partial(_bprop, shape.rows, shape.columns),
         cpu_recipes=(recipes.vector,),
-        gpu_recipes=(recipes.tiled,),
+        gpu_recipes=(recipes.direct, recipes.tiled),
     )
 
 
@@ -190,7 +190,7 @@ def update(shape: _Convolution) -> Problem:
         ("d_out", "image", "d_weights"),
         compute=functools.partial(_update, shape.rows, shape.columns),
         cpu_recipes=(recipes.vector_taps,),
-        gpu_recipes=(recipes.tiled_taps,),
+        gpu_recipes=(recipes.direct_taps, recipes.tiled_taps),
     )
 
 

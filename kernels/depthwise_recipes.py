@@ -8,6 +8,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from loopwright.backends.linear import Linear
+from loopwright.backends.statements import accesses
 from loopwright.kernels.blocks import Knobs, blocks_of, in_tiles, in_vectors, on_groups, registers, tunable, widths
 from loopwright.kernels.common import up_to
 from loopwright.transforms.schedule import Schedule
@@ -18,6 +20,8 @@ _BATCH_BLOCK = 32
 
 _MOST_TESTED_TAPS = 25
 """Beyond this, testing the image's edges for each tap costs more than staging it, and builds slowly."""
+
+_MOST_UNROLLED_PHASES = 4
 
 _UNROLLED_TAPS = 25
 
@@ -33,9 +37,9 @@ def _source(s: Schedule) -> str:
 
 def _halo_bytes(s: Schedule) -> Callable[[int, int, int], int]:
     """The size of the staged block under so many rows, columns and images of the output."""
-    source, taps = s._knl.arg_dict[_source(s)], (s.extent("r"), s.extent("s"))
-    stride = 1 if _phases(s) else blocks_of(s.sizes["height"] - taps[0] // 2, s.extent("p"))
-    itemsize = max(source.dtype.itemsize, 4)
+    source, taps = _source(s), (s.extent("r"), s.extent("s"))
+    read = next(access for access in accesses(s._knl.instructions[0]) if access.name == source)
+    stride, itemsize = Linear.of(read.index[1]).weight("p"), max(s.dtype(source).itemsize, 4)
     return lambda rows, columns, images: (
         (stride * (rows - 1) + taps[0]) * (stride * (columns - 1) + taps[1]) * images * itemsize
     )
@@ -47,13 +51,21 @@ def _batch_in_vectors(s: Schedule, width: int) -> Schedule:
 
 
 def _block_space(s: Schedule, **tile: list[int]) -> Space:
-    return Space(
-        width=widths(s, _source(s), "n")[-1:],
-        **tile,
-        down=up_to([8, 16, 32, 64], s.extent("p")),
-        across=up_to([16, 32, 64], s.extent("q")),
-        stage=[False, True] if _taps(s) <= _MOST_TESTED_TAPS else [True],
-    )
+    halo, images = _halo_bytes(s), min(s.extent("n"), _BATCH_BLOCK)
+    down, across = up_to([8, 16, 32, 64], s.extent("p")), up_to([16, 32, 64], s.extent("q"))
+
+    def fits(down: int, across: int) -> bool:
+        return halo(down, across, images) <= s.device.private_bytes // 2
+
+    must_stage = _taps(s) > _MOST_TESTED_TAPS and fits(down[0], across[0])
+    width, stage = widths(s, _source(s), "n")[-1:], [True] if must_stage else [False, True]
+    space = Space(width=width, **tile, down=down, across=across, stage=stage)
+    return space.where(lambda down, across, stage: not stage or fits(down, across))
+
+
+def _unrolled(s: Schedule, phases: list[str]) -> dict[str, str]:
+    """With the phases unrolled, each knows its taps at compile time."""
+    return {iname: "unr" for iname in phases if s.extent(iname) <= _MOST_UNROLLED_PHASES}
 
 
 def _taps(s: Schedule) -> int:
@@ -83,7 +95,7 @@ def vector(s: Schedule, *, width: int, rows: int, columns: int, down: int, acros
     s = in_tiles(_batch_in_vectors(s, width), "p", rows, blocks_of(down, rows))
     s = in_tiles(s, "q", columns, blocks_of(across, columns))
     s = s.reorder("q_block", "n_block", "p_step", *phases[:1], "q_step", "n_step", *phases[1:], "r", "s")
-    s = s.tag(c="g.1", p_block="g.0", s="unr", **dict.fromkeys(phases[1:], "unr"))
+    s = s.tag(c="g.1", p_block="g.0", s="unr", **_unrolled(s, phases[1:]))
     return s.prefetch_halo(source, "p_step,p_tile,q_step,q_tile,n_step,n_lane,r,s") if stage else s
 
 
@@ -117,10 +129,11 @@ def vector_taps(s: Schedule, *, width: int, rows: int, columns: int, down: int, 
 
 def _tile_space(s: Schedule, **axes: list[int]) -> Space:
     halo, limit = _halo_bytes(s), s.device.local_bytes
+    lengths = [2, 4, 8, 16] if halo(2, 2, 2) <= 0.75 * limit else [1, 2]
     space = Space(
         images=up_to([2, 4, 8, 16, 32], s.extent("n")),
-        rows=up_to([2, 4, 8, 16], s.extent("p")),
-        columns=up_to([2, 4, 8, 16], s.extent("q")),
+        rows=up_to(lengths, s.extent("p")),
+        columns=up_to(lengths, s.extent("q")),
         **axes,
         pad=[0, 1],
         resident=[0, 2, 4] if s.device.target == "cuda" else [0],
@@ -152,7 +165,7 @@ def tiled(
     taps = ["r"]
     if sharers > 1:
         s, taps = s.split("r", sharers, inner="l.2"), ["r_outer", "r_inner"]
-    s = s.reorder("n_block", *phases, taps[0], "s").tag(s="unr", **dict.fromkeys(phases, "unr"))
+    s = s.reorder("n_block", *phases, taps[0], "s").tag(s="unr", **_unrolled(s, phases))
     s = s.prefetch_halo(source, ["p_item", "p_tile", "q_inner", "n_item", "s", *taps], pad=pad)
     return s.resident_groups(resident)
 

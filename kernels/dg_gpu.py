@@ -47,27 +47,31 @@ def _tiled_knobs(s: Schedule) -> Knobs:
         width=[1, 2, 4][: 3 if itemsize == 4 else 2],
         rows=heights,
         stage=[True] if operator.before else [False, True],
-        stage_mat=[False, True],
+        stage_mat=["none", "plain", "transposed"],
         unroll=[1, 4, 128],
     )
     space = space.where(lambda wg, rows: wg * blocks_of(nodes, rows) <= s.device.max_group_size)
     space = space.where(lambda width, rows: operator.copies * rows * width * itemsize <= 320 or rows == heights[0])
     is_last = runs_along(s, "vec", operator.element)
     wish = {"wg": 32, "width": 16 // itemsize, "rows": 12 // operator.copies, "unroll": 128}
-    return space, [wish | {"stage": True, "stage_mat": False}, {"stage": not is_last}, {"width": 1, "rows": nodes}]
+    return space, [wish | {"stage": True, "stage_mat": "none"}, {"stage": not is_last}, {"width": 1, "rows": nodes}]
 
 
 @tunable(_tiled_knobs)
-def tiled(s: Schedule, *, wg: int, width: int, rows: int, stage: bool, stage_mat: bool, unroll: int) -> Schedule:
+def tiled(s: Schedule, *, wg: int, width: int, rows: int, stage: bool, stage_mat: str, unroll: int) -> Schedule:
     """Each work-item holds `rows` nodes of `width` elements. A group has `wg` items for each such set of nodes."""
     operator = Operator.of(s)
     s = operator.hoisted(s).split(operator.element, width, names="vector,lane", inner="vec" if width > 1 else "ilp")
     s = s.split("vector", wg, names="group,item", outer="g.0", inner="l.0")
     s = s.split("i", rows, outer="l.1", inner="ilp")
-    if stage_mat:
-        s = s.prefetch("mat", "i_outer,i_inner,j")
+    if stage_mat != "none":
+        sweep = "i_outer,i_inner," + ("r,j" if operator.copies > 1 else operator.summed)
+        s = s.prefetch("mat", sweep, transpose=stage_mat == "transposed")
     if operator.before:
         s = s.precompute(operator.before, f"{operator.summed},item,lane", name="scaled")
+        s = s.tag(**{f"scaled_{operator.summed[0]}": "unr"}, **{"x": "unr"} if operator.before == "x" else {})
+        s = s.split("scaled_j", s.extent("i_outer"), outer="unr_hint.4", inner="l.1")
+        s = s.reorder("scaled_j_outer", f"scaled_{operator.summed[0]}")
     elif stage:
         s = s.prefetch("vec", "j,item,lane", width=width)
     return operator.shared(s).tag(j=f"unr_hint.{unroll}")

@@ -8,6 +8,12 @@ from loopwright.kernels.tiles import runs_along
 from loopwright.transforms.schedule import Schedule
 from loopwright.transforms.space import Space
 
+_TILE_BYTES = 512
+"""Accumulators may take half of the 255 registers that a thread can have."""
+
+_SHAPE = ("across", "down", "rows", "columns", "depth")
+_GOOD_SHAPES = [(16, 16, 2, 2, 16), (16, 8, 2, 2, 16), (16, 8, 4, 2, 8), (8, 8, 2, 2, 16), (16, 16, 1, 1, 16)]
+
 
 def _knobs(s: Schedule) -> Knobs:
     m, n, k = (s.extent(iname) for iname in "ijl")
@@ -23,32 +29,28 @@ def _knobs(s: Schedule) -> Knobs:
         unroll=[4, 32],
         fetch_a=["local", "direct"],
         fetch_b=["local", "direct"],
-        loader=[0, 2, 4],
-        split_k=up_to([1, 2, 4, 16, 64], blocks_of(k, 128)),
+        loader=[0, 2],
+        buffers=[0, 1, 2],
+        resident=[0, 2, 3, 4] if device.target == "cuda" else [0],
+        split_k=up_to([1, 2, 4, 16, 64, 256], blocks_of(k, 128)),
     )
     space = space.where(lambda across, down: across * down <= min(device.max_group_size, 512))
-    space = space.where(lambda rows, columns: rows * columns * width * width * itemsize <= 512)
+    space = space.where(lambda rows, columns: rows * columns * width * width * itemsize <= _TILE_BYTES)
+    space = space.where(lambda buffers, fetch_a, fetch_b: not buffers or "local" in (fetch_a, fetch_b))
     space = space.where(
-        lambda across, down, rows, columns, depth: (
-            (across * columns + down * rows + 2) * width * depth * itemsize <= device.local_bytes
+        lambda across, down, rows, columns, depth, buffers: (
+            (across * columns + down * rows + 2) * width * depth * itemsize * max(buffers, 1) <= device.local_bytes
         )
     )
 
-    def wish(across: int, down: int, rows: int, columns: int, depth: int) -> dict[str, object]:
+    def wish(shape: tuple[int, ...]) -> dict[str, object]:
+        across, down, rows, columns, _ = shape
         groups = blocks_of(m, down * rows * width) * blocks_of(n, across * columns * width)
-        shape = {"across": across, "down": down, "rows": rows, "columns": columns, "depth": depth}
-        split_k = max(1, device.compute_units // groups)
-        return {
-            "width": width,
-            **shape,
-            "unroll": 32,
-            "fetch_a": "local",
-            "fetch_b": "local",
-            "loader": 0,
-            "split_k": split_k,
-        }
+        usual = {"width": width, "unroll": 32, "fetch_a": "local", "fetch_b": "local", "loader": 0, "buffers": 2}
+        split_k = max(1, 2 * device.compute_units // groups)
+        return usual | dict(zip(_SHAPE, shape, strict=True)) | {"resident": 2, "split_k": split_k}
 
-    return space, [wish(16, 16, 2, 2, 16), wish(16, 8, 2, 2, 16), wish(16, 16, 1, 1, 16), wish(16, 16, 2, 2, 8)]
+    return space, [wish(shape) for shape in _GOOD_SHAPES]
 
 
 @tunable(_knobs)
@@ -65,29 +67,34 @@ def staged(
     fetch_a: str,
     fetch_b: str,
     loader: int,
+    buffers: int,
+    resident: int,
     split_k: int,
 ) -> Schedule:
     """Groups of `across` by `down` items. Each holds `rows` by `columns` squares of `width` by `width` results.
 
     Neighbouring items take neighbouring squares, so that they read local memory without bank conflicts. `loader`
-    items load one row of a slab side by side, or with 0 as many as it takes. `split_k` groups share each sum.
+    items load one row of a slab side by side, or with 0 as many as it takes. With `buffers` the next slab is loaded
+    while this one is used. `split_k` groups share each sum.
     """
     plain_a, plain_b = runs_along(s, "a", "l"), runs_along(s, "b", "j")
-    slabs = blocks_of(s.extent("l"), depth * split_k)
+    slabs, slab = blocks_of(s.extent("l"), depth * split_k), "slab"
     s = s.split("j", width, names="vector,lane").vectorize("lane")
-    s = s.split("vector", across, names="spans,x", inner="l.0")
+    s = s.split("vector", across, names="spans,x", inner="l.1")
     s = s.split("spans", columns, names="right,column", outer="g.0", inner="ilp")
     s = s.split("i", width, names="squares,line", inner="ilp")
-    s = s.split("squares", down, names="bands,y", inner="l.1")
+    # Each four items of a warp form a square. They then read two vectors of each operand, which halves the traffic.
+    s = s.split("squares", 2, names="pairs,twin", inner="l.0").split("pairs", down // 2, names="bands,y", inner="l.2")
     s = s.split("bands", rows, names="down,row", outer="g.1", inner="ilp")
     s = s.split("l", depth, names="slab,step")
     if split_k > 1:
-        s = s.split("slab", slabs).reduce_across_groups("slab_outer", axis=2)
+        s, slab = s.split("slab", slabs).reduce_across_groups("slab_outer", axis=2), "slab_inner"
     for array, fetch, sweep, flip in (
-        ("a", fetch_a, "row,y,line", plain_a),
+        ("a", fetch_a, "row,y,twin,line", plain_a),
         ("b", fetch_b, "column,x,lane", not plain_b),
     ):
         if fetch == "local":
             side_by_side = loader if flip and loader else None
             s = s.prefetch(array, f"{sweep},step", transpose=flip, pad=width * flip, loader=side_by_side, width=width)
-    return s.tag(step=f"unr_hint.{min(unroll, depth)}")
+    s = s.tag(step="unr" if unroll >= depth else f"unr_hint.{unroll}")
+    return (s.pipeline(slab, buffers) if buffers else s).resident_groups(resident)

@@ -5,34 +5,38 @@ from __future__ import annotations
 import argparse
 import re
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from loopwright.backends.errors import Error, InputError, Rejected, unknown
+from loopwright.backends.profiles import PROFILES
+from loopwright.cli import dump_cuda, dump_series, values
 from loopwright.cli import subject as subjects
-from loopwright.cli import values
 from loopwright.cli.report import Report, printable
 from loopwright.cli.subject import Subject
 
 if TYPE_CHECKING:
-    from loopwright.backends.device import Device, Target
+    from loopwright.backends.device import Device
     from loopwright.transforms.recipe import Recipe
     from loopwright.transforms.schedule import Schedule
     from loopwright.transforms.space import Space
 
 _SUFFIXES = {"opencl": ".cl", "cuda": ".cu"}
+_ARCH = "sm_90"
 _TRIES = 20
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     subjects.configure(parser)
-    parser.add_argument("--target", choices=list(_SUFFIXES), default="opencl", help="default: opencl")
+    parser.add_argument("--target", choices=list(_SUFFIXES), help="default: the device's, or else opencl")
     parser.add_argument(
         "--set", nargs="+", action="extend", default=[], metavar="param=value", help="override the recipe's first start"
     )
-    parser.add_argument("--device", metavar="D", help="write for this device, not for a generic one")
-    parser.add_argument("--out", metavar="DIR", help="write the source, launch plan and schedule there instead")
+    where = parser.add_mutually_exclusive_group()
+    where.add_argument("--device", metavar="D", help="write for this device, not for a generic one")
+    where.add_argument("--arch", choices=list(PROFILES), help=f"write for such a GPU; for CUDA by default {_ARCH}")
+    parser.add_argument("--out", metavar="DIR", help="write the source, launches and schedule there; for CUDA, PTX too")
+    dump_series.configure(parser)
 
 
 def candidate(args: argparse.Namespace) -> tuple[Subject, Recipe | None, dict[str, Any], Schedule]:
@@ -43,12 +47,14 @@ def candidate(args: argparse.Namespace) -> tuple[Subject, Recipe | None, dict[st
     overrides = values.pairs(args.set, "wg=64")
     is_plain = args.recipe == BASELINE
     subject = subjects.load(argparse.Namespace(**{**vars(args), "recipe": None if is_plain else args.recipe}))
-    device = _generic(args.target) if args.device is None else resolve(args.device)
+    named = args.device or getattr(args, "arch", None) or (_ARCH if args.target == "cuda" else None)
+    device = _generic() if named is None else resolve(named)
+    args.target = args.target or device.target
     recipe = None if is_plain else _pick(subject, device, overrides)
     if recipe is None and overrides:
         raise InputError("--set needs a recipe: add --recipe file.py:name")
-    if args.device is None and subject.problem and recipe not in subject.problem.recipes(device):
-        device = _generic(args.target, is_gpu=recipe in subject.problem.gpu_recipes)
+    if named is None and subject.problem and recipe not in subject.problem.recipes(device):
+        device = _generic(is_gpu=recipe in subject.problem.gpu_recipes)
 
     schedule = subject.schedule(device)
     params: dict[str, Any] = {}
@@ -60,6 +66,7 @@ def candidate(args: argparse.Namespace) -> tuple[Subject, Recipe | None, dict[st
 def run(args: argparse.Namespace) -> Report:
     from loopwright.search.result import BASELINE, plain
 
+    dump_series.check(args)
     subject, recipe, params, schedule = candidate(args)
     program = schedule.program(args.target)
     source = program.source if program.source.endswith("\n") else f"{program.source}\n"
@@ -73,17 +80,21 @@ def run(args: argparse.Namespace) -> Report:
     if args.out is None:
         return Report(data, source)
     texts = {_SUFFIXES[args.target]: source, ".program.json": program.to_json(), ".schedule.py": schedule.to_python()}
+    texts |= dump_series.texts(args, subject, recipe, params, schedule, _SUFFIXES[args.target])
+    remarks = ""
+    if args.target == "cuda":
+        compiled, data["resources"], remarks = dump_cuda.compiled(schedule)
+        texts |= compiled
     paths = _write(Path(args.out), re.sub(r"[^\w-]", "_", data["name"]), texts)
-    return Report({**data, "files": paths}, "", printable("".join(f"wrote {path}\n" for path in paths)))
+    return Report({**data, "files": paths}, "", printable("".join(f"wrote {path}\n" for path in paths) + remarks))
 
 
-def _generic(target: Target, is_gpu: bool = False) -> Device:
+def _generic(is_gpu: bool = False) -> Device:
     from loopwright.backends.device import Device
 
-    if target == "opencl" and not is_gpu:
-        return Device()
-    gpu = Device(name="generic GPU", kind="gpu", compute_units=64, vector_bytes=16, warp_size=32)
-    return replace(gpu, target="cuda", vendor="NVIDIA", local_bytes=48 << 10) if target == "cuda" else gpu
+    return (
+        Device(name="generic GPU", kind="gpu", compute_units=64, vector_bytes=16, warp_size=32) if is_gpu else Device()
+    )
 
 
 def _pick(subject: Subject, device: Device, overrides: dict[str, str]) -> Recipe | None:

@@ -16,6 +16,7 @@ from loopwright.backends.codegen.dialect import Dialect
 from loopwright.backends.codegen.expressions import Unsupported
 from loopwright.backends.codegen.launches import Writer
 from loopwright.backends.codegen.opencl import OpenCL
+from loopwright.backends.codegen.pipelines import with_pipelines
 from loopwright.backends.codegen.prepare import as_unit, flattened, prepare, quiet_loopy, typed
 from loopwright.backends.codegen.stock import stock_program
 from loopwright.backends.errors import BuildError, InputError, unknown
@@ -40,6 +41,7 @@ def generate(knl: Any, target: str = "opencl") -> Program:
                 - unit.default_entrypoint.temporary_variables.keys()
             )
             accumulators = {name for name in fresh if name.startswith("acc_")}
+            prepared = prepared.with_kernel(with_pipelines(prepared.default_entrypoint))
             return Writer(prepared, _DIALECTS[target](), accumulators).program()
         except Unsupported as error:
             if target != "opencl":

@@ -12,10 +12,11 @@ import pymbolic.primitives as p
 
 from loopwright.backends.codegen import cuda_helpers
 from loopwright.backends.codegen.dialect import Dialect, identifier
+from loopwright.backends.codegen.shuffles import WARP, Fold, Folded
 from loopwright.backends.codegen.storage import Storage
 from loopwright.backends.errors import BuildError
 from loopwright.backends.loops import Kind
-from loopwright.backends.program import ALIGN_MACRO, STATIC_SHARED_BYTES, WIDEST_ACCESS
+from loopwright.backends.program import ALIGN_MACRO, SIZE_MACRO, STATIC_SHARED_BYTES, WIDEST_ACCESS
 
 _TYPES = {
     "i1": ("char", "signed char"), "u1": ("uchar", "unsigned char"),
@@ -37,6 +38,7 @@ _BITS = {
 
 class Cuda(Dialect):
     target = "cuda"
+    has_shuffles = True
     inline = "__device__ inline"
 
     def __init__(self) -> None:
@@ -44,6 +46,7 @@ class Cuda(Dialect):
         self._vectors: dict[str, str] = {}
         self._has_integer_vectors = self._has_masks = False
         self._alignments: dict[str, str] = {}
+        self._sizes: dict[str, str] = {}
 
     def begin(self, variables: Mapping[str, Storage], resident_groups: int) -> None:
         self._declared = {identifier(name): variable for name, variable in variables.items()}
@@ -53,11 +56,22 @@ class Cuda(Dialect):
         self._shared_offset = 0
         self._is_dynamic = self.local_bytes(list(variables.values())) > STATIC_SHARED_BYTES
 
+    def size(self, name: str, parameter: str) -> str:
+        macro = f"{SIZE_MACRO}{name}"
+        self._sizes[macro] = f"#ifndef {macro}\n#define {macro} {parameter}\n#endif"
+        return macro
+
+    def assumed(self, conditions: Sequence[str]) -> list[str]:
+        return [f"__builtin_assume({condition});" for condition in conditions]
+
     def local_bytes(self, variables: Sequence[Storage]) -> int:
         return sum(-(-v.nbytes // WIDEST_ACCESS) * WIDEST_ACCESS for v in variables if v.space == "local")
 
     def source(self, functions: Sequence[str]) -> str:
         top = []
+        if self._sizes:
+            note = f"// Define {SIZE_MACRO}n as a number for faster code that is right at that size n only."
+            top.append("\n".join([note, *self._sizes.values()]))
         if self._alignments:
             top.append(
                 f"// Define {ALIGN_MACRO}x as {WIDEST_ACCESS} for wide loads and stores, where array x and each of its "
@@ -105,7 +119,7 @@ class Cuda(Dialect):
 
     def call(self, name: str, arguments: Sequence[str], dtype: np.dtype, width: int) -> str:
         kind, names = self.type(dtype, width), "abc"[: len(arguments)]
-        own = f"lw_{name}_{_TYPES[f'{dtype.kind}{dtype.itemsize}'][0]}{width if width > 1 else ''}"
+        own = f"lw_{name}_{_short_name(dtype)}{width if width > 1 else ''}"
         parameters = ", ".join(f"{kind} {each}" for each in names)
         if width > 1:
             single = self.call(name, [f"{each}.s[l]" for each in names], dtype, 1)
@@ -140,11 +154,33 @@ class Cuda(Dialect):
         macro = self._alignment_macro(storage.name)
         return macro if known == wanted else f"({macro} < {known} ? {macro} : {known})"
 
+    def _fold(self, fold: Fold, dtype: np.dtype) -> str:
+        """A function that combines one value from each of some adjacent threads, and gives all of them the result."""
+        kind, mask = self.type(dtype), f"{(1 << fold.items) - 1:#x}u"
+        if fold.items < WARP:
+            mask += f" << ((threadIdx.x + blockDim.x * (threadIdx.y + blockDim.y * threadIdx.z)) & {WARP - fold.items})"
+        other = "__shfl_xor_sync(mask, value, distance)"
+        combined = {"sum": f"value + {other}", "product": f"value * {other}"}.get(fold.operation) or self.call(
+            "f" * (dtype.kind == "f") + fold.operation, ["value", other], dtype, 1
+        )
+        return self.function(
+            f"lw_{fold.operation}_of_{fold.items}_{_short_name(dtype)}",
+            kind,
+            f"{kind} value",
+            f"const unsigned mask = {mask};",
+            "#pragma unroll",
+            f"for (int distance = {fold.items // 2}; distance > 0; distance /= 2)",
+            f"  value = {combined};",
+            "return value;",
+        )
+
     def _loaded(self, storage: Storage, width: int) -> str:
         return self.type(np.dtype(np.float32) if storage.real == np.float16 else storage.real, width)
 
     def load(self, storage: Storage, at: str, width: int, mask: str | None = None, alignment: int = 1) -> str:
         kind, element = self._loaded(storage, width), f"{storage.name}[{at}]"
+        if isinstance(storage, Folded):
+            return f"{self._fold(storage.fold, storage.real)}({element})"
         if mask:
             return f"{self._use('lw_load_some')}<{kind}>({storage.name} + ({at}), {mask})"
         if width == 1:
@@ -234,6 +270,10 @@ class Cuda(Dialect):
                 "}",
             ]
         )
+
+
+def _short_name(dtype: np.dtype) -> str:
+    return _TYPES[f"{dtype.kind}{dtype.itemsize}"][0]
 
 
 def divisor(index: str, multiples: Mapping[str, int]) -> int:

@@ -41,6 +41,7 @@ class Dialect(ABC):
     """
 
     target: Target
+    has_shuffles = False
 
     def __init__(self) -> None:
         self._helpers: dict[str, str] = {}
@@ -55,6 +56,14 @@ class Dialect(ABC):
 
     def begin(self, variables: Mapping[str, Storage], resident_groups: int) -> None:  # noqa: B027
         """Start on a device function that has these variables."""
+
+    def size(self, name: str, parameter: str) -> str:
+        """The value of a size, which the function is handed as `parameter`."""
+        return parameter
+
+    def assumed(self, conditions: Sequence[str]) -> list[str]:
+        """Statements that tell the compiler what holds."""
+        return []
 
     def local_bytes(self, variables: Sequence[Storage]) -> int:
         return sum(variable.nbytes for variable in variables if variable.space == "local")

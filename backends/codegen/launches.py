@@ -18,12 +18,15 @@ from loopwright.backends.codegen.expressions import Symbols, Translator, indente
 from loopwright.backends.codegen.grid import Grid, id_name
 from loopwright.backends.codegen.guards import guard_of
 from loopwright.backends.codegen.nest import Loop, Node, has_barrier, instructions, nest, with_tiles
+from loopwright.backends.codegen.pipelines import with_fewer_barriers, with_second_buffers
 from loopwright.backends.codegen.residency import resident_groups
+from loopwright.backends.codegen.shuffles import with_shuffles, with_views
 from loopwright.backends.codegen.storage import Storage, describe, lay_out
 from loopwright.backends.codegen.values import INT32, INT64, literal
 from loopwright.backends.domains import Domains, limit, sides
 from loopwright.backends.errors import BuildError
 from loopwright.backends.linear import Linear
+from loopwright.backends.loops import Kind
 from loopwright.backends.program import NARROW_INDEX_MACRO, HostLoop, Launch, Program
 
 
@@ -33,6 +36,7 @@ class Writer:
     def __init__(self, unit: Any, dialect: Dialect, accumulators: Collection[str]) -> None:
         self.knl, self.callables = unit.default_entrypoint, unit.callables_table
         self.dialect, self.accumulators = dialect, accumulators
+        self.knl, self.views = with_shuffles(self.knl, accumulators) if dialect.has_shuffles else (self.knl, {})
         self.domains = Domains(self.knl)
         self.sizes = interface.size_names(self.knl)
         self.functions: list[str] = []
@@ -77,21 +81,21 @@ class Writer:
         knl, domains, dialect = self.knl, self.domains, self.dialect
         insns = instructions(nodes)
         grid = Grid(knl, domains, insns)
-        nodes = with_tiles(with_barriers(knl, domains, grid, nodes))
-        storage = lay_out(knl, domains, nodes)
+        nodes = with_tiles(with_fewer_barriers(knl, with_barriers(knl, domains, grid, nodes)))
+        storage = with_second_buffers(knl, lay_out(knl, domains, nodes))
         resident = resident_groups(knl) if dialect.target == "cuda" else 0
         dialect.begin(storage, resident)
         ends = [end for iname in domains.inames for end in domains.interval(iname) or ()]
         symbols = Symbols(
             dialect=dialect,
-            storage=storage,
+            storage=with_views(storage, self.views),
             indices=domains.inames | self.sizes | set(map(id_name, grid.axes.values())),
             index_dtype=INT64 if max(map(abs, ends), default=0) >= 2**30 else knl.index_dtype.numpy_dtype,
             callables=self.callables,
         )
         guards = {insn.id: guard_of(knl, insn, domains, grid, symbols, self.accumulators) for insn in insns}
         body = Control(knl, domains, grid, symbols, guards).body(nodes, frozenset(counters))
-        body = self._positions(grid, symbols, body) + self._declarations(storage) + body
+        body = self._limits(grid, symbols) + self._positions(grid, symbols, body) + self._declarations(storage) + body
 
         passed = [s for s in storage.values() if s.name in knl.arg_dict or s.space == "global"]
         passed += [Storage(name=counter, dtype=INT32, space="value") for counter in counters]
@@ -100,7 +104,9 @@ class Writer:
         for variable in passed:
             name = identifier(variable.name)
             if variable.name in symbols.indices:
-                widened += [f"const {INDEX} {name} = lw_{name};"] * (name in mentioned)
+                if name in mentioned:
+                    value = dialect.size(variable.name, f"lw_{name}") if variable.name in self.sizes else f"lw_{name}"
+                    widened.append(f"const {INDEX} {name} = {value};")
                 name = f"lw_{name}"
             parameters.append(dialect.parameter(variable, name, variable.name in written))
 
@@ -117,6 +123,17 @@ class Writer:
             private_bytes=sum(s.nbytes for s in storage.values() if s.space == "private"),
             has_barrier=any(map(has_barrier, nodes)),
             resident_groups=resident,
+        )
+
+    def _limits(self, grid: Grid, symbols: Symbols) -> list[str]:
+        code, used = Translator(symbols, self.domains.assumptions), set(grid.axes.values())
+        return self.dialect.assumed(
+            [
+                f"{self.dialect.position(kind, axis)} < {code.index(count)}"
+                for kind, counts in ((Kind.GROUP, grid.groups), (Kind.ITEM, grid.items))
+                for axis, count in enumerate(counts)
+                if (kind, axis) in used and self.dialect.target == "cuda"
+            ]
         )
 
     def _positions(self, grid: Grid, symbols: Symbols, body: list[str]) -> list[str]:

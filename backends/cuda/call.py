@@ -92,6 +92,7 @@ class _Prepared:
         self._context_id, self._current = int(self._context), driver.api().cuCtxGetCurrent
         self._given = {name: described.layout for name, described in given.items()}
         self._sizes, layouts = make_plan(program, self._device, {**args, **self._given}, defaults)
+        self._is_planned = self._sizes.items() <= defaults.items()
         for name, nbytes in temporary_bytes(program, self._sizes).items():
             layouts[name] = Layout((nbytes,), (1,), np.dtype(np.uint8))
         for name, layout in self._given.items():
@@ -173,6 +174,6 @@ class _Prepared:
         return names
 
     def _build(self, variant: tuple[int, ...], addresses: Mapping[str, int]) -> driver.Kernels:
-        cubin = nvrtc.build(self._program, self._device, self._sizes, addresses).cubin
+        cubin = nvrtc.build(self._program, self._device, self._sizes, addresses, is_fixed=self._is_planned).cubin
         self._variants[variant] = driver.Kernels(_module(self._context, cubin), self._launches)
         return self._variants[variant]

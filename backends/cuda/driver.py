@@ -49,8 +49,9 @@ def api() -> Any:
         (status,) = driver.cuInit(0)
     except (OSError, RuntimeError):
         raise DeviceError(
-            "CUDA needs NVIDIA's driver, and libcuda.so.1 was not found. Install it from https://www.nvidia.com/drivers "
-            "(in a container, pass --gpus all). Without a GPU, device='cuda-cpu' checks CUDA code on the host."
+            "CUDA needs NVIDIA's driver, and libcuda.so.1 was not found. Install it from "
+            "https://www.nvidia.com/drivers, and in a container pass --gpus all. "
+            "Without a GPU, device='cuda-cpu' checks CUDA code on the host."
         ) from None
     if status:
         raise DeviceError(f"CUDA's driver did not start ({status.name}). Check nvidia-smi and CUDA_VISIBLE_DEVICES.")

@@ -176,8 +176,7 @@ bool exchange()
       if (thread.mask >> lane & 1 && !(other && other->state == AT_SHUFFLE && other->line == thread.line))
         return failed("divergent shuffle: thread %d waits at line %d for thread %d", t, thread.line, first + lane);
     }
-    // Past the end of the warp a thread gets its own value. Outside the mask it gets nothing that it may use.
-    int source = thread.source < WARP ? thread.source : t % WARP;
+    int source = thread.source % WARP;  // From outside the mask it gets nothing that it may use.
     thread.taken = thread.mask >> source & 1 ? threads[first + source].offered : ~0ull;
     found = true;
   }
@@ -267,6 +266,11 @@ void *lw_aligned(void *at, size_t n)
 {
   if ((uintptr_t) at % n) FAULT("misaligned address: an array does not start on %zu bytes", n);
   return at;
+}
+
+void lw_assume(bool holds, int line)
+{
+  if (!holds) FAULT("the assumption at line %d is false in thread %d", line, current);
 }
 
 long long clock64()

@@ -8,8 +8,8 @@
 #define __shared__ static __attribute__((section("lw_shared")))
 #define __syncthreads() lw_barrier(__LINE__)
 #define __shfl_xor_sync(mask, value, distance) lw_shuffle_xor(mask, value, distance, __LINE__)
-#define __shfl_down_sync(mask, value, distance) lw_shuffle_down(mask, value, distance, __LINE__)
 #define __builtin_assume_aligned(at, n) lw_aligned(at, n)
+#define __builtin_assume(condition) lw_assume(condition, __LINE__)
 #define threadIdx lw_position(0)
 #define blockIdx lw_position(1)
 #define blockDim lw_position(2)
@@ -25,6 +25,7 @@ extern "C" {
 lw_dim3 lw_position(int which);
 void lw_barrier(int line);
 unsigned long long lw_shuffle(unsigned mask, unsigned long long bits, int source, int line);
+void lw_assume(bool holds, int line);
 int lw_lane();
 void lw_atomic(void *at, unsigned long size);
 void *lw_aligned(const void *at, unsigned long n);
@@ -87,11 +88,6 @@ template <typename T> LW_UNCHECKED T atomicCAS(T *at, typename lw_same<T>::type 
 template <typename T> T lw_shuffle_xor(unsigned mask, T value, int distance, int line)
 {
   return lw_bits<T>(lw_shuffle(mask, lw_bits<unsigned long long>(value), lw_lane() ^ distance, line));
-}
-
-template <typename T> T lw_shuffle_down(unsigned mask, T value, int distance, int line)
-{
-  return lw_bits<T>(lw_shuffle(mask, lw_bits<unsigned long long>(value), lw_lane() + distance, line));
 }
 
 // Calls a kernel as the driver does, with a pointer to each argument. Braces are evaluated from left to right.

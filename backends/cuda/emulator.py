@@ -20,12 +20,13 @@ from typing import Any
 
 import numpy as np
 
-from loopwright.backends.cuda.launches import Launches, build_options
+from loopwright.backends.cuda.launches import Launches, build_options, options_to_bind
 from loopwright.backends.device import Device
 from loopwright.backends.errors import BuildError, DeviceError
 from loopwright.backends.plan import sizes_among, temporary_bytes
 from loopwright.backends.probe import cache_dir, install_gxx_advice
 from loopwright.backends.program import Program
+from loopwright.backends.resources import pack, unpack
 from loopwright.backends.runtime import Buffer
 
 _ALLOCATION_ALIGNMENT = 256
@@ -143,7 +144,7 @@ class Module:
             return str(self._scheduler.lw_launch(ctypes.byref(launch)).decode(errors="replace"))
 
 
-_module = functools.lru_cache(maxsize=64)(Module)
+load = functools.lru_cache(maxsize=64)(Module)
 
 
 class EmulatedRuntime:
@@ -172,19 +173,20 @@ class EmulatedRuntime:
         destination[:nbytes] = source[:nbytes]
 
     def build(self, program: Program, sizes: Mapping[str, int]) -> bytes:
-        self._load(program, sizes, {})
-        return b""
+        options = build_options(program, self.device, sizes, {}, is_fixed=True)
+        self._load(program, options)
+        return pack(b"", options, ())
 
-    def _load(self, program: Program, sizes: Mapping[str, int], addresses: Mapping[str, int]) -> Module:
-        options = build_options(program, self.device, sizes, addresses)
-        return _module(program.source, options, max((launch.local_bytes for launch in program.functions), default=0))
+    def _load(self, program: Program, options: tuple[str, ...]) -> Module:
+        return load(program.source, options, max((launch.local_bytes for launch in program.functions), default=0))
 
     def bind(self, program: Program, values: Mapping[str, Any], binary: bytes | None = None) -> Callable[[], float]:
         sizes = sizes_among(program, values)
         buffers = {array.name: values[array.name] for array in program.arrays}
         buffers |= {name: self.allocate(nbytes) for name, nbytes in temporary_bytes(program, sizes).items()}
         addresses = {name: buffer.ctypes.data for name, buffer in buffers.items()}
-        module, launches = self._load(program, sizes, addresses), Launches(program, sizes)
+        options = options_to_bind(program, self.device, sizes, addresses, unpack(binary)[1] if binary else None)
+        module, launches = self._load(program, options), Launches(program, sizes)
         launches.set_arguments([addresses[name] for name in launches.arrays], values)
 
         def run() -> float:

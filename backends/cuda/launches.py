@@ -14,6 +14,7 @@ from loopwright.backends.plan import fits_narrow_index, to_scalar
 from loopwright.backends.program import (
     ALIGN_MACRO,
     NARROW_INDEX_MACRO,
+    SIZE_MACRO,
     STATIC_SHARED_BYTES,
     WIDEST_ACCESS,
     Launch,
@@ -25,11 +26,19 @@ from loopwright.backends.sizes import Sizes, walk
 _SLOT = 16  # Bytes for one argument: room for a complex128.
 
 
-def build_options(program: Program, device: Device, sizes: Sizes, addresses: Mapping[str, int]) -> tuple[str, ...]:
-    """The macros that hold at these sizes and addresses. An array with no address starts a fresh allocation."""
+def build_options(
+    program: Program, device: Device, sizes: Sizes, addresses: Mapping[str, int], *, is_fixed: bool = False
+) -> tuple[str, ...]:
+    """The macros that hold at these sizes and addresses. An array with no address starts a fresh allocation.
+
+    With `is_fixed` the sizes themselves are compiled in, so that the code serves no others.
+    """
     if program.target != "cuda":
         raise InputError(f"{program.name} was generated for {program.target}, and {device.id} runs cuda.")
     options = [f"-D{NARROW_INDEX_MACRO}"] * fits_narrow_index(program, sizes)
+    if is_fixed:
+        fixed = (name for name in program.size_names if f"#ifndef {SIZE_MACRO}{name}\n" in program.source)
+        options += (f"-D{SIZE_MACRO}{name}={sizes[name]}" for name in fixed)
     for array in (*program.arrays, *program.temporaries):
         if f"#ifndef {ALIGN_MACRO}{array.name}\n" in program.source:
             rows = (sizes[stride] * np.dtype(array.dtype).itemsize for stride in array.strides or () if stride in sizes)
@@ -37,6 +46,16 @@ def build_options(program: Program, device: Device, sizes: Sizes, addresses: Map
                 f"-D{ALIGN_MACRO}{array.name}={math.gcd(WIDEST_ACCESS, addresses.get(array.name, 0), *rows)}"
             )
     return tuple(options)
+
+
+def options_to_bind(
+    program: Program, device: Device, sizes: Sizes, addresses: Mapping[str, int], built_with: Sequence[str] | None
+) -> tuple[str, ...]:
+    """The options of a binary if they hold here. If they do not, ones that will serve most other sizes as well."""
+    if built_with is None:
+        return build_options(program, device, sizes, addresses)
+    options = build_options(program, device, sizes, addresses, is_fixed=True)
+    return options if options == built_with else tuple(o for o in options if o == f"-D{NARROW_INDEX_MACRO}")
 
 
 def dynamic_bytes(launch: Launch) -> int:

@@ -80,9 +80,16 @@ def compile_source(source: str, arch: str, options: tuple[str, ...]) -> tuple[by
         _call("nvrtcDestroyProgram", program)
 
 
-def build(program: Program, device: Device, sizes: Sizes, addresses: Mapping[str, int] | None = None) -> Built:
-    """Compile the variant of `program` for these sizes and addresses. `device` may be a profile."""
-    options = build_options(program, device, sizes, addresses or {})
+def build(
+    program: Program,
+    device: Device,
+    sizes: Sizes | None,
+    addresses: Mapping[str, int] | None = None,
+    *,
+    is_fixed: bool = True,
+) -> Built:
+    """Compile the variant of `program` for these sizes and addresses, or for any. `device` may be a profile."""
+    options = () if sizes is None else build_options(program, device, sizes, addresses or {}, is_fixed=is_fixed)
     cubin, ptx, log = compile_source(program.source, device.arch, options)
     reports = dict(re.findall(r"entry function '(\w+)'(.*?)(?=Compiling entry|\Z)", log, re.DOTALL))
     found = []

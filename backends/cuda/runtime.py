@@ -10,7 +10,7 @@ import numpy as np
 from loopwright.backends import resources
 from loopwright.backends.cuda import driver, nvrtc
 from loopwright.backends.cuda.driver import LEGACY_STREAM, call, entered
-from loopwright.backends.cuda.launches import Launches, build_options
+from loopwright.backends.cuda.launches import Launches, options_to_bind
 from loopwright.backends.device import Device
 from loopwright.backends.errors import DeviceError, DeviceLost
 from loopwright.backends.plan import sizes_among, temporary_bytes
@@ -89,8 +89,8 @@ class CudaRuntime:
         """The launches, ready to enqueue, and their number."""
         sizes = sizes_among(program, values)
         cubin, options, _ = resources.unpack(binary) if binary else (b"", None, ())
-        if options != build_options(program, self.device, sizes, addresses):  # It was built for other sizes.
-            cubin = nvrtc.build(program, self.device, sizes, addresses).cubin
+        if (wanted := options_to_bind(program, self.device, sizes, addresses, options)) != options:
+            cubin, _, _ = nvrtc.compile_source(program.source, self.device.arch, wanted)
         launches = Launches(program, sizes)
         launches.set_arguments([addresses[name] for name in launches.arrays], values)
         return driver.Kernels(_module(self._context, cubin), launches), len(launches.steps)

@@ -1,0 +1,28 @@
+"""Install into a folder what `make gpu-check` needs and this Python lacks. OpenCL's packages are left out.
+
+What is there already stays in use, so that PyTorch keeps the CUDA libraries that it was built for.
+"""
+
+import importlib.metadata
+import re
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+LEFT_OUT = {"pyopencl", "pocl-binary-distribution", "mypy", "ruff"}
+ALSO_KNOWN_AS = {"nvidia-cuda-nvrtc": ["nvidia-cuda-nvrtc-cu12"], "cupy-cuda13x": ["cupy", "cupy-cuda12x"]}
+
+folder = Path(sys.argv[1])
+present = {re.sub(r"[_.]", "-", found.name.lower()) for found in importlib.metadata.distributions()}
+project = tomllib.loads(Path("pyproject.toml").read_text(encoding="utf-8"))["project"]
+extras = project["optional-dependencies"]
+missing = []
+for requirement in [*project["dependencies"], *extras["cuda"], *extras["dev"], "torch", "cupy-cuda13x"]:
+    name = re.split(r"[^\w-]", requirement)[0]
+    if name not in LEFT_OUT and present.isdisjoint([name, *ALSO_KNOWN_AS.get(name, [])]):
+        missing.append(requirement)
+folder.mkdir(exist_ok=True)
+if missing:
+    print(f"Installing {', '.join(missing)} into {folder}", flush=True)
+    sys.exit(subprocess.call([sys.executable, "-m", "pip", "install", "-q", "--upgrade", "--target", folder, *missing]))

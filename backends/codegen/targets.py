@@ -1,0 +1,43 @@
+"""A loopy target that infers types as pyopencl's does, for machines that have only CUDA."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import loopy as lp
+from loopy.target.opencl import OpenCLCASTBuilder
+from loopy.target.pyopencl import get_pyopencl_callables
+
+
+class _Builder(OpenCLCASTBuilder):  # type: ignore[misc]
+    @property
+    def known_callables(self) -> dict[str, Any]:
+        return {**super().known_callables, **get_pyopencl_callables()}
+
+
+class ComplexTarget(lp.OpenCLTarget):  # type: ignore[misc]
+    """Without pyopencl, loopy falls back to a target that knows no functions of complex numbers."""
+
+    def get_device_ast_builder(self) -> Any:
+        return _Builder(self)
+
+
+@functools.cache
+def default_target() -> Any:
+    try:
+        return lp.PyOpenCLTarget()
+    except ModuleNotFoundError:
+        return ComplexTarget()
+
+
+def with_complex_functions(unit: Any) -> Any:
+    if type(unit.target) is not lp.OpenCLTarget or not isinstance(target := default_target(), ComplexTarget):
+        return unit
+    table = {
+        name: function.copy(subkernel=function.subkernel.copy(target=target))
+        if isinstance(function, lp.CallableKernel)
+        else function
+        for name, function in unit.callables_table.items()
+    }
+    return unit.copy(target=target, callables_table=type(unit.callables_table)(table))
