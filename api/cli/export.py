@@ -1,0 +1,79 @@
+"""`loopwright export`."""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from loopwright.backends.errors import InputError, unknown
+from loopwright.backends.files import write_text
+from loopwright.cli import subject as subjects
+from loopwright.cli import values
+from loopwright.cli.report import Report, printable
+
+if TYPE_CHECKING:
+    from loopwright.backends.portfolio import Portfolio
+
+_FORMATS = {"source": None, "python": ".py", "c": ".h"}
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("kernel", metavar="WHAT", help="a saved dispatcher, or a kernel with a stored winner: a name or file.py:name")
+    add("settings", nargs="*", default=[], metavar="size=value", help="those that it was tuned at")
+    add("--out", metavar="FILE", help="ends in .cl or .cu, .py or .h (default: standard output)")
+    add("--format", choices=list(_FORMATS), help="default: as --out ends, or source")
+    add("--name", metavar="PREFIX", help="of a C header's functions (default: the kernel's name)")
+    add("--device", metavar="D", help="where the store holds winners of several")
+    add("--inputs", metavar="I", help="as for tune, where they gave the sizes or dtypes")
+    add("--store", metavar="PATH", help="where the winner is kept")
+
+
+def run(args: argparse.Namespace) -> Report:
+    from loopwright.backends.export.formats import SOURCE_SUFFIXES, render
+
+    is_saved = args.kernel.lower().endswith(".json") or (
+        Path(args.kernel).is_file() and not args.kernel.endswith(".py")
+    )
+    portfolio = _saved(args) if is_saved else _winner(args)
+    suffix = _FORMATS[args.format or "source"] or SOURCE_SUFFIXES[portfolio.device.target]
+    if args.out is not None and args.format is None:
+        suffix = Path(args.out).suffix
+    text = render(portfolio, suffix, args.name)
+    data = {"name": portfolio.name, "variants": len(portfolio.variants)}
+    if args.out is None:
+        return Report({**data, "text": text}, text)
+    own = Path(args.kernel if is_saved or args.kernel.endswith(".py") else args.kernel.rpartition(":")[0])
+    if Path(args.out).exists() and own.is_file() and Path(args.out).samefile(own):
+        raise InputError(f"--out would write over {own}, which the kernel comes from. Name another file.")
+    write_text(args.out, text)
+    return Report({**data, "file": args.out}, "", printable(f"wrote {args.out}\n"))
+
+
+def _saved(args: argparse.Namespace) -> Portfolio:
+    from loopwright.search.dispatch.dispatcher import read, with_settings
+
+    portfolios, _ = read(args.kernel)
+    settings = {name: values.size(text) for name, text in values.pairs(args.settings, "order=4").items()}
+    if strays := settings.keys() - portfolios[0].settings.keys():
+        raise InputError(
+            f"a dispatcher serves every size, and has {unknown('setting', min(strays), portfolios[0].settings)}"
+        )
+    return with_settings(portfolios, settings)
+
+
+def _winner(args: argparse.Namespace) -> Portfolio:
+    from loopwright.backends.devices import resolve
+    from loopwright.backends.portfolio import Portfolio
+    from loopwright.cli.tune import _inputs
+    from loopwright.search.lookup import find
+
+    subject = subjects.load(argparse.Namespace(**vars(args), recipe=None, space=None))
+    if subject.unsized and args.inputs is None:
+        raise InputError(f"{args.kernel} needs the sizes that it was tuned at: {', '.join(subject.unsized)}")
+    device = None if args.device is None else resolve(args.device)
+    inputs = {**_inputs(args.inputs), **subject.scalars}
+    cure = "Run `loopwright tune` with the same words first."
+    tuned, variant, _ = find(subject.problem or subject.kernel, subject.sizes, inputs, device, args.store, cure)
+    return Portfolio.of_one(variant.program.name, tuned.device, variant)

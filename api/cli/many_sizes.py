@@ -1,0 +1,110 @@
+"""`loopwright tune --sizes`."""
+
+from __future__ import annotations
+
+import argparse
+import inspect
+import re
+import shlex
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+
+from loopwright.backends.errors import InputError
+from loopwright.backends.files import check_writable
+from loopwright.cli import files, progress, values
+from loopwright.cli.report import INTERRUPTED, Report, duration, printable, table
+
+if TYPE_CHECKING:
+    from loopwright.cli.subject import Subject
+    from loopwright.search.dispatch.dispatcher import Dispatcher
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("many sizes").add_argument
+    add("--sizes", metavar="SIZES", help="make a dispatcher from these sizes: a CSV file, or a named set")
+    add("--save", metavar="FILE", help="where to write it (default: KERNEL.dispatcher.json)")
+    add("--variants", type=values.count, metavar="N", help="the most variants that it keeps (default: 10)")
+
+
+def checked(args: argparse.Namespace) -> argparse.Namespace:
+    """`args` as the subject is loaded from them: a function that makes the kernel gets the first row's sizes."""
+    if args.sizes is None:
+        if args.save is not None or args.variants is not None:
+            raise InputError("--save and --variants are for a dispatcher: add --sizes")
+        return args
+    if args.cold_cache or args.scheduler:
+        raise InputError("--sizes cannot be combined with --cold-cache or --scheduler")
+    if not inspect.isfunction(maker := _source(args.kernel)):
+        return args
+    from loopwright.search.dispatch.families import read_rows
+
+    first = {**read_rows(maker, args.sizes, _settings(args))[0], **_settings(args)}
+    return argparse.Namespace(**{**vars(args), "settings": [f"{name}={value}" for name, value in first.items()]})
+
+
+def _settings(args: argparse.Namespace) -> dict[str, Any]:
+    return {name: values.size(text) for name, text in values.pairs(args.settings, "n=1000").items()}
+
+
+def _source(spec: str) -> Any:
+    """A library kernel's name, or what the user's file holds."""
+    from loopwright.kernels.problem import Problem
+    from loopwright.search.dispatch.families import KERNELS
+
+    is_file = files.is_file_spec(spec)
+    return files.load(spec, "kernel", lambda value: isinstance(value, (Problem, *KERNELS))) if is_file else spec
+
+
+def run(args: argparse.Namespace, subject: Subject, options: Mapping[str, Any]) -> Report:
+    from loopwright.search.dispatch.families import read_rows
+    from loopwright.search.dispatch.tuning import tune_sizes
+
+    knl = _source(args.kernel)
+    common = {name: value for name, value in _settings(args).items() if name not in subject.scalars}
+    rows = read_rows(knl, args.sizes, common)
+    if twice := common.keys() & rows[0].keys():
+        raise InputError(f"{min(twice)} is given both on the command line and in {args.sizes}")
+    stem = re.sub(r"[^\w-]", "_", args.kernel.rpartition(":")[2].rpartition("/")[2].removesuffix(".py"))
+    path = args.save or f"{stem}.dispatcher.json"
+    check_writable(path)
+    given = {**options, "sizes": [common | row for row in rows]} | (
+        {"variants": args.variants} if args.variants else {}
+    )
+    with progress.shown() as update:
+        dispatcher = tune_sizes(knl, subject.recipe, subject.space, progress=update, **given)
+    dispatcher.save(path)
+
+    data = {
+        "name": dispatcher.name,
+        "device": dispatcher.device.name,
+        "file": path,
+        "variants": [{"recipe": v.recipe, "params": v.params, "sizes": v.sizes} for v in dispatcher.variants],
+        "timed": [asdict(row) for row in dispatcher.timed],
+        "held_out": dispatcher.held_out,
+        "interrupted": dispatcher.interrupted,
+    }
+    use = (
+        f"\nSaved. To use it:\n\n    run = lw.Dispatcher.load({path!r})\n"
+        f"    loopwright export {shlex.quote(path)} --out {stem.replace('-', '_')}_tuned.py\n"
+    )
+    return Report(data, _summary(dispatcher) + printable(use), status=INTERRUPTED if dispatcher.interrupted else 0)
+
+
+def _summary(dispatcher: Dispatcher) -> str:
+    rows = [
+        [
+            " ".join(f"{name}={value}" for name, value in row.sizes.items()),
+            str(row.variant),
+            duration(row.seconds) if row.seconds else "-",
+            f"{row.best_seconds / row.seconds:.0%}" if row.seconds else "-",
+            "-" if row.held_out is None else f"{row.held_out:.0%}",
+        ]
+        for row in dispatcher.timed
+    ]
+    headings = ["sizes", "variant", "time", "of the best", "held out"]
+    text = printable(f"{dispatcher.name} on {dispatcher.device.name}\n\n") + table(headings, rows, right=headings[1:])
+    text += "\n" + printable("".join(f"{n:>3}  {variant.label}\n" for n, variant in enumerate(dispatcher.variants)))
+    if dispatcher.held_out is None:
+        return text + "\nWith one size for each kernel, none can be held out to estimate its speed at others.\n"
+    return text + f"\nAt a size held out of training, it reaches {dispatcher.held_out:.0%} of the best speed found.\n"

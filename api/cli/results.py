@@ -1,0 +1,147 @@
+"""`loopwright results`."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import datetime
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from loopwright.backends.errors import InputError, unknown
+from loopwright.cli import values
+from loopwright.cli.report import Report, duration, printable, table
+
+if TYPE_CHECKING:
+    from loopwright.search.archive import Archive, Tuned
+
+_ACTIONS = ("list", "merge", "prune", "export")
+_ONLY_FOR = {"all": "prune", "dry_run": "prune", "out": "export", "format": "export"}
+_DAY = 86400
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.usage = (
+        "%(prog)s [list | prune | export] [KERNEL] [size=value ...] [options]\n"
+        "       %(prog)s merge STORE ... [--store PATH]"
+    )
+    add = parser.add_argument
+    add("words", nargs="*", default=[], help=argparse.SUPPRESS)
+    add("--store", metavar="PATH", help="the store to list, prune, export or merge into (default: your own)")
+    add("--device", metavar="TEXT", help="only devices whose name, driver or id holds this")
+    add("--older-than", type=values.seed, metavar="DAYS", help="only what was last measured this long ago")
+    add("--all", action="store_true", help="prune: drop the winners too")
+    add("--dry-run", action="store_true", help="prune: say what would go, and change nothing")
+    add("--out", metavar="FILE", help="export: where to write (default: standard output)")
+    add("--format", choices=["json", "csv", "t4"], help="export: by default as --out ends, or csv")
+
+
+def run(args: argparse.Namespace) -> Report:
+    from loopwright.search.archive import Archive, exists
+
+    words = list(args.words)
+    action = words.pop(0) if words and words[0] in _ACTIONS else "list"
+    for option, owner in _ONLY_FOR.items():
+        if getattr(args, option) and action != owner:
+            raise InputError(f"--{option.replace('_', '-')} is for `loopwright results {owner}`")
+    if action == "merge":
+        return _merge(args, words)
+    if args.store is not None and not exists(args.store):
+        raise InputError(f"there is no store {args.store!r}")
+    with contextlib.closing(Archive(args.store if exists(args.store) else False)) as archive:
+        chosen = _filtered(archive.tuned(), words, args)
+        if action == "list":
+            return _listing(chosen)
+        if action == "export":
+            return _export(archive, chosen, args)
+        if args.all and not (words or args.device or args.older_than is not None):
+            raise InputError(
+                "--all would empty the store. Name a kernel, --device or --older-than, or delete the file."
+            )
+        trials = archive.prune(chosen, keep_winners=not args.all, dry_run=args.dry_run)
+    verb = "Would drop" if args.dry_run else "Dropped"
+    text = (
+        f"{verb} {trials} trials of {len(chosen)} searches, {'with their' if args.all else 'and keep the'} winners.\n"
+    )
+    text = text if args.dry_run else text.replace("and keep", "and kept")
+    return Report({"searches": len(chosen), "trials": trials, "dry_run": args.dry_run}, text)
+
+
+def _filtered(tasks: list[Tuned], words: list[str], args: argparse.Namespace) -> list[Tuned]:
+    if words and "=" not in words[0]:
+        name, words = words[0], words[1:]
+        if name not in (known := {task.name for task in tasks}):
+            hint = f" The actions are {', '.join(_ACTIONS)}."
+            raise InputError(f"the store has {unknown('kernel', name, known)}{hint}")
+        tasks = [task for task in tasks if task.name == name]
+    known = {name for task in tasks for name in (*task.sizes, *task.settings)}
+    for name, text in values.pairs(words, "n=1000").items():
+        if name not in known:
+            raise InputError(f"these results have {unknown('size', name, known)}")
+        tasks = [task for task in tasks if {**task.sizes, **task.settings}.get(name) == values.size(text)]
+    if args.device is not None:
+        wanted = args.device.casefold()
+        tasks = [t for t in tasks if wanted in f"{t.device.id} {t.device.name} {t.device.driver}".casefold()]
+    if args.older_than is not None:
+        tasks = [task for task in tasks if time.time() - task.made_at >= args.older_than * _DAY]
+    return sorted(tasks, key=lambda task: (task.name, task.device.name, sorted(task.sizes.items()), task.key))
+
+
+def _listing(tasks: list[Tuned]) -> Report:
+    def label(winner: dict[str, Any]) -> str:
+        listed = ", ".join(f"{name}={value!r}" for name, value in winner["params"].items())
+        return f"{winner['recipe']}({listed})" if listed else str(winner["recipe"])
+
+    rows = [
+        [
+            task.name,
+            " ".join(f"{name}={value}" for name, value in task.described.items()),
+            task.device.name,
+            datetime.date.fromtimestamp(task.made_at).isoformat() if task.made_at else "-",
+            str(task.trials),
+            duration(task.seconds) if task.winner else "-",
+            label(task.winner) if task.winner else "none: the search did not end",
+        ]
+        for task in tasks
+    ]
+    data = [
+        {name: getattr(task, name) for name in ("name", "sizes", "settings", "trials", "made_at", "winner")}
+        | {"device": task.device.name, "driver": task.device.driver}
+        for task in tasks
+    ]
+    headings = ["kernel", "sizes", "device", "measured", "trials", "time", "winner"]
+    return Report({"results": data}, table(headings, rows, right=["trials", "time"]) if rows else "No results.\n")
+
+
+def _merge(args: argparse.Namespace, paths: list[str]) -> Report:
+    from loopwright.search.archive import Archive, exists
+
+    if not paths or args.device is not None or args.older_than is not None:
+        raise InputError("merge takes whole stores, as in `loopwright results merge theirs.sqlite --store ours.sqlite`")
+    for path in paths:
+        if not exists(path) or not Path(path).expanduser().stat().st_size:
+            raise InputError(f"there is no store {path!r}")
+    with contextlib.ExitStack() as stack:
+        sources = [stack.enter_context(contextlib.closing(Archive(path))) for path in paths]
+        archive = stack.enter_context(contextlib.closing(Archive(args.store)))
+        before = len(archive.tuned())
+        rows = archive.merge(sources)
+        added = len(archive.tuned()) - before
+    text = printable(f"Merged into {archive.path}: {added} new searches, {rows} rows added or updated.\n")
+    return Report({"store": str(archive.path), "searches": added, "rows": rows}, text)
+
+
+def _export(archive: Archive, tasks: list[Tuned], args: argparse.Namespace) -> Report:
+    from loopwright.search import recordings, tables
+
+    if not tasks:
+        raise InputError("no results match. See `loopwright results`.")
+    recorded = recordings.of_store(archive, [task.key for task in tasks])
+    if args.out is None:
+        text = tables.text(recorded, args.format or "csv")
+        return Report({"text": text}, text)
+    if archive.path and Path(args.out).exists() and archive.path.samefile(args.out):
+        raise InputError("--out would write over the store. Name another file.")
+    tables.write(recorded, args.out, args.format)
+    return Report({"file": args.out}, "", printable(f"wrote {args.out}\n"))

@@ -1,0 +1,48 @@
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+
+typedef struct { float re, im; } ${name}_complex64;
+typedef struct { double re, im; } ${name}_complex128;
+
+typedef struct {
+  int is_gpu, has_double, units;
+  long long items, shape[3], local_bytes, constant_bytes;
+} ${name}_limits;
+
+/* A list of these ends with a null value. */
+typedef struct {
+  size_t bytes;
+  void *value;
+} ${name}_argument;
+
+typedef struct {
+  const char *const *source;
+  const char *options, *function;
+  ${name}_argument *arguments;
+  unsigned axes;
+  long long groups[3];
+  size_t items[3], local_bytes;
+} ${name}_step;
+
+/* A fork of the selector's trees, or with a negative `size` a leaf, whose `then` is a row of speeds. */
+typedef struct {
+  int size;
+  long long at_most;
+  int then, otherwise;
+} ${name}_node;
+
+static inline long long ${name}_min(long long a, long long b) { return a < b ? a : b; }
+static inline long long ${name}_max(long long a, long long b) { return a > b ? a : b; }
+static inline long long ${name}_div(long long a, long long b) { return b ? a / b - (a % b && (a < 0) != (b < 0)) : 0; }
+static inline long long ${name}_mod(long long a, long long b) { return a - b * ${name}_div(a, b); }
+
+/* The pieces of a source as one string, which the caller frees. */
+static inline char *${name}_join(const char *const *pieces)
+{
+  size_t length = 0;
+  for (const char *const *piece = pieces; *piece; ++piece) length += strlen(*piece);
+  char *text = (char *) calloc(length + 1, 1), *end = text;
+  for (; text && *pieces; end += strlen(*pieces++)) memcpy(end, *pieces, strlen(*pieces));
+  return text;
+}

@@ -1,0 +1,115 @@
+"""The three forms of export."""
+
+import ast
+import inspect
+import json
+import pprint
+from collections.abc import Callable
+from importlib import resources
+from typing import Any
+
+from loopwright.backends import selector
+from loopwright.backends.errors import InputError
+from loopwright.backends.export.c_header import comment, header
+from loopwright.backends.export.outline import outline, preface, strides
+from loopwright.backends.files import as_path, write_text
+from loopwright.backends.portfolio import Portfolio
+from loopwright.backends.program import STATIC_SHARED_BYTES, Array
+
+SOURCE_SUFFIXES = {"opencl": ".cl", "cuda": ".cu"}
+
+_PYTHON_USAGE = """\
+Call `run` with the arguments by name. It returns a dict of the outputs, and infers sizes from the arrays' shapes.
+`Kernel({})` is the same function on a device of your choice."""
+
+
+def source(portfolio: Portfolio) -> str:
+    """Device source. The macro LW_VARIANT chooses among several variants, whose functions share their names."""
+    lines, texts = preface(portfolio), [variant.program.source.rstrip("\n") + "\n" for variant in portfolio.variants]
+    lines += ["", "Run the launches in order, and skip one with no work-groups. // rounds down."]
+    if portfolio.device.target == "cuda":
+        lines.append(
+            f"A launch with over {STATIC_SHARED_BYTES} bytes of local memory takes it as dynamic shared memory."
+        )
+    if len(texts) == 1:
+        return f"{comment(lines)}\n{texts[0]}"
+    lines.append("Define LW_VARIANT as the number of the variant to compile. The default is 0.")
+    branches = "".join(f"\n#{'el' * bool(n)}if LW_VARIANT == {n}\n\n{text}" for n, text in enumerate(texts))
+    default = "#ifndef LW_VARIANT\n#define LW_VARIANT 0\n#endif\n"
+    return f'{comment(lines)}\n{default}{branches}\n#else\n#error "LW_VARIANT names no variant"\n#endif\n'
+
+
+def module(portfolio: Portfolio) -> str:
+    """One Python file: the selector, the launcher for the target, and the portfolio as data."""
+    target, folder = portfolio.device.target, resources.files("loopwright.backends.export.standalone")
+    parts = [inspect.getsource(selector), *((folder / f"{name}.py").read_text("utf-8") for name in ("calls", target))]
+    imports, bodies = zip(*map(_taken_apart, parts), strict=True)
+    arguments = {
+        argument.name: {"dtype": argument.dtype}
+        | (
+            {"shape": list(argument.shape or ()), "strides": list(strides(argument))}
+            | {"is_input": argument.is_input, "is_output": argument.is_output}
+            if isinstance(argument, Array)
+            else {"is_size": argument.is_size}
+        )
+        for argument in portfolio.interface.arguments
+    }
+    data = {
+        "name": portfolio.name,
+        "device": portfolio.device.name,
+        "arguments": arguments,
+        "defaults": dict(sorted(portfolio.defaults.items())),
+        "variants": [outline(variant.program, portfolio.device) for variant in portfolio.variants],
+    }
+    sources = "".join(f'    """\\\n{_escaped(variant.program.source)}""",\n' for variant in portfolio.variants)
+    usage = _PYTHON_USAGE.format("ordinal, stream" if target == "cuda" else "queue")
+    sections = [
+        '"""' + _escaped("\n".join([*preface(portfolio), "", usage])) + '\n"""\n\n' + _merged(imports),
+        *bodies,
+        f"PORTFOLIO = {pprint.pformat(data, width=120, compact=True, sort_dicts=False)}",
+        f"SELECTOR = {_selector_literal(portfolio.selector)}",
+        f"SOURCES = [\n{sources}]",
+    ]
+    return "\n\n\n".join(sections) + "\n"
+
+
+def _selector_literal(stored: Any) -> str:
+    """A tree a line."""
+    trees = "".join(f"        {json.dumps(tree, sort_keys=True)},\n" for tree in stored["trees"])
+    rest = "".join(f'    "{key}": {json.dumps(stored[key], sort_keys=True)},\n' for key in ("grids", "known", "units"))
+    return f'{{\n{rest}    "trees": [\n{trees}    ],\n}}'
+
+
+def _escaped(text: str) -> str:
+    return "\n".join(line.encode("unicode_escape").decode().replace('"', '\\"') for line in text.split("\n"))
+
+
+def _taken_apart(text: str) -> tuple[list[str], str]:
+    """A module's imports, less those of its neighbours, and all that follows them."""
+    tree, lines = ast.parse(text), text.splitlines()
+    found = [node for node in tree.body if isinstance(node, ast.Import | ast.ImportFrom)]
+    imports = [ast.unparse(node) for node in found]
+    return [line for line in imports if "loopwright" not in line], "\n".join(lines[found[-1].end_lineno :]).strip()
+
+
+def _merged(imports: Any) -> str:
+    lines = {line for each in imports for line in each}
+    return "\n".join(sorted(lines, key=lambda line: (line.startswith("from"), line)))
+
+
+def render(portfolio: Portfolio, suffix: str, name: str | None = None) -> str:
+    """The text of the form that has this suffix."""
+    target = portfolio.device.target
+    forms: dict[str, Callable[[Portfolio], str]] = {SOURCE_SUFFIXES[target]: source, ".py": module}
+    forms[".h"] = lambda portfolio: header(portfolio, name)
+    if suffix.lower() not in forms:
+        raise InputError(
+            f"{portfolio.name} was tuned for {target}, so the file must end in {SOURCE_SUFFIXES[target]} (source), "
+            f".py (a Python module) or .h (a C header), not {suffix!r}"
+        )
+    portfolio.validate()
+    return forms[suffix.lower()](portfolio)
+
+
+def write(portfolio: Portfolio, path: Any, name: str | None = None) -> None:
+    write_text(path, render(portfolio, as_path(path).suffix, name))

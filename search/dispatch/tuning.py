@@ -1,0 +1,166 @@
+"""`tune_sizes`: from a kernel and a list of sizes to a Dispatcher."""
+
+import contextlib
+import itertools
+import math
+import numbers
+import os
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from loopwright.backends.device import Device
+from loopwright.backends.devices import check_can_time, resolve
+from loopwright.backends.errors import InputError
+from loopwright.backends.portfolio import Portfolio, Variant
+from loopwright.backends.views import live_progress
+from loopwright.kernels.problem import Problem
+from loopwright.search.clock import Clock
+from loopwright.search.dispatch.dispatcher import Dispatcher, Timed
+from loopwright.search.dispatch.families import Family, check_apart, families_of, naming, read_rows
+from loopwright.search.dispatch.learning import Learner
+from loopwright.search.dispatch.one_size import Options
+from loopwright.search.dispatch.trainer import Trainer
+from loopwright.search.dispatch.workshop import Workshop
+from loopwright.search.measurement import Measurement
+from loopwright.search.plan import Plan, check_limits, check_search, make_plan
+from loopwright.search.result import Progress, ProgressCallback, Trial, plain
+from loopwright.search.store import Store
+from loopwright.search.task import Task, make_task
+
+SECONDS_PER_SIZE = 25.0
+
+
+def tune_sizes(
+    knl: Any,
+    recipe: Any = None,
+    space: Any = None,
+    *,
+    sizes: Iterable[Mapping[str, Any]] | str | os.PathLike[str],
+    inputs: Mapping[str, Any] | Callable[..., Mapping[str, Any]] | None = None,
+    reference: Callable[..., Any] | None = None,
+    budget: int | None = None,
+    time_limit: float | None = None,
+    timeout: float | None = None,
+    strategy: Any = "auto",
+    device: Any = None,
+    store: Any = None,
+    seed: int | None = 0,
+    progress: ProgressCallback | None = None,
+    variants: int = 10,
+) -> Dispatcher:
+    """Tune a kernel over many sizes, and return a Dispatcher, which is called like a winner at any size.
+
+    :param knl: a library kernel's name or Problem, a loopy kernel, or a function of the sizes that gives either.
+    :param sizes: a list of dicts, the path of a table with a column for each size, or the name of a size set.
+    :param inputs: as for `tune`, or a function of the sizes that gives them.
+    :param budget: the most new candidates to try at each size.
+    :param time_limit: seconds for the whole run. With no `budget` either, it is 25 for each size.
+    :param variants: the most variants to keep, apart from the untransformed kernel.
+
+    The rest are as for `tune`. Ctrl-C ends the search, and the Dispatcher is made from the sizes done so far.
+    """
+    is_unlimited = budget is None and time_limit is None and strategy != "exhaustive"
+    budget, time_limit, timeout = check_limits(budget, time_limit, timeout, strategy)
+    if isinstance(variants, bool) or not isinstance(variants, numbers.Integral) or variants < 1:
+        raise InputError(f"variants must be a whole number, 1 or more, not {variants!r}")
+    if progress is not None and not callable(progress):
+        raise InputError(f"progress must be a function of one argument, not {progress!r}")
+    families = families_of(knl, read_rows(knl, sizes))
+    count = sum(len(family.rows) for family in families)
+    clock = Clock(SECONDS_PER_SIZE * count if is_unlimited else time_limit, timeout)
+    described = resolve(device)
+    check_can_time(described)
+
+    def task_of(family: Family, number: int) -> Task:
+        with naming(family.rows[number]):
+            given = inputs(**family.rows[number]) if callable(inputs) else inputs
+            return make_task(*family.subjects[number], given, reference, described)
+
+    def preparer(family: Family) -> Callable[[int], tuple[Task, Plan]]:
+        def prepare(number: int) -> tuple[Task, Plan]:
+            plan = make_plan(task := task_of(family, number), recipe, space)
+            check_search(strategy, plan, seed)
+            return task, plan
+
+        return prepare
+
+    def report(trial: Trial, best: Trial | None) -> None:
+        if progress:
+            spent: dict[str, Any] = {"elapsed": clock.elapsed, "time_limit": clock.time_limit}
+            progress(Progress(trial=trial, best=best, done=next(done), budget=None, **spent))
+
+    if len(families) > 1:
+        check_apart(families, [task_of(family, 0).program for family in families])
+    done, options = itertools.count(), Options(budget or math.inf, strategy, seed, space is not None, report)
+    trainers: list[Trainer] = []
+    interrupted = False
+    with contextlib.closing(Store(store)) as records, live_progress(progress) as progress:
+        try:
+            with contextlib.closing(Workshop(described, records, timeout)) as workshop:
+                for at, family in enumerate(families):
+                    listed, rest = family.sizes, sum(len(later.rows) for later in families[at:])
+                    varying = sorted(name for name in listed[0] if len({row.get(name) for row in listed}) > 1)
+                    trainers.append(Trainer(preparer(family), len(listed), varying, workshop, clock, options))
+                    trainers[-1].run(0.97 * clock.left * len(listed) / rest)
+        except KeyboardInterrupt:
+            if not any(trainer.contenders for trainer in trainers):
+                raise
+            interrupted = True
+        portfolios, timed = _conclude(zip(families, trainers, strict=False), described, records, int(variants))
+    if len(timed) < count:
+        warnings.warn(f"the search ended with only {len(timed)} of the {count} sizes timed", stacklevel=2)
+    home = described if device is None or isinstance(device, str) else device
+    return Dispatcher(portfolios, timed, home, interrupted)
+
+
+def _conclude(
+    trained: Iterable[tuple[Family, Trainer]], device: Device, store: Store, most: int
+) -> tuple[list[Portfolio], list[Timed]]:
+    portfolios: list[Portfolio] = []
+    timed = []
+    for family, trainer in trained:
+        usable = [*trainer.contenders, trainer.baseline]
+        rows = [row for row in trainer.rows if min(map(row.seconds, usable)) < math.inf]
+        if trainer.failures and not trainer.has_candidate:
+            first = trainer.failures[0]
+            raise InputError(f"all {len(trainer.failures)} candidates failed, such as {first.label}: {first.reason}")
+        if not rows:
+            continue
+        timings = trainer.timings(rows, usable)
+        learner = Learner(timings, most)
+        kept, selector = learner.learn()
+        reached: Sequence[float | None] = learner.held_out() or [None]
+        for at, row in enumerate(rows):
+            chosen, listed = selector["known"][at]["variant"], family.rows[row.number]
+            seconds = float(timings.seconds[at, kept[chosen]])
+            timed.append(
+                Timed(
+                    sizes=plain(listed),
+                    variant=chosen + sum(len(portfolio.variants) for portfolio in portfolios),
+                    seconds=seconds if seconds < math.inf else None,
+                    best_seconds=float(timings.seconds[at].min()),
+                    held_out=reached[at],
+                )
+            )
+            winner = min(usable, key=row.seconds)
+            store.add_ranking(row.key, [_finalist(trainer.variants[winner], row.found[winner])], is_complete=True)
+        first_sizes, subject = rows[0].sizes, family.subjects[0][0]
+        portfolios.append(
+            Portfolio(
+                name=subject.name if isinstance(subject, Problem) else timings.variants[-1].program.name,
+                device=device,
+                variants=tuple(timings.variants[column] for column in kept),
+                selector=selector,
+                settings=family.settings,
+                defaults={name: value for name, value in first_sizes.items() if name not in timings.varying},
+            )
+        )
+    if not portfolios:
+        raise InputError("nothing could be timed. Give it a longer time_limit or timeout, or smaller sizes.")
+    return portfolios, timed
+
+
+def _finalist(variant: Variant, found: Measurement) -> dict[str, Any]:
+    timing = {"seconds": found.seconds, "spread": found.spread, "runs": len(found.samples), "is_tied": False}
+    return {"program": variant.program.digest(), "recipe": variant.recipe, "params": variant.params, **timing}

@@ -1,0 +1,128 @@
+"""`lookup`: the stored winner, with no search."""
+
+import contextlib
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+from loopwright import kernels
+from loopwright.backends.call import Compiled
+from loopwright.backends.device import Device
+from loopwright.backends.devices import resolve
+from loopwright.backends.errors import Error, InputError
+from loopwright.backends.portfolio import Variant, is_alike, spell_device
+from loopwright.kernels.problem import Problem
+from loopwright.search import driver
+from loopwright.search.archive import Archive, Tuned, exists
+from loopwright.search.builder import kernel_key
+from loopwright.search.dispatch.learning import distance
+from loopwright.search.result import BASELINE, Trial, pack_program
+from loopwright.search.store import default_path
+from loopwright.search.task import make_task
+from loopwright.transforms.schedule import Schedule
+
+_CURE = "Tune it first, or pass tune=True."
+
+
+class NotTuned(Error, LookupError):
+    """The store holds no winner for this kernel, these sizes and this device."""
+
+
+def lookup(
+    knl: Any,
+    *,
+    sizes: Mapping[str, Any] | None = None,
+    inputs: Mapping[str, Any] | None = None,
+    device: Any = None,
+    store: Any = None,
+    tune: bool = False,
+    **options: Any,
+) -> Trial:
+    """The stored winner for a kernel at these sizes on this device. Nothing is searched or timed.
+
+    :param knl: a library kernel's name, a Problem or a loopy kernel.
+    :param sizes: as for `tune`. With a library kernel's name, its sizes and options.
+    :param inputs: as for `tune`: they may give sizes and dtypes.
+    :param tune: whether to tune if there is no winner, with `options` as `tune` takes them. Else `NotTuned` is raised.
+    """
+    if not isinstance(tune, bool):
+        raise InputError(f"tune must be True or False, not {tune!r}")
+    if options and not tune:
+        raise InputError(f"lookup takes {', '.join(options)} only with tune=True")
+    if isinstance(knl, str):
+        if not (sizes is None or isinstance(sizes, Mapping)):
+            raise InputError(f"sizes must be a dict by name, such as {{'n': 1000}}, not {type(sizes).__name__}")
+        knl, sizes = kernels.get(knl, **(sizes or {})), None
+    described = resolve(device)
+    try:
+        tuned, variant, plain = find(knl, sizes, inputs, described, store, _CURE)
+    except NotTuned:
+        if not tune:
+            raise
+        return driver.tune(knl, sizes=sizes, inputs=inputs, device=device, store=store, **options).best
+    assert tuned.winner is not None
+    steps = variant.steps
+    home = described if device is None or isinstance(device, str) else device
+    return Trial(
+        recipe=variant.recipe,
+        params=dict(variant.params),
+        status="ok",
+        is_finalist=True,
+        is_reused=True,
+        **{name: tuned.winner[name] for name in ("seconds", "spread", "runs")},
+        _packed_program=pack_program(variant.program),
+        _make_schedule=functools.partial(_replayed, plain, steps) if steps or variant.recipe == BASELINE else None,
+        _compile=functools.partial(Compiled, device=home, sizes=tuned.sizes),
+    )
+
+
+def find(
+    knl: Any, sizes: Any, inputs: Any, device: Device | None, store: Any, cure: str
+) -> tuple[Tuned, Variant, Schedule]:
+    """The best stored task, its winner and the untransformed schedule. With no `device`, just one may have a winner."""
+    if isinstance(knl, Problem) and not sizes:
+        name, plain = knl.name, Schedule(knl.kernel, knl.sizes, device)
+    else:
+        task = make_task(knl, sizes, inputs, None, device or Device(global_bytes=1 << 62, max_array_bytes=1 << 62))
+        name, plain = task.name, task.schedule
+    key = kernel_key(plain.kernel)
+    settings = knl.settings if isinstance(knl, Problem) and knl.settings else plain.sizes
+    wanted = f"no winner is stored for {name}{_spell(settings)}" + (f" on {device.name}" if device else "")
+    if not exists(store):
+        where = "store=False keeps none" if store is False else f"{default_path() if store in (None, True) else store}"
+        raise NotTuned(f"{wanted}: there is no store ({where}). {cure}")
+
+    def is_this_kernel(tuned: Tuned) -> bool:
+        return (key is not None and tuned.kernel == key) or tuned.baseline == plain.program(
+            tuned.device.target
+        ).digest()
+
+    with contextlib.closing(Archive(store)) as archive:
+        named = [tuned for tuned in archive.tuned(name) if tuned.winner]
+        same = [tuned for tuned in named if key is not None and tuned.kernel == key and tuned.sizes == plain.sizes]
+        same = same or [tuned for tuned in named if tuned.sizes == plain.sizes and is_this_kernel(tuned)]
+        if found := [tuned for tuned in same if device is None or is_alike(tuned.device, device)]:
+            if not all(is_alike(tuned.device, found[0].device) for tuned in found):
+                raise InputError(f"{name} has winners on several devices. Choose from {_devices(found)}.")
+            best = min(found, key=lambda tuned: (tuned.seconds, tuned.key))
+            return best, archive.variant(best), plain
+    if same:
+        raise NotTuned(f"{wanted}. There is one on {_devices(same)}. {cure}")
+    near = sorted(filter(is_this_kernel, named), key=lambda tuned: distance(plain.sizes, tuned.sizes))
+    if near:
+        listed = ";".join(list(dict.fromkeys(_spell(tuned.described) for tuned in near))[:3])
+        raise NotTuned(f"{wanted}. The nearest are at{listed}. {cure}")
+    others = f" The {len(named)} of that name are for other dtypes, options or versions of it." if named else ""
+    raise NotTuned(f"{wanted}.{others} {cure}")
+
+
+def _replayed(plain: Schedule, steps: str | None) -> Schedule:
+    return plain if steps is None else Schedule.from_json(plain, steps)
+
+
+def _spell(settings: Mapping[str, Any]) -> str:
+    return "".join(f" {name}={value}" for name, value in settings.items() if value is not None)
+
+
+def _devices(tasks: list[Tuned]) -> str:
+    return " and ".join(dict.fromkeys(spell_device(tuned.device) for tuned in tasks))

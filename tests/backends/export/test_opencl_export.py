@@ -1,0 +1,195 @@
+"""Exported OpenCL, run as its users will: with no Loopwright."""
+
+import dataclasses
+import functools
+import importlib.util
+import random
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import c_programs
+import numpy as np
+import portfolios
+import pyopencl as cl
+import pyopencl.array as cla
+import pytest
+from handmade import AXPY, FLIPS, ROWS, TYPES
+
+import loopwright as lw
+from loopwright.backends.export.c_formulas import in_c
+from loopwright.backends.export.formats import render, write
+from loopwright.backends.portfolio import Portfolio
+from loopwright.backends.sizes import evaluate
+
+NAMES = ("gemm", "dot", "cauchy")
+
+USER = """
+import glob, importlib, sys
+import numpy as np
+
+for path in glob.glob("*-in.npz"):
+    module = importlib.import_module(path.split("-")[0] + "_tuned")
+    np.savez(path.replace("-in", "-out"), **module.run(**np.load(path)))
+for name in ("loopy", "loopwright", "sklearn"):
+    try:
+        importlib.import_module(name)
+    except ImportError:
+        continue
+    sys.exit(f"{name} can be imported")
+"""
+
+
+@functools.cache
+def has_headers():
+    return subprocess.run(["gcc", "-E", "-"], input=b"#include <CL/cl.h>", capture_output=True).returncode == 0
+
+
+@pytest.fixture
+def loader(device):
+    """The OpenCL library that pyopencl has loaded, and which therefore finds the same devices."""
+    if not has_headers() or not Path("/proc/self/maps").exists():
+        pytest.skip("needs Linux, and OpenCL's headers: apt install opencl-c-headers")
+    path = Path(re.search(r"/\S*/libOpenCL\S*", Path("/proc/self/maps").read_text())[0])
+    return [path, f"-Wl,-rpath,{path.parent}"]
+
+
+def imported(portfolio, folder):
+    write(portfolio, folder / "tuned.py")
+    spec = importlib.util.spec_from_file_location("tuned", folder / "tuned.py")
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    return module
+
+
+def test_python_modules_run_where_loopy_and_loopwright_cannot_be_imported(device, tmp_path):
+    for name in NAMES:
+        write(portfolios.library(name, device), tmp_path / f"{name}_tuned.py")
+        for number, problem in enumerate(portfolios.cases(name)):
+            np.savez(tmp_path / f"{name}-{number}-in.npz", **problem.inputs())
+    environment = portfolios.without(tmp_path, "loopy", "loopwright", "sklearn", "islpy", "pymbolic", "scipy")
+    c_programs.run(tmp_path, sys.executable, "-c", USER, env=environment)
+    for name in NAMES:
+        for number, problem in enumerate(portfolios.cases(name)):
+            with np.load(tmp_path / f"{name}-{number}-out.npz") as outputs:
+                portfolios.assert_right(problem, dict(outputs))
+    assert len(portfolios.library("dot", device).interface.functions) == 2
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_c_program_runs_the_header(name, device, loader, tmp_path):
+    portfolio, problems = portfolios.library(name, device), portfolios.cases(name)
+    write(portfolio, tmp_path / "tuned.h", "tuned")
+    too_large = [
+        f"{argument.name}0" if hasattr(argument, "shape") else "20000" for argument in portfolio.interface.arguments
+    ]
+    refusal = f"MUST(tuned_launch(&plan, {', '.join(too_large)}) != CL_INVALID_BUFFER_SIZE);"
+    c_programs.write_main(tmp_path, portfolio, problems, refusal)
+    c_programs.run(tmp_path, "gcc", "-std=c99", *c_programs.STRICT, "main.c", *loader, "-o", "main")
+    c_programs.run(tmp_path, "./main")
+    for problem, outputs in zip(problems, c_programs.outputs(tmp_path, portfolio, problems), strict=True):
+        portfolios.assert_right(problem, outputs)
+
+
+def test_c_and_python_select_as_the_dispatcher_does(device, queue, loader, tmp_path):
+    portfolio, rng = portfolios.library("gemm", device), random.Random(0)
+    names = portfolio.interface.size_names
+    sizes = [{name: round(2 ** rng.uniform(0, 12)) for name in names} for _ in range(200)]
+    sizes += [known["sizes"] for known in portfolio.selector["known"]]
+    expected = [portfolio.choose(at, device) for at in sizes]
+    assert {0, 1} <= {*expected}
+    assert {portfolio.choose(problem.sizes, device) for problem in portfolios.cases("gemm")} == {0, 1}
+    kernel = imported(portfolio, tmp_path).Kernel(queue)
+    assert [kernel.select(**at) for at in sizes] == expected
+
+    write(portfolio, tmp_path / "gemm.h")
+    write(portfolios.in_order(device, FLIPS), tmp_path / "flips.h")
+    write(portfolios.in_order(device, TYPES), tmp_path / "types.h")
+    calls = "".join(f'printf("%d ", gemm_select(&plan, {", ".join(str(at[n]) for n in names)}));\n' for at in sizes)
+    formulas = ["-7 // a", "a % -4", "(a - 9) // -2", "a and 5", "0 or a", "1 < a <= 3", "not a", "max(a, 1, -9) or 2"]
+    calls += "".join(f'printf("%lld ", (long long) {in_c(text, "gemm", lambda _: "3LL")});\n' for text in formulas)
+    (tmp_path / "main.cpp").write_text(
+        '#include <stdio.h>\n#include "gemm.h"\n#include "flips.h"\n#include "types.h"\nint main() {\n'
+        "gemm_plan plan;\n"
+        f"plan.limits = {{0, 1, {device.compute_units}, 64, {{64, 64, 64}}, 1024, 1024}};\n{calls}"
+        'plan.limits.items = 0;\nprintf("%d", gemm_select(&plan, 1, 1, 1));\n}\n'
+    )
+    c_programs.run(tmp_path, "g++", "-std=c++11", *c_programs.STRICT, "main.cpp", *loader, "-o", "main")
+    values = [evaluate(text, {"a": 3}) for text in formulas]
+    assert list(map(int, c_programs.run(tmp_path, "./main").split())) == [*expected, *values, -1]
+
+
+def test_a_module_takes_device_arrays_host_loops_and_strides(device, queue, tmp_path):
+    flips = imported(portfolios.in_order(device, FLIPS), tmp_path)
+    u = cla.to_device(queue, np.arange(5, dtype=np.int32))
+    assert flips.run(u=u, steps=3)["u"] is u
+    assert u.get().tolist() == [7, 6, 5, 4, 3]
+    with pytest.raises(ValueError, match="no variant of flips is valid"):
+        flips.run(u=u, steps=101)
+    with pytest.raises(ValueError, match="'steps' cannot be inferred"):
+        flips.run(u=u)
+
+    rows = imported(portfolios.in_order(device, ROWS), tmp_path).Kernel(queue)
+    a, sums = np.arange(12, dtype=np.float32).reshape(3, 4).T, np.ones(4, np.float32)
+    outputs = rows(a=a, sums=sums)
+    assert outputs["sums"] is sums and sums.tolist() == (1 + a.sum(axis=1)).tolist()
+    np.testing.assert_array_equal(outputs["upper"], np.triu(a))
+    assert rows(a=a[:0], sums=sums[:0])["upper"].shape == (0, 3)
+
+
+def test_a_module_refuses_bad_calls_and_keeps_within_the_limits(device, queue, tmp_path):
+    greedy = [portfolios.relaunched(AXPY, items=(1 << 20,)), portfolios.relaunched(AXPY, local_bytes=1 << 40)]
+    axpy = imported(portfolios.in_order(device, *greedy, AXPY), tmp_path).Kernel(queue)
+    assert axpy.select(n=9) == 2
+    x = np.arange(9, dtype=np.float32)
+    on_device = cla.to_device(queue, x)
+    np.testing.assert_array_equal(axpy(alpha=2, x=on_device, y=x)["out"].get(), 3 * x)
+    for changes, message in [
+        ({"y": x[:8]}, r"'y' has shape \(8,\), and must have \(9,\)"),
+        ({"y": x.astype(float)}, "'y' has dtype float64"),
+        ({"y": None}, "does not give y"),
+        ({"z": x}, "no argument 'z'"),
+        ({"alpha": "2"}, "'alpha' must be a number"),
+        ({"x": on_device[1:], "y": x[1:]}, "must start its buffer"),
+        ({"x": on_device[::2], "y": x[::2]}, r"has strides \(8,\)"),
+        ({"x": on_device, "out": on_device}, "shares its memory"),
+    ]:
+        with pytest.raises((TypeError, ValueError), match=message):
+            axpy(**{"alpha": 2, "x": x, "y": x} | changes)
+
+
+def test_source_says_how_to_launch_it_and_builds(device, queue):
+    portfolio = portfolios.library("gemm", device)
+    text = render(portfolio, ".cl")
+    head = text[: text.index("*/")]
+    for words in (
+        "Recipe: split",
+        "Parameters: width=4",
+        device.name,
+        "k=300, m=37, n=19",
+        "work-groups: (",
+        "Scratch",
+    ):
+        assert words in head
+    built = cl.Program(queue.context, text).build(["-w", "-cl-std=CL1.2", "-DLW_VARIANT=1"], cache_dir=False)
+    assert {*built.kernel_names.split(";")} == {launch.name for launch in portfolio.variants[1].program.functions}
+
+
+def test_text_stays_text_and_equal_input_gives_equal_bytes(device, loader, tmp_path):
+    nasty = 'a */ """ \\\n#error ??/ é\\'
+    winner = portfolios.variant(
+        dataclasses.replace(AXPY, source=AXPY.source + '// "??/" é \\ x\n'), nasty, note=nasty, a=1
+    )
+    portfolio = Portfolio.of_one("3 " + nasty, dataclasses.replace(device, name=nasty), winner)
+    assert imported(portfolio, tmp_path).SOURCES[0] == winner.program.source
+    write(portfolio, tmp_path / "tuned.h")
+    c_programs.run(tmp_path, "gcc", "-std=c99", *c_programs.STRICT, "-fsyntax-only", "tuned.h")
+
+    gemm = portfolios.library("gemm", device)
+    elsewhere = dataclasses.replace(Portfolio.from_dict(gemm.to_dict()), device=dataclasses.replace(device, id="x"))
+    for suffix in (".cl", ".py", ".h"):
+        assert render(gemm, suffix) == render(elsewhere, suffix)
+    with pytest.raises(lw.Error, match=r"must end in \.cl .* not '\.cu'"):
+        render(gemm, ".cu")
+    with pytest.raises(lw.Error, match="C identifier"):
+        render(gemm, ".h", "a b")

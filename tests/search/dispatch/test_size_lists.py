@@ -1,0 +1,77 @@
+import pytest
+
+import loopwright as lw
+from loopwright.search.dispatch.families import read_rows
+from loopwright.search.dispatch.size_lists import read_sizes
+
+CLEAN = [{"m": 100_000, "n": 16, "k": 1024}, {"m": 35, "n": 8457, "k": 2048}]
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def save(data):
+        (tmp_path / "sizes.csv").write_bytes(data.encode() if isinstance(data, str) else data)
+        return tmp_path / "sizes.csv"
+
+    return save
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        "m,n,k\n100000,16,1024\n35,8457,2048",
+        "\ufeffSizes for m, n and k;;\r\n;;\r\nM;N;K\r\n1e5;16;1024\r\n;;\r\n\r\n35;8457;2048\r\n;;\r\n",
+        "sep=;\nM; N; K;\n1,00E+05;16,0;1.024;\n35;8 457;2'048;\n",
+        'gemm\n,K,M,N,Remark\n0,"1,024","100,000",16.0,"tall, thin"\n1,2048,35,8457,\n',
+        "Größen\tx\nm\tn\tk\n1E5\t16\t1024\n35\t8457\t2048\n".encode("utf-16"),
+        "Größen\rm;n;k\r1e+05;16;1024\r35;8457;2048".encode("cp1252"),
+        "# m n k of our model\n  m     n    k\n100_000  16  1024\n# a note\n35  8457  2048\n",
+        "m,n,k\n100000,16,1024\nm,n,k\n35,8457,2048\n",
+        "N\n\nm,n,k\n100000,16,1024\n35,8457,2048\n",
+    ],
+)
+def test_a_spreadsheets_list_reads_like_a_clean_one(saved, data):
+    assert read_rows("gemm", saved(data)) == CLEAN
+
+
+def test_one_column_and_options(saved):
+    assert read_rows("dot", saved("Lengths\nN\n1e3\n\n2,5e4\n".replace(",", "."))) == [{"n": 1000}, {"n": 25_000}]
+    assert read_rows("gemm", saved("M;Layout\n8;NT\n")) == [{"m": 8, "layout": "nt"}]
+    assert read_sizes(saved("n,N\n1,2"), ["N", "n"]) == [{"n": 1, "N": 2}]
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        ("Title\n\nm;n;k\n1;2;3\n\n4;x;6", "row 6: n must be a whole number .* not 'x'"),
+        ("m,n,k\n1,2.5,3", "row 2: n must be a whole number .* not '2.5'"),
+        ("m,n,k\n1,,3", "row 2: n is empty"),
+        ("m,n,k\n1,2", "row 2: k is empty"),
+        ("m,n,k\n1,100,000,3", "row 2: '3' lies beyond the header's 3 columns"),
+        ("m,n,k\n#REF!,2,3", "row 2: m must be a whole number .* not '#REF!'"),
+        ("m,n,k\n1,2,3\n0,2,3", "row 3: gemm: m must be an integer from 1"),
+        ("m,n,k\n1,-2,3", "row 2: n cannot be negative"),
+        ("m,n,k\n1,1e999999999,3", "row 2: n must be a whole number of at most 18 digits"),
+        ("m;n;k\n100.000;2;3", "row 2: m is '100.000', which may mean 100 or 100000"),
+        ("m,n,kk\n1,2,3", "row 1: no size 'kk'.* Did you mean 'k'"),
+        ("m,layuot\n1,nt", "row 1: no size 'layuot'"),
+        ("m,layout\n1,xy", "row 2: gemm: layout must be one of"),
+        ("m,n,M\n1,2,3", "row 1: the column m comes twice"),
+        ("1,2,3\n4,5,6", "no row names the sizes.* m, n, k"),
+        ("", "no row names the sizes"),
+        ("\nm,n,k\n", "no sizes after the header in row 2"),
+        (b"PK\x03\x04\x00", "save the sheet as CSV"),
+        pytest.param("m\n" + "1\n" * 1001, "1001 sizes, and the limit is 1000", id="rows"),
+        pytest.param("m\n" + "1" * (2 << 20), "larger than the limit of 1 MB", id="bytes"),
+    ],
+)
+def test_an_error_names_the_row_and_the_cause(saved, data, message):
+    with pytest.raises(lw.Error, match=message):
+        read_rows("gemm", saved(data))
+
+
+def test_named_sets():
+    assert read_rows("gemm", "square")[0] == {"m": 896, "n": 896, "k": 896}
+    assert len(read_rows("dg-grad", "all")) == 7
+    with pytest.raises(lw.Error, match=r"'squares' is neither a file nor a size set\. The sets are square, lapack"):
+        read_rows("gemm", "squares")
