@@ -71,7 +71,8 @@ def streamed(s: Schedule, *, width: int, groups: int, streams: int, ahead: int) 
 def _rows_knobs(s: Schedule) -> Knobs:
     space = Space(**_cpu_axes(s, "j", s.extent("i") * s.extent("j")), rows=up_to([1, 2, 4, 8], s.extent("i")))
     usual = {"width": 16, "groups": 16 * s.device.compute_units, "rows": 8 if is_summed(s, "j") else 4, "ahead": 1024}
-    return space, [usual, {"ahead": 0}, {"rows": 4 if is_summed(s, "j") else 8, "ahead": 512}]
+    # Where rows start off a cache line, half of the narrower vectors stay within one.
+    return space, [usual, {"width": space.axes["width"][0]}, {"ahead": 0}, {"rows": 2, "ahead": 2048}]
 
 
 @tunable(_rows_knobs)

@@ -47,12 +47,12 @@ def at_sizes(name, options, lengths):
     return lw.kernels.get(name, **options, **sizes)
 
 
-def at_primes(name, options, rng, flops):
-    """With different primes for sizes, as large as `flops` allows."""
+def at_primes(name, options, rng, work):
+    """With different primes for sizes, as large as `work` allows."""
     count = len(lw.kernels.get(name).sizes)
     for start in range(len(PRIMES) - count + 1):
         problem = at_sizes(name, options, rng.sample(PRIMES[start : start + count], count))
-        if problem.flops <= flops:
+        if problem.flops + problem.bytes / 2 <= work:
             break
     return problem
 
@@ -124,7 +124,7 @@ def test_a_drawn_configuration_is_right_at_awkward_sizes(name, family, draw, dev
         assert_right(problem, inputs, function(**inputs, **poisoned))
     if family == "gpu" and quickest(device) is not device:
         inputs = small.inputs(seed=draw)
-        findings = lw.check(s, sizes=small.sizes, inputs=inputs)
+        findings = lw.check(s, sizes=small.sizes, inputs=inputs, timeout=280)
         assert findings.ok, str(findings)
         assert_right(small, inputs, findings.outputs)
 

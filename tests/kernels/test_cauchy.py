@@ -48,6 +48,6 @@ def test_the_symmetric_form_keeps_its_accuracy_near_the_poles(device):
 @pytest.mark.parametrize("name", ["cauchy", "cauchy-backward"])
 def test_no_temporary_holds_every_term(name, kind):
     problem, device = lw.kernels.get(name, length=163_840), Device(kind=kind)
-    plain, (recipe,) = problem.schedule(device), problem.recipes(device)
+    plain, recipe = problem.schedule(device), problem.recipes(device)[0]
     program = recipe.schedule(plain, **recipe.starts(plain)[0]).program()
     assert sum(temporary_bytes(program, problem.sizes).values()) < problem.bytes / 100

@@ -3,6 +3,9 @@ import pytest
 from stepping import quickest
 
 import loopwright as lw
+from loopwright.backends.device import Device
+from loopwright.backends.limits import check_limits
+from loopwright.kernels import depthwise_recipes
 
 SHAPES = [
     {"filter": 3},
@@ -47,7 +50,7 @@ def test_the_gradients_are_the_adjoints(shape, device):
 def test_half_images_are_multiplied_and_summed_in_single_precision(device):
     problem = lw.kernels.get("depthwise-update", channels=1, height=9, width=9, batch=4, filter=1, dtype="float16")
     large = np.full((1, 9, 9, 4), 301, np.float16)
-    plain, (recipe,) = problem.schedule(device), problem.gpu_recipes
+    plain, recipe = problem.schedule(device), depthwise_recipes.tiled_taps
     s = recipe.schedule(plain, **recipe.starts(plain)[0] | {"parts": 4})
     d_weights = s.compile(quickest(device))(d_out=large, image=large)["d_weights"]
     assert d_weights.dtype == np.float32
@@ -57,3 +60,12 @@ def test_half_images_are_multiplied_and_summed_in_single_precision(device):
 def test_a_valid_convolution_needs_an_image_as_large_as_the_filter():
     with pytest.raises(lw.Error, match="width must be at least the filter's 5, not 4"):
         lw.kernels.get("depthwise-fprop", width=4, filter=5, padding="valid")
+
+
+@pytest.mark.parametrize("kind", ["cpu", "gpu"])
+def test_a_stride_too_long_for_a_halo_still_has_a_start_that_fits(kind):
+    problem, described = problems(height=900, width=900, batch=16, filter=7, stride=100)[0], Device(kind=kind)
+    plain, recipe = problem.schedule(described), depthwise_recipes.vector if kind == "cpu" else depthwise_recipes.tiled
+    start = recipe.starts(plain)[0]
+    assert not start["stage"] if kind == "cpu" else start["rows"] == 1 or start["columns"] == 1
+    check_limits(recipe.schedule(plain, **start).program(), described, problem.sizes)
