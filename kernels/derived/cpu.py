@@ -6,13 +6,14 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from loopwright.backends.device import Device
 from loopwright.backends.loops import Kind
 from loopwright.kernels.blocks import blocks_of, registers
 from loopwright.kernels.common import up_to
 from loopwright.kernels.derived import estimate
 from loopwright.kernels.derived.attempt import Attempt
 from loopwright.kernels.derived.layout import Layout, Params
-from loopwright.kernels.derived.operands import Operand, operands, stride_of
+from loopwright.kernels.derived.operands import Components, is_bounded, operands, stride_of
 from loopwright.kernels.derived.structure import Nest
 from loopwright.kernels.tiles import best_tiles
 from loopwright.transforms.schedule import Schedule
@@ -44,7 +45,9 @@ def width_for(s: Schedule, nest: Nest, lanes: Sequence[str] = ()) -> int:
 def worthwhile_groups(nest: Nest, cores: int, each: int) -> int:
     """`each` groups for every core, or as many as the work pays for."""
     groups = min(each * cores, int(nest.work // _GROUP_CYCLES))
-    return 1 if groups < 2 or {Kind.GROUP, Kind.ITEM} & nest.tagged else max(groups // cores * cores, min(groups, cores))
+    return (
+        1 if groups < 2 or {Kind.GROUP, Kind.ITEM} & nest.tagged else max(groups // cores * cores, min(groups, cores))
+    )
 
 
 def spread(attempt: Attempt, loops: Sequence[str], rest: dict[str, str | None], groups: int, axis: int = 0) -> int:
@@ -75,16 +78,13 @@ class Streamed(Layout):
         self.row = None if nest.computed else estimate.row_loop(nest, lanes)
         inner = nest.inner(nest.hot)
         is_outer = self.lane in nest.band
-        self.short = [i for i in nest.band if inner and is_outer and i not in lanes and estimate.is_short(nest, i)][:1]
-        self.order = estimate.by_traffic(nest, [i for i in nest.common if i not in self.short], s.device)
+        self.short = Components(s, nest, self.lane)
+        self.order = estimate.by_traffic(nest, [i for i in nest.common if i not in self.short.loops], s.device)
         self.unrolled = [iname for iname in inner if iname in nest.constant and iname not in (*lanes, *nest.common)]
 
-        # Inner sums that the short loop shares, as in a gradient, and operands that all the rows share.
-        self.sums = [o for iname in self.short for o in operands(s, nest, iname) if o.is_sum and self._is_bounded(o)]
-        self.copies = nest.count(self.sums[0].loops & nest.summed if self.sums else self.short)
         self.panels = []
         if is_outer and self.row and self.order.index(self.row) > self.order.index(lanes[0]):
-            self.panels = [o for o in operands(s, nest, self.row) if self.lane in o.loops and self._is_bounded(o)]
+            self.panels = [o for o in operands(s, nest, self.row) if self.lane in o.loops and is_bounded(nest, o)]
             self.panels = [o for o in self.panels if o.is_computed or nest.count(o.loops & nest.summed) > 4]
         near = estimate.near_bytes(s.device)
         uses = [use for body in nest.bodies for use in body.uses if self.lane in use.strides]
@@ -93,10 +93,6 @@ class Streamed(Layout):
         self.far = sorted({use.array for use in far if use.array in s._flat.arg_dict} if not nest.computed else ())
         self._offer(s)
 
-    def _is_bounded(self, operand: Operand) -> bool:
-        swept = operand.loops & self.nest.summed
-        return swept <= self.nest.constant and self.nest.count(swept) <= 1024
-
     def _tiles(self, s: Schedule, width: int) -> list[tuple[int, int]]:
         nest, lane, row = self.nest, self.lane, self.row
         has_inner, is_shared = bool(nest.inner(nest.hot)), estimate.is_shared_along(nest, row)
@@ -104,13 +100,16 @@ class Streamed(Layout):
         if lane is None:
             tiles = [(4, 1), (2, 1), (8, 1)] if has_inner else [(1, 1)]
         elif lane not in nest.band:
-            tiles = [(4, 1), (4, 2), (2, 2)] if is_shared else [(1, 1 if nest.computed else 2), (1, 4), (2, 1)]
+            is_shared &= len(self.lanes) == 1
+            tiles = [(8, 1), (4, 1), (2, 2)] if is_shared else [(1, 2), (1, 4), (2, 1)]
         elif not has_inner:
-            tiles = [(1, 1), (2, 1), (1, 2)] if across > 2 else [(1, 2), (4, 2)]
+            is_stencil = len(nest.hot.uses) > len({(use.array, use.is_write) for use in nest.hot.uses}) + 1
+            tiles = [(2, 1), (4, 1), (1, 1)] if is_stencil else [(1, 1), (2, 1), (1, 2)]
+            tiles = tiles if across > 2 else [(1, 2), (4, 2)]
         elif nest.hot.cycles > 6 or not nest.summed:
             tiles = [(1, 2), (1, 1), (1, 4)]
         elif row and estimate.is_product(nest, lane, row):
-            tiles = best_tiles(s, nest.extents[row], across, copies=self.copies, tallest=12)[:3]
+            tiles = best_tiles(s, nest.extents[row], across, copies=self.short.copies, tallest=12)[:3]
         else:
             tiles = [(2, 4), (1, 4), (4, 2)]
         tiles = [(min(rows, nest.extents[row]) if row else 1, min(vectors, across)) for rows, vectors in tiles]
@@ -119,33 +118,46 @@ class Streamed(Layout):
     def _offer(self, s: Schedule) -> None:
         nest, cores = self.nest, self.device.compute_units
         width = width_for(s, nest, self.lanes) if self.lanes else 1
+        widths = [width, max(width // 2, 2)] if self.lanes else [1]
+        if self.lane in nest.computed:  # Each row ends in partial vectors, and those are slow to gather.
+            widths = [1, *up_to([2, 4, 8, 16], width)]
+            width = 1 if nest.extents[self.lane] < 16 * width else width
         (rows, vectors), *others = self._tiles(s, width)
         is_strided = any(stride_of(nest, o, self.lane or "") > 1 or o.is_computed for o in self.panels)
         depth = max((nest.count(o.loops & nest.summed) for o in self.panels), default=0)
-        collide = any(stride_of(nest, o, i) * nest.itemsize % 512 == 0 for o in self.panels for i in o.loops & nest.summed)
+        collide = any(
+            stride_of(nest, o, i) * nest.itemsize % 512 == 0 for o in self.panels for i in o.loops & nest.summed
+        )
         pack = bool(self.panels) and (is_strided or collide or depth > 64)
         has_streams = bool(self.far) and estimate.is_product(nest, self.lane, self.row)
-        can_unroll = 1 < nest.count(self.unrolled) <= _MOST_UNROLLED and not has_streams and not self.sums
-        is_inside = self.order[:1] != [i for i in self.order if i in nest.band][:1]
+        can_unroll = 1 < nest.count(self.unrolled) <= _MOST_UNROLLED and not has_streams and not self.short.sums
+        is_inside = self.lane in nest.band and self.order[:1] != [i for i in self.order if i in nest.band][:1]
+        # Where a row is read several times, the next one can arrive meanwhile.
+        passes = len(self.lanes) > 1 and bool(self.far)
+        ahead = min(blocks_of(rows * nest.count(self.lanes[:1]) * nest.itemsize, 256) * 256, 1 << 15) if passes else 0
+        ahead = 1024 if self.far and not passes and self.lane in nest.summed else ahead
         usual = {
             "width": width,
             "rows": rows,
             "vectors": vectors,
-            "groups": worthwhile_groups(nest, cores, 1 if is_inside else 16),
-            "ahead": 256 * has_streams,
+            "groups": worthwhile_groups(nest, cores, 1 if is_inside else 64 if has_streams else 16),
+            "ahead": 256 if has_streams else ahead,
             "pack": pack,
             "unroll": can_unroll and nest.count(self.unrolled) * rows * vectors <= 200,
         }
         wishes: list[dict[str, Any]] = [{"rows": rows, "vectors": vectors} for rows, vectors in others]
-        wishes[:0] = [{"pack": not pack}] if self.panels else [{"ahead": 1024}] * bool(self.far and not has_streams)
+        wishes[:0] = [{"pack": not pack}] if self.panels else [{"ahead": 0 if ahead else 1024}] * bool(self.far)
+        # Where rows start off a cache line, half of the narrower vectors stay within one.
+        wishes[2:2] = [{"width": width // 2}] * (width > 4 and bool(self.far) and not has_streams)
+        wishes += [{"width": 4, "vectors": 1}] * (self.lane in nest.computed)
         wishes += [{"groups": 1}] * (0 < nest.work < 20 * _GROUP_CYCLES)
         self.offer(
             usual,
             wishes,
-            width=[width, max(width // 2, 2)] if self.lanes else [1],
+            width=widths,
             rows=self.within([1, 2, 4, 8], self.row),
             vectors=self.within([1, 2, 4], self.lane, width),
-            groups={worthwhile_groups(nest, cores, each) for each in (1, 4, 16, 64)},
+            groups={worthwhile_groups(nest, cores, each) for each in (1, 4, 16, 64, 256)},
             ahead=[0, 256, 1024, 4096] if self.far else [],
             pack=[False, True] * bool(self.panels),
             unroll=[False, True] * can_unroll,
@@ -153,7 +165,7 @@ class Streamed(Layout):
 
     def allows(self, **params: Any) -> bool:
         rows, vectors = params["rows"], params["vectors"]
-        return rows * vectors == 1 or (self.copies * rows + 1) * vectors < registers(self.device)
+        return rows * vectors == 1 or (self.short.copies * rows + 1) * vectors < registers(self.device)
 
     def spreads(self, params: Params) -> bool:
         return bool(params["groups"] > 1)
@@ -170,10 +182,7 @@ class Streamed(Layout):
         summed = reduction_to_share(nest, results, self.device.compute_units)
         spread(attempt, parallel + summed, rest, params["groups"])
         attempt.nested([rest[iname] for iname in self.order])
-        for iname in self.short:
-            attempt.cut(iname, estimate.SHORT, ("", ""), "ilp")
-        for operand in self.sums:
-            self._share(attempt, operand)
+        self.short.build(attempt)
         for operand in self.panels if params["pack"] else ():
             swept = [iname for iname in nest.loops if iname in operand.loops & nest.summed]
             operand.staged(attempt, [*swept, *strips[self.lanes[0]][1:]])
@@ -182,12 +191,6 @@ class Streamed(Layout):
         if params["ahead"] and self.lane and (along := rest[self.lane]):
             distance = max(params["ahead"] // (params["width"] * params["vectors"] * nest.itemsize), 1)
             attempt.tried("look ahead", lambda s: s.look_ahead(",".join(self.far), along, distance))
-
-    def _share(self, attempt: Attempt, operand: Operand) -> None:
-        swept = sorted(operand.loops & self.nest.summed)
-        if table := operand.staged(attempt, swept, "part"):
-            tags = {**dict.fromkeys(swept, "unr"), **{f"{table}_{iname}": "ilp" for iname in swept}}
-            attempt.tried(f"keep {table} in registers", lambda s: s.tag(**tags))
 
 
 class Down(Layout):
@@ -199,18 +202,18 @@ class Down(Layout):
         cores = s.device.compute_units
         self.sums = [i for i in nest.loops if i in nest.summed and nest.extents[i] >= 16]
         self.far = sorted({use.array for use in estimate.moving(nest) if use.strides.get(lane) == 1})
-        usual = {"depth": 8, "panel": 16 << 10, "groups": worthwhile_groups(nest, cores, 2), "ahead": 0}
+        usual = {"depth": 8, "panel": 64 << 10, "groups": worthwhile_groups(nest, cores, 8), "ahead": 1024}
         self.offer(
             usual,
-            [{"groups": worthwhile_groups(nest, cores, 1), "depth": 4}, {"ahead": 512}],
+            [{"groups": worthwhile_groups(nest, cores, 2), "ahead": 0}, {"depth": 4}],
             depth=[2, 4, 8, 16],
-            panel=self.within([2 << 10, 8 << 10, 16 << 10], lane, 1),
-            groups={worthwhile_groups(nest, cores, each) for each in (1, 2, 8)},
+            panel=up_to([4 << 10, 16 << 10], nest.extents[lane] * nest.itemsize)[:-1],
+            groups={worthwhile_groups(nest, cores, each) for each in (1, 2, 8, 16)},
             ahead=[0, 512, 2048],
         )
 
     @staticmethod
-    def suits(nest: Nest, lane: str, device: Any) -> bool:
+    def suits(nest: Nest, lane: str, device: Device) -> bool:
         streams = [use for use in estimate.moving(nest) if use.strides.get(lane) == 1]
         depth = nest.count(nest.hot.loops & nest.summed)
         is_far = any(nest.footprint(use) > estimate.near_bytes(device) for use in streams)
@@ -226,7 +229,9 @@ class Down(Layout):
         can_split = len(self.sums) == 1
         vectors = in_strips(attempt, lane, self.width, 1).rest
         count = blocks_of(attempt.extent(vectors), max(params["panel"] // (self.width * nest.itemsize), 1))
-        count = count if can_split else max(count, blocks_of(groups, nest.count(others)))
+        count = (
+            count if can_split else max(count, blocks_of(min(groups, self.device.compute_units), nest.count(others)))
+        )
         rest: dict[str, str | None] = {iname: iname for iname in others}
         length = blocks_of(attempt.extent(vectors), count)
         rest[lane], step = attempt.cut(vectors, length, (f"{lane}_panel", f"{lane}_step"))

@@ -128,7 +128,9 @@ class Product(Layout):
         attempt.nested([*slabs, *self.short, step])
         axis = int(bool(params["split"] and self.groups > 1 and slabs and attempt.grouped(slabs[0], 0)))
         slabs = slabs[axis:]
-        in_place = self.in_place and not axis and (not slabs or attempt.tried("", lambda s: s.accumulate(",".join(slabs))))
+        in_place = (
+            self.in_place and not axis and (not slabs or attempt.tried("", lambda s: s.accumulate(",".join(slabs))))
+        )
         if slabs and not in_place:
             attempt.tried("keep partial results", lambda s: s.partial_sums(",".join(slabs)))
 
@@ -155,7 +157,9 @@ class Product(Layout):
         if in_place and across:
             attempt.tried("", lambda s: s.look_ahead(self.result[0], across))
 
-    def _pack_columns(self, attempt: Attempt, part: Operand, across: str | None, step: str | None, strip: Strip) -> None:
+    def _pack_columns(
+        self, attempt: Attempt, part: Operand, across: str | None, step: str | None, strip: Strip
+    ) -> None:
         short = [iname for iname in self.short if iname in part.loops]
         if not (name := part.staged(attempt, [across, *short, step, strip.column, strip.lane])):
             return
@@ -167,7 +171,9 @@ class Product(Layout):
         vectors, _ = attempt.cut(f"{name}_{step}", self.width, (f"{name}_vector", f"{name}_lane"), "vec")
         attempt.nested([column, vectors, lane])
 
-    def _pack_rows(self, attempt: Attempt, part: Operand, layer: str | None, step: str | None, line: str | None) -> None:
+    def _pack_rows(
+        self, attempt: Attempt, part: Operand, layer: str | None, step: str | None, line: str | None
+    ) -> None:
         short = [iname for iname in self.short if iname in part.loops]
         if stride_of(self.nest, part, self.sum) > 1:
             if name := part.staged(attempt, [layer, *short, step, line]):

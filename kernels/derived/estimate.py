@@ -13,8 +13,7 @@ from loopwright.kernels.derived.work import FAR, Body, Use
 _LOAD, _GATHER, _SCATTER = 0.5, 1.2, 2.0
 """Cycles for a scalar or a whole vector, and for each lane that goes by itself."""
 
-SHORT = 4
-"""Loops of at most this constant length are unrolled, and not tiled."""
+_SHORT = 4
 
 
 def near_bytes(device: Device) -> int:
@@ -63,7 +62,9 @@ def _cost(nest: Nest, body: Body, lane: str | None, width: int, can_pack: bool) 
         elements = nest.footprint(use) // use.itemsize
         is_shared = is_tiled and not use.is_write and visits >= 4 * elements
         each = _LOAD / filled * (0.4 if is_shared else 1)
-        if lane and use.strides.get(lane, 0) > 1:
+        if lane in nest.band and nest.computed & use.strides.keys():
+            each = _GATHER
+        elif lane and use.strides.get(lane, 0) > 1:
             apart = _SCATTER if use.is_write else _GATHER
             can_share = can_pack and is_shared and use.strides[lane] % FAR != 0
             each = each + 2 * apart * elements / visits if can_share else apart
@@ -76,7 +77,7 @@ def _cost(nest: Nest, body: Body, lane: str | None, width: int, can_pack: bool) 
 def row_loop(nest: Nest, lanes: Sequence[str]) -> str | None:
     """The parallel loop whose iterations, side by side, share the most loads. Failing that, the closest in memory."""
     hot, lane = nest.hot, lane_of(nest.hot, lanes)
-    options = [i for i in nest.band if i not in lanes and not is_short(nest, i) and nest.extents[i] > 1]
+    options = [i for i in nest.band if i not in lanes and i not in short_loops(nest, lane) and nest.extents[i] > 1]
 
     def merit(iname: str) -> tuple[float, float]:
         shared = sum(1.0 if lane in use.strides else 0.5 for use in moving(nest) if iname not in use.strides)
@@ -85,8 +86,11 @@ def row_loop(nest: Nest, lanes: Sequence[str]) -> str | None:
     return max(options, key=merit, default=None)
 
 
-def is_short(nest: Nest, iname: str) -> bool:
-    return iname in nest.constant and nest.extents[iname] <= SHORT
+def short_loops(nest: Nest, lane: str | None) -> list[str]:
+    """A short parallel loop, such as one over three components, that a tile along `lane` holds whole."""
+    if lane not in nest.band or not nest.inner(nest.hot):
+        return []
+    return [i for i in nest.band if i != lane and i in nest.constant and 1 < nest.extents[i] <= _SHORT][-1:]
 
 
 def moving(nest: Nest) -> list[Use]:

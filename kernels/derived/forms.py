@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -13,14 +14,19 @@ from loopy.symbolic import Reduction
 from loopwright.backends.linear import names_in
 from loopwright.backends.loops import Kind, bound_writers, kind_of
 from loopwright.backends.statements import accumulation, subexpressions
+from loopwright.kernels.blocks import blocks_of
 from loopwright.kernels.derived.attempt import Attempt
 from loopwright.kernels.derived.operands import factors_of
 from loopwright.kernels.derived.structure import Nest, Structure
-from loopwright.kernels.derived.work import elements_of, loops_moving
+from loopwright.kernels.derived.work import elements_of, itemsize_of, loops_moving, value_at
 from loopwright.transforms.kernel import summed_loops
 from loopwright.transforms.schedule import Schedule
 
 _MOST_FISSIONS = 8
+_MOST_NODES = 120
+_PAGE = 4096
+"""A CPU fetches lines unasked from anywhere in the same page."""
+
 _TURN = 1 << 14
 """Adjacent iterations that go to one copy of an array."""
 
@@ -36,6 +42,7 @@ def prepared(s: Schedule) -> tuple[Structure, list[str]]:
     """The structure of the best form, and the reasons for what could not be done."""
     attempt = Attempt(s)
     _inline_indices(attempt)
+    _inline_terms(attempt)
     _reduce(attempt)
     structure = Structure(attempt.s)
     for _ in range(_MOST_FISSIONS):
@@ -64,12 +71,42 @@ def _inline_indices(attempt: Attempt) -> None:
                 known |= {name} if attempt.tried("", lambda s, x=name: s.apply(lp.assignment_to_subst, x)) else set()  # type: ignore[misc]
 
 
+def _totals(s: Schedule, iname: str) -> list[Any]:
+    """The statements that update the same element in every iteration of a loop."""
+    updates = (insn for insn in s._flat.instructions if iname in insn.within_inames and accumulation(insn))
+    return [insn for insn in updates if iname not in loops_moving(s, getattr(insn.assignee, "index_tuple", ()))]
+
+
+def _inline_terms(attempt: Attempt) -> None:
+    """Write scalars out in the reductions that use them, so that those can be split and their operands staged."""
+    s = attempt.s
+    knl = s._flat
+    reals = {arg.dtype for arg in knl.args if arg.dtype and arg.dtype.numpy_dtype.kind in "fc"}
+    for iname in s._order:
+        users = _totals(s, iname) + [insn for insn in knl.instructions if iname in insn.reduction_inames()]
+        sizes: dict[str, int] = {}
+        for insn in knl.instructions if users else ():
+            if isinstance(insn, lp.Assignment) and iname in insn.within_inames and not insn.reduction_inames():
+                name, temporary = insn.assignee_name, knl.temporary_variables.get(insn.assignee_name)
+                is_scalar = temporary and temporary.shape == () and name not in s._domains.parameters
+                is_exact = is_scalar and (temporary.dtype in (None, lp.auto) or {temporary.dtype} == reals)
+                is_steady = names_in(insn.expression) & knl.get_written_variables() <= sizes.keys()
+                if is_exact and is_steady and len(knl.writer_map()[name]) == 1 and not insn.predicates:
+                    sizes[name] = _size(insn.expression, sizes)
+        must_split = s.device.kind != "cpu" or any(insn.within_inames <= {iname} for insn in users)
+        if sum(_size(insn.expression, sizes) for insn in users) <= _MOST_NODES * (8 if must_split else 1):
+            for name in [name for name in sizes if name in attempt.s._knl.temporary_variables]:
+                attempt.tried("", lambda s, name=name: s.apply(lp.assignment_to_subst, name))  # type: ignore[misc]
+
+
+def _size(expr: Any, sizes: dict[str, int]) -> int:
+    return sum(sizes.get(part.name, 1) if isinstance(part, p.Variable) else 1 for part in subexpressions(expr))
+
+
 def _reduce(attempt: Attempt) -> None:
     """Make a reduction of each loop that only updates totals, the innermost first."""
     for iname in reversed(attempt.s._order):
-        s = attempt.s
-        updates = (insn for insn in s._flat.instructions if iname in insn.within_inames and accumulation(insn))
-        if any(iname not in loops_moving(s, getattr(insn.assignee, "index_tuple", ())) for insn in updates):
+        if _totals(attempt.s, iname):
             attempt.tried("", lambda s, iname=iname: s.as_reduction(iname))  # type: ignore[misc]
 
 
@@ -107,7 +144,7 @@ def _fissions(structure: Structure) -> Iterator[Structure]:
 
 def _runs(cuts: list[int], count: int) -> list[tuple[int, int | None]]:
     """One cut, or two that set a run of statements apart."""
-    return [*((at, None) for at in cuts), *zip(cuts, cuts[1:], strict=False)]
+    return [*((at, None) for at in cuts), *itertools.pairwise(cuts)]
 
 
 def _shares_scalars(s: Schedule, first: list[Any], second: list[Any]) -> bool:
@@ -142,7 +179,10 @@ def _privatize(attempt: Attempt, structure: Structure, nest: Nest) -> None:
         s = s.split(iname, turn, names=f"{turns},{step}") if turn > 1 else s
         s = s.split(turns if turn > 1 else iname, max(copies, 1), names=f"{rounds},{copy}")
         for array in arrays:
-            s = s.private_copies(array, copy, atomic=True) if is_gpu else s.private_copies(array, copy)
+            variable = s._flat.get_var_descriptor(array)
+            row = itemsize_of(variable) * math.prod(value_at(s, length, 1) for length in variable.shape[1:])
+            options = {"atomic": True} if is_gpu else {"pad": blocks_of(_PAGE, max(row, 1))}
+            s = s.private_copies(array, copy, **options)  # type: ignore[arg-type]
         return s
 
     attempt.tried(f"give loop {iname} copies of {', '.join(arrays)}", change)

@@ -6,10 +6,13 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import pymbolic.primitives as p
+
 from loopwright.kernels.blocks import blocks_of, group_sizes
 from loopwright.kernels.derived import estimate
 from loopwright.kernels.derived.attempt import Attempt
 from loopwright.kernels.derived.layout import Layout, Params
+from loopwright.kernels.derived.operands import Components
 from loopwright.kernels.derived.structure import Nest
 from loopwright.transforms.schedule import Schedule
 
@@ -29,13 +32,13 @@ class _Grid(Layout):
         wanted = min(self.device.compute_units * _RESIDENT // max(items, 1), depth // least, 1024)
         return 1 << max(wanted, 1).bit_length() - 1
 
-    def _on_groups(self, attempt: Attempt, loops: Sequence[str | None]) -> None:
-        """Only the first axis of a grid is long."""
-        named = [iname for iname in loops if iname]
+    def _on_groups(self, attempt: Attempt, loops: Sequence[str | None], part: str | None) -> None:
+        """A grid has three axes, of which only the first is long."""
+        named = [iname for iname in loops if iname][: 2 if part else 3] + ([part] if part else [])
         named.sort(key=lambda iname: attempt.extent(iname) < 1 << 14)
         axis = 0
         for iname in named:
-            axis += axis < 3 and attempt.grouped(iname, axis)
+            axis += attempt.grouped(iname, axis)
 
 
 class Items(_Grid):
@@ -49,11 +52,17 @@ class Items(_Grid):
         long = [i for i in inner if i in nest.summed - nest.computed and nest.extents[i] > 16]
         self.sum = max(long, key=nest.extents.__getitem__, default=None)
         self.short = [i for i in inner if i in nest.constant and i != self.sum and nest.extents[i] <= 16]
-        self.others = [i for i in reversed(estimate.by_traffic(nest, nest.band, s.device)) if i not in (lane, row)]
+        self.components = Components(s, nest, lane)
+        band = reversed(estimate.by_traffic(nest, nest.band, s.device))
+        self.others = [iname for iname in band if iname not in (lane, row, *self.components.loops)]
 
         written, swept = s._flat.get_written_variables(), {lane, row, self.sum, *self.short}
-        reads = [u for u in nest.hot.uses if u.array not in written and all(n % estimate.FAR for n in u.strides.values())]
-        crossed = {u.array for u in reads if u.strides.get(lane, 0) > 1 and any(u.strides.get(i) == 1 for i in swept if i)}
+        reads = [
+            u for u in nest.hot.uses if u.array not in written and all(n % estimate.FAR for n in u.strides.values())
+        ]
+        crossed = {
+            u.array for u in reads if u.strides.get(lane, 0) > 1 and any(u.strides.get(i) == 1 for i in swept if i)
+        }
         shared = {u.array for u in reads if self.sum in u.strides and not {lane, row or lane} <= u.strides.keys()}
         self.crossed, self.staged = crossed, sorted(crossed | shared) if not nest.computed else []
         is_product = estimate.is_product(nest, lane, row)
@@ -72,7 +81,9 @@ class Items(_Grid):
         can_tile = not nest.computed
         self.offer(
             usual,
-            [{"stage": not usual["stage"]}] * bool(self.staged) + [{"columns": 2 * columns}] * can_tile + [{"parts": 1}],
+            [{"stage": not usual["stage"]}] * bool(self.staged)
+            + [{"columns": 2 * columns}] * can_tile
+            + [{"parts": 1}],
             items=[size for size in sizes if size >= min(16, sizes[-1])],
             down=self.within([1, 2, 4, 8, 16], row),
             rows=self.within([1, 2, 4, 8], row) * can_tile,
@@ -91,11 +102,16 @@ class Items(_Grid):
         part = None
         if params["parts"] > 1:
             part, _ = attempt.cut(slab, blocks_of(attempt.extent(slab), params["parts"]), (f"{k}_part", f"{k}_turn"))
-        self._on_groups(attempt, [across, down, *self.others][: 3 - (part is not None)] + [part])
-        sweep = ",".join(filter(None, (x, column, y, line, step, *self.short)))
+        self._on_groups(attempt, [across, down, *self.others], part)
+        sweep = ",".join(filter(None, (x, column, y, line, step, *self.short, *self.components.loops)))
         for array in self.staged if params["stage"] else ():
             options = {"pad": 1} if array in self.crossed else {}
             attempt.tried(f"stage {array}", lambda s, a=array, o=options: s.prefetch(a, sweep, **o))  # type: ignore[misc]
+        self.components.build(attempt)
+
+
+def _reduced(insn: Any) -> list[str]:
+    return [result.name for result in insn.assignees if isinstance(result, p.Variable) and insn.reduction_inames()]
 
 
 class Across(_Grid):
@@ -109,6 +125,9 @@ class Across(_Grid):
         extent, row = nest.extents[self.lane], next(iter(self.band), None)
         sizes = group_sizes(s, [4, 8, 16, 32, 64, 128, _ITEMS], extent)
         items = group_sizes(s, sizes, max(extent // 8, 32))[-1]
+        # A scalar that the items compute together lives in local memory, once for the whole group.
+        results = (name for id_ in nest.statements for name in _reduced(s._flat.id_to_insn[id_]))
+        row = None if any(name in s._flat.temporary_variables for name in results) else row
         down = [count for count in self.within([1, 2, 4, 8, 16, 32], row) if self.allows(items=2 * items, down=count)]
         sums = [i for i in nest.inner(nest.hot) if i in nest.summed - nest.computed]
         self.sum = max(sums, key=lambda i: nest.extents[i] / (items if i in lanes else 1), default=None)
@@ -134,6 +153,6 @@ class Across(_Grid):
         part = None
         if k := self.sum:
             rest[k], part = attempt.cut(rest[k], params["parts"], (f"{k}_turn", f"{k}_part"))
-        self._on_groups(attempt, [rest[iname] for iname in self.band][: 3 - (part is not None)] + [part])
+        self._on_groups(attempt, [rest[iname] for iname in self.band], part)
         if params["unroll"] > 1 and (loop := rest[self.lane]):
             attempt.tried("", lambda s: s.tag(**{loop: f"unr_hint.{params['unroll']}"}))

@@ -12,6 +12,7 @@ from loopy.symbolic import Reduction
 from loopwright.backends.linear import Expr, names_in
 from loopwright.backends.statements import accesses, children, subexpressions
 from loopwright.kernels.derived.attempt import Attempt
+from loopwright.kernels.derived.estimate import short_loops
 from loopwright.kernels.derived.structure import Nest
 from loopwright.kernels.derived.work import loops_moving
 from loopwright.transforms.schedule import Schedule
@@ -63,6 +64,32 @@ def operands(s: Schedule, nest: Nest, shared_along: str) -> list[Operand]:
     insns = [knl.id_to_insn[id_] for id_ in nest.statements]
     found = (part for insn in insns for part in search(getattr(insn, "expression", 0), frozenset()))
     return [_operand(s, part) for part in dict.fromkeys(found)]
+
+
+def is_bounded(nest: Nest, operand: Operand) -> bool:
+    """Whether a small table of constant size holds it throughout the reductions."""
+    swept = operand.loops & nest.summed
+    return swept <= nest.constant and nest.count(swept) <= 1024
+
+
+class Components:
+    """The short loop that a tile holds whole, and the inner sums that its iterations share, as in a gradient."""
+
+    def __init__(self, s: Schedule, nest: Nest, lane: str | None) -> None:
+        self.loops, self._summed = short_loops(nest, lane), nest.summed
+        shared = (operand for iname in self.loops for operand in operands(s, nest, iname) if operand.is_sum)
+        self.sums = [o for o in shared if is_bounded(nest, o) and nest.count(o.loops & nest.summed) <= 8]
+        self.copies = nest.count(self.sums[0].loops & nest.summed if self.sums else self.loops)
+        """Accumulators for each place in the tile."""
+
+    def build(self, attempt: Attempt) -> None:
+        for iname in self.loops:
+            attempt.tried(f"unroll loop {iname}", lambda s, iname=iname: s.tag(**{iname: "ilp"}))  # type: ignore[misc]
+        for operand in self.sums:
+            swept = sorted(operand.loops & self._summed)
+            if (table := operand.staged(attempt, swept, "part")) and swept:
+                tags = {**dict.fromkeys(swept, "unr"), **{f"{table}_{iname}": "ilp" for iname in swept}}
+                attempt.tried(f"keep {table} in registers", lambda s, tags=tags: s.tag(**tags))  # type: ignore[misc]
 
 
 def _operand(s: Schedule, expr: Any) -> Operand:

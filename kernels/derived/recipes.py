@@ -25,6 +25,9 @@ _MOST_TUNED = 3
 _MINOR = 0.03
 """Nests with less than this share of the work keep their first guess."""
 
+_TRIFLE = 5000
+"""Beside far heavier nests, one that takes fewer cycles than this is left as it is."""
+
 
 class Derived(Recipe):
     """A recipe for one kernel at given sizes. Steps that are refused are left out."""
@@ -142,6 +145,7 @@ def _recipes_for(origin: Schedule, form: Schedule, most: int, suffix: str) -> li
     notes = [*structure.notes, *refusals]
     choices = [found for nest in structure.nests if (found := layouts(structure.s, nest))]
     work = max((found[0].nest.work for found in choices), default=0)
+    choices = [found for found in choices if found[0].nest.work >= min(_TRIFLE, work / 1000)]
     choices = [found if found[0].nest.work >= 4 * _MINOR * work else found[:1] for found in choices]
     recipes: dict[str, Derived] = {}
     for rank in range(min(max(map(len, choices), default=0), most)):

@@ -17,7 +17,7 @@ from loopwright.backends.linear import Expr, Linear, names_in
 from loopwright.backends.loops import Kind, is_fresh, kind_of, loop_order, members
 from loopwright.backends.polyhedra import Region
 from loopwright.backends.statements import accesses, accumulation
-from loopwright.transforms.kernel import loop_of, new_name, pinned, rewritten, summed_loops
+from loopwright.transforms.kernel import count_of, loop_of, new_name, pinned, rewritten, summed_loops
 from loopwright.transforms.staging import constant_bounds
 
 if TYPE_CHECKING:
@@ -145,7 +145,7 @@ def _reduced(insn: Any, iname: str, operation: str, term: Expr, filled: set[str]
     )
 
 
-def private_copies(s: Schedule, array: str, iname: str, *, atomic: bool = False) -> Any:
+def private_copies(s: Schedule, array: str, iname: str, *, atomic: bool = False, pad: int = 0) -> Any:
     """Give each iteration of a short loop its own copy of an array that it only updates, as a histogram needs.
 
         for g, i:                       copies[:, :] = 0
@@ -153,6 +153,7 @@ def private_copies(s: Schedule, array: str, iname: str, *, atomic: bool = False)
                                         h[:] += sum(g, copies[g, :])
 
     The loop can then run in parallel. With `atomic` the updates of a copy are atomic, and so can the loops inside it.
+    `pad` lengthens each copy's first axis, so that a CPU's cores do not fetch each other's cache lines.
     """
     knl = s._flat
     iname = loop_of(knl, iname)
@@ -216,7 +217,8 @@ def private_copies(s: Schedule, array: str, iname: str, *, atomic: bool = False)
     insns = list(map(changed, knl.instructions))
     insns.insert(max(at) + 1, total.copy(depends_on_is_final=True))
     insns.insert(min(at), start.copy(depends_on_is_final=True))
-    copies = lp.TemporaryVariable(name, dtype, lengths, address_space=lp.AddressSpace.GLOBAL, for_atomic=bool(atomic))
+    stored = (lengths[0], (Linear.of(shape[0]) + count_of("pad", pad, 0)).expr, *shape[1:]) if shape else lengths
+    copies = lp.TemporaryVariable(name, dtype, stored, address_space=lp.AddressSpace.GLOBAL, for_atomic=bool(atomic))
     return knl.copy(instructions=insns, temporary_variables={**knl.temporary_variables, name: copies})
 
 

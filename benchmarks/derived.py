@@ -1,0 +1,133 @@
+"""Derived recipes beside the plain mapping, beside Numba, and beside the library's written recipes.
+
+python benchmarks/derived.py [ROW ...] [--time-limit SECONDS] [--budget N]
+"""
+
+from __future__ import annotations
+
+import argparse
+import statistics
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import derived_numba
+import loopy as lp
+import numpy as np
+import pyopencl.array as cla
+from derived_kernels import CASES, Case
+from timing import alternate
+
+import loopwright as lw
+from loopwright.backends.devices import open_runtime
+
+LIBRARY = {
+    "gemm": {"m": 1001, "n": 1003, "k": 999},
+    "gemv": {"m": 2501, "n": 2503},
+    "dg-diff": {"elements": 100_003},
+    "dg-grad": {"elements": 100_003},
+}
+Arrays = Mapping[str, np.ndarray]
+
+
+def verify(label: str, found: Arrays, expected: Arrays) -> None:
+    for name, values in expected.items():
+        tolerance = 1e-4 * np.abs(values).max() if values.dtype.kind == "f" else 0
+        np.testing.assert_allclose(found[name], values, rtol=0, atol=tolerance, err_msg=f"{label}: {name}")
+
+
+def on_device(queue: Any, label: str, function: Any, arrays: Arrays, expected: Arrays) -> Callable[[], None]:
+    """A call on device arrays that waits for its work, and whose first result has been checked."""
+    resident = {name: cla.to_device(queue, values) for name, values in arrays.items()}
+
+    def call() -> None:
+        function(**resident)
+        queue.finish()
+
+    call()
+    verify(label, {name: resident[name].get() for name in expected}, expected)
+    return call
+
+
+def plainly(kernel: Any, case: Case) -> lw.Schedule:
+    """One parallel loop of each nest, split over work-groups of 64."""
+    s = lw.Schedule(kernel, case.sizes)
+    for iname in case.parallel.split(","):
+        s = s.split(iname, 64, outer="g.0", inner="l.0")
+    return s
+
+
+def summary(result: Any) -> str:
+    return f"{len(result.trials)} | {result.best.label}"
+
+
+def plain_row(name: str, queue: Any, search: dict[str, Any]) -> tuple[str, dict[str, float]]:
+    case = CASES[name]
+    kernel, inputs = case.kernel(name), case.inputs(case.sizes)
+    expected = case.expected(inputs)
+    indices = {key: values for key, values in inputs.items() if key in case.integers}
+    result = lw.tune(kernel, sizes=case.sizes, inputs=indices, **search)
+    dtypes = {key: np.int32 if key in case.integers else np.float32 for key in case.shapes}
+    arrays = {key: inputs.get(key, np.zeros(case.shape(key, case.sizes), dtypes[key])) for key in case.shapes}
+
+    own, peer = {key: values.copy() for key, values in arrays.items()}, getattr(derived_numba, name)
+    peer(**own)
+    verify("Numba", own, expected)
+    seconds = alternate(
+        {
+            "derived": on_device(queue, "derived", result.best, arrays, expected),
+            "plain": on_device(queue, "plain", plainly(kernel, case).compile(queue), arrays, expected),
+            "Numba": lambda: peer(**own),
+        },
+        seconds=0.05,
+        patience=0.4,
+    )
+    ratios = {other: seconds[other] / seconds["derived"] for other in ("plain", "Numba")}
+    cells = [f"{seconds[other] * 1e3:.2f} ms ({ratio:.2f})" for other, ratio in ratios.items()]
+    return f"| {name} | {seconds['derived'] * 1e3:.2f} ms | {' | '.join(cells)} | {summary(result)} |", ratios
+
+
+def library_row(name: str, queue: Any, search: dict[str, Any]) -> str:
+    problem = lw.kernels.get(name, **LIBRARY[name])
+    inputs = problem.inputs()
+    expected = problem.reference(**inputs)
+    derived = lw.tune(problem.kernel, sizes=problem.sizes, reference=problem.reference, **search)
+    written = lw.tune(problem, **search)
+    arrays = inputs | {key: np.zeros(values.shape, np.float32) for key, values in expected.items()}
+    winners = {"derived": derived.best, "written": written.best}
+    seconds = alternate({key: on_device(queue, key, best, arrays, expected) for key, best in winners.items()}, rounds=5)
+    cells = [f"{seconds[key] * 1e3:.2f} ms" for key in winners]
+    return f"| {name} | {' | '.join(cells)} | {seconds['written'] / seconds['derived']:.2f} | {summary(derived)} |"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("rows", nargs="*", metavar="ROW", help=f"any of {', '.join([*CASES, *LIBRARY])}")
+    parser.add_argument("--time-limit", type=float, default=60, help="seconds for each search")
+    parser.add_argument("--budget", type=int, help="the most candidates in each search")
+    parser.add_argument("--device")
+    options = parser.parse_args()
+    if strangers := sorted(set(options.rows) - {*CASES, *LIBRARY}):
+        parser.error(f"no row {strangers[0]!r}. The rows are {', '.join([*CASES, *LIBRARY])}.")
+    runtime: Any = open_runtime(options.device)
+    search = {"time_limit": options.time_limit, "budget": options.budget, "device": runtime.queue, "store": False}
+    print(f"{runtime.device.name}, Numba {derived_numba.numba.__version__}, loopy {lp.VERSION_TEXT}")
+
+    if names := [name for name in CASES if name in options.rows or not options.rows]:
+        print("\n| Kernel | Derived | Plain (speed-up) | Numba (speed-up) | Trials | Winner |\n" + "|---" * 6 + "|")
+        rows = []
+        for name in names:
+            line, ratios = plain_row(name, runtime.queue, search)
+            rows.append(ratios)
+            print(line, flush=True)
+        print()
+        for other in rows[0]:
+            each = [ratios[other] for ratios in rows]
+            print(f"Over {other}: geometric mean {statistics.geometric_mean(each):.2f}, least {min(each):.2f}")
+    if names := [name for name in LIBRARY if name in options.rows or not options.rows]:
+        print("\n| Kernel | Derived | Written | Speed over written | Trials | Winner |\n" + "|---" * 6 + "|")
+        for name in names:
+            print(library_row(name, runtime.queue, search), flush=True)
+
+
+if __name__ == "__main__":
+    main()
