@@ -20,6 +20,7 @@ _SETTINGS = {
     "OCLGRIND_DATA_RACES": "1",
     "OCLGRIND_MAX_ERRORS": "200",
     "OCLGRIND_NUM_THREADS": "1",
+    "OCLGRIND_BUILD_OPTIONS": "-cl-opt-disable",  # It gets some optimised vector code wrong.
     # A simulator should not refuse what some real device can hold.
     "OCLGRIND_LOCAL_MEM_SIZE": str(4 << 20),
     "OCLGRIND_CONSTANT_MEM_SIZE": str(4 << 20),

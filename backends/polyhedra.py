@@ -235,6 +235,8 @@ def _conditions(piece: Any) -> list[Condition]:
 def _read_out(known: _Piece) -> list[Condition]:
     piece, found = known.points, []
     for constraint in piece.get_constraints():
+        if constraint.is_div_constraint():  # It only defines a quotient, and always holds.
+            continue
         if constraint.involves_dims(_DIV, 0, piece.dim(_DIV)):
             slack = Linear.of(aff_to_expr(constraint.get_aff()))
         else:

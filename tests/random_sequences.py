@@ -11,6 +11,7 @@ import contextlib
 import json
 import os
 import random
+import signal
 import sys
 import tempfile
 import time
@@ -93,7 +94,7 @@ class Runner:
     def __init__(self, device, log, with_loopy):
         self.device, self.log, self.with_loopy = device, log, with_loopy
         self.counts, self.steps, self.refusals = Counter(), Counter(), Counter()
-        self.told, self.seed, self.disputed = "", 0, []
+        self.told, self.seed = "", 0
 
     def run(self, seed):
         rng, self.seed = random.Random(seed), seed
@@ -120,10 +121,6 @@ class Runner:
             inputs = case.inputs(sizes, seed)
             expected = case.evaluate(sizes, inputs)
             outputs = call(**{name: value.copy() for name, value in inputs.items()}, **sizes)
-            if self.device.kind == "simulator" and not self.agree(case, outputs, expected):
-                # Oclgrind gets a few vector instructions wrong. A real device decides, and the summary lists the seed.
-                self.disputed.append(seed)
-                outputs = s.compile()(**{name: value.copy() for name, value in inputs.items()}, **sizes)
             if not self.agree(case, outputs, expected):
                 raise Failure(f"our code gives wrong values at {sizes}")
             if faults := oclgrind.faults_in(self.log.read(), program.source):
@@ -160,6 +157,7 @@ def main():
     parser.add_argument("--verbose", action="store_true", help="list what the generators refused")
     args = parser.parse_args()
     warnings.simplefilter("ignore")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # A run that is cut short still gives its summary.
     failures = []
     with tempfile.NamedTemporaryFile("r", prefix="loopwright-oclgrind-") as log:
         os.environ.update(oclgrind.environment(Path(log.name)), OCLGRIND_MAX_ERRORS="100000000")
@@ -171,6 +169,9 @@ def main():
         for seed in range(args.first, args.first + args.count):
             try:
                 runner.counts[runner.run(seed)] += 1
+            except KeyboardInterrupt:
+                print(f"--- stopped in seed {seed}\n{runner.told}", file=sys.stderr)
+                break
             except Exception as error:
                 failures.append(seed)
                 why = error if isinstance(error, Failure) else traceback.format_exc(limit=-4)
@@ -179,7 +180,6 @@ def main():
     if args.verbose:
         print(*sorted(runner.refusals), sep="\n", file=sys.stderr)
     summary = {"device": device.name, **dict(sorted(runner.counts.items())), "accepted by step": runner.steps}
-    summary["seeds run again on a real device"] = runner.disputed
     print(json.dumps(summary | {"failed seeds": failures, "cpu seconds": round(time.process_time())}))
     return bool(failures)
 

@@ -82,6 +82,10 @@ def site_of(
     }
     if summed := sorted(jam & summed_loops(knl)):
         raise IllegalStep(f"the copy is made inside the reduction over {summed[0]}, and so cannot sweep that loop")
+    if endless := sorted(iname for iname in jam if s._domains.length(iname) is None):
+        raise IllegalStep(
+            f"loop {endless[0]} has to move inside the copy, and needs a constant length. Split it first."
+        )
     needs = knl.recursive_insn_dep_map()
     earlier = frozenset.intersection(*(frozenset(needs[insn.id]) for insn, _ in uses))
     return Site(frozenset(needed), earlier & (writers | {insn.id for insn in barriers}), frozenset(jam))

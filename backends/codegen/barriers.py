@@ -11,10 +11,10 @@ import loopy as lp
 import pymbolic.primitives as p
 
 from loopwright.backends.codegen.grid import Grid, id_name
-from loopwright.backends.codegen.nest import Barrier, Loop, Node, Statement, instructions
+from loopwright.backends.codegen.nest import Barrier, Loop, Node, Statement, instructions, walk
 from loopwright.backends.domains import Domains
 from loopwright.backends.errors import BuildError
-from loopwright.backends.loops import Independent, Kind
+from loopwright.backends.loops import Independent, Kind, kind_of
 from loopwright.backends.polyhedra import Region
 from loopwright.backends.statements import Access, accesses
 
@@ -22,8 +22,11 @@ from loopwright.backends.statements import Access, accesses
 class _Sharing:
     """Which statements touch the same element from different work-items."""
 
-    def __init__(self, knl: Any, domains: Domains, grid: Grid) -> None:
+    def __init__(self, knl: Any, domains: Domains, grid: Grid, nodes: Sequence[Node]) -> None:
         self._knl, self._domains, self._grid = knl, domains, grid
+        # The counters of the host's loops are the same throughout a launch.
+        inside = {node.iname for node in walk(nodes) if isinstance(node, Loop)}
+        self._varying = {iname for iname in domains.inames if iname in inside or not kind_of(knl, iname).is_ordered}
         self._space = {
             name: space
             for name in knl.get_written_variables()
@@ -56,7 +59,7 @@ class _Sharing:
         for fact in map(Region.where, [*(ties if access.is_exact else ()), *access.guards]):
             if fact and not fact.names & self._knl.temporary_variables.keys():
                 region &= fact
-        return region.without(self._domains.inames | self._knl.temporary_variables.keys())
+        return region.without(self._varying | self._knl.temporary_variables.keys())
 
     def _meet(self, one: Region, other: Region, across: Kind) -> bool:
         axes = [a for a in dict.fromkeys(self._grid.axes.values()) if across is Kind.ITEM or a[0] is Kind.GROUP]
@@ -75,7 +78,7 @@ def _atomic(insn: Any, access: Access) -> bool:
 
 def with_barriers(knl: Any, domains: Domains, grid: Grid, nodes: Sequence[Node]) -> list[Node]:
     """Add barriers to the tree of one launch. Raises if groups would have to wait for each other."""
-    sharing = _Sharing(knl, domains, grid)
+    sharing = _Sharing(knl, domains, grid, nodes)
     if any(kind is Kind.GROUP for kind, _ in grid.axes.values()):
         _check_groups(knl, sharing, instructions(nodes))
     if math.prod(grid.items) == 1:

@@ -12,6 +12,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import pymbolic.primitives as p
 from loopy.kernel.data import UnrollHintTag
 
 from loopwright.backends.codegen.assignments import statement
@@ -23,7 +24,7 @@ from loopwright.backends.codegen.nest import Barrier, Loop, Node, Statement, has
 from loopwright.backends.codegen.storage import lanes_of
 from loopwright.backends.domains import Domains, limit, sides
 from loopwright.backends.errors import BuildError
-from loopwright.backends.linear import Linear
+from loopwright.backends.linear import Linear, names_in
 from loopwright.backends.loops import Kind, kind_of
 from loopwright.backends.polyhedra import Condition, Region
 
@@ -137,7 +138,9 @@ class Control:
                 c for region in (guard.region, *guard.branches) if tiles for c in scope.remaining(region)
             ):
                 slack, inner = condition.slack, condition.names & tiles
-                if not slack or not slack.is_affine or not inner or not condition.names <= self.symbols.indices:
+                if not slack or not inner or not condition.names <= self.symbols.indices:
+                    continue
+                if any(names_in(term) & inner for term, _ in slack.terms if not isinstance(term, p.Variable)):
                     continue
                 outer = (condition.names & self.domains.inames) - inner
                 if not outer or not outer <= scope.open or any(self.kinds[i] is Kind.LANES for i in inner) != of_lanes:

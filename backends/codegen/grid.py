@@ -78,7 +78,7 @@ class Grid:
         """What holds in every work-item that is launched."""
 
     def leaders(self, insn: Any) -> Region:
-        """Where to run a statement that leaves an axis unused: on its first item, or on all if each has its own copy."""
+        """Where to run a statement that leaves an axis unused: on its first item, or on all if each has a copy."""
         spaces = {self._knl.get_var_descriptor(name).address_space for name in insn.assignee_var_names()}
         shared = {Kind.ITEM} if spaces - {lp.AddressSpace.PRIVATE} else set()
         shared |= {Kind.GROUP} if lp.AddressSpace.GLOBAL in spaces else set()

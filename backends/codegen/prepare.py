@@ -18,6 +18,7 @@ from loopy.kernel.tools import assign_automatic_axes
 from loopy.library.function import get_loopy_callables
 
 from loopwright.backends.codegen.interface import size_names
+from loopwright.backends.codegen.targets import default_target, with_complex_functions
 from loopwright.backends.domains import keep_empty_sums
 from loopwright.backends.errors import BuildError, Error, InputError
 from loopwright.backends.linear import names_in
@@ -56,7 +57,7 @@ def as_unit(knl: Any) -> Any:
     names = sorted(knl.entrypoints) or kernels
     if len(names) != 1:
         raise InputError(f"the kernel has the entry points {', '.join(names)}: pick one with `with_entrypoints`")
-    unit = knl if knl.entrypoints else knl.with_entrypoints(names[0])
+    unit = with_complex_functions(knl if knl.entrypoints else knl.with_entrypoints(names[0]))
     if names[0] in _built_in_names():  # loopy would take a kernel called `dot` for the function.
         renamed = unit.default_entrypoint.copy(name=f"{names[0]}_kernel")
         others = {name: function for name, function in unit.callables_table.items() if name != names[0]}
@@ -67,7 +68,7 @@ def as_unit(knl: Any) -> Any:
 
 @functools.cache
 def _built_in_names() -> frozenset[str]:
-    return frozenset(lp.PyOpenCLTarget().get_device_ast_builder().known_callables) | frozenset(get_loopy_callables())
+    return frozenset(default_target().get_device_ast_builder().known_callables) | frozenset(get_loopy_callables())
 
 
 def flattened(unit: Any) -> Any:

@@ -45,6 +45,8 @@ class Storage:
     width: int = 1
     """Above 1 where each element is a vector that holds one copy for each lane."""
     initial: np.ndarray | None = None
+    is_contested: bool = False
+    """Whether other work-items write it during this launch, so that even a read whose value is dropped is a race."""
 
     @property
     def real(self) -> np.dtype:
@@ -70,8 +72,8 @@ class Storage:
         return sum((Linear.of(p.Product(pair)) for pair in zip(strides, index, strict=True)), self.offset)
 
     def holds(self, index: Sequence[Expr], region: Region) -> bool:
-        """Whether `index` is provably inside the variable throughout `region`."""
-        if self.shape is None or len(index) != len(self.shape) or None in self.shape:
+        """Whether `index` is provably harmless to read throughout `region`: inside the variable, and no race."""
+        if self.is_contested or self.shape is None or len(index) != len(self.shape) or None in self.shape:
             return False
         pairs = zip(index, self.shape, strict=True)
         sides = [side for i, n in pairs for side in (p.Comparison(i, ">=", 0), p.Comparison(i, "<", n))]
@@ -114,11 +116,8 @@ def describe(knl: Any, name: str) -> Storage:
 def _strides(variable: Any) -> tuple[Expr, ...] | None:
     if variable.dim_tags is None:
         return () if variable.shape == () else None
-    is_lanes = [isinstance(tag, VectorArrayDimTag) for tag in variable.dim_tags]
-    lanes = next((int(n) for n, is_lane in zip(variable.shape or (), is_lanes, strict=False) if is_lane), 1)
-    lanes += lanes == 3
-    tags = zip(variable.dim_tags, is_lanes, strict=True)
-    strides = (1 if is_lane else (Linear.of(tag.stride) * lanes).expr for tag, is_lane in tags)
+    # loopy counts strides in scalars even where an axis is the lanes of a vector.
+    strides = (1 if isinstance(tag, VectorArrayDimTag) else Linear.of(tag.stride).expr for tag in variable.dim_tags)
     return tuple(int(stride) if is_integer(stride) else stride for stride in strides)
 
 
@@ -150,6 +149,8 @@ def lay_out(knl: Any, domains: Domains, nodes: Sequence[Node]) -> dict[str, Stor
                 if kind_of(knl, iname) is Kind.LANES or entries[name, iname] > 1 or not is_fresh(knl, name):
                     storage = _copied(storage, iname, kind_of(knl, iname), domains)
         table[name] = storage
+    if any(kind_of(knl, iname).is_hardware for iname in inames):
+        table |= {name: replace(table[name], is_contested=True) for name in written if table[name].space == "global"}
     return table
 
 

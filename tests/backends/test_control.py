@@ -12,7 +12,6 @@ from stepping import agrees, numbers, quickest, schedule
 import loopwright as lw
 from loopwright.backends.program import HostLoop
 
-
 pytestmark = pytest.mark.filterwarnings("ignore::loopy.diagnostic.LoopyWarning")
 
 

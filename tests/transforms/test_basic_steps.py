@@ -142,4 +142,4 @@ def test_decouple_domain_keeps_the_sizes_and_returns_the_type_it_was_given():
     whole, single = lw.decouple_domain(unit, "j", ()), lw.decouple_domain(unit.default_entrypoint, ["j"], frozenset())
     assert (type(whole), type(single)) == (lp.TranslationUnit, lp.LoopKernel)
     assert domains(whole.default_entrypoint) == domains(single) == expected
-    assert domains(product().split("i", 4).decouple()._knl).keys() == {("i_inner", "i_outer"), ("j",), ("k",)}
+    assert domains(product().split("i", 4).decouple()._knl).keys() == {("i_outer", "i_inner"), ("j",), ("k",)}

@@ -76,7 +76,7 @@ class _Variable:
         )
 
     def _is_plainly_kept(self, a: Touch, b: Touch) -> bool:
-        """The usual cases, told without isl: they meet in one work-item, under sequential loops that keep their order."""
+        """The usual cases, without isl: they meet in one work-item, under sequential loops that keep their order."""
         trace, old, new = self.trace, self.old, self.new
         if a not in trace.stayed or b not in trace.stayed:
             return False
@@ -193,7 +193,6 @@ class _Variable:
         new, trace = self.new, self.trace
         if self.name not in new.touches or not self.touches or not (self.lifetime or self.old.owners(self.name)):
             return True
-        id_ = self.touches[0].insn.id
         around = new.around(self.name)
         hardware = {*self.old.of_kind(self.old.domains.inames, Kind.GROUP, Kind.ITEM), *self.old.copies(self.name)}
         separate = {i for touch in self.touches for i in touch.access.inames & hardware} - self.lifetime
@@ -201,7 +200,10 @@ class _Variable:
             return False
         return not self.lifetime or (
             all(touch in trace.stayed for touch in self.touches)
-            and around == frozenset().union(*(trace.parts(id_, iname) for iname in self.lifetime))
+            and all(
+                around == frozenset().union(*(trace.parts(touch.insn.id, iname) for iname in self.lifetime))
+                for touch in self.touches
+            )
             and all(
                 new.kinds[i].is_ordered or new.kinds[i] in new.owners(self.name) or i in new.copies(self.name)
                 for i in around

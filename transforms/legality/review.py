@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -50,6 +50,7 @@ class _Basis:
 
     state: _State
     moves: Mapping[str, Expr] = field(default_factory=dict)
+    is_foreign: bool = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()
@@ -71,7 +72,12 @@ def moved(s: Schedule, loops: Mapping[str, Expr]) -> Schedule:
     """Tell the check that some loops have been replaced, by giving each in terms of the new ones."""
     basis = s.__dict__[_KEY]
     earlier = {iname: substituted(value, loops) for iname, value in basis.moves.items()}
-    return _based(s, _Basis(basis.state, {**loops, **earlier}))
+    return _based(s, replace(basis, moves={**loops, **earlier}))
+
+
+def foreign(s: Schedule) -> Schedule:
+    """Tell the check that any function may have made this kernel. What it cannot follow gets only the race check."""
+    return _based(s, replace(s.__dict__[_KEY], is_foreign=True))
 
 
 def reviewed(start: Schedule, result: Any) -> Schedule:
@@ -88,7 +94,7 @@ def reviewed(start: Schedule, result: Any) -> Schedule:
         try:
             s = s._started()
             state = _State(s)
-            hazard = _worst(Trace(old, state.line, basis.moves))
+            hazard = _worst(Trace(old, state.line, basis.moves, basis.is_foreign))
         except BuildError as error:
             raise first.error() if first else IllegalStep(str(error)) from None
         if hazard is None:

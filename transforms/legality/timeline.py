@@ -198,7 +198,7 @@ class Timeline:
         return frozenset(found)
 
     def digits(self, form: Linear) -> list[str] | None:
-        """The loops of an affine form, most significant first, if its value tells theirs as a number does its digits."""
+        """The loops of an affine form, most significant first, if it tells them as a number does its digits."""
         terms = sorted((abs(weight), term.name) for term, weight in form.terms if term.name in self.domains.inames)
         span = 0
         for at, (weight, iname) in enumerate(terms):

@@ -8,7 +8,7 @@ from typing import Any
 
 import pymbolic.primitives as p
 
-from loopwright.backends.linear import Expr, Linear, names_in
+from loopwright.backends.linear import Expr, Linear, is_integer, names_in
 from loopwright.backends.loops import Kind
 from loopwright.backends.polyhedra import Region, is_quasi_affine
 from loopwright.backends.statements import Access, accesses
@@ -18,18 +18,20 @@ from loopwright.transforms.legality.timeline import LOCAL, Timeline, Touch
 
 
 class Trace:
-    """Statements are known by their ids, and loops by their names. `moves` gives replaced loops in terms of new ones."""
+    """Statements are known by id, and loops by name. `moves` gives replaced loops in terms of new ones."""
 
-    def __init__(self, old: Timeline, new: Timeline, moves: Mapping[str, Expr]) -> None:
+    def __init__(self, old: Timeline, new: Timeline, moves: Mapping[str, Expr], is_foreign: bool) -> None:
+        """A statement whose loops cannot be told may have been put in any order. If `is_foreign` it is left out."""
         self.old, self.new = old, new
         self.loops: dict[str, dict[str, Expr]] = {}
         """For each statement that can be followed, its replaced loops."""
         for id_ in old.places.keys() & new.places.keys():
-            found = self._replaced(old.knl.id_to_insn[id_], new.knl.id_to_insn[id_], moves)
-            if found is not None:
+            before, after = old.knl.id_to_insn[id_], new.knl.id_to_insn[id_]
+            found = {i: value for i, value in self._replaced(before, after, moves).items() if is_quasi_affine(value)}
+            if not is_foreign or before.within_inames <= after.within_inames | found.keys():
                 self.loops[id_] = found
 
-    def _replaced(self, before: Any, after: Any, moves: Mapping[str, Expr]) -> dict[str, Expr] | None:
+    def _replaced(self, before: Any, after: Any, moves: Mapping[str, Expr]) -> dict[str, Expr]:
         had, has = self.old.loops_of(before), self.new.loops_of(after)
         found = {
             iname: value
@@ -54,13 +56,16 @@ class Trace:
             if {outer, inner} <= gained and (length := self.new.domains.length(inner)):
                 found[iname] = (Linear.of(outer) * length + Linear.of(inner)).expr
                 lost, gained = lost - {iname}, gained - {outer, inner}
-        if len(lost) == len(gained) == 1:
-            found[lost.pop()] = p.Variable(gained.pop())
+        twins = _twins(lost, gained)
+        known = {**found, **twins}
+        if all(
+            Linear.of(substituted(index.expr, known)) == twin for index, twin in pairs if index.names & twins.keys()
+        ):
+            found, lost = known, lost - twins.keys()
         for iname in sorted(lost):
             if self.old.domains.length(iname) == 1 and (ends := self.old.domains.interval(iname)):
                 found[iname] = ends[0]
-                lost.remove(iname)
-        return None if lost or not all(map(is_quasi_affine, found.values())) else found
+        return found
 
     def _subscripts(self, before: Any, after: Any) -> list[tuple[Linear, Linear]]:
         """Each affine subscript of a statement, with what it has become."""
@@ -149,8 +154,16 @@ class Trace:
         return carried, user, user.region & carried.region & where(*ties, same_element(event, carried))
 
 
+def _twins(lost: set[str], gained: set[str]) -> dict[str, Expr]:
+    """Loops that seem only to have been renamed: the one that is left, or those that have taken a suffix."""
+    if len(lost) == len(gained) == 1:
+        return {min(lost): p.Variable(min(gained))}
+    stems = {new: max((old for old in lost if new.startswith(f"{old}_")), key=len, default="") for new in gained}
+    return {old: p.Variable(new) for new, old in stems.items() if old and list(stems.values()).count(old) == 1}
+
+
 def _alike(shape: Any, other: Any) -> bool:
     """Whether an array has kept its axes. Fixing a size changes their lengths, but not their order."""
     if not isinstance(shape, tuple) or not isinstance(other, tuple):
         return False
-    return all(a == b or (isinstance(a, p.ExpressionNode) and not isinstance(b, p.ExpressionNode)) for a, b in zip(shape, other, strict=False))  # fmt: skip
+    return all(a == b or (is_integer(b) and not is_integer(a)) for a, b in zip(shape, other, strict=False))

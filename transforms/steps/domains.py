@@ -93,17 +93,32 @@ def decouple(s: Schedule, inames: Names | None = None, parents: Names = ()) -> A
     """
     knl = s._knl
     if inames is None:
-        for group in dict.fromkeys(s._domains.coupled([iname]) for iname in sorted(knl.all_inames())):
-            home = set(domain_inames(knl.domains[knl.get_home_domain_index(min(group))]))
-            if group < home and not any(home & set(domain_parameters(domain)) for domain in knl.domains):
-                knl = _decoupled(knl, sorted(group), ())
-        return knl
+        parents_of_others = {name for domain in knl.domains for name in domain_parameters(domain)}
+        return knl.copy(domains=[part for domain in knl.domains for part in _parts(knl, domain, parents_of_others)])
     loops, around = loops_of(knl, inames), loops_of(knl, parents)
     if both := sorted(set(loops) & set(around)):
         raise StepError(f"loop {both[0]} cannot be its own parent")
     for _, group in itertools.groupby(sorted(loops, key=knl.get_home_domain_index), key=knl.get_home_domain_index):
         knl = _decoupled(knl, list(group), around)
     return knl
+
+
+def _parts(knl: Any, domain: Any, held: Collection[str]) -> list[Any]:
+    """A domain as independent ones. The loops `held` are parents of other domains, and stay together at the end."""
+    inames, conditions = domain_inames(domain), Region.of_domain(domain).conditions()
+    groups, kept = [{iname} for iname in inames], frozenset(held).intersection(inames)
+    for names in [*(condition.names for condition in conditions), kept]:
+        joined = set().union(*(group for group in groups if group & names))
+        groups = [group for group in groups if not group & names] + [joined] * bool(joined)
+    if len(groups) < 2 or Region.of_domain(domain).is_empty or knl.all_inames().intersection(domain_parameters(domain)):
+        return [domain]
+    groups.sort(key=lambda group: (bool(group & kept), min(map(inames.index, group))))
+    return [
+        Region.all_of(c.region for c in conditions if c.names & group or c.names.isdisjoint(inames)).to_domain(
+            [iname for iname in inames if iname in group]
+        )
+        for group in groups
+    ]
 
 
 def _decoupled(knl: Any, inames: Sequence[str], parents: Collection[str]) -> Any:

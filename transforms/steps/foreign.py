@@ -14,6 +14,7 @@ from loopwright.backends.codegen.prepare import as_unit, without_cache
 from loopwright.backends.errors import BuildError, Error, IllegalStep, StepError
 from loopwright.backends.loops import loop_order
 from loopwright.transforms.kernel import pinned
+from loopwright.transforms.legality.review import foreign
 
 if TYPE_CHECKING:
     from loopwright.transforms.schedule import Schedule
@@ -42,7 +43,7 @@ def apply(s: Schedule, function: Callable[..., Any], /, *args: Any, **kwargs: An
         before = s._flat.id_to_insn.get(insn.id)
         if before and _never_runs(result, insn) and not _never_runs(s, before) and not has_fixed_sizes:
             raise IllegalStep(f"statement {insn.id} would never run, as after a split by 0")
-    return result
+    return foreign(result)
 
 
 def _never_runs(s: Schedule, insn: Any) -> bool:

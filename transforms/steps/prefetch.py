@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any
 import loopy as lp
 import pymbolic.primitives as p
 
-from loopwright.backends.codegen.grid import Grid
 from loopwright.backends.codegen.storage import lanes_of
 from loopwright.backends.errors import IllegalStep, StepError
 from loopwright.backends.linear import Expr, Linear
-from loopwright.backends.loops import Kind, Lanes, kind_of
+from loopwright.backends.loops import Kind, Lanes, axis_of, kind_of
 from loopwright.backends.statements import Access, accesses, subexpressions
 from loopwright.transforms.kernel import Names, array_of, count_of, loops_of, new_name, retagged, with_loops
+from loopwright.transforms.legality.timeline import Timeline
 from loopwright.transforms.staging import constant_bounds, read_by, site_of, with_copy
 
 if TYPE_CHECKING:
@@ -110,6 +110,20 @@ class _Loading:
     width: int | None
 
 
+def _items(s: Schedule, users: Sequence[Any]) -> tuple[int, ...]:
+    """The shape of the work-group in the launch that holds `users`. Loops of reductions count too."""
+    knl, places = s._flat, Timeline(s._flat, s._domains, s._order).places
+    launches = {places[insn.id].launch for insn in users}
+    if len(launches) > 1:
+        raise IllegalStep("it is read on both sides of a global barrier, which no block in local memory outlives")
+    lengths: dict[int, int] = {}
+    for insn in (knl.id_to_insn[id_] for id_, place in places.items() if place.launch in launches):
+        for iname in insn.within_inames | insn.reduction_inames():
+            if kind_of(knl, iname) is Kind.ITEM:
+                lengths[axis_of(knl, iname)] = max(lengths.get(axis_of(knl, iname), 1), s._domains.length(iname) or 1)
+    return tuple(lengths.get(axis, 1) for axis in range(max(lengths, default=0) + 1))
+
+
 def _span(s: Schedule, start: Linear, indices: Sequence[Expr]) -> _Span:
     offsets = [Linear.of(index) - start for index in indices]
     bounds = constant_bounds(s, sorted(set().union(*(offset.names for offset in offsets))))
@@ -137,7 +151,7 @@ def _fetched(
     width = how.width or (lanes_of(s._domains, lanes[0])[1] if lanes and not how.shared else 1)
     if count_of("the width", width) not in (1, 2, 4, 8, 16):
         raise IllegalStep(f"a vector has 2, 4, 8 or 16 lanes, not {width}")
-    grid = Grid(s._flat, s._domains, s._flat.instructions).items if how.shared else ()
+    grid = _items(s, [insn for insn, _ in uses]) if how.shared else ()
     walk = _Walk(s._flat, layout.name)
     found = walk.block([spans[axis].length for axis in by_stride], grid, how.loader, width)
     positions = [dict(zip(by_stride, found, strict=True)).get(axis, 0) for axis in range(len(spans))]

@@ -169,6 +169,13 @@ def test_a_temporary_that_carries_a_value_needs_its_own_copies(device):
         carried().tag(k="ilp")
 
 
+def test_fission_cannot_part_a_temporary_from_its_reader():
+    statements = "for i\n<>t = x[i]\ny[i] = 2*t\nend"
+    s = schedule("{[i]: 0<=i<n}", statements, {"x": "n", "y": "n"}).split("i", 4)
+    with pytest.raises(lw.IllegalStep, match="overwrite the value"):
+        s.fission("i_outer", "y")
+
+
 def test_a_work_group_shares_the_result_of_its_reduction(device):
     s = schedule("{[i,j,k]: 0<=i<n and 0<=j,k<8}", "<>t = sum(j, a[i,j])\nb[i,k] = a[i,k]*t", {"a": "n,8", "b": "n,8"})
     a = numbers(3, 8)
