@@ -23,7 +23,7 @@ gpu-check: $(GPU_SITE)/dependencies.stamp
 	@rm -rf build/lib $(GPU_SITE)/loopwright*
 	@$(GPU_PYTHON) -m pip install --quiet --disable-pip-version-check --no-deps --no-build-isolation --upgrade --target $(GPU_SITE) .
 	@$(GPU_PYTHON) -m loopwright dump axpy --device cuda:0 >/dev/null  # Says what is missing, where tests would skip.
-	$(GPU_PYTHON) -m pytest -q -n 4 -m gpu $(GPU_TESTS)
+	$(GPU_PYTHON) -m pytest -q -n 8 -m gpu $(GPU_TESTS)
 	$(GPU_PYTHON) benchmarks/gpu.py $(GPU_ARGS)
 
 $(GPU_SITE)/dependencies.stamp: pyproject.toml constraints.txt

@@ -29,13 +29,11 @@ def shown() -> Iterator[ProgressCallback]:
     task = bar.add_task("setting up", total=1)
 
     def update(news: Progress) -> None:
-        by_count = news.done / news.budget if news.budget else 0.0
-        by_time = news.elapsed / news.time_limit if news.time_limit else 0.0
         tried = f"{news.done}/{news.budget}" if news.budget else str(news.done)
         best = f", best {duration(news.best.seconds)}" if news.best else ""
         text = f"{news.elapsed:.0f} s, {tried} tried{best}"
         if console.is_interactive:
-            bar.update(task, completed=min(1.0, max(by_count, by_time)), description=text, refresh=True)
+            bar.update(task, completed=news.fraction, description=text, refresh=True)
         elif news.best is news.trial:
             console.print(printable(f"{text}: {news.trial.label}"), soft_wrap=True)
 

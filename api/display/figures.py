@@ -7,6 +7,8 @@ import numbers
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import numpy as np
+
 from loopwright.backends.views import from_extra
 from loopwright.cli.report import printable
 from loopwright.display.markup import shortened
@@ -42,12 +44,18 @@ def words(value: object, length: int = 60) -> str:
     return printable(shortened(str(value), length)).replace("$", r"\$")
 
 
-def legend(ax: Any, entries: Sequence[tuple[Any, str]], columns: int = 4) -> None:
-    """Under the axes, where it hides nothing."""
-    handles, labels = zip(*entries, strict=True)
-    below = from_extra("matplotlib.transforms").offset_copy(ax.transAxes, ax.figure, y=-32, units="points")
-    place = {"loc": "upper center", "bbox_to_anchor": (0.5, 0), "bbox_transform": below}
-    ax.legend(handles, labels, ncols=columns, frameon=False, fontsize="small", **place)
+def legend(owner: Any, entries: Sequence[tuple[Any, str]], columns: int = 4) -> None:
+    """Under some axes or a whole figure, where it hides nothing."""
+    place: dict[str, Any] = {"loc": "outside lower center"}
+    if hasattr(owner, "transAxes"):
+        is_slanted = any(label.get_rotation() for label in owner.get_xticklabels())
+        shift = {"y": -64 if is_slanted else -32, "units": "points"}
+        below = from_extra("matplotlib.transforms").offset_copy(owner.transAxes, owner.figure, **shift)
+        place = {"loc": "upper center", "bbox_to_anchor": (0.5, 0), "bbox_transform": below}
+    made = owner.legend(*zip(*entries, strict=True), ncols=columns, frameon=False, fontsize="small", **place)
+    for handle in made.legend_handles:
+        if hasattr(handle, "set_sizes"):  # However small the marks themselves are.
+            handle.set(sizes=np.maximum(handle.get_sizes(), 24), alpha=1, rasterized=False)
 
 
 def logarithmic(ax: Any, which: str, low: float, high: float) -> None:

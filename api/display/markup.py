@@ -13,7 +13,8 @@ from loopwright.cli import report
 BLUE, GREEN, ORANGE, PURPLE, RED, GREY = "#3a80d9", "#2b9150", "#bf6d17", "#a261d4", "#dd4b4b", "#808080"
 SHADE = "rgba(128,128,128,.1)"
 
-_LONGEST_TEXT = 400
+_LONGEST_TEXT = 300
+_LONGEST_WORD = 30
 
 
 class View:
@@ -89,8 +90,12 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]], *, right: C
     """The columns named in `right` hold numbers."""
     styles = ["text-align:right;white-space:nowrap" if name in right else "text-align:left" for name in headings]
 
+    def cell(kind: str, content: object, style: str) -> Markup:
+        is_long = len(Markup.escape(content).striptags()) > _LONGEST_WORD
+        return tag(kind, content, style=style + ";overflow-wrap:anywhere;min-width:12em" * is_long)
+
     def line(kind: str, cells: Sequence[object]) -> Markup:
-        return tag("tr", *(tag(kind, cell, style=style) for cell, style in zip(cells, styles, strict=True)))
+        return tag("tr", *(cell(kind, *pair) for pair in zip(cells, styles, strict=True)))
 
     body = tag("tbody", *(line("td", row) for row in rows))
     style = "margin:.3em 0;table-layout:auto;overflow-wrap:break-word"

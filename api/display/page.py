@@ -23,6 +23,7 @@ _INK = "#010203"
 """Pictures are drawn in this colour, which is then replaced by the page's own."""
 _PICTURES = {
     **dict.fromkeys(("text.color", "axes.labelcolor", "axes.edgecolor", "xtick.color", "ytick.color"), _INK),
+    "savefig.dpi": 160,
     "svg.fonttype": "none",
     "svg.hashsalt": "loopwright",
 }
@@ -73,12 +74,11 @@ def _views(thing: Any) -> Iterator[Markup]:
         yield _pictures(thing, [plot.choices])
     if isinstance(thing, Result):
         yield _pictures(thing, [plot.progress, plot.roofline, plot.heat_map, plot.effects])
-        yield m.tag("h3", "The winner")
         if (schedule := thing.best.schedule) is not None:
-            yield html(schedule)
+            yield m.tag("h3", "The winner") + html(schedule)
         elif program := thing.best.program:  # A store has the code of a user's kernel, but not the kernel.
             source = listings.listing(program.source, program.target)
-            yield schedules.launches(program, thing.device, thing.sizes)
+            yield m.tag("h3", "The winner") + schedules.launches(program, thing.device, thing.sizes)
             yield m.folded(m.tag("b", schedules.LANGUAGES[program.target]), source)
 
 

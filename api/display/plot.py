@@ -19,6 +19,7 @@ from loopwright.search.result import Result
 
 __all__ = ["choices", "effects", "heat_map", "progress", "roofline"]
 
+_MANY = 200
 _MOST_PANELS = 16
 _MOST_WRITTEN = 12
 """A heat map with more rows or columns than this has no room for numbers."""
@@ -130,7 +131,8 @@ def effects(result: Result | Minimum, *, recipe: str | None = None) -> Any:
         ax.remove()
     figure.supylabel(_SHARE, size="medium")
     figure.suptitle(_titled(result, "the effect of each parameter", recipe))
-    figure.legend(*zip(*entries, strict=True), loc="outside lower center", ncols=3, frameon=False, fontsize="small")
+    figure.align_xlabels()
+    figures.legend(figure, entries)
     return figure
 
 
@@ -227,8 +229,11 @@ def _titled(result: Result | Minimum, what: str, recipe: str = "") -> str:
 
 
 def _dots(count: int) -> dict[str, Any]:
-    return {"s": 24 if count < 200 else 7, "alpha": 0.8 if count < 200 else 0.45, "linewidths": 0}
+    """Many are drawn smaller, and as an image, which keeps a report small."""
+    return {"linewidths": 0} | (
+        {"s": 24, "alpha": 0.8} if count < _MANY else {"s": 7, "alpha": 0.5, "rasterized": True}
+    )
 
 
 def _crosses(ax: Any, x: Any, y: Any, count: int) -> Any:
-    return ax.scatter(x, y, c=RED, marker="x", s=_dots(count)["s"], lw=1.2 if count < 200 else 0.5)
+    return ax.scatter(x, y, c=RED, marker="x", **_dots(count) | {"linewidths": 1.2 if count < _MANY else 0.7})

@@ -29,6 +29,7 @@ def overview(result: Result) -> Markup:
         m.paragraph(m.faint(_effort(result))),
         _ranking(result, leaders[:_MOST_RANKED]),
         m.folded(more, _ranking(result, others)) if others else None,
+        *(m.paragraph(m.faint(m.shortened(note))) for note in result.notes),
         _failures(result),
         m.heading("To paste"),
         listings.listing(result.best.line, "python"),
