@@ -2,9 +2,10 @@
 
 import ast
 import inspect
+import itertools
 import json
 import pprint
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from importlib import resources
 from typing import Any
 
@@ -92,8 +93,13 @@ def _taken_apart(text: str) -> tuple[list[str], str]:
     return [line for line in imports if "loopwright" not in line], "\n".join(lines[found[-1].end_lineno :]).strip()
 
 
-def _merged(imports: Any) -> str:
-    lines = {line for each in imports for line in each}
+def _merged(imports: Iterable[list[str]]) -> str:
+    """One line for each module."""
+    taken: dict[str, set[str]] = {}
+    for line in itertools.chain(*imports):
+        head, _, names = line.partition(" import ")
+        taken.setdefault(head, set()).update(names.split(", ") if names else ())
+    lines = (f"{head} import {', '.join(sorted(names))}" if names else head for head, names in taken.items())
     return "\n".join(sorted(lines, key=lambda line: (line.startswith("from"), line)))
 
 

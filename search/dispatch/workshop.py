@@ -46,7 +46,7 @@ class Workshop:
     def __init__(self, device: Device, store: Store, timeout: float) -> None:
         self.device, self.store, self._timeout = device, store, timeout
         self.builders = min(usable_cores(), _MOST_BUILDERS)
-        self.binaries: dict[tuple[str, bool], bytes] = {}
+        self.binaries: dict[Hashable, bytes] = {}
         self._pool: BuildPool | None = None
         self._staged: dict[str, int] = {}
         with contextlib.ExitStack() as stack:
@@ -130,5 +130,7 @@ class Post:
             judge.catch_up(judge.standing._replace(best=program, best_seconds=found.seconds))
         return found
 
-    def _binary_key(self, program: Program) -> tuple[str, bool]:
-        return program.digest(), fits_narrow_index(program, self.task.sizes)
+    def _binary_key(self, program: Program) -> Hashable:
+        """CUDA's binaries have the sizes compiled in, and OpenCL's only the width of an index."""
+        sizes = self.task.sizes
+        return program.digest(), self.judge.key if program.target == "cuda" else fits_narrow_index(program, sizes)
