@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator
+from functools import lru_cache
 from typing import Any
 
 import loopy as lp
@@ -28,6 +29,7 @@ class Domains:
         self._parents = [self.inames.intersection(domain_parameters(domain)) for domain in knl.domains]
         self.parameters = frozenset(name for domain in knl.domains for name in domain_parameters(domain)) - self.inames
         self._conditions = [_conditions_of(domain) for domain in knl.domains]
+        self._assumed = _conditions_of(knl.assumptions)
         self._regions, self._intervals = _answers(knl.assumptions, *knl.domains)
 
     def _reach(self, inames: Collection[str]) -> tuple[list[Condition], frozenset[str]]:
@@ -59,8 +61,7 @@ class Domains:
     def interval(self, name: str) -> Interval | None:
         """The constant bounds of a loop, if it has them whatever the sizes. An empty loop gives (0, -1)."""
         if name in self.inames and name not in self._intervals:
-            region = self.region([name]) & self.assumptions
-            self._intervals[name] = (0, -1) if region.is_empty else region.interval(name)
+            self._intervals[name] = _interval(name, (*self._reach([name])[0], *self._assumed))
         return self._intervals.get(name)
 
     def length(self, iname: str) -> int | None:
@@ -71,6 +72,13 @@ class Domains:
 @by_identity
 def _conditions_of(domain: Any) -> list[Condition]:
     return Region.of_domain(domain).conditions()
+
+
+@lru_cache(maxsize=4096)
+def _interval(iname: str, conditions: tuple[Condition, ...]) -> Interval | None:
+    """A step changes the bounds of few loops, so the others are found here."""
+    region = Region.all_of(condition.region for condition in conditions)
+    return (0, -1) if region.is_empty else region.interval(iname)
 
 
 @by_identity

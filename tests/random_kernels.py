@@ -87,6 +87,8 @@ class _Writer:
         kind = self.rng.choices(["plain", "update", "sum", "scalar", "total", "if", "row"], [4, 3, 5, 2, 2, 1, 1])[0]
         inner = f"k{number}"
         high = self.rng.choice([*self.bounds, "3", "4", loops[0], f"{loops[-1]}+1"])
+        if high == loops[0] and domain[high].startswith("1"):
+            high += "+1"  # isl would read 1 <= i and 0 <= k < i exactly as it reads 0 <= i and 0 <= k < i.
         if kind == "plain":
             self.line(f"{target} = {self.value(loops)}")
         elif kind == "update":

@@ -228,6 +228,8 @@ class _Variable:
 
     def _new_races(self) -> Iterator[Hazard]:
         """Races that involve accesses with no past to compare with."""
+        if not self.new.of_kind(self.new.kinds, Kind.GROUP, Kind.ITEM, Kind.LANES):
+            return
         touches = self.new.touches.get(self.name, [])
         stayed = (self.trace.stayed.get(touch) for touch in self.touches)
         known = {touch for touch in stayed if touch and not self.trace.is_repeated(touch.insn.id)}

@@ -55,10 +55,13 @@ def races(line: Timeline, one: Touch, other: Touch, with_own_barriers: bool = Fa
     if (one.is_atomic and other.is_atomic) or line.places[one.insn.id].launch != line.places[other.insn.id].launch:
         return
     name, is_one_statement = one.access.name, one.insn.id == other.insn.id
-    pinned, owners = line.pinned(one, other), line.owners(name)
+    owners = line.owners(name)
+    if owners and not is_one_statement:
+        return
+    pinned = line.pinned(one, other)
     pinned |= {*line.of_kind(one.insn.within_inames & other.insn.within_inames, *owners)}
     lanes = lanes_in_conflict(line, one, other, pinned)
-    is_apart = Kind.ITEM in owners or (owners and not is_one_statement) or stay_together(line, one, other, pinned)
+    is_apart = Kind.ITEM in owners or stay_together(line, one, other, pinned)
     if is_apart and not lanes:
         return
 

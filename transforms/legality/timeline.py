@@ -64,6 +64,7 @@ class Timeline:
         self.loops_with_barriers: set[str] = set()
         self._launch = self._barriers = 0
         self._copies: dict[str, frozenset[str]] = {}
+        self._told: dict[Expr, frozenset[str]] = {}
         self._place(nest(knl, order), ())
 
     def _place(self, nodes: Sequence[Node], path: tuple[str, ...]) -> None:
@@ -192,10 +193,16 @@ class Timeline:
         """Loops that plainly have the same value wherever both touch the same element. This needs no isl."""
         common, found = one.insn.within_inames & other.insn.within_inames, set[str]()
         for index, twin in zip(self.index(one), self.index(other), strict=False):
-            if index == twin and (form := Linear.of(index)).is_affine and not form.names & self.written:
-                loops = form.names & self.domains.inames
-                found |= loops if loops <= common and self.digits(form) is not None else set()
+            if index == twin and (loops := self._told_by(index)) <= common:
+                found |= loops
         return frozenset(found)
+
+    def _told_by(self, index: Expr) -> frozenset[str]:
+        if index not in self._told:
+            form = Linear.of(index)
+            tells = form.is_affine and not form.names & self.written and self.digits(form) is not None
+            self._told[index] = form.names & self.domains.inames if tells else frozenset()
+        return self._told[index]
 
     def digits(self, form: Linear) -> list[str] | None:
         """The loops of an affine form, most significant first, if it tells them as a number does its digits."""

@@ -228,7 +228,7 @@ def test_two_nests_of_different_lengths_share_an_axis(device, queue):
     agrees(apart, device, *(({"x": x, "m": m}, {"y": 2 * x, "z": np.arange(m)}) for m in (0, 3, 21)))
     agrees(chained, quickest(device), ({"x": x, "y": x, "m": 21}, {"z": 2 * x[-1] + np.arange(21)}))
 
-    half = schedule(domains, "y[i] = 2*x[i]\nz[j] = j", shapes).split("i", 4, outer="g.0", inner="l.0")
+    half = schedule(domains, "y[i] = 2*x[i]\nz[j] = j", shapes).assume("n >= 1").split("i", 4, outer="g.0", inner="l.0")
     outputs = by_loopy(half, queue, x=x, m=5)
     np.testing.assert_array_equal(np.append(outputs["y"], outputs["z"]), np.append(2 * x, np.arange(5)))
 
@@ -245,6 +245,17 @@ def test_a_time_loop_gets_its_barriers(device, queue, outer, kinds):
     assert set(barriers(s)) == kinds
     agrees(s, device, ({"a": a, "b": a}, {"a": expected}))
     np.testing.assert_array_equal(by_loopy(s, queue, a=a.copy(), b=np.zeros_like(a))["a"], expected)
+
+
+def test_groups_may_meet_in_different_steps_of_a_time_loop(device):
+    statements = "for t, i\nb[t+1,i] = a[t,i-1]\na[t+1,i] = b[t+1,i] + b[t,i+1]\nend"
+    s = schedule(["{[t]: 0<=t<3}", "{[i]: 1<=i<5}"], statements, {"a": "4,6", "b": "4,6"}, seq_dependencies=True)
+    s = lw.Schedule(lp.prioritize_loops(s.kernel, "t,i")).tag(i="g.0")
+    a, b = numbers(4, 6), numbers(4, 6) + 1
+    for t in range(3):
+        b[t + 1, 1:5] = a[t, :4]
+        a[t + 1, 1:5] = b[t + 1, 1:5] + b[t, 2:]
+    agrees(s, quickest(device), ({"a": numbers(4, 6), "b": numbers(4, 6) + 1}, {"a": a, "b": b}))
 
 
 def test_no_barrier_is_added_where_a_temporary_would_not_survive_it():
