@@ -89,7 +89,8 @@ def serve(path: str) -> None:
 
 def faults_in(log: str, source: str) -> list[str]:
     """One line for each kind of fault at each place in the source."""
-    lines, found = source.splitlines(), {}
+    lines = source.splitlines()
+    found: dict[str, None] = {}
     for report in re.split(r"\n(?=\S)", log):
         title = report.strip().partition("\n")[0]
         if not title or "suppressing further errors" in title:

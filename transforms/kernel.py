@@ -104,7 +104,7 @@ def pinned(knl: Any, order: Sequence[str] | None = None, flat: Any = None) -> An
     return knl.copy(loop_priority=frozenset(longest), tags=knl.tags | ({Settled()} & flat.tags))
 
 
-class _Rewriter(UncachedIdentityMapper):  # type: ignore[misc]
+class _Rewriter(UncachedIdentityMapper):
     def __init__(self, change: Callable[[Expr], Expr | None]) -> None:
         self._change = change
 

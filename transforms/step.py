@@ -56,7 +56,7 @@ def as_method(function: Callable[Concatenate[Schedule, P], Any]) -> Callable[Con
             except TypeError as error:
                 raise StepError(str(error)) from None
             start = watched(s)
-            result = function(start, *values, **named)  # type: ignore[call-arg]
+            result = function(start, *values, **named)
             if isinstance(result, Chosen):
                 given = signature.bind(s, *values, **named).arguments
                 result, named = (

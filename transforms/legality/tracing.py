@@ -69,7 +69,7 @@ class Trace:
 
     def _subscripts(self, before: Any, after: Any) -> list[tuple[Linear, Linear]]:
         """Each affine subscript of a statement, with what it has become."""
-        pairs = []
+        pairs: list[tuple[Linear, Linear]] = []
         for name, is_write in dict.fromkeys((a.name, a.is_write) for a in accesses(before) if a.index):
             ours, theirs = (
                 [a for a in accesses(i) if (a.name, a.is_write) == (name, is_write)] for i in (before, after)
@@ -94,7 +94,7 @@ class Trace:
     @cached_property
     def stayed(self) -> dict[Touch, Touch]:
         """The accesses that their statements still make."""
-        found = {}
+        found: dict[Touch, Touch] = {}
         for name, touches in self.old.touches.items():
             for id_, is_write in dict.fromkeys(
                 (t.insn.id, t.access.is_write) for t in touches if t.insn.id in self.loops

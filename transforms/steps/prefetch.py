@@ -82,8 +82,8 @@ def prefetch(
     blocks: dict[tuple[Linear, ...], list[Use]] = {}
     for insn, access in uses:
         forms = [Linear.of(index) for index in access.index]
-        outer = (Linear(tuple((t, w) for t, w in form.terms if str(t) not in swept)) for form in forms)
-        blocks.setdefault(tuple(outer), []).append((insn, access))
+        fixed = (Linear(tuple((t, w) for t, w in form.terms if str(t) not in swept)) for form in forms)
+        blocks.setdefault(tuple(fixed), []).append((insn, access))
     for number, (outer, group) in enumerate(blocks.items()):
         if tangled := sorted({iname for form in outer for iname in form.names}.intersection(swept)):
             raise IllegalStep(
