@@ -10,7 +10,7 @@ import sys
 import tomllib
 from pathlib import Path
 
-LEFT_OUT = {"pyopencl", "pocl-binary-distribution", "mypy", "ruff"}
+LEFT_OUT = {"pyopencl", "pocl-binary-distribution", "distributed", "mypy", "nbclient", "ruff"}
 ALSO_KNOWN_AS = {"nvidia-cuda-nvrtc": ["nvidia-cuda-nvrtc-cu12"], "cupy-cuda13x": ["cupy", "cupy-cuda12x"]}
 
 folder = Path(sys.argv[1])

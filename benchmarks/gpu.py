@@ -40,7 +40,7 @@ class Row(NamedTuple):
     settings: Mapping[str, Any]
     target: tuple[str, float] | None = None
     """A peer, and the least fraction of its speed."""
-    seconds: float = 12
+    seconds: float = 16
     """Of search."""
 
     @property
@@ -50,10 +50,10 @@ class Row(NamedTuple):
 
 _VECTOR, _MATRIX = {"n": 1 << 25}, {"m": 4096, "n": 8192}
 ROWS = [
-    *(Row("gemm", dict.fromkeys("mnk", n), ("cuBLAS", 0.9), 30) for n in (1024, 2048, 4096)),
-    *(Row(name, _VECTOR, (COPY, 0.9)) for name in ("axpy", "dot")),
-    *(Row(name, _MATRIX, (COPY, 0.9)) for name in ("matrix-add", "ger")),
-    *(Row("gemv", {"m": 8192, "n": 8192, "layout": layout}, (COPY, 0.9)) for layout in "nt"),
+    *(Row("gemm", dict.fromkeys("mnk", n), ("cuBLAS", 0.9), s) for n, s in ((1024, 25), (2048, 30), (4096, 40))),
+    *(Row(name, _VECTOR, (COPY, 0.9), 22) for name in ("axpy", "dot")),
+    *(Row(name, _MATRIX, (COPY, 0.9), 22) for name in ("matrix-add", "ger")),
+    *(Row("gemv", {"m": 8192, "n": 8192, "layout": layout}, (COPY, 0.9), 22) for layout in "nt"),
     Row("dg-diff", {}, ("cuBLAS", 1.0)),
     *(Row(name, {}) for name in ("dg-grad", "dg-div", "dg-lift", "cauchy-sym", "cauchy-sym-backward")),
     *(Row(f"depthwise-{name}", {}) for name in ("fprop", "bprop", "update")),
@@ -91,6 +91,18 @@ def copy_bandwidth() -> float:
     """Bytes read and written each second by a copy from device to device."""
     source, destination = torch.randn(2, _COPY_BYTES // 4, device="cuda")
     return 2 * _COPY_BYTES / alternate({COPY: lambda: destination.copy_(source)})[COPY]
+
+
+def call_seconds(calls: int = 1000) -> float:
+    """From a call on a tiny problem to its return, with the output passed in."""
+    problem = lw.kernels.get("matrix-add", m=4, n=4)
+    add, (a, b, out) = problem.schedule().compile("cuda:0"), torch.zeros(3, 4, 4, device="cuda")
+    times = []
+    for _ in range(calls):
+        start = time.perf_counter()
+        add(a=a, b=b, out=out)
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)
 
 
 def verify(name: str, outputs: list[Any], reference: Mapping[str, np.ndarray]) -> None:
@@ -134,7 +146,7 @@ def cells(row: Row, record: Mapping[str, Any]) -> list[str]:
     if row.target:
         peer, least = row.target
         verdict = f"{least} of {peer}: {'met' if ratios[peer] >= least else 'MISSED'}"
-    speeds = ", ".join(f"{ratio:.2f} {name}" for name, ratio in ratios.items())
+    speeds = ", ".join(f"{ratio:.2f} {name}" for name, ratio in ratios.items() if ratio >= 0.1 or name != COPY)
     rate = f"{record['rate']:.0f} {record['metric']}"
     return [f"`{row.label}`", f"{1e6 * record['seconds']:.1f}", rate, speeds, verdict, str(record["candidates"])]
 
@@ -142,7 +154,7 @@ def cells(row: Row, record: Mapping[str, Any]) -> list[str]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("rows", nargs="*", help="run only the rows whose label holds one of these")
-    parser.add_argument("--time-limit", type=float, metavar="S", help="seconds of search for each row (12; gemm 30)")
+    parser.add_argument("--time-limit", type=float, metavar="S", help="seconds of search for each row (16 to 40)")
     parser.add_argument("--out", type=Path, help="a file that gets one line of JSON as each row ends")
     args = parser.parse_args()
     rows = [row for row in ROWS if not args.rows or any(part in row.label for part in args.rows)]
@@ -166,7 +178,8 @@ def main() -> int:
         if args.out:
             with args.out.open("a", encoding="utf-8") as out:
                 print(json.dumps(record), file=out)
-    print(f"\nIt took {time.monotonic() - began:.0f} s.")
+    print(f"\nA call on tensors takes {1e6 * call_seconds():.1f} µs of the host's time.")
+    print(f"It took {time.monotonic() - began:.0f} s.")
     return int(failed > 0)
 
 

@@ -233,7 +233,7 @@ def _along_batch_and_columns(s: Schedule, width: int, images: int, across: int, 
 
 def _direct_knobs(s: Schedule) -> Knobs:
     space = _direct_space(s).where(lambda rows, columns: rows * columns <= 16)
-    return space, [_direct_wish(s), {"columns": 2}, {"rows": 2, "columns": 4}]
+    return space, [_direct_wish(s), {"columns": 2}, {"across": 16, "rows": 8}]
 
 
 @tunable(_direct_knobs)
@@ -251,7 +251,7 @@ def direct(s: Schedule, *, width: int, images: int, across: int, columns: int, r
 def _direct_taps_knobs(s: Schedule) -> Knobs:
     space = _direct_space(s, parts=up_to([1, 2, 4, 8, 16], blocks_of(s.extent("p"), 4)))
     parts = blocks_of(8 * s.device.compute_units, s.extent("c"))
-    return space, [_direct_wish(s) | {"parts": parts}, {"rows": 2, "columns": 2}, {"width": 2}]
+    return space, [_direct_wish(s) | {"parts": parts, "across": 16, "rows": 2, "columns": 2}, {"rows": 1, "columns": 1}]
 
 
 @tunable(_direct_taps_knobs)

@@ -53,8 +53,9 @@ def _tiled_knobs(s: Schedule) -> Knobs:
     space = space.where(lambda wg, rows: wg * blocks_of(nodes, rows) <= s.device.max_group_size)
     space = space.where(lambda width, rows: operator.copies * rows * width * itemsize <= 320 or rows == heights[0])
     is_last = runs_along(s, "vec", operator.element)
-    wish = {"wg": 32, "width": 16 // itemsize, "rows": 12 // operator.copies, "unroll": 128}
-    return space, [wish | {"stage": True, "stage_mat": "none"}, {"stage": not is_last}, {"width": 1, "rows": nodes}]
+    width = 16 // itemsize if is_last and operator.copies == 1 else 2
+    wish = {"wg": 32, "width": width, "rows": 5, "stage": True, "stage_mat": "transposed", "unroll": 4}
+    return space, [wish, {"wg": 64, "rows": 12 // operator.copies}, {"stage_mat": "none"}, {"width": 1, "rows": nodes}]
 
 
 @tunable(_tiled_knobs)

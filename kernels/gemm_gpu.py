@@ -11,8 +11,9 @@ from loopwright.transforms.space import Space
 _TILE_BYTES = 512
 """Accumulators may take half of the 255 registers that a thread can have."""
 
-_SHAPE = ("across", "down", "rows", "columns", "depth")
-_GOOD_SHAPES = [(16, 16, 2, 2, 16), (16, 8, 2, 2, 16), (16, 8, 4, 2, 8), (8, 8, 2, 2, 16), (16, 16, 1, 1, 16)]
+_SHAPE = ("across", "down", "rows", "columns", "depth", "buffers", "resident")
+_LARGE_SHAPES = [(16, 8, 4, 2, 8, 2, 2), (32, 8, 4, 2, 8, 2, 0), (16, 16, 2, 2, 8, 1, 2)]
+_SMALL_SHAPES = [(16, 16, 2, 1, 16, 2, 2), (16, 16, 2, 2, 16, 2, 2), (16, 16, 1, 1, 16, 2, 2)]
 
 
 def _knobs(s: Schedule) -> Knobs:
@@ -44,13 +45,15 @@ def _knobs(s: Schedule) -> Knobs:
     )
 
     def wish(shape: tuple[int, ...]) -> dict[str, object]:
-        across, down, rows, columns, _ = shape
+        across, down, rows, columns = shape[:4]
         groups = blocks_of(m, down * rows * width) * blocks_of(n, across * columns * width)
-        usual = {"width": width, "unroll": 32, "fetch_a": "local", "fetch_b": "local", "loader": 0, "buffers": 2}
-        split_k = max(1, 2 * device.compute_units // groups)
-        return usual | dict(zip(_SHAPE, shape, strict=True)) | {"resident": 2, "split_k": split_k}
+        usual = {"width": width, "unroll": 32, "fetch_a": "local", "fetch_b": "local", "loader": 2}
+        split_k = max(1, device.compute_units // groups)
+        return usual | dict(zip(_SHAPE, shape, strict=True)) | {"split_k": split_k}
 
-    return space, [wish(shape) for shape in _GOOD_SHAPES]
+    is_large = m * n * itemsize >= 1.5 * device.compute_units * 128 * _TILE_BYTES and itemsize == 4
+    shapes = _LARGE_SHAPES + _SMALL_SHAPES if is_large else _SMALL_SHAPES + _LARGE_SHAPES
+    return space, [wish(shape) for shape in shapes]
 
 
 @tunable(_knobs)

@@ -48,9 +48,9 @@ class Cuda(Dialect):
         self._alignments: dict[str, str] = {}
         self._sizes: dict[str, str] = {}
 
-    def begin(self, variables: Mapping[str, Storage], resident_groups: int) -> None:
+    def begin(self, variables: Mapping[str, Storage], resident_groups: int, ahead: frozenset[str]) -> None:
         self._declared = {identifier(name): variable for name, variable in variables.items()}
-        self._resident_groups = resident_groups
+        self._resident_groups, self._ahead = resident_groups, ahead
         self._tables: list[str] = []
         self._pairs: list[str] = []
         self._shared_offset = 0
@@ -237,7 +237,8 @@ class Cuda(Dialect):
             self._pairs.append(
                 f"  {name} = ({kind} *) __builtin_assume_aligned({name}, {self._alignment_macro(name)});"
             )
-        return f"{kind} *__restrict__ {name}"
+        # The compiler may move a load from read-only memory past a barrier, and down to its use.
+        return f"{kind} *{name}" if storage.name in self._ahead else f"{kind} *__restrict__ {name}"
 
     def table(self, storage: Storage, name: str, initial: str | None) -> None:
         # At file scope its name could clash with one of the maths library's.

@@ -54,8 +54,8 @@ class Dialect(ABC):
     def helpers(self) -> list[str]:
         return list(self._helpers.values())
 
-    def begin(self, variables: Mapping[str, Storage], resident_groups: int) -> None:  # noqa: B027
-        """Start on a device function that has these variables."""
+    def begin(self, variables: Mapping[str, Storage], resident_groups: int, ahead: frozenset[str]) -> None:  # noqa: B027
+        """Start on a device function that has these variables. The loads of those in `ahead` must not be put off."""
 
     def size(self, name: str, parameter: str) -> str:
         """The value of a size, which the function is handed as `parameter`."""

@@ -18,7 +18,7 @@ from loopwright.backends.codegen.expressions import Symbols, Translator, indente
 from loopwright.backends.codegen.grid import Grid, id_name
 from loopwright.backends.codegen.guards import guard_of
 from loopwright.backends.codegen.nest import Loop, Node, has_barrier, instructions, nest, with_tiles
-from loopwright.backends.codegen.pipelines import with_fewer_barriers, with_second_buffers
+from loopwright.backends.codegen.pipelines import loaded_ahead, with_fewer_barriers, with_second_buffers
 from loopwright.backends.codegen.residency import resident_groups
 from loopwright.backends.codegen.shuffles import with_shuffles, with_views
 from loopwright.backends.codegen.storage import Storage, describe, lay_out
@@ -84,7 +84,7 @@ class Writer:
         nodes = with_tiles(with_fewer_barriers(knl, with_barriers(knl, domains, grid, nodes)))
         storage = with_second_buffers(knl, lay_out(knl, domains, nodes))
         resident = resident_groups(knl) if dialect.target == "cuda" else 0
-        dialect.begin(storage, resident)
+        dialect.begin(storage, resident, loaded_ahead(knl))
         ends = [end for iname in domains.inames for end in domains.interval(iname) or ()]
         symbols = Symbols(
             dialect=dialect,
@@ -127,6 +127,8 @@ class Writer:
 
     def _limits(self, grid: Grid, symbols: Symbols) -> list[str]:
         code, used = Translator(symbols, self.domains.assumptions), set(grid.axes.values())
+        if loaded_ahead(self.knl):  # Told the items' ranges, ptxas schedules pipelined loops worse.
+            used = {axis for axis in used if axis[0] is Kind.GROUP}
         return self.dialect.assumed(
             [
                 f"{self.dialect.position(kind, axis)} < {code.index(count)}"

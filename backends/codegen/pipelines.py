@@ -14,7 +14,7 @@ import loopy as lp
 import pymbolic.primitives as p
 from loopy.kernel.data import UnrollTag
 from loopy.symbolic import SubstitutionMapper
-from pytools.tag import UniqueTag, tag_dataclass
+from pytools.tag import Tag, UniqueTag, tag_dataclass
 
 from loopwright.backends.codegen.nest import Barrier, Loop, Node, instructions
 from loopwright.backends.codegen.storage import Storage
@@ -27,17 +27,26 @@ from loopwright.backends.statements import accesses
 
 
 @tag_dataclass
-class Pipelined(UniqueTag):  # type: ignore[misc]
+class Pipelined(UniqueTag):
     """Marks a loop whose staged blocks are loaded an iteration ahead. loopy itself ignores it."""
 
     buffers: int
 
 
 @tag_dataclass
-class Alternating(UniqueTag):  # type: ignore[misc]
+class Alternating(UniqueTag):
     """Marks a local temporary with two copies, for the even and the odd iterations of a loop."""
 
     iname: str
+
+
+@tag_dataclass
+class LoadedAhead(Tag):
+    """Marks an argument whose loads must stay where they are, well ahead of their use."""
+
+
+def loaded_ahead(knl: Any) -> frozenset[str]:
+    return frozenset(arg.name for arg in knl.args if LoadedAhead() in arg.tags)
 
 
 @dataclass(frozen=True)
@@ -159,7 +168,9 @@ class _Pipeline:
         for insn in self.knl.instructions:
             waits = insn.depends_on | loads if insn.depends_on & stores else insn.depends_on
             insns += replaced.get(insn.id) or [insn.copy(depends_on=waits)]
-        return self.knl.copy(instructions=insns, temporary_variables=temporaries)
+        read = frozenset().union(*(copy.insn.read_dependency_names() for copy in copies))
+        args = [a.tagged(LoadedAhead()) if a.name in read and hasattr(a, "shape") else a for a in self.knl.args]
+        return self.knl.copy(args=args, instructions=insns, temporary_variables=temporaries)
 
     def _tests(self, copy: Copy) -> tuple[list[Expr], list[Expr], list[Expr]]:
         """What holds where a block is whole, the tests that even a whole block needs, and those that it does not."""

@@ -6,7 +6,7 @@ from pytools.tag import UniqueTag, tag_dataclass
 
 
 @tag_dataclass
-class Resident(UniqueTag):  # type: ignore[misc]
+class Resident(UniqueTag):
     """A tag on a kernel. loopy itself ignores it."""
 
     groups: int

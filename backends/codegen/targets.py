@@ -10,13 +10,13 @@ from loopy.target.opencl import OpenCLCASTBuilder
 from loopy.target.pyopencl import get_pyopencl_callables
 
 
-class _Builder(OpenCLCASTBuilder):  # type: ignore[misc]
+class _Builder(OpenCLCASTBuilder):
     @property
     def known_callables(self) -> dict[str, Any]:
         return {**super().known_callables, **get_pyopencl_callables()}
 
 
-class ComplexTarget(lp.OpenCLTarget):  # type: ignore[misc]
+class ComplexTarget(lp.OpenCLTarget):
     """Without pyopencl, loopy falls back to a target that knows no functions of complex numbers."""
 
     def get_device_ast_builder(self) -> Any:

@@ -114,8 +114,8 @@ class CuPy:
 
 def library_of(value: Any) -> Library | None:
     """The library whose array on a GPU `value` is."""
-    if isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ())):
-        return _adapter(Torch, sys.modules["torch"]) if value.is_cuda else None  # type: ignore[attr-defined]
+    if isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ())) and getattr(value, "is_cuda", False):
+        return _adapter(Torch, sys.modules["torch"])
     if isinstance(value, getattr(sys.modules.get("cupy"), "ndarray", ())):
         return _adapter(CuPy, sys.modules["cupy"])
     return None
@@ -123,4 +123,4 @@ def library_of(value: Any) -> Library | None:
 
 @functools.cache
 def _adapter(kind: Any, module: Any) -> Library:
-    return kind(module)  # type: ignore[no-any-return]
+    return kind(module)

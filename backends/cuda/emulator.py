@@ -128,7 +128,7 @@ class Module:
         private_bytes: int = 0,
     ) -> str:
         """Run a kernel, and say what it did wrong. It may touch only `regions`, each an address and a length."""
-        allowed = (_Region * len(regions))(*((at, at + n, key.encode()) for key, (at, n) in regions.items()))
+        allowed = (_Region * len(regions))(*(_Region(at, at + n, key.encode()) for key, (at, n) in regions.items()))
         launch = _Launch(
             ctypes.cast(self._library[f"lw_enter_{name}"], ctypes.c_void_p),
             arguments,

@@ -13,7 +13,7 @@ from loopwright.backends.devices import resolve
 from loopwright.backends.errors import Rejected
 from loopwright.cli import main
 
-IMAGES = {"channels": 2, "height": 7, "width": 9, "batch": 5}
+IMAGES = {"channels": 2, "height": 3, "width": 4, "batch": 5, "filter": 2}
 PROBLEMS = {
     "axpy": {"n": 1003},
     "dot": {"n": 1003},
@@ -26,7 +26,7 @@ PROBLEMS = {
     **{f"cauchy{kind}": {"batch": 2, "n": 5, "length": 67} for kind in ("", "-sym", "-backward", "-sym-backward")},
     "depthwise-fprop": IMAGES | {"dtype": "float16"},
     "depthwise-bprop": IMAGES | {"stride": 2},
-    "depthwise-update": IMAGES | {"filter": 2},
+    "depthwise-update": IMAGES,
 }
 
 
@@ -69,5 +69,5 @@ def test_the_first_gemm_on_sm_90_does_not_spill_and_loads_128_bits(tmp_path, cap
     assert np.prod(report["launches"][0]["block"]) == report["resources"][0]["threads"]
     assert "0 bytes spilled" in capsys.readouterr().err
     loads = Counter(re.findall(r"ld\.(?:global|shared)\S*", (tmp_path / "gemm.ptx").read_text()))
-    assert loads["ld.global.nc.v4.f32"] >= 8
+    assert {name for name in loads if ".global" in name} == {"ld.global.v4.f32"}
     assert loads["ld.shared.v4.f32"] > 10 * (loads["ld.shared.f32"] + loads["ld.shared.v2.f32"])
