@@ -41,6 +41,7 @@ from loopwright.transforms.steps import (
     loops,
     mapping,
     nests,
+    offsets,
     panels,
     pipelines,
     prefetch,
@@ -86,6 +87,7 @@ class Schedule(Displayed):
     reduce_across_groups = as_method(mapping.reduce_across_groups)
     grid_stride = as_method(mapping.grid_stride)
     chunks = as_method(mapping.chunks)
+    from_zero = as_method(offsets.from_zero)
     as_reduction = as_method(updates.as_reduction)
     private_copies = as_method(updates.private_copies)
     new_launch = as_method(launches.new_launch)

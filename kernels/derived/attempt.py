@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from loopwright.kernels.blocks import blocks_of, on_groups
 from loopwright.transforms.kernel import new_name
@@ -41,13 +42,18 @@ class Attempt:
             is_done = not tag or self.tried(purpose, lambda s: s.tag(**{iname: tag}))
             return (None, iname) if is_done else (iname, None)
         outer, inner = map(self.name, names)
-        tags = {"inner": tag} if tag else {}
-        is_done = self.tried(purpose, lambda s: s.split(iname, length, names=f"{outer},{inner}", **tags))  # type: ignore[arg-type]
+        tags: dict[str, Any] = {"inner": tag} if tag else {}
+        if tag == "vec" and self._has_computed_bounds(iname):
+            tags["slabs"] = (0, 1)  # Or else every vector would be masked.
+        is_done = self.tried(purpose, lambda s: s.split(iname, length, names=f"{outer},{inner}", **tags))
         return (outer, inner) if is_done else (iname, None)
+
+    def _has_computed_bounds(self, iname: str) -> bool:
+        return bool(self.s._domains.region([iname]).names & self.s._knl.temporary_variables.keys())
 
     def extent(self, iname: str | None, guess: int = 1) -> int:
         """A loop's iterations at the planned sizes, or `guess` if they depend on data."""
-        if iname is None or self.s._domains.region([iname]).names & self.s._knl.temporary_variables.keys():
+        if iname is None or self._has_computed_bounds(iname):
             return 1 if iname is None else guess
         return max(self.s.extent(iname), 1)
 

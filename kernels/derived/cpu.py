@@ -97,7 +97,9 @@ class Streamed(Layout):
         nest, lane, row = self.nest, self.lane, self.row
         has_inner, is_shared = bool(nest.inner(nest.hot)), estimate.is_shared_along(nest, row)
         across = blocks_of(nest.extents[lane], width) if lane else 1
-        if lane is None:
+        if nest.computed:
+            tiles = [(1, 1)]
+        elif lane is None:
             tiles = [(4, 1), (2, 1), (8, 1)] if has_inner else [(1, 1)]
         elif lane not in nest.band:
             is_shared &= len(self.lanes) == 1
@@ -112,16 +114,19 @@ class Streamed(Layout):
             tiles = best_tiles(s, nest.extents[row], across, copies=self.short.copies, tallest=12)[:3]
         else:
             tiles = [(2, 4), (1, 4), (4, 2)]
-        tiles = [(min(rows, nest.extents[row]) if row else 1, min(vectors, across)) for rows, vectors in tiles]
+        tallest = nest.extents[row] if row else 1
+        if lane not in nest.band and not nest.summed:  # Only the rows can keep the cores busy.
+            tallest = min(tallest, max(nest.count(nest.band) // self.device.compute_units, 1))
+        tiles = [(min(rows, tallest), min(vectors, across)) for rows, vectors in tiles]
         return [tile for tile in tiles if self.allows(rows=tile[0], vectors=tile[1])] or [(1, 1)]
 
     def _offer(self, s: Schedule) -> None:
         nest, cores = self.nest, self.device.compute_units
         width = width_for(s, nest, self.lanes) if self.lanes else 1
         widths = [width, max(width // 2, 2)] if self.lanes else [1]
-        if self.lane in nest.computed:  # Each row ends in partial vectors, and those are slow to gather.
-            widths = [1, *up_to([2, 4, 8, 16], width)]
-            width = 1 if nest.extents[self.lane] < 16 * width else width
+        if self.lane in nest.computed:  # Each row ends with a partial vector.
+            widths = up_to([2, 4, 8, 16], width)
+            width = up_to(widths, max(nest.extents[self.lane] // 16, 4))[-1]
         (rows, vectors), *others = self._tiles(s, width)
         is_strided = any(stride_of(nest, o, self.lane or "") > 1 or o.is_computed for o in self.panels)
         depth = max((nest.count(o.loops & nest.summed) for o in self.panels), default=0)
@@ -149,14 +154,13 @@ class Streamed(Layout):
         wishes[:0] = [{"pack": not pack}] if self.panels else [{"ahead": 0 if ahead else 1024}] * bool(self.far)
         # Where rows start off a cache line, half of the narrower vectors stay within one.
         wishes[2:2] = [{"width": width // 2}] * (width > 4 and bool(self.far) and not has_streams)
-        wishes += [{"width": 4, "vectors": 1}] * (self.lane in nest.computed)
         wishes += [{"groups": 1}] * (0 < nest.work < 20 * _GROUP_CYCLES)
         self.offer(
             usual,
             wishes,
             width=widths,
             rows=self.within([1, 2, 4, 8], self.row),
-            vectors=self.within([1, 2, 4], self.lane, width),
+            vectors=[] if nest.computed else self.within([1, 2, 4], self.lane, width),
             groups={worthwhile_groups(nest, cores, each) for each in (1, 4, 16, 64, 256)},
             ahead=[0, 256, 1024, 4096] if self.far else [],
             pack=[False, True] * bool(self.panels),
@@ -194,7 +198,7 @@ class Streamed(Layout):
 
 
 class Down(Layout):
-    """For sums down columns: `depth` rows at a time go into a panel of accumulators, so that memory is read in order."""
+    """For sums down columns: `depth` rows at a time go to a panel of accumulators, so memory is read in order."""
 
     def __init__(self, s: Schedule, nest: Nest, lane: str, cost: float) -> None:
         super().__init__(nest, s.device, cost)
@@ -229,9 +233,8 @@ class Down(Layout):
         can_split = len(self.sums) == 1
         vectors = in_strips(attempt, lane, self.width, 1).rest
         count = blocks_of(attempt.extent(vectors), max(params["panel"] // (self.width * nest.itemsize), 1))
-        count = (
-            count if can_split else max(count, blocks_of(min(groups, self.device.compute_units), nest.count(others)))
-        )
+        if not can_split:
+            count = max(count, blocks_of(min(groups, self.device.compute_units), nest.count(others)))
         rest: dict[str, str | None] = {iname: iname for iname in others}
         length = blocks_of(attempt.extent(vectors), count)
         rest[lane], step = attempt.cut(vectors, length, (f"{lane}_panel", f"{lane}_step"))

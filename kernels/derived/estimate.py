@@ -53,7 +53,7 @@ def _nested(nest: Nest, one: str, other: str) -> bool:
 def _cost(nest: Nest, body: Body, lane: str | None, width: int, can_pack: bool) -> float:
     count, inner = nest.count(body.loops), nest.inner(body)
     extent = nest.extents[lane] if lane else 1
-    filled = extent / (blocks_of(extent, width) + (lane in nest.computed))
+    filled = extent / (blocks_of(extent, width) + 0.5 * (lane in nest.computed))
     cost = count * (body.cycles + 0.25) / filled
     is_tiled = lane in nest.band and bool(inner) and len(nest.band) > 1
     for use in body.uses:
@@ -110,7 +110,7 @@ def is_shared_along(nest: Nest, iname: str | None) -> bool:
 
 
 def by_traffic(nest: Nest, inames: Sequence[str], device: Device) -> list[str]:
-    """Outermost first: the loops that would stream least from memory again in each iteration, then the widest strides."""
+    """Outermost first: the loops that would stream the least again in each iteration, then the widest strides."""
     uses = [(use, nest.footprint(use)) for body in nest.bodies for use in body.uses]
 
     def key(iname: str) -> tuple[int, float]:

@@ -44,6 +44,8 @@ def prepared(s: Schedule) -> tuple[Structure, list[str]]:
     _inline_indices(attempt)
     _inline_terms(attempt)
     _reduce(attempt)
+    for iname in sorted(iname for iname, writers in bound_writers(attempt.s._flat).items() if writers):
+        attempt.tried("", lambda s, iname=iname: s.from_zero(iname))  # type: ignore[misc]
     structure = Structure(attempt.s)
     for _ in range(_MOST_FISSIONS):
         if (better := next(_fissions(structure), None)) is None:
@@ -168,7 +170,7 @@ def _privatize(attempt: Attempt, structure: Structure, nest: Nest) -> None:
     arrays, is_gpu = sorted(ties[iname].updated), device.kind != "cpu"
     inside = nest.count(nest.hot.loops - {iname})
     affordable = nest.count(nest.hot.loops) // (2 * sum(elements_of(attempt.s, array) for array in arrays) or 1)
-    copies = min(device.compute_units * (1 if is_gpu else 2), affordable, nest.extents[iname])
+    copies = min(device.compute_units * (1 if is_gpu else 4), affordable, nest.extents[iname])
     if copies < 2 and (ties[iname].is_parallel or not is_gpu):
         return
     turn = max(min(_TURN // inside, nest.extents[iname] // (max(copies, 1) * 4)), 1)
@@ -182,7 +184,7 @@ def _privatize(attempt: Attempt, structure: Structure, nest: Nest) -> None:
             variable = s._flat.get_var_descriptor(array)
             row = itemsize_of(variable) * math.prod(value_at(s, length, 1) for length in variable.shape[1:])
             options = {"atomic": True} if is_gpu else {"pad": blocks_of(_PAGE, max(row, 1))}
-            s = s.private_copies(array, copy, **options)  # type: ignore[arg-type]
+            s = s.private_copies(array, copy, **options)
         return s
 
     attempt.tried(f"give loop {iname} copies of {', '.join(arrays)}", change)

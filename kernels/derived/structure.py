@@ -10,6 +10,7 @@ from typing import Any
 
 import loopy as lp
 
+from loopwright.backends.linear import Linear
 from loopwright.backends.loops import Kind, bound_writers, kind_of
 from loopwright.backends.statements import accesses
 from loopwright.kernels.derived.attempt import Attempt
@@ -138,7 +139,7 @@ class Structure:
     def _guess(self, insns: Sequence[Any], iname: str, extents: Mapping[str, int]) -> int:
         """The mean length of a loop with computed bounds, if it walks through an array once."""
         for access in (access for insn in insns for access in accesses(insn)):
-            if [str(index) for index in access.index] == [iname]:
+            if len(access.index) == 1 and Linear.of(access.index[0]).weight(iname) == 1:
                 rows = math.prod(extents[other] or 1 for other in access.inames)
                 return min(max(elements_of(self.s, access.name) // rows, 1), 1024)
         return 16

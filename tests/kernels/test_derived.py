@@ -55,7 +55,7 @@ def test_plain_kernels_get_groups_and_stay_right_on_a_cpu(name, checker):
     case = CASES[name]
     s = first(lw.Schedule(case.kernel(name), case.sizes, CPU))
     assert "get_group_id" in s.code()
-    assert ("LW_LOAD" in s.code()) == (name != "prefix_sum") or name in ("transpose", "n_body", "csr_matvec")
+    assert name in ("histogram", "prefix_sum", "csr_matvec") or "float8" in s.code()
     inputs = case.inputs(case.small)
     agrees(s.program(), checker, inputs, case.expected(inputs), case.small)
 

@@ -1,4 +1,4 @@
-"""as_reduction, private_copies and new_launch."""
+"""as_reduction, private_copies, new_launch and from_zero."""
 
 import numpy as np
 import pytest
@@ -14,7 +14,7 @@ def test_updates_become_reductions_that_keep_the_old_values_and_the_wider_type(d
         LINE,
         """
         <> twice = 2*x[i]
-        total[0] = total[0] + twice
+        total[0] = total[0] + twice {inames=i}
         count[0] = count[0] + small[i]
         if x[i] > 0
             least[0] = fmin(least[0], x[i])
@@ -70,3 +70,11 @@ def test_a_temporary_outlives_its_launch(device):
         s.new_launch("add")
     s = s.new_launch("use").split("j", 4, outer="g.0", inner="l.0")
     agrees(s, device, ({"x": numbers(9)}, {"y": numbers(9) + numbers(9).sum()}))
+
+
+def test_a_loop_counted_from_zero_keeps_its_iterations(device):
+    s = schedule([LINE, "{[j]: i<=j<n}"], "y[i] = sum(j, j * x[j])", {"x": "n", "y": "n"})
+    s = s.from_zero("j").vectorize("j_offset", width=4)
+    agrees(s, device, ({"x": numbers(9)}, {"y": (np.arange(9) * numbers(9))[::-1].cumsum()[::-1]}))
+    with pytest.raises(lw.IllegalStep, match="bounds another loop"):
+        s.from_zero("i")
