@@ -30,14 +30,14 @@ def _problem(
     families: tuple[Recipe, Recipe],
 ) -> Problem:
     """The loop i runs over a vector or over rows, and j over columns. `values` counts those read and written."""
-    shapes = {key: shape and tuple(sizes[axis] for axis in shape) for key, shape in inputs.items()}
+    shapes = {key: tuple(sizes[axis] for axis in shape) if shape else None for key, shape in inputs.items()}
     return Problem(
         kernel=maths(name, dict(zip("ij", sizes, strict=False)), statement, {**inputs, "out": out}, dtype),
         sizes=sizes,
         flops=flops,
         bytes=values * np.dtype(dtype).itemsize,
         metric="GB/s",
-        make_inputs=normal(shapes, dtype),  # type: ignore[arg-type]
+        make_inputs=normal(shapes, dtype),
         compute=lambda **arguments: {"out": np.asarray(compute(**arguments))},
         cpu_recipes=families[:1],
         gpu_recipes=families[1:],

@@ -41,7 +41,7 @@ def maths(
 def normal(shapes: Mapping[str, tuple[int, ...] | None], dtype: Any) -> Callable[[np.random.Generator], dict[str, Any]]:
     """Draws standard normal inputs."""
     dtype = np.dtype(dtype)
-    real = np.dtype(np.float64 if dtype in (np.float64, np.complex128) else np.float32)
+    real: Any = np.dtype(np.float64 if dtype in (np.float64, np.complex128) else np.float32)
 
     def draw(rng: np.random.Generator, shape: tuple[int, ...] | None) -> Any:
         values = rng.standard_normal((*(shape or ()), 2 if dtype.kind == "c" else 1), dtype=real)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -87,7 +88,7 @@ class _Convolution:
         """`arrays` are the two inputs and the output."""
         rows, columns = self.rows, self.columns
         sizes = {"channels": self.channels, "height": rows.length, "width": columns.length, "batch": self.batch}
-        kinds: dict[str, tuple[tuple[Any, ...], tuple[int, ...], str]] = {
+        kinds: dict[str, tuple[Any, Any, Any]] = {
             "image": (tuple(sizes), tuple(sizes.values()), self.dtype),
             "weights": (("channels", rows.taps, columns.taps), (self.channels, rows.taps, columns.taps), self.exact),
             "out": (
@@ -102,7 +103,7 @@ class _Convolution:
             kernel=maths(name, {"c": "channels", "n": "batch"}, statement, formulas, dtypes, where=bounds),
             sizes=sizes,
             flops=2 * self.channels * rows.outputs * columns.outputs * rows.taps * columns.taps * self.batch,
-            bytes=sum(int(np.prod(shapes[key], dtype=object)) * np.dtype(dtypes[key]).itemsize for key in arrays),
+            bytes=sum(math.prod(shapes[key]) * np.dtype(dtypes[key]).itemsize for key in arrays),
             make_inputs=lambda rng: draws[0](rng) | draws[1](rng),
             **rest,
         )

@@ -153,7 +153,7 @@ def streaming(device: Device, is_read_only: bool) -> Schedule:
     is_cpu, row = device.kind == "cpu", _STREAM_BYTES // 4
     lanes = device.vector_width("float32")
     items = 1 if is_cpu else min(256, device.max_group_size)
-    loops = {"i": "rows", "step": blocks_of(row, lanes * items), "item": items, "lane": lanes}
+    loops: dict[str, int | str] = {"i": "rows", "step": blocks_of(row, lanes * items), "item": items, "lane": lanes}
     shape = tuple(loops.values())
     statement = "out[i,step,item,lane] = x[i,step,item,lane] + y[i,step,item,lane]"
     if is_read_only:
