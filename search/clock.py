@@ -30,6 +30,10 @@ class Clock:
     def left_to_search(self) -> float:
         return self.left - self.finals_seconds
 
+    def grace(self, limit: float) -> float:
+        """The most seconds by which a busy machine may stretch a request's `limit`."""
+        return max(0.0, min(10 * limit, self.left_to_search / 4 - limit))
+
     @contextlib.contextmanager
     def phase(self, name: str) -> Iterator[None]:
         """Charge the time inside to `name`. Within the finals, everything counts as finals."""

@@ -26,6 +26,7 @@ RUN, OTHER_SIZES = "run", "other sizes"
 
 _PATIENCE = 4.0
 """Seconds to wait for a kernel that cannot win and is not needed as the oracle."""
+_GPU_PATIENCE = 0.5
 _ORACLE_PATIENCE = 15.0
 _SOLE_ORACLE_PATIENCE = 60.0
 _BYTES_PER_SECOND = 5e7  # Moving and comparing arrays, on a busy machine.
@@ -231,11 +232,20 @@ class Judge:
         if len(self._codes) > _BINARIES_KEPT:
             del self._codes[max(self._codes, key=lambda digest: self._codes[digest][0])]
 
+    @property
+    def _is_one_thread(self) -> bool:
+        """Whether the baseline is a GPU kernel with no parallel loop, which the checks can do without."""
+        launches = self._task.program.functions
+        is_serial = all(str(count) == "1" for launch in launches for count in (*launch.groups, *launch.items))
+        return self._task.device.kind == "gpu" and is_serial and not self._oracle.needs_kernel
+
     def _baseline_limit(self) -> float:
         clock = self._clock
         if self._oracle.needs_kernel and not any(other_sizes(self._task, self._task.program)):
             return max(clock.timeout, min(_SOLE_ORACLE_PATIENCE, clock.time_limit or math.inf))
-        patience = _ORACLE_PATIENCE if self._oracle.needs_kernel else _PATIENCE
+        patience = (
+            _ORACLE_PATIENCE if self._oracle.needs_kernel else _GPU_PATIENCE if self._is_one_thread else _PATIENCE
+        )
         return min(clock.timeout, patience, max(1.0, (clock.time_limit or math.inf) / 4))
 
     def _prepare(self) -> None:
@@ -247,7 +257,7 @@ class Judge:
             task.admit(task.program)
             oracle.set_baseline(code := self._code(task.program))
             if found is None or found.status == "ok":
-                seconds = oracle.learn(code, limit + self._overhead).seconds
+                seconds = oracle.learn(code, limit + self._overhead / (10 if self._is_one_thread else 1)).seconds
                 if found is None and earlier and earlier.status != "ok" and oracle.needs_kernel:
                     self._store.forget(self.key)  # Those candidates were only compared with each other.
                     if self._best and (late := self._time(self._code(self._best), oracle.keys, limit)).status != "ok":

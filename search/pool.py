@@ -26,6 +26,8 @@ class _Slot:
     is_ready: bool = False
     job: Job | None = None
     jobs_done: int = 0
+    excused: float = 0.0
+    """Seconds added to `deadline` during the present request."""
 
 
 class BuildPool:
@@ -55,6 +57,8 @@ class BuildPool:
         multiprocessing.connection.wait([slot.worker.connection for slot in busy] + ([until] if until else []), seconds)
         self._waited += min(time.monotonic() - began, seconds + 0.01)  # Ctrl-Z or a closed laptop times nothing out.
         for slot in busy:
+            if self._waited >= slot.deadline:
+                self._excuse(slot)
             if slot.worker.connection.poll() or self._waited >= slot.deadline:
                 self._hear(slot)
         self._assign()
@@ -85,8 +89,15 @@ class BuildPool:
     def _assign(self) -> None:
         for slot in self._slots:
             if self._queue and slot.is_ready and slot.job is None:
-                slot.job, slot.deadline = self._queue.popleft(), self._waited + self._timeout
+                slot.job = self._queue.popleft()
                 self._advance(slot, None, None)
+                slot.deadline = self._waited + self._timeout
+
+    def _excuse(self, slot: _Slot) -> None:
+        """Give back the time that a busy machine took from a worker, or good candidates would be stored as slow."""
+        lost = slot.worker.kept_waiting()
+        slot.deadline += lost - slot.excused
+        slot.excused = lost
 
     def _hear(self, slot: _Slot) -> None:
         answer = None
@@ -110,6 +121,8 @@ class BuildPool:
 
     def _advance(self, slot: _Slot, answer: Any, failure: Error | None) -> None:
         assert slot.job is not None
+        self._excuse(slot)
+        slot.excused = 0.0
         try:
             slot.worker.send(*(slot.job.throw(failure) if failure else slot.job.send(answer)))
         except StopIteration:

@@ -63,17 +63,27 @@ class Worker:
 
     def send(self, method: str, *arguments: Any) -> None:
         self._log_start = (self._folder / "log").stat().st_size
+        self._queued_before = self._queued()
         with contextlib.suppress(ConnectionError):  # `receive` finds out why it died.
             self.connection.send_bytes(pickle.dumps((method, arguments), pickle.HIGHEST_PROTOCOL))
 
-    def receive(self, timeout: float = math.inf) -> Any:
-        """The answer to the last request. Raises the worker's `Error`, or `WorkerLost`."""
+    def kept_waiting(self) -> float:
+        """Seconds since the last request in which it had work and no core. Only Linux tells, so elsewhere 0."""
+        return max((now - self._queued_before.get(thread, 0) for thread, now in self._queued().items()), default=0.0)
+
+    def receive(self, timeout: float = math.inf, grace: float = 0.0) -> Any:
+        """The answer to the last request. Raises the worker's `Error`, or `WorkerLost`.
+
+        Up to `grace` seconds that it is kept waiting by a busy machine do not count against `timeout`.
+        """
         deadline = time.monotonic() + timeout
         try:
-            while not self.connection.poll(max(0.0, min(1.0, deadline - time.monotonic()))):
+            excused = 0.0
+            while not self.connection.poll(max(0.0, min(1.0, deadline + excused - time.monotonic()))):
                 if self._process.poll() is not None:  # A child of the worker may hold the connection open.
                     raise EOFError
-                if time.monotonic() >= deadline:
+                excused = min(grace, self.kept_waiting()) if grace else 0.0
+                if time.monotonic() >= deadline + excused:
                     raise WorkerTimedOut(f"still running after {timeout:.3g} s")
             value, error = pickle.loads(self.connection.recv_bytes())
         except (EOFError, OSError):
@@ -85,9 +95,9 @@ class Worker:
             raise error
         return value
 
-    def call(self, method: str, *arguments: Any, timeout: float) -> Any:
+    def call(self, method: str, *arguments: Any, timeout: float, grace: float = 0.0) -> Any:
         self.send(method, *arguments)
-        return self.receive(timeout)
+        return self.receive(timeout, grace)
 
     def pause(self) -> None:
         self._signal(signal.SIGSTOP)
@@ -101,6 +111,14 @@ class Worker:
         self._process.wait()
         self.connection.close()
         shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _queued(self) -> dict[str, float]:
+        seconds = {}
+        with contextlib.suppress(OSError):
+            for thread in Path(f"/proc/{self._process.pid}/task").iterdir():
+                with contextlib.suppress(OSError, ValueError, IndexError):
+                    seconds[thread.name] = 1e-9 * int((thread / "schedstat").read_text().split()[1])
+        return seconds
 
     def _signal(self, number: int) -> None:
         if self.is_alive:

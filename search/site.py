@@ -70,6 +70,7 @@ class LocalSite:
         builders = min(count for count in (usable_cores(), _MOST_BUILDERS, order.most_at_once) if count is not None)
         pool = BuildPool(builders, order.shipped, self._scratch, clock.timeout)
         self._stack.callback(pool.close)
+        self._testbed.clock = clock
         self._testbed.builders = pool  # They start up while the reference runs.
         return pool, Judge(order.task, self._testbed, store, clock)
 

@@ -10,6 +10,7 @@ from typing import Any
 from loopwright.backends.device import Device
 from loopwright.backends.errors import DeviceError, Error
 from loopwright.search.checking import Case
+from loopwright.search.clock import Clock
 from loopwright.search.pool import BuildPool
 from loopwright.search.process import STARTUP_SECONDS, Worker, WorkerLost
 
@@ -27,6 +28,8 @@ class Testbed:
         self._device, self._scratch = device, scratch
         self.builders: BuildPool | None = None
         """Paused while a CPU is timed, and kept at work while the device does anything else."""
+        self.clock: Clock | None = None
+        """Says how long a busy machine may hold up a request."""
         self.cases: dict[Hashable, Case] = {}
         self._start()
 
@@ -55,16 +58,17 @@ class Testbed:
                     self._sent[key] = self.cases[key]
         except Error as error:
             raise NoWorker(f"the worker for {self._device.name} failed before it ran a kernel: {error}") from None
+        grace = self.clock.grace(timeout) if self.clock else 0.0
         try:
             with _TIMING if timed else contextlib.nullcontext():
                 if self.builders and timed and self._device.kind != "gpu":
                     with self.builders.paused():
-                        return self._worker.call(method, *arguments, timeout=timeout)
+                        return self._worker.call(method, *arguments, timeout=timeout, grace=grace)
                 self._worker.send(method, *arguments)
                 deadline = time.monotonic() + timeout
                 while self.builders and time.monotonic() < deadline and not self._worker.connection.poll():
                     self.builders.work(deadline - time.monotonic(), until=self._worker.connection)
-                return self._worker.receive(deadline - time.monotonic())
+                return self._worker.receive(deadline - time.monotonic(), grace)
         except (WorkerLost, DeviceError):  # After some errors, a driver fails every later call in that process.
             self.restart()  # Now, so that it starts up while the search does other things.
             raise

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import shlex
-import sys
 import textwrap
 import zipfile
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from loopwright.backends.errors import InputError
+from loopwright.backends.errors import Error, InputError
 from loopwright.cli import files, many_sizes, progress, values
 from loopwright.cli import subject as subjects
 from loopwright.cli.report import INTERRUPTED, Report, printable
@@ -73,7 +73,7 @@ def run(args: argparse.Namespace) -> Report:
     settings = subject.problem.settings if subject.problem else result.sizes
     title = " ".join([result.name, *(f"{name}={value}" for name, value in settings.items())])
     command = _dump_command(args, result)
-    python = "\n".join([*_preamble(args, subject, result), result.best.line])
+    python = _python(args, subject, result)
     paste = printable(f"\n{textwrap.indent(python, '    ')}\n\nIts source:\n\n    {command}\n")
     data = {**result.to_dict(), "python": python, "dump_command": command}
     return Report(data, summary(result, title, args.top) + paste, status=INTERRUPTED if result.interrupted else 0)
@@ -98,17 +98,19 @@ def _inputs(spec: str | None) -> Mapping[str, Any]:
         raise InputError(f"{spec} is not an archive of named arrays, as numpy.savez writes") from None
 
 
-def _preamble(args: argparse.Namespace, subject: subjects.Subject, result: Result) -> list[str]:
-    """What the winner's line needs before it, for a library kernel. The user's own names are in their own file."""
+def _python(args: argparse.Namespace, subject: subjects.Subject, result: Result) -> str:
+    """The winner as Python. Only a recipe from the user's own file is called by name: any other is spelt out."""
+    best, head, line = result.best, "import loopwright as lw\n", result.best.line
+    is_from_file = args.recipe is not None and files.is_file_spec(args.recipe)
+    steps = None
+    if not is_from_file and best is not result.baseline and best.schedule is not None:
+        with contextlib.suppress(Error):  # A step may apply a function that cannot be imported.
+            steps, line = best.schedule.to_python() + "\n", "knl = tuned(knl)"
     if subject.problem is None or files.is_file_spec(args.kernel):
-        return []
-    lines = ["from loopwright.kernels import get"]
-    for recipe in subject.problem.recipes():
-        is_winner = recipe.name == result.best.recipe and subject.recipe in (None, recipe)
-        if is_winner and getattr(sys.modules[recipe.__module__], recipe.name, None) is recipe:
-            lines.append(f"from {recipe.__module__} import {recipe.name}")
+        return f"{steps}\n{line}" if steps else line
     settings = "".join(f", {name}={value!r}" for name, value in subject.problem.settings.items())
-    return [*lines, f"knl = get({args.kernel!r}{settings}).schedule()"]
+    device = repr(result.device.id) if result.device.kind == "gpu" else ""
+    return f"{steps or head}\nknl = lw.kernels.get({args.kernel!r}{settings}).schedule({device})\n{line}"
 
 
 def _dump_command(args: argparse.Namespace, result: Result) -> str:

@@ -220,7 +220,10 @@ def test_tune_shows_the_ranking_the_failures_and_a_line_to_paste(cli, finished):
 def test_a_library_winner_can_be_pasted_into_an_empty_file(cli, finished):
     kernel = "dg-diff elements=1000 nodes_in=4 nodes_out=5"
     dumped = cli(f"dump {kernel} --recipe classic --json")
-    finished.facts["best"] = Trial(recipe="classic", params=dumped["params"], status="ok", seconds=0.001)
+    problem = lw.kernels.get("dg-diff", elements=1000, nodes_in=4, nodes_out=5)
+    (classic,) = (recipe for recipe in problem.recipes() if recipe.name == "classic")
+    schedule = classic.schedule(problem.schedule(), **dumped["params"])
+    finished.facts["best"] = Trial(recipe="classic", params={}, status="ok", seconds=1, _make_schedule=lambda: schedule)
     names = {}
     exec(cli(f"tune {kernel} --json")["python"], names)
     assert names["knl"].code("opencl").strip() == dumped["source"].strip()

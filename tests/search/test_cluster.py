@@ -96,7 +96,7 @@ def test_each_device_gets_one_station_and_unlike_devices_none(client, monkeypatc
     assert set(team.workers) == {first, twin, other} - {serving}
 
     with pytest.raises(lw.Error, match=r"no worker of the cluster can serve.*no device 'abacus'"):
-        lw.tune(None, client=client, device="abacus")
+        lw.tune(None, client=client.scheduler.address, device="abacus")
 
 
 def test_workers_that_see_the_same_gpu_share_a_place(monkeypatch):

@@ -17,6 +17,7 @@ import pytest
 import loopwright as lw
 from loopwright.search import recordings
 from loopwright.search.pool import BuildPool
+from loopwright.search.process import Worker, WorkerTimedOut
 from loopwright.search.shipping import ship
 from loopwright.search.testbed import Testbed
 
@@ -137,6 +138,7 @@ def test_ctrl_c_returns_the_best_so_far_and_later_runs_resume(tmp_path, monkeypa
     assert second.best.is_finalist and second.best.runs > 1 and second.ranking[0] is second.best
     assert sum(second.time_spent.values()) == pytest.approx(second.elapsed)
     assert json.loads(json.dumps(second.to_dict(), allow_nan=False))["best"]["seconds"] == second.best.seconds
+    assert not second.failures
     second.save(tmp_path / "saved.json")
     for recording in (*recordings.read(tmp_path / "saved.json"), *recordings.read(tmp_path / "store")):
         assert sorted(row.seconds for row in recording.rows) == sorted(trial.seconds for trial in second.ranking)
@@ -177,7 +179,7 @@ def test_a_baseline_that_never_ends_is_cut_short_and_the_time_limit_ends_the_sea
 
 
 def test_a_kernel_that_no_recipe_changes_is_its_own_winner():
-    result = lw.tune(doubling(), lambda knl: knl, sizes={"n": 100}, store=False, cold_cache=True)
+    result = lw.tune(doubling(), lambda knl: knl, sizes={"n": 100}, budget=1, store=False, cold_cache=True)
     assert result.best is result.baseline and [trial.is_reused for trial in result.trials] == [True]
     assert result.best(x=np.ones(3, np.float32))["out"].tolist() == [2, 2, 2]
 
@@ -193,10 +195,24 @@ def test_builders_stand_still_while_a_cpu_is_timed(device, tmp_path, monkeypatch
 
         with closing(Testbed(device, tmp_path)) as testbed:
             testbed.builders = pool
-            monkeypatch.setattr(testbed._worker, "call", lambda *args, timeout: wait_until(lambda: all(stopped())))
+            monkeypatch.setattr(testbed._worker, "call", lambda *args, **limits: wait_until(lambda: all(stopped())))
             if device.kind == "cpu":
                 testbed.call("repeat", timeout=9, timed=True)
         assert stopped() == [False, False]
+
+
+@pytest.mark.parametrize("is_busy", [False, True])
+def test_time_lost_to_a_busy_machine_is_not_held_against_a_worker(tmp_path, monkeypatch, is_busy):
+    worker = Worker("threading.Event", (), tmp_path)
+    try:
+        worker.receive()
+        monkeypatch.setattr(worker, "_queued", lambda: {"thread": time.monotonic() * is_busy})
+        if is_busy:
+            assert worker.call("wait", 0.2, timeout=0.05, grace=200) is False
+        with pytest.raises(WorkerTimedOut):
+            worker.call("wait", timeout=0.05, grace=0.1 if is_busy else 200)
+    finally:
+        worker.kill()
 
 
 SCRIPT = """
