@@ -6,6 +6,7 @@ python benchmarks/dispatch.py [--time-limit SECONDS] [--alone-limit SECONDS] [--
 from __future__ import annotations
 
 import argparse
+import math
 import statistics
 import sys
 import time
@@ -110,6 +111,9 @@ def main() -> None:
         problem = lw.kernels.get("gemm", **named(shape, options.shrink))
         alone = lw.tune(problem, time_limit=options.alone_limit, device=queue, store=False)
         rows.append(seconds := time_all(queue, problem, {"dispatcher": dispatcher, "alone": alone.best, **singles}))
+        if alone.best is alone.baseline:
+            print(f"Nothing was found alone at {problem.sizes}, so it is left out of that mean.", file=sys.stderr)
+            seconds["alone"] = math.nan
         print(problem.sizes, {name: round(1e3 * value, 2) for name, value in seconds.items()}, file=sys.stderr)
         cells = [
             ", ".join(map(str, problem.sizes.values())),
@@ -121,10 +125,11 @@ def main() -> None:
         print(f"| {' | '.join(map(str, cells))} |", flush=True)
 
     def mean(name: str, peer: str) -> float:
-        return statistics.geometric_mean(row[peer] / row[name] for row in rows)
+        ratios = [ratio for row in rows if not math.isnan(ratio := row[peer] / row[name])]
+        return statistics.geometric_mean(ratios) if ratios else math.nan
 
     print("\n| Geometric mean | of alone | of OpenBLAS |\n|---|---|---|")
-    best_single = sorted(singles, key=lambda name: -mean(name, "alone"))[:1]
+    best_single = sorted(singles, key=lambda name: -mean(name, "OpenBLAS"))[:1]
     for name in ("dispatcher", *best_single, "alone"):
         print(f"| {name} | {mean(name, 'alone'):.2f} | {mean(name, 'OpenBLAS'):.2f} |")
 

@@ -32,14 +32,23 @@ _TARGETS = {
 static cl_context context;
 static cl_command_queue queue;
 
-static void start(int platform, int number)
+static void start(const char *wanted)
 {
   cl_platform_id platforms[16];
   cl_device_id devices[16];
-  MUST(clGetPlatformIDs(16, platforms, NULL));
-  MUST(clGetDeviceIDs(platforms[platform], CL_DEVICE_TYPE_ALL, 16, devices, NULL));
-  context = clCreateContext(NULL, 1, &devices[number], NULL, NULL, NULL);
-  queue = clCreateCommandQueue(context, devices[number], 0, NULL);
+  cl_uint count, found;
+  char name[512];
+  MUST(clGetPlatformIDs(16, platforms, &count));
+  while (count--) {
+    if (clGetDeviceIDs(platforms[count], CL_DEVICE_TYPE_ALL, 16, devices, &found)) continue;
+    while (found-- && !queue) {
+      MUST(clGetDeviceInfo(devices[found], CL_DEVICE_NAME, sizeof name, name, NULL));
+      if (!strstr(name, wanted)) continue;
+      context = clCreateContext(NULL, 1, &devices[found], NULL, NULL, NULL);
+      queue = clCreateCommandQueue(context, devices[found], 0, NULL);
+    }
+  }
+  MUST(!queue);
 }
 
 static cl_mem load(const char *path, size_t bytes)
@@ -103,8 +112,8 @@ def write_main(folder, portfolio, problems, extra=""):
             saves += [f'save("{name}", {name}, {data.nbytes});'] * argument.is_output
             values.append(name)
         lines += [f"MUST(tuned_launch(&plan, {', '.join(values)}));", *saves]
-    numbers = ", ".join(part for part in device.id.split(":")[1:]) or "0"
-    body = [f"start({numbers});", "tuned_plan plan;", "MUST(tuned_create(&plan, queue));", *lines, extra]
+    which = f'"{device.name}"' if device.target == "opencl" else "0"
+    body = [f"start({which});", "tuned_plan plan;", "MUST(tuned_create(&plan, queue));", *lines, extra]
     text = f'#include "tuned.h"\n{_COMMON}{_TARGETS[device.target]}\nint main(void)\n{{\n'
     (folder / "main.c").write_text(text + "\n".join(body) + "\ntuned_destroy(&plan);\nreturn 0;\n}\n")
 

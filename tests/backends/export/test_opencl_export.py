@@ -47,11 +47,18 @@ def has_headers():
 
 
 @pytest.fixture
-def loader(device):
-    """The OpenCL library that pyopencl has loaded, and which therefore finds the same devices."""
+def loader(device, monkeypatch, tmp_path):
+    """The OpenCL library that pyopencl has loaded. A wheel's drivers lie beside it."""
     if not has_headers() or not Path("/proc/self/maps").exists():
         pytest.skip("needs Linux, and OpenCL's headers: apt install opencl-c-headers")
     path = Path(re.search(r"/\S*/libOpenCL\S*", Path("/proc/self/maps").read_text())[0])
+    if any(path.parent.glob("*.icd")):
+        drivers = [*Path("/etc/OpenCL/vendors").glob("*.icd"), *path.parent.glob("pocl*.icd")]
+        (vendors := tmp_path / "vendors").mkdir()
+        for number, driver in enumerate(drivers):
+            (vendors / f"{number}.icd").write_bytes(driver.read_bytes())
+        monkeypatch.setenv("OCL_ICD_VENDORS", str(vendors))
+        monkeypatch.setenv("LD_LIBRARY_PATH", str(path.parent), prepend=":")
     return [path, f"-Wl,-rpath,{path.parent}"]
 
 

@@ -29,12 +29,14 @@ def rows(width=3, scale=2):
 def blocked(s, *, kind):
     lw.require(kind != "picky", "not this one")
     s = s.split("i", 8, names="vector,lane").vectorize("lane").split("vector", 4096, outer="g.0")
-    if kind == "wrong":  # It does nothing at all, and so is the fastest, but only where n is over 150000.
-        s = s.apply(lambda knl: lp.map_instructions(knl, "writes:out", lambda i: i.copy(predicates=LIMITED)))
+    if kind == "wrong":  # Only at sizes far above the awkward small ones.
+        s = s.apply(limited)
     return s
 
 
-LIMITED = frozenset([lp.symbolic.parse("n <= 150000")])
+def limited(unit):
+    knl, small = unit.default_entrypoint, frozenset([lp.symbolic.parse("n <= 150000")])
+    return unit.with_kernel(knl.copy(instructions=[each.copy(predicates=small) for each in knl.instructions]))
 """
 
 
