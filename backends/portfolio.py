@@ -139,7 +139,7 @@ class Portfolio:
 
 def device_from(stored: Mapping[str, Any]) -> Device:
     known = {entry.name for entry in dataclasses.fields(Device)}
-    fields = {name: tuple(value) if isinstance(value, list) else value for name, value in stored.items()}
+    fields: dict[str, Any] = {name: tuple(v) if isinstance(v, list) else v for name, v in stored.items()}
     return Device(**{name: fields[name] for name in known & fields.keys()})
 
 

@@ -176,7 +176,9 @@ class Launcher:
         return np.asarray(value, dtype if is_untyped else None)
 
     def _make_plan(self, arrays: tuple[tuple[str, Layout], ...], stated: tuple[tuple[str, int], ...]) -> Plan:
-        given, lengths, steps = dict(arrays), [], []
+        given = dict(arrays)
+        lengths: list[tuple[str, int]] = []
+        steps: list[tuple[str, int]] = []
         for name, (shape, strides, dtype) in given.items():
             entry = self._arrays[name]
             if dtype != np.dtype(entry["dtype"]):

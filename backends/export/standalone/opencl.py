@@ -20,7 +20,7 @@ def _default_queue() -> Any:
     """On the choice of PYOPENCL_CTX, else the device that the kernel was tuned on, else a GPU, else a CPU."""
     if os.environ.get("PYOPENCL_CTX"):
         return cl.CommandQueue(cl.create_some_context(interactive=False))
-    devices = []
+    devices: list[Any] = []
     for platform in cl.get_platforms():
         with contextlib.suppress(cl.Error):
             devices += platform.get_devices() if platform.name != "Oclgrind" else []
