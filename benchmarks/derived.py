@@ -11,7 +11,6 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import derived_numba
-import loopy as lp
 import numpy as np
 import pyopencl.array as cla
 from derived_kernels import CASES, Case
@@ -110,7 +109,7 @@ def main() -> None:
         parser.error(f"no row {strangers[0]!r}. The rows are {', '.join([*CASES, *LIBRARY])}.")
     runtime: Any = open_runtime(options.device)
     search = {"time_limit": options.time_limit, "budget": options.budget, "device": runtime.queue, "store": False}
-    print(f"{runtime.device.name}, Numba {derived_numba.numba.__version__}, loopy {lp.VERSION_TEXT}")
+    print(f"{runtime.device.name}, Numba {derived_numba.numba.__version__}")
 
     if names := [name for name in CASES if name in options.rows or not options.rows]:
         print("\n| Kernel | Derived | Plain (speed-up) | Numba (speed-up) | Trials | Winner |\n" + "|---" * 6 + "|")

@@ -22,8 +22,10 @@ def layouts(s: Schedule, nest: Nest) -> list[Layout]:
 def _on_cpu(s: Schedule, nest: Nest) -> list[Layout]:
     found: list[Layout] = []
     choices = estimate.lane_choices(nest, cpu.width_for(s, nest), can_pack=True) if nest.free else []
+    if nest.is_scalar or Kind.LANES in nest.tagged:
+        choices = [choice for choice in choices if not choice[1]]
     for cost, lanes in choices:
-        if (lanes and Kind.LANES in nest.tagged) or cost > 2 * _HOPELESS * choices[0][0]:
+        if cost > 2 * _HOPELESS * choices[0][0]:
             continue
         lane, penalty = lanes[0] if lanes else "", 1.0
         if row := Product.row_for(nest, lane):

@@ -204,22 +204,23 @@ class Down(Layout):
         super().__init__(nest, s.device, cost)
         self.lane, self.label, self.width = lane, f"down_{lane}", width_for(s, nest, [lane])
         cores = s.device.compute_units
-        self.sums = [i for i in nest.loops if i in nest.summed and nest.extents[i] >= 16]
+        self.sums = [i for i in nest.loops if i in nest.free and i not in nest.band and nest.extents[i] >= 16]
         self.far = sorted({use.array for use in estimate.moving(nest) if use.strides.get(lane) == 1})
-        usual = {"depth": 8, "panel": 64 << 10, "groups": worthwhile_groups(nest, cores, 8), "ahead": 1024}
+        ahead = 1024 if len(self.sums) == 1 else 0
+        usual = {"depth": 8, "panel": 64 << 10, "groups": worthwhile_groups(nest, cores, 8), "ahead": ahead}
         self.offer(
             usual,
             [{"groups": worthwhile_groups(nest, cores, 2), "ahead": 0}, {"depth": 4}],
             depth=[2, 4, 8, 16],
             panel=up_to([4 << 10, 16 << 10], nest.extents[lane] * nest.itemsize)[:-1],
             groups={worthwhile_groups(nest, cores, each) for each in (1, 2, 8, 16)},
-            ahead=[0, 512, 2048],
+            ahead=[0, 512, 2048] if ahead else [],
         )
 
     @staticmethod
     def suits(nest: Nest, lane: str, device: Device) -> bool:
         streams = [use for use in estimate.moving(nest) if use.strides.get(lane) == 1]
-        depth = nest.count(nest.hot.loops & nest.summed)
+        depth = nest.count(nest.free.intersection(nest.inner(nest.hot)))
         is_far = any(nest.footprint(use) > estimate.near_bytes(device) for use in streams)
         is_once = all(nest.footprint(use) * 4 > nest.count(nest.hot.loops) * use.itemsize for use in streams)
         return lane in nest.band and is_far and is_once and depth >= 16 and nest.extents[lane] > 64
@@ -230,7 +231,7 @@ class Down(Layout):
     def build(self, attempt: Attempt, params: Params) -> None:
         nest, lane, groups = self.nest, self.lane, params["groups"]
         others = [iname for iname in estimate.by_traffic(nest, nest.band, self.device) if iname != lane]
-        can_split = len(self.sums) == 1
+        can_split = len(self.sums) == 1 and self.sums[0] in nest.summed
         vectors = in_strips(attempt, lane, self.width, 1).rest
         count = blocks_of(attempt.extent(vectors), max(params["panel"] // (self.width * nest.itemsize), 1))
         if not can_split:

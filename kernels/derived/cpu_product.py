@@ -48,7 +48,8 @@ class Product(Layout):
         self.columns = [o for o in operands(s, nest, row) if {lane, self.sum} <= o.loops]
         self.rows = [o for o in operands(s, nest, lane) if {row, self.sum} <= o.loops]
         (self.result, *more) = (s._flat.id_to_insn[id_].assignee_var_names() for id_ in nest.statements)
-        is_alone = not more and Attempt(s).tried("", lambda s: s.accumulate(self.sum))
+        is_alone = not more and not {row, lane} & s._domains.coupled(sums)
+        is_alone = is_alone and Attempt(s).tried("", lambda s: s.accumulate(self.sum))
         self.in_place = is_alone and self.result[0] in s._flat.arg_dict
         self.is_ragged = row in s._domains.coupled([lane]) or bool({row, lane} & s._domains.coupled(sums))
         self.groups = worthwhile_groups(nest, s.device.compute_units, 1)

@@ -65,7 +65,7 @@ def _cost(nest: Nest, body: Body, lane: str | None, width: int, can_pack: bool) 
         if lane in nest.band and nest.computed & use.strides.keys():
             each = _GATHER
         elif lane and use.strides.get(lane, 0) > 1:
-            apart = _SCATTER if use.is_write else _GATHER
+            apart = _SCATTER * (4 if can_pack and use.strides[lane] >= FAR else 1) if use.is_write else _GATHER
             can_share = can_pack and is_shared and use.strides[lane] % FAR != 0
             each = each + 2 * apart * elements / visits if can_share else apart
         cost += visits * each

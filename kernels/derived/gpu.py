@@ -49,7 +49,7 @@ class Items(_Grid):
         self.lane, self.label = lane, f"items_{lane}"
         self.row = row = estimate.row_loop(nest, [lane])
         inner = nest.inner(nest.hot)
-        long = [i for i in inner if i in nest.summed - nest.computed and nest.extents[i] > 16]
+        long = [i for i in inner if i in nest.summed & nest.free - nest.computed and nest.extents[i] > 16]
         self.sum = max(long, key=nest.extents.__getitem__, default=None)
         self.short = [i for i in inner if i in nest.constant and i != self.sum and nest.extents[i] <= 16]
         self.components = Components(s, nest, lane)

@@ -41,6 +41,8 @@ class Nest:
     """Loops whose bounds are data."""
     tagged: frozenset[Kind]
     """The kinds of the loops that it came with."""
+    is_scalar: bool
+    """Whether it has statements for which there is no vector code."""
     extents: Mapping[str, int]
     constant: frozenset[str]
     """Loops whose length does not depend on the sizes."""
@@ -111,8 +113,10 @@ class Structure:
         knl, used = self._knl, frozenset().union(*map(_loops, insns))
         loops = [i for i in self.s._order if i in used and i not in host and kind_of(knl, i) is Kind.PLAIN]
         summed = frozenset().union(*(insn.reduction_inames() for insn in insns)).intersection(loops)
-        free = {*band, *summed}
-        for iname in [iname for iname in loops if iname not in free]:
+        # A reduction with several results, such as argmax, cannot be done in parts.
+        whole = frozenset().union(*(insn.reduction_inames() for insn in insns if len(insn.assignees) > 1))
+        free = {*band, *(summed - whole)}
+        for iname in [iname for iname in loops if iname not in (*band, *summed)]:
             around = frozenset.intersection(*(insn.within_inames for insn in insns if iname in insn.within_inames))
             later = self.s._order[self.s._order.index(iname) :]
             self.ties[iname] = self._dependences.ties(iname, around.difference(later))
@@ -131,6 +135,7 @@ class Structure:
             summed=summed,
             computed=used & self._computed,
             tagged=frozenset(kind_of(knl, iname) for iname in used) - {Kind.PLAIN},
+            is_scalar=not all(isinstance(insn, lp.Assignment) for insn in insns),
             extents=extents,
             constant=frozenset(iname for iname in used if self.s._domains.length(iname)),
             bodies=tuple(bodies_of(self.s, insns)),
