@@ -120,7 +120,7 @@ def _launch_starts(structure: Structure) -> list[tuple[str, str]]:
 
 
 def derive(s: Schedule) -> list[Derived]:
-    """Recipes for the kernel, sizes and device of `s`, the most promising first. There is always one."""
+    """Recipes for the kernel, sizes and device of `s`, the most promising first and `plain` last."""
     with silently():
         recipes: list[Derived] = []
         troubles: list[str] = []
