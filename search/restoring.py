@@ -50,7 +50,7 @@ class Restorer(Archive):
         untimed = Trial(recipe=BASELINE, params={}, status="timeout", reason="the store has no time for it")
         return Result(
             name=tuned.name,
-            sizes=tuned.described | ({"cold_cache": True} if tuned.is_cold else {}),
+            sizes=tuned.described,
             device=tuned.device,
             best=best,
             baseline=next((trial for trial in trials.values() if trial.recipe == BASELINE), untimed),

@@ -1,5 +1,6 @@
 """A Dispatcher as HTML, and a map of what it chooses."""
 
+import dataclasses
 import statistics
 from typing import Any
 
@@ -7,6 +8,7 @@ import numpy as np
 from markupsafe import Markup
 
 from loopwright.backends.errors import DeviceError, InputError, unknown
+from loopwright.backends.portfolio import Variant
 from loopwright.backends.views import from_extra
 from loopwright.display import figures
 from loopwright.display import markup as m
@@ -90,8 +92,10 @@ def choices(dispatcher: Dispatcher, x: str | None = None, y: str | None = None, 
     where = " ".join(["at"] * bool(held) + [f"{name}={value}" for name, value in held.items()])
     ax.set(xlabel=words(x), ylabel=words(y) if y else f"best time ({unit})")
     ax.set_title(f"{words(dispatcher.name, 20)}: the variant chosen {words(where, 40)}")
+    labels = _told_apart([dispatcher.variants[number] for number in used])
     entries = [
-        (patch(color=colours[n], alpha=0.7), words(f"{n + 1}: {dispatcher.variants[n].label}", 95)) for n in used
+        (patch(color=colours[number], alpha=0.7), words(f"{number + 1}: {label}", 100))
+        for number, label in zip(used, labels, strict=True)
     ]
     dot = ax.scatter([], [], c=m.GREY, edgecolors="black", s=55)
     figures.legend(ax, [*entries, (dot, "a size of the training, in the colour of the variant that runs there")], 1)
@@ -100,3 +104,13 @@ def choices(dispatcher: Dispatcher, x: str | None = None, y: str | None = None, 
 
 def _middles(edges: np.ndarray) -> np.ndarray:
     return np.sqrt(edges[1:] * edges[:-1])
+
+
+def _told_apart(variants: list[Variant]) -> list[str]:
+    """Labels with only the parameters in which the variants of one recipe differ, where there are several."""
+    labels = []
+    for variant in variants:
+        kin = [other.params for other in variants if other.recipe == variant.recipe]
+        own = {name: value for name, value in variant.params.items() if any(p.get(name) != value for p in kin)}
+        labels.append(dataclasses.replace(variant, params=own or variant.params).label)
+    return labels

@@ -15,6 +15,7 @@ from loopwright.display.markup import BLUE, GREEN, GREY, ORANGE, PURPLE, SHADE, 
 MOST_LINES = 400
 _MOST_CHANGED_LINES = 50
 _CONTEXT = 2
+_FONTS = "ui-monospace,Menlo,Consolas,DejaVu Sans Mono,monospace"
 
 _LEXERS = {"opencl": "cuda", "cuda": "cuda", "python": "python"}
 _COLOURS = [
@@ -106,7 +107,7 @@ def _marked(sign: str, line: Markup) -> Markup:
 
 def _block(lines: Sequence[Markup]) -> Markup:
     style = f"margin:.3em 0;padding:.5em;background-color:{SHADE};overflow-x:auto;white-space:pre;font-size:12px"
-    return tag("pre", joined(lines, "\n"), style=f"{style};line-height:1.4")
+    return tag("pre", joined(lines, "\n"), style=f"{style};line-height:1.4;font-family:{_FONTS}")
 
 
 def _rest(count: int) -> Markup:

@@ -1,6 +1,7 @@
 """A Result as HTML: the winner, the ranking and the failures."""
 
 import contextlib
+import sys
 from collections.abc import Sequence
 
 from markupsafe import Markup
@@ -32,8 +33,7 @@ def overview(result: Result) -> Markup:
         *(m.paragraph(m.faint(m.shortened(note))) for note in result.notes),
         _failures(result),
         m.heading("To paste"),
-        listings.listing(result.best.line, "python"),
-        _as_python(result.best),
+        _to_paste(result.best),
     )
 
 
@@ -97,10 +97,12 @@ def _failures(result: Result) -> Markup:
     return m.joined(parts)
 
 
-def _as_python(trial: Trial) -> Markup | None:
-    with contextlib.suppress(Error):  # A function from a cell has no name that another process could import.
+def _to_paste(trial: Trial) -> Markup:
+    """The recipe is called by name if the notebook has that name. Otherwise its steps are spelt out."""
+    line, steps = listings.listing(trial.line, "python"), None
+    with contextlib.suppress(Error):  # A step may apply a function that another process cannot import.
         if trial.schedule is not None and trial.schedule.steps:
-            return m.folded(
-                "Or its steps, as a recipe of their own", listings.listing(trial.schedule.to_python(), "python")
-            )
-    return None
+            steps = listings.listing(f"{trial.schedule.to_python()}\n\nknl = tuned(knl)", "python")
+    if steps and hasattr(sys.modules["__main__"], trial.recipe):
+        return line + m.folded("Or its steps, as a recipe of their own", steps)
+    return steps or line
