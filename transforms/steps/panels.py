@@ -14,7 +14,7 @@ from loopwright.backends.linear import Expr, Linear, names_in
 from loopwright.backends.loops import Kind, Lanes, kind_of
 from loopwright.backends.statements import accesses, subexpressions
 from loopwright.transforms.kernel import Names, array_of, loops_of, new_name, retagged, substituted, with_loops
-from loopwright.transforms.staging import constant_bounds, site_of, with_copy
+from loopwright.transforms.staging import constant_bounds, read_by, site_of, with_copy
 
 if TYPE_CHECKING:
     from loopwright.transforms.schedule import Schedule
@@ -39,7 +39,7 @@ def pack(s: Schedule, array: str, sweep: Names, *, name: str | None = None, orde
     if not reads or not swept:
         raise StepError(f"{array} is not read inside all of the loops ({', '.join(swept)})")
     for number, (index, uses) in enumerate(reads.items()):
-        parts = (part for insn, _ in uses for part in subexpressions((insn.expression, *insn.predicates)))
+        parts = (part for insn, _ in uses for part in subexpressions(read_by(insn)))
         source = next(
             e for e in parts if isinstance(e, p.Subscript) and (e.aggregate.name, e.index_tuple) == (array, index)
         )
