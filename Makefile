@@ -1,5 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
+PYTEST_ARGS ?= -n 2
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 GPU_SITE := .venv-gpu

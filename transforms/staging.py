@@ -67,7 +67,8 @@ def site_of(
     needed |= {i for insn in barriers if insn.synchronization_kind == "global" for i in insn.within_inames & around}
     if written:
         first = min((order.index(iname) for iname in sweep if iname in order), default=len(order))
-        needed |= around.intersection(order[:first])
+        changing = frozenset().union(*(knl.id_to_insn[id_].within_inames for id_ in writers))
+        needed |= around.intersection(order[:first], changing)
     last = max(
         (order.index(i) for i in needed if i in order and kind_of(knl, i) not in (Kind.TILE, Kind.LANES)), default=0
     )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -79,7 +80,9 @@ def run(args: argparse.Namespace) -> Report:
     }
     if args.out is None:
         return Report(data, source)
-    texts = {_SUFFIXES[args.target]: source, ".program.json": program.to_json(), ".schedule.py": schedule.to_python()}
+    texts = {_SUFFIXES[args.target]: source, ".program.json": program.to_json()}
+    with contextlib.suppress(Error):  # A function that no other process can import has no such form.
+        texts[".schedule.py"] = schedule.to_python()
     texts |= dump_series.texts(args, subject, recipe, params, schedule, _SUFFIXES[args.target])
     remarks = ""
     if args.target == "cuda":

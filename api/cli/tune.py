@@ -72,9 +72,14 @@ def run(args: argparse.Namespace) -> Report:
 
     settings = subject.problem.settings if subject.problem else result.sizes
     title = " ".join([result.name, *(f"{name}={value}" for name, value in settings.items())])
-    command = _dump_command(args, result)
+    # A derived recipe has no name that `dump` knows. Its steps, printed below, are the way to its source.
+    is_derived = not (
+        subject.recipe or (subject.problem and subject.problem.recipes()) or result.best is result.baseline
+    )
+    command = None if is_derived else _dump_command(args, result)
     python = _python(args, subject, result)
-    paste = printable(f"\n{textwrap.indent(python, '    ')}\n\nIts source:\n\n    {command}\n")
+    source = f"\nIts source:\n\n    {command}\n" if command else ""
+    paste = printable(f"\n{textwrap.indent(python, '    ')}\n{source}")
     data = {**result.to_dict(), "python": python, "dump_command": command}
     return Report(data, summary(result, title, args.top) + paste, status=INTERRUPTED if result.interrupted else 0)
 

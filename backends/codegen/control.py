@@ -183,8 +183,15 @@ class Control:
 
     def _test(self, conditions: Sequence[Condition], scope: Scope) -> str:
         code = Translator(self.symbols, scope.context)
-        texts = [code.condition(condition.expr) for condition in conditions]
-        return " && ".join(v.text if c.slack else v.operand() for c, v in zip(conditions, texts, strict=True))
+
+        def text(condition: Condition) -> str:
+            if condition.slack and not condition.slack.is_affine:
+                # As an index, since a division of computed bounds would otherwise need statements of its own.
+                return f"{code.index(condition.slack)} >= 0"
+            value = code.condition(condition.expr)
+            return value.text if condition.slack else value.operand()
+
+        return " && ".join(map(text, conditions))
 
     def _loop(self, loop: Loop, scope: Scope) -> list[str]:
         iname, kind, name = loop.iname, self.kinds[loop.iname], identifier(loop.iname)

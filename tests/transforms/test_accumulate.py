@@ -28,6 +28,10 @@ def test_what_is_added_to_the_sum_is_added_once(device):
     agrees(s, device, *cases)
 
 
+def test_reorder_moves_a_loop_of_any_length_inside_a_sum(device):
+    agrees(product().reorder("i", "l", "j"), device, *products((3, 5, 7), (2, 2, 0)))
+
+
 def test_rows_whose_sums_start_late_or_are_empty(device):
     s = schedule("{[i,l]: 0<=i<n and i<l<n}", "y[i] = sum(l, x[l])", {"x": "n", "y": "n"}).accumulate("l")
     x = numbers(6)

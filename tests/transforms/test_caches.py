@@ -39,6 +39,11 @@ def test_hints_past_the_end_change_nothing(device):
     agrees(tiled().look_ahead("b,c", "strip", 1000), device, ({"a": a, "b": b}, {"c": a @ b}))
 
 
+def test_an_output_needs_no_declared_type(device):
+    s = schedule("{[i]: 0<=i<n}", "y[i] = 2*x[i]", {"x": "n"}).split("i", 32).look_ahead("y", "i_outer")
+    agrees(s, device, ({"x": numbers(37)}, {"y": 2 * numbers(37)}))
+
+
 def test_what_has_no_known_future_is_refused():
     with pytest.raises(lw.Error, match="column is not a sequential loop"):
         tiled().look_ahead("b", "column")

@@ -60,6 +60,8 @@ def look_ahead(s: Schedule, arrays: Names, iname: str, distance: int = 1) -> Any
     blocks = []
     for name in names_of(arrays):
         array = array_of(knl, name)
+        if array.dtype is None and name in knl.arg_dict:
+            array = array.copy(dtype=s.dtype(name))
         if array.address_space != lp.AddressSpace.GLOBAL or array.dim_tags is None or array.dtype in (None, lp.auto):
             raise StepError(f"{name} must be a global array with a known type and layout")
         indices = dict.fromkeys(access.index for access in uses if access.name == name and access.is_exact)

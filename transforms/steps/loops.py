@@ -141,6 +141,8 @@ def reorder(s: Schedule, *inames: Names) -> Any:
             if inner in summed_loops(flat):
                 raise IllegalStep(f"{outer} cannot go outside {inner}, the loop of a reduction that holds it")
             if s._domains.length(inner) is None:
+                if outer in summed_loops(flat) and kind_of(flat, outer).is_ordered:
+                    return s.accumulate(outer).reorder(*inames)
                 raise IllegalStep(f"to move inside {outer}, loop {inner} needs a constant length. Split it first.")
             knl, flat = (retagged(kernel, inner, "ilp.seq") for kernel in (knl, flat))
     achieved = loop_order(pinned(flat, order))
