@@ -17,9 +17,9 @@ if TYPE_CHECKING:
     from loopwright.display.page import report as report
     from loopwright.display.schedules import compare as compare
     from loopwright.display.schedules import show as show
+    from loopwright.kernels.einsum import einsum as einsum
     from loopwright.search.dispatch.dispatcher import Dispatcher as Dispatcher
     from loopwright.search.dispatch.tuning import tune_sizes as tune_sizes
-    from loopwright.kernels.einsum import einsum as einsum
     from loopwright.search.driver import tune as tune
     from loopwright.search.exporting import export as export
     from loopwright.search.lookup import NotTuned as NotTuned

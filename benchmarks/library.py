@@ -4,7 +4,7 @@
     python benchmarks/library.py cauchy 'gemm.*tn' --budget 4
 
 What is timed is the user's call on device arrays, until the queue is finished. Every contender is first checked
-against the double-precision reference. `pip install loopwright[bench]` brings PyTorch, and Debian's libclblast-dev
+against the double-precision reference. `pip install ".[bench]"` brings PyTorch, and Debian's libclblast-dev
 brings CLBlast. Peers that are missing are left out.
 """
 
