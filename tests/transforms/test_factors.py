@@ -98,7 +98,7 @@ def test_refusals():
         grad().precompute("jac+vec")
     with pytest.raises(lw.Error, match="is not an expression"):
         grad().precompute("jac[")
-    with pytest.raises(lw.IllegalStep, match="loop e has none"):
+    with pytest.raises(lw.IllegalStep, match="loop e has to move inside the copy, and needs a constant length"):
         grad().hoist().precompute("j", "e")
     rows = schedule("{[i,k]: 0<=i<4 and 0<=k<=i}", "y[i] = 2*sum(k, x[k])", {"x": "4", "y": "4"})
     with pytest.raises(lw.IllegalStep, match="involve loop i"):
