@@ -115,15 +115,19 @@ class _Variable:
 
     def _broken(self, a: Touch, b: Touch) -> Iterator[Hazard]:
         x, y = Event(self.old, a, "1"), Event(self.old, b, "2")
-        dependence = self._dependence(x, y)
-        if dependence.is_empty:
+        dependence = either_way = self._dependence(x, y)
+        if a.commutes_with(b):
+            # Updates in lanes or atomics have no order. They need one as soon as they stop being updates.
+            either_way = (x.region & y.region & where(same_element(x, y), self._together(x, y))) - where(precedes(y, x))
+        if either_way.is_empty:
             return
         for (c, carrier), (d, other_carrier) in itertools.product(self.trace.heirs(a), self.trace.heirs(b)):
             (u, user, ties), (v, other_user, more) = (
                 self.trace.follow(x, c, carrier),
                 self.trace.follow(y, d, other_carrier),
             )
-            points = dependence & ties & more
+            is_torn = carrier != other_carrier and a.access.is_write != b.access.is_write
+            points = (either_way if is_torn else dependence) & ties & more
             if carrier is not None and carrier == other_carrier:
                 # Within one filling of a buffer, they meet in the buffer.
                 buffered = where(*compared(user, "==", other_user, sorted(self.new.around(carrier))))
