@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from library_peers import Peer
+from library_peers import Peer, depthwise
 
 
 def use_full_precision() -> None:
@@ -78,33 +78,6 @@ def cauchy(problem: Any, v: Any, z: Any, w: Any, g: Any = None) -> Iterator[Peer
         return [dv, v.conj() * dw]
 
     yield Peer("PyTorch", call, list)
-
-
-def depthwise(problem: Any, **inputs: Any) -> Iterator[Peer]:
-    """PyTorch has kernels of its own for one memory format, and calls cuDNN for the other."""
-    channels, height, width, batch, size, stride = (
-        problem.settings[name] for name in ("channels", "height", "width", "batch", "filter", "stride")
-    )
-    options = ([stride] * 2, [(size - 1) // 2] * 2, [1, 1], False, [0, 0], channels)
-    weights = inputs.pop("weights", torch.zeros(channels, size, size, device="cuda"))
-    arrays = {name: x.permute(3, 0, 1, 2) for name, x in inputs.items()}
-    arrays.setdefault("image", torch.zeros(batch, channels, height, width, device="cuda"))
-    is_update = problem.name.endswith("update")
-
-    def peer(name: str, layout: Any) -> Peer:
-        x = {key: array.contiguous(memory_format=layout) for key, array in arrays.items()}
-        w, aten = weights[:, None].contiguous(memory_format=layout), torch.ops.aten
-
-        def call() -> Any:
-            if "d_out" not in x:
-                return aten.convolution(x["image"], w, None, *options)
-            wanted = [not is_update, is_update, False]
-            return aten.convolution_backward(x["d_out"], x["image"], w, None, *options, wanted)[is_update]
-
-        return Peer(name, call, lambda result: [result[:, 0] if is_update else result.permute(1, 2, 3, 0)])
-
-    yield peer("PyTorch", torch.contiguous_format)
-    yield peer("cuDNN", torch.channels_last)
 
 
 def peers_of(problem: Any, inputs: dict[str, Any]) -> Iterator[Peer]:

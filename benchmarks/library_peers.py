@@ -217,7 +217,7 @@ def cauchy(problem: Any, v: np.ndarray, z: np.ndarray, w: np.ndarray, g: np.ndar
         yield Peer("torch.compile", lambda: fused(*parts), joined)
 
 
-def depthwise(problem: Any, **inputs: np.ndarray) -> Iterator[Peer]:
+def depthwise(problem: Any, **inputs: Any) -> Iterator[Peer]:
     """In both of PyTorch's memory formats. Compiling adds nothing to one call of a convolution."""
     if not torch:
         return
@@ -225,9 +225,11 @@ def depthwise(problem: Any, **inputs: np.ndarray) -> Iterator[Peer]:
         problem.settings[name] for name in ("channels", "height", "width", "batch", "filter", "stride")
     )
     options = ([stride] * 2, [(size - 1) // 2] * 2, [1, 1], False, [0, 0], channels)
-    weights = torch.from_numpy(inputs["weights"]) if "weights" in inputs else torch.zeros(channels, size, size)
-    arrays = {name: torch.from_numpy(x).permute(3, 0, 1, 2) for name, x in inputs.items() if name != "weights"}
-    arrays.setdefault("image", torch.zeros(batch, channels, height, width))
+    tensors = {name: torch.as_tensor(x) for name, x in inputs.items()}
+    device = next(iter(tensors.values())).device
+    weights = tensors.pop("weights", torch.zeros(channels, size, size, device=device))
+    arrays = {name: x.permute(3, 0, 1, 2) for name, x in tensors.items()}
+    arrays.setdefault("image", torch.zeros(batch, channels, height, width, device=device))
     is_update = problem.name.endswith("update")
 
     def peer(name: str, layout: Any) -> Peer:
@@ -243,7 +245,7 @@ def depthwise(problem: Any, **inputs: np.ndarray) -> Iterator[Peer]:
         return Peer(name, call, lambda result: [result[:, 0] if is_update else result.permute(1, 2, 3, 0)])
 
     yield peer("PyTorch", torch.contiguous_format)
-    yield peer("PyTorch channels-last", torch.channels_last)
+    yield peer("cuDNN" if device.type == "cuda" else "PyTorch channels-last", torch.channels_last)
 
 
 def peers_of(problem: Any, inputs: dict[str, Any]) -> Iterator[Peer]:

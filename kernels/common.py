@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import loopy as lp
@@ -58,7 +58,3 @@ def up_to(values: Iterable[int], limit: int) -> list[int]:
         if not kept or kept[-1] < limit:
             kept.append(value)
     return kept
-
-
-def nearest(values: Sequence[int], goal: float) -> int:
-    return min(values, key=lambda value: abs(np.log(value / max(goal, 1e-9))))
