@@ -22,6 +22,7 @@ from loopwright.backends.codegen.pipelines import loaded_ahead, with_fewer_barri
 from loopwright.backends.codegen.residency import resident_groups
 from loopwright.backends.codegen.shuffles import with_shuffles, with_views
 from loopwright.backends.codegen.storage import Storage, describe, lay_out
+from loopwright.backends.codegen.tiles import with_thrifty_tiles
 from loopwright.backends.codegen.values import INT32, INT64, literal
 from loopwright.backends.domains import Domains, limit, sides
 from loopwright.backends.errors import BuildError
@@ -82,6 +83,7 @@ class Writer:
         insns = instructions(nodes)
         grid = Grid(knl, domains, insns)
         nodes = with_tiles(with_fewer_barriers(knl, with_barriers(knl, domains, grid, nodes)))
+        nodes = with_thrifty_tiles(knl, domains, nodes)
         storage = with_second_buffers(knl, lay_out(knl, domains, nodes))
         resident = resident_groups(knl) if dialect.target == "cuda" else 0
         dialect.begin(storage, resident, loaded_ahead(knl))
