@@ -93,6 +93,7 @@ class Schedule(Displayed):
     new_launch = as_method(launches.new_launch)
     accumulate = as_method(accumulate.accumulate)
     look_ahead = as_method(caches.look_ahead)
+    bypass_cache = as_method(caches.bypass_cache)
     assume = as_method(domains.assume)
     assume_independent = as_method(domains.assume_independent)
     fix = as_method(domains.fix)

@@ -28,6 +28,16 @@ _ACCESS = """
 #endif
 """
 
+_UNCACHED = "lw_store_uncached_"
+
+_FENCE = """
+#if defined(__clang__) && defined(__x86_64__)
+#define LW_FINISH_STORES() __builtin_ia32_sfence()
+#else
+#define LW_FINISH_STORES()
+#endif
+"""
+
 _MASKED_MOVES = {
     4: (
         "__AVX__",
@@ -104,6 +114,28 @@ class OpenCL(Dialect):
             return f"*({pointer}) = {text};"
         return f"LW_STORE({self._vector_access(storage, width)}, {pointer}, {text});"
 
+    def _uncached(self, storage: Storage, width: int) -> str:
+        """A function that writes a vector past the caches.
+
+        x86 does so for a word anywhere, and for 16 bytes at a multiple of 16. Clang takes the alignment of a whole
+        vector for granted, whatever its pointer says, so the vector goes in pieces.
+        """
+        kind, words = self.type(storage.real), width * storage.real.itemsize // 4
+        plain = self._write(storage, "at", "whole", width)
+        store = "for (int n = 0; n < {}; ++n) __builtin_nontemporal_store(value.{}[n], (__global {} *) at + n);"
+        return self.function(
+            f"{_UNCACHED}{kind}{width}",
+            "void",
+            f"__global {kind} *at, {kind}{width} whole",
+            "#if defined(__clang__) && defined(__x86_64__)",
+            f"union {{ {kind}{width} whole; float4 piece[{words // 4}]; int word[{words}]; }} value = {{whole}};",
+            "if ((size_t) at % 16) " + store.format(words, "word", "int"),
+            "else " + store.format(words // 4, "piece", "float4"),
+            "#else",
+            plain,
+            "#endif",
+        )
+
     def _masked(self, storage: Storage, width: int, is_store: bool) -> str:
         """A function that reads or writes some lanes: one instruction on x86, and elsewhere a loop."""
         kind = self.type(storage.real)
@@ -147,6 +179,8 @@ class OpenCL(Dialect):
             return f"{self._masked(storage, width, True)}({self._pointer(storage, at)}, {text}, {mask});"
         if width == 1 and storage.real != np.float16:
             return f"{storage.name}[{at}] = {text};"
+        if storage.is_uncached and storage.real != np.float16 and width * storage.real.itemsize >= 16:
+            return f"{self._uncached(storage, width)}({self._pointer(storage, at)}, {text});"
         return self._write(storage, self._pointer(storage, at), text, width)
 
     def _atomic(self, storage: Storage, operation: str, kind: str, at: str) -> str:
@@ -195,6 +229,8 @@ class OpenCL(Dialect):
 
     def kernel(self, name: str, parameters: Sequence[str], items: Sequence[int], body: Sequence[str]) -> str:
         shape = ", ".join(map(str, [*items, 1, 1][:3]))
+        if any(_UNCACHED in line for line in body):
+            body = [*body, f"  {self.helper('LW_FINISH_STORES', _FENCE)}();"]
         listed = ",".join(f"\n    {parameter}" for parameter in parameters)
         return "\n".join(
             [f"__kernel __attribute__((reqd_work_group_size({shape})))\nvoid {name}({listed})\n{{", *body, "}"]

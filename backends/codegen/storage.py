@@ -11,6 +11,7 @@ import loopy as lp
 import numpy as np
 import pymbolic.primitives as p
 from loopy.kernel.array import ArrayBase, VectorArrayDimTag
+from pytools.tag import Tag, tag_dataclass
 
 from loopwright.backends.codegen.nest import Loop, Node, instructions, walk
 from loopwright.backends.device import MAX_LANES
@@ -27,6 +28,11 @@ _SPACES: dict[Any, Space] = {
     lp.AddressSpace.LOCAL: "local",
     lp.AddressSpace.PRIVATE: "private",
 }
+
+
+@tag_dataclass
+class Uncached(Tag):
+    """Marks an array whose vectors are written straight to memory. loopy itself ignores it."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,6 +53,7 @@ class Storage:
     initial: np.ndarray | None = None
     is_contested: bool = False
     """Whether other work-items write it during this launch, so that even a read whose value is dropped is a race."""
+    is_uncached: bool = False
 
     @property
     def real(self) -> np.dtype:
@@ -105,7 +112,7 @@ def describe(knl: Any, name: str) -> Storage:
     offset = p.Variable(variable.offset) if isinstance(variable.offset, str) else variable.offset or 0
     storage = Storage(name=name, dtype=dtype, space=space, shape=shape, strides=strides, offset=Linear.of(offset))
     if space == "global" or name in knl.arg_dict:
-        return storage
+        return replace(storage, is_uncached=Uncached() in variable.tags)
     lengths = [Linear.of(length) for length in shape]
     if any(length.terms for length in lengths):
         raise BuildError(f"the {space} temporary {name} needs a constant shape, not ({', '.join(map(str, shape))})")

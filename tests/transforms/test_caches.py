@@ -50,3 +50,21 @@ def test_what_has_no_known_future_is_refused():
     s = schedule("{[i]: 0<=i<n}", "y[i] = x[at[i]]", {"x": "n", "y": "n", "at": ("n", np.int32)})
     with pytest.raises(lw.IllegalStep, match="subscript of x is not linear"):
         s.look_ahead("x", "i")
+
+
+@pytest.mark.parametrize(("dtype", "width"), [(np.float32, 8), (np.float64, 2), (np.complex64, 4), (np.int32, 2)])
+def test_stores_past_the_cache_land_at_every_alignment(device, dtype, width):
+    shapes = {"x": ("m,n", dtype), "y": ("m,n", dtype)}
+    s = (
+        schedule("{[i,j]: 0<=i<m and 0<=j<n}", "y[i,j] = 3*x[i,j]", shapes)
+        .vectorize("j", width=width)
+        .bypass_cache("y")
+    )
+    assert ("nontemporal" in s.code()) == (width * np.dtype(dtype).itemsize >= 16)
+    x = np.arange(9 * 37).reshape(9, 37).astype(dtype)
+    agrees(s, device, ({"x": x}, {"y": 3 * x}))
+
+
+def test_only_outputs_can_bypass_the_cache():
+    with pytest.raises(lw.Error, match="b must be an argument that the kernel writes"):
+        tiled().bypass_cache("b")

@@ -10,6 +10,7 @@ import loopy as lp
 import pymbolic.primitives as p
 
 from loopwright.backends.codegen.dialect import identifier
+from loopwright.backends.codegen.storage import Uncached
 from loopwright.backends.errors import IllegalStep, StepError
 from loopwright.backends.linear import Expr, Linear, names_in
 from loopwright.backends.loops import Kind, kind_of
@@ -105,6 +106,22 @@ def look_ahead(s: Schedule, arrays: Names, iname: str, distance: int = 1) -> Any
         for insn in knl.instructions
     ]
     return knl.copy(instructions=[*added, *served], preambles=preambles)
+
+
+def bypass_cache(s: Schedule, arrays: Names) -> Any:
+    """Write whole vectors of `arrays` straight to memory.
+
+        out[8*i : +8] = f(i)    ->    store_uncached(out[8*i : +8], f(i))
+
+    A CPU reads each cache line before it writes there. This saves that read, for an output that is too large to stay
+    in the cache and whose lines are written whole, and once.
+    """
+    knl, names = s._knl, names_of(arrays)
+    for name in names:
+        array_of(knl, name)
+        if name not in knl.arg_dict or name not in knl.get_written_variables():
+            raise StepError(f"{name} must be an argument that the kernel writes")
+    return knl.copy(args=[arg.tagged(Uncached()) if arg.name in names else arg for arg in knl.args])
 
 
 def _longest_nest(s: Schedule, uses: list[Access], inner: list[str]) -> frozenset[str]:
