@@ -208,16 +208,39 @@ class Control:
             body = self._block(loop.body, inner.given(lower))
             lines = [f"{INDEX} {name} = {start};", "do {", *indented(body), f"}} while (++{name} < {stop});"]
             return ["{", *indented(lines), "}"]
-        body = self._block(loop.body, inner.given(lower + upper))
+        inner = inner.given(lower + upper)
         hints = self.knl.iname_tags_of_type(iname, UnrollHintTag)
         pragma = [f"#pragma unroll {hint.value or ''}".strip() for hint in hints] or ["#pragma unroll"] * (
             kind in _UNROLLED
         )
+        if end := self._end_of_whole_vectors(loop, inner):
+            last = replace(inner, copy_for=()).given([Condition.at_least_zero(end.slack * -1 - 1)])
+            bulk, rest = self._block(loop.body, inner.given([end])), self._block(loop.body, last)
+            lines = [f"{INDEX} {name} = {start};", *pragma]
+            lines += [f"for (; {name} < {code.index(limit([*upper, end], iname))}; ++{name}) {{", *indented(bulk), "}"]
+            return ["{", *indented([*lines, f"for (; {name} < {stop}; ++{name}) {{", *indented(rest), "}"]), "}"]
+        body = self._block(loop.body, inner)
         return (
             [*pragma, f"for ({INDEX} {name} = {start}; {name} < {stop}; ++{name}) {{", *indented(body), "}"]
             if body
             else []
         )
+
+    def _end_of_whole_vectors(self, loop: Loop, scope: Scope) -> Any:
+        """The bound of an innermost loop up to which its vectors need no mask, if that is all that they depend on.
+
+        The rest then gets a loop of its own. As a branch in the same loop, masked code takes registers from the bulk.
+        """
+        inside = [node.iname for node in walk(loop.body) if isinstance(node, Loop)]
+        if self.kinds[loop.iname] is not Kind.PLAIN or any(self.kinds[iname] not in _UNROLLED for iname in inside):
+            return None
+        if has_barrier(loop) or scope.slabs or True not in scope.copy_for:
+            return None
+        tests = [test for node in loop.body for test in self._whole_tiles(node, scope, True)]
+        needed = Region.all_of(test.region for test in tests).conditions(scope.context) if tests else []
+        if len(needed) != 1 or not (slack := needed[0].slack) or not slack.is_affine or slack.weight(loop.iname) >= 0:
+            return None
+        return None if scope.given(needed).context.is_empty else needed[0]
 
     def _sides(self, loop: Loop, scope: Scope) -> tuple[list[Condition], list[Condition]]:
         """The bounds of a loop. There are none if it never runs here."""

@@ -1,6 +1,7 @@
 """The generator's loops, barriers and launches, and the faults of loopy and PoCL that it must keep clear of."""
 
 import os
+import re
 import subprocess
 import sys
 
@@ -222,3 +223,19 @@ print(tile.pack("vec", "j,k_inner_outer,k_inner_inner").code(), shared.decouple(
     ]
     assert b"__kernel" in runs[0].stdout, runs[0].stderr
     assert len({run.stdout for run in runs}) == 1
+
+
+@pytest.mark.parametrize(("rows", "vectors", "outer"), [(4, 3, "i_inner"), (2, 4, "column")])
+def test_the_shorter_side_of_a_tile_is_the_one_held_in_registers(device, rows, vectors, outer):
+    s = product().vectorize("j", width=4).split("j_outer", vectors, names="strip,column", inner="ilp")
+    s = s.register_tile(i=rows)
+    loops = re.findall(r"for \(lw_index (\w+)", s.code())
+    assert loops[loops.index("k") + 1] == outer
+    agrees(s, quickest(device), *products((9, 37, 5)))
+
+
+def test_masked_vectors_get_a_loop_of_their_own(device):
+    s = schedule("{[i,j]: 0<=i<m and 0<=j<=i}", "y[i] = sum(j, a[i,j])", {"a": "m,m", "y": "m"}).vectorize("j", width=4)
+    assert s.code().count("++j_outer") == 2
+    cases = [({"a": numbers(m, m)}, {"y": np.tril(numbers(m, m)).sum(1)}) for m in (1, 4, 11)]
+    agrees(s, quickest(device), *cases)
