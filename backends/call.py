@@ -22,9 +22,9 @@ if TYPE_CHECKING:
 class Compiled:
     """A Program as a function. Call it with its arguments by name; it returns a dict of its outputs.
 
-    NumPy arrays are copied to `device`, and the outputs are NumPy arrays. If any argument is a device array, the
-    work is enqueued with no copy and no wait, on a pyopencl array's queue or on PyTorch's or CuPy's current stream,
-    and the outputs are arrays of the same library. Outputs may be passed in.
+    NumPy arrays give NumPy arrays. A CPU uses them where they lie, and any other `device` gets copies. If any
+    argument is a device array, the work is enqueued with no copy and no wait, on a pyopencl array's queue or on
+    PyTorch's or CuPy's current stream, and the outputs are arrays of the same library. Outputs may be passed in.
     `sizes` are defaults for sizes that the arguments do not determine.
     """
 
@@ -80,6 +80,7 @@ class Compiled:
 
         values: dict[str, Any] = {}
         memories = {}
+        written = [given[array.name] for array in program.arrays if array.is_output and array.name in given]
         for argument in program.arguments:
             name = argument.name
             if isinstance(argument, Scalar):
@@ -87,9 +88,13 @@ class Compiled:
                 continue
             # Outputs go to the device too, so that elements which the kernel skips keep their values.
             layout = layouts[name]
-            memory = host.pack(given[name], layout) if name in given else np.zeros(layout.nbytes, np.uint8)
-            values[name] = runtime.allocate(memory.nbytes)
-            runtime.write(values[name], memory)
+            memory = host.pack(given[name], layout) if name in given else host.zeros(layout.nbytes)
+            is_overwritten = not argument.is_output and any(np.may_share_memory(memory, each) for each in written)
+            can_borrow = not is_overwritten and memory.ctypes.data % program.alignment(argument) == 0
+            values[name] = runtime.borrow(memory, argument.is_output) if can_borrow else None
+            if values[name] is None:
+                values[name] = runtime.allocate(memory.nbytes)
+                runtime.write(values[name], memory)
             if argument.is_output:
                 memories[name] = memory
         # At the planned sizes CUDA runs the variant that a search times, which has them compiled in.

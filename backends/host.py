@@ -8,7 +8,7 @@ import numpy as np
 
 from loopwright.backends.errors import InputError
 from loopwright.backends.plan import Layout, layout_of
-from loopwright.backends.program import Array, Program
+from loopwright.backends.program import WIDEST_VECTOR, Array, Program
 
 
 def as_host_array(array: Array, value: Any) -> np.ndarray:
@@ -48,6 +48,12 @@ def check_outputs_apart(program: Program, arrays: Mapping[str, np.ndarray]) -> N
             raise InputError(f"outputs {first!r} and {second!r} overlap in memory. Give each its own array.")
 
 
+def zeros(nbytes: int) -> np.ndarray:
+    """Memory that starts on a cache line, so that no vector straddles two. NumPy's own starts 16 bytes into one."""
+    memory = np.zeros(nbytes + WIDEST_VECTOR, np.uint8)
+    return memory[-memory.ctypes.data % WIDEST_VECTOR :][:nbytes]
+
+
 def view_as(memory: np.ndarray, layout: Layout) -> np.ndarray:
     """The array that lies in the bytes of `memory`."""
     return np.ndarray(layout.shape, layout.dtype, memory, strides=layout.strides if layout.nbytes else None)
@@ -64,7 +70,7 @@ def pack(host: np.ndarray, layout: Layout) -> np.ndarray:
     """The bytes of `host` laid out as the kernel needs, copied only if need be."""
     memory = bytes_in_place(host, layout)
     if memory is None:
-        memory = np.zeros(layout.nbytes, np.uint8)
+        memory = zeros(layout.nbytes)
         view_as(memory, layout)[...] = host
     return memory
 

@@ -10,7 +10,7 @@ import pyopencl as cl
 
 from loopwright.backends.device import Device
 from loopwright.backends.errors import DeviceError
-from loopwright.backends.opencl_build import Launches, build_binary, build_once, build_options
+from loopwright.backends.opencl_build import Launches, build_ahead, build_once, build_options, source_for
 from loopwright.backends.plan import sizes_among, temporary_bytes
 from loopwright.backends.program import Program
 from loopwright.backends.runtime import Buffer
@@ -38,6 +38,13 @@ class OpenCLRuntime:
         with self._trying_to(f"allocate {nbytes} bytes"):
             return cl.Buffer(self.queue.context, cl.mem_flags.READ_WRITE, max(1, nbytes))
 
+    def borrow(self, host: np.ndarray, is_written: bool) -> Buffer | None:
+        if self.device.kind != "cpu" or not 0 < host.nbytes <= self.device.max_array_bytes:
+            return None
+        access = cl.mem_flags.READ_WRITE if is_written else cl.mem_flags.READ_ONLY
+        with self._trying_to(f"use {host.nbytes} bytes in place"):
+            return cl.Buffer(self.queue.context, access | cl.mem_flags.USE_HOST_PTR, hostbuf=host)
+
     def view(self, buffer: Buffer, offset: int, nbytes: int) -> Buffer:
         if nbytes == 0:  # OpenCL has no empty buffers.
             return self.allocate(0)
@@ -60,7 +67,7 @@ class OpenCLRuntime:
                 cl.enqueue_copy(self.queue, destination, source, byte_count=nbytes).wait()
 
     def build(self, program: Program, sizes: Mapping[str, int]) -> bytes:
-        return build_binary(self.queue, program, self.device, sizes)
+        return build_ahead(self.queue, program, self.device, sizes)
 
     def bind(self, program: Program, values: Mapping[str, Any], binary: bytes | None = None) -> Callable[[], float]:
         queue, sizes = self.queue, sizes_among(program, values)
@@ -68,19 +75,22 @@ class OpenCLRuntime:
         scratch = {name: self.allocate(nbytes) for name, nbytes in temporary_bytes(program, sizes).items()}
         held = {**values, **scratch}
         with self._trying_to(f"load {program.name}"):
-            launches = Launches(
-                build_once(queue.context, queue.device, binary or program.source, options), program, sizes
-            )
+            built = build_once(queue.context, queue.device, binary or source_for(program, self.device), options)
+            launches = Launches(built, program, sizes)
         has_clock = queue.properties & cl.command_queue_properties.PROFILING_ENABLE
 
         def run() -> float:
             with self._trying_to(f"run {program.name}"):
                 launches.set_arguments(held, {})
                 start = time.perf_counter()
-                events = launches.enqueue(queue, [])
-                if not events:
-                    return 0.0
-                events[-1].wait()
+                try:
+                    events = launches.enqueue(queue, [])
+                    if not events:
+                        return 0.0
+                    events[-1].wait()
+                except BaseException:
+                    queue.finish()  # The caller may go on to free borrowed memory.
+                    raise
                 if not has_clock:
                     return time.perf_counter() - start
                 return 1e-9 * (events[-1].profile.end - events[0].profile.start)

@@ -1,5 +1,8 @@
 """pyopencl arrays: where they lie, and copies between layouts."""
 
+import ctypes
+import functools
+import mmap
 from typing import Any
 
 import numpy as np
@@ -10,13 +13,33 @@ from loopwright.backends.opencl_build import build_once
 from loopwright.backends.plan import Layout
 
 _PARENT = cl.mem_info.ASSOCIATED_MEMOBJECT
+_HUGE_BYTES = 4 << 20
+
+
+def new_buffer(context: cl.Context, nbytes: int) -> cl.Buffer:
+    """On a CPU a large one gets huge pages, as NumPy's arrays do. Faulting in small ones takes longer than a kernel."""
+    buffer = cl.Buffer(context, cl.mem_flags.READ_WRITE, nbytes)
+    if nbytes >= _HUGE_BYTES and (queue := _idle_cpu_queue(context)):
+        memory, _ = cl.enqueue_map_buffer(queue, buffer, cl.map_flags.READ, 0, (nbytes,), np.uint8)
+        skipped = -memory.ctypes.data % mmap.PAGESIZE
+        start, length = ctypes.c_void_p(memory.ctypes.data + skipped), ctypes.c_size_t(nbytes - skipped)
+        ctypes.CDLL(None).madvise(start, length, mmap.MADV_HUGEPAGE)
+        memory.base.release(queue).wait()
+    return buffer
+
+
+@functools.lru_cache(maxsize=8)
+def _idle_cpu_queue(context: cl.Context) -> cl.CommandQueue | None:
+    """A queue of our own, since mapping on the user's would wait for all that is in it."""
+    is_cpu = all(device.type == cl.device_type.CPU for device in context.devices)
+    return cl.CommandQueue(context) if is_cpu and hasattr(mmap, "MADV_HUGEPAGE") else None
 
 
 def empty(queue: cl.CommandQueue, layout: Layout, allocator: Any = None) -> cla.Array:
     """An array with room for the gaps in `layout`, which pyopencl's own constructor leaves out."""
     data = None
     if nbytes := layout.nbytes:
-        data = allocator(nbytes) if allocator else cl.Buffer(queue.context, cl.mem_flags.READ_WRITE, nbytes)
+        data = allocator(nbytes) if allocator else new_buffer(queue.context, nbytes)
     return cla.Array(queue, layout.shape, layout.dtype, allocator=allocator, data=data, strides=layout.strides)
 
 
@@ -26,7 +49,7 @@ def empty_like(model: cla.Array, nbytes: int, allocator: Any) -> cla.Array:
     array.__dict__ = model.__dict__.copy()
     array.events, array.allocator = [], allocator
     if nbytes:
-        array.base_data = allocator(nbytes) if allocator else cl.Buffer(model.context, cl.mem_flags.READ_WRITE, nbytes)
+        array.base_data = allocator(nbytes) if allocator else new_buffer(model.context, nbytes)
     return array
 
 

@@ -15,7 +15,7 @@ from loopwright.backends.device import Device
 from loopwright.backends.errors import BuildError, InputError
 from loopwright.backends.plan import fits_narrow_index, to_scalar
 from loopwright.backends.program import NARROW_INDEX_MACRO, Program, Scalar
-from loopwright.backends.sizes import Sizes, walk
+from loopwright.backends.sizes import Sizes, Step, walk
 
 _BUILD_LOCK = threading.RLock()  # Warning filters and the environment belong to the whole process.
 
@@ -50,11 +50,14 @@ def build(context: cl.Context, handle: cl.Device, code: str | bytes, options: tu
 build_once = functools.lru_cache(maxsize=64)(build)
 
 
-def build_binary(queue: cl.CommandQueue, program: Program, device: Device, sizes: Sizes) -> bytes:
-    """A binary that leaves nothing to compile for the launches at `sizes`."""
+def build_ahead(queue: cl.CommandQueue, program: Program, device: Device, sizes: Sizes) -> bytes:
+    """Leave nothing to compile for the launches at `sizes`. The binary is empty if the driver's cache has it all."""
     handle, steps = queue.device, list(walk(program, sizes))
-    options = build_options(program, device, sizes) + pocl.distinguishing_options(steps)
-    built = build(queue.context, handle, program.source, options)
+    source, options = source_for(program, device), build_options(program, device, sizes)
+    if source != program.source and pocl.keeps_builds():
+        _launch_idly(queue, build(queue.context, handle, source, options), program, steps)
+        return b""
+    built = build(queue.context, handle, source, options + pocl.distinguishing_options(steps))
     with _BUILD_LOCK, pocl.specialized_for(steps):
         try:
             return bytes(built.binaries[built.devices.index(handle)])
@@ -62,18 +65,45 @@ def build_binary(queue: cl.CommandQueue, program: Program, device: Device, sizes
             raise BuildError(f"the OpenCL compiler gave no binary: {error}") from None
 
 
-def source_with_offsets(program: Program) -> str:
-    """The source with one more parameter for each array argument of a function: where in its buffer it starts."""
-    source, arrays = program.source, {array.name for array in program.arrays}
-    for launch in {launch.name: launch for launch in program.functions}.values():
+def _launch_idly(queue: cl.CommandQueue, built: cl.Program, program: Program, steps: list[Step]) -> None:
+    """PoCL makes machine code at a launch. For a binary it makes a generic version too, in twice the time."""
+    scalars = {argument.name: argument for argument in program.arguments if isinstance(argument, Scalar)}
+    pointers = _pointer_names(program)
+    try:
+        for step in {(step.launch, pocl.is_large(step)): step for step in steps}.values():
+            kernel = cl.Kernel(built, step.launch.name)
+            for index, name in enumerate(step.launch.arguments):
+                number = to_scalar(scalars[name], 0) if name in scalars else np.int32(0)
+                kernel.set_arg(index, None if name in pointers else number)
+            cl.enqueue_nd_range_kernel(queue, kernel, step.grid, step.launch.items).wait()
+    except cl.Error as error:
+        raise BuildError(f"the OpenCL compiler could not finish the code: {error}") from None
+
+
+def _pointer_names(program: Program) -> set[str]:
+    return {array.name for array in (*program.arrays, *program.temporaries)}
+
+
+def source_for(program: Program, device: Device, *, with_offsets: bool = False) -> str:
+    """The source as it is built.
+
+    `with_offsets` adds a parameter for each array argument of a function: where in its buffer it starts. On PoCL a
+    function returns at once if all its pointers are null, unless it has barriers, which PoCL miscompiles after that.
+    """
+    source, arrays, every = program.source, {array.name for array in program.arrays}, _pointer_names(program)
+    can_idle = device.driver.startswith("PoCL") and device.kind == "cpu" and "barrier" not in source
+    can_idle &= all(every.intersection(launch.arguments) for launch in program.functions)
+    for launch in {launch.name: launch for launch in program.functions if with_offsets or can_idle}.values():
         found = re.search(rf"\b{re.escape(launch.name)}\(([^()]*)\)\s*\{{", source)
         if found is None:
             raise BuildError(f"the source of {program.name} has no function {launch.name!r}.")
         parameters = zip(found[1].split(","), launch.arguments, strict=False)
-        pointers = [re.findall(r"\w+", parameter)[-1] for parameter, name in parameters if name in arrays]
-        added = "".join(f", long const lw_offset_{pointer}" for pointer in pointers)
-        moves = "".join(f" {pointer} += lw_offset_{pointer};" for pointer in pointers)
-        source = f"{source[: found.end(1)]}{added})\n{{{moves}{source[found.end() :]}"
+        pointers = {name: re.findall(r"\w+", parameter)[-1] for parameter, name in parameters if name in every}
+        moved = [pointer for name, pointer in pointers.items() if with_offsets and name in arrays]
+        added = "".join(f", long const lw_offset_{pointer}" for pointer in moved)
+        start = f" if (!{' && !'.join(pointers.values())}) return;" * can_idle
+        start += "".join(f" {pointer} += lw_offset_{pointer};" for pointer in moved)
+        source = f"{source[: found.end(1)]}{added})\n{{{start}{source[found.end() :]}"
     return source
 
 

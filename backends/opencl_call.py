@@ -12,7 +12,7 @@ import pyopencl.array as cla
 from loopwright.backends import host, opencl_arrays
 from loopwright.backends.devices import resolve
 from loopwright.backends.errors import DeviceError, InputError
-from loopwright.backends.opencl_build import Launches, build_once, build_options, pointee_bytes, source_with_offsets
+from loopwright.backends.opencl_build import Launches, build_once, build_options, pointee_bytes, source_for
 from loopwright.backends.plan import layout_of, make_plan, share_elements, temporary_bytes, to_scalar
 from loopwright.backends.program import Program, Scalar
 from loopwright.backends.sizes import Sizes, walk
@@ -281,7 +281,7 @@ class _Prepared:
 
     def _build(self, stream: _Stream, with_offsets: bool) -> Launches:
         program, queue = stream.program, stream.queue
-        source = source_with_offsets(program) if with_offsets else program.source
+        source = source_for(program, stream.device, with_offsets=with_offsets)
         built = build_once(queue.context, queue.device, source, build_options(program, stream.device, self.sizes))
         self._launches[with_offsets] = launches = Launches(built, program, self.sizes, with_offsets)
         return launches

@@ -56,9 +56,23 @@ def thread_stack_bytes() -> int:
     return size.value
 
 
+def unpin_threads() -> None:
+    """For a process that only builds. PoCL compiles on its own threads, and those of two builders could share a CPU."""
+    os.environ["POCL_AFFINITY"] = "0"
+
+
+def keeps_builds() -> bool:
+    return os.environ.get("POCL_KERNEL_CACHE") != "0"
+
+
+def is_large(step: Step) -> bool:
+    """PoCL has other code for a large grid than for a small one."""
+    return max(step.grid) >= _SMALL_GRID
+
+
 def distinguishing_options(steps: Iterable[Step]) -> tuple[str, ...]:
     """PoCL skips the code for large grids if this process has made that for small ones from the same build."""
-    large = {step.launch.name for step in steps if max(step.grid) >= _SMALL_GRID}
+    large = {step.launch.name for step in steps if is_large(step)}
     return tuple(f"-DLW_LARGE_GRID_{name}" for name in sorted(large))
 
 
@@ -72,7 +86,7 @@ def specialized_for(steps: Iterable[Step]) -> Iterator[None]:
     versions = set()
     for step in steps:
         shape = "-".join(map(str, (*step.launch.items, 1, 1)[:3]))
-        versions.add(f"{shape}-goffs0{'-smallgrid' if max(step.grid) < _SMALL_GRID else ''}")
+        versions.add(f"{shape}-goffs0{'' if is_large(step) else '-smallgrid'}")
     previous = os.environ.get(_SPECIALIZE)
     os.environ[_SPECIALIZE] = value = ",".join(sorted(versions)).ljust(_SPECIALIZE_LENGTH, ",")
     # PoCL 3 keeps a copy of the first value that it sees. Padded to one length, each value fits over that copy.

@@ -14,6 +14,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from loopwright.backends.device import Target
 from loopwright.backends.errors import InputError
 
@@ -26,6 +28,9 @@ NARROW_INDEX_MACRO = "LW_NARROW_INDEX"
 
 WIDEST_ACCESS = 16
 """Bytes that one CUDA instruction can load or store, at an address that they divide."""
+
+WIDEST_VECTOR = 128
+"""Bytes in OpenCL's largest type."""
 
 ALIGN_MACRO = "LW_ALIGN_"
 """CUDA source assumes only that elements are aligned. A runtime may define this macro, followed by an array's name,
@@ -119,6 +124,10 @@ class Program:
     def functions(self) -> tuple[Launch, ...]:
         """Every launch as written, those inside host loops included."""
         return tuple(_leaves(self.launches))
+
+    def alignment(self, array: Array) -> int:
+        """The bytes that must divide an array's address. Source from loopy's generator may point at vector types."""
+        return np.dtype(array.dtype).alignment if NARROW_INDEX_MACRO in self.source else WIDEST_VECTOR
 
     def digest(self) -> str:
         """A hash of all that runs, the same in every process."""

@@ -21,6 +21,9 @@ class Runtime(Protocol):
 
     def allocate(self, nbytes: int) -> Buffer: ...
 
+    def borrow(self, host: np.ndarray, is_written: bool) -> Buffer | None:
+        """A buffer that is the memory of a contiguous array itself, if the device can work there."""
+
     def view(self, buffer: Buffer, offset: int, nbytes: int) -> Buffer:
         """Part of `buffer`, from a byte `offset` that is a multiple of `VIEW_ALIGNMENT`."""
 
@@ -35,7 +38,7 @@ class Runtime(Protocol):
     def build(self, program: Program, sizes: Mapping[str, int]) -> bytes:
         """Do all the compiling that `program` needs at `sizes`, and run none of it. Raises `BuildError`.
 
-        Handing the result to `bind`, in any process on the same device, leaves nothing to compile there.
+        Handing the result to `bind`, in any process of this user on the same device, leaves nothing to compile there.
         """
 
     def bind(self, program: Program, values: Mapping[str, Any], binary: bytes | None = None) -> Callable[[], float]:

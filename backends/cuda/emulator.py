@@ -160,6 +160,9 @@ class EmulatedRuntime:
             raise DeviceError(f"{self.device.name} could not allocate {nbytes} bytes.") from None
         return self.view(memory, -memory.ctypes.data % _ALLOCATION_ALIGNMENT, nbytes)
 
+    def borrow(self, host: np.ndarray, is_written: bool) -> None:
+        return None
+
     def view(self, buffer: Buffer, offset: int, nbytes: int) -> Buffer:
         return buffer[offset : offset + nbytes]
 

@@ -60,6 +60,9 @@ class CudaRuntime:
         driver.release_with(memory, self._context, "cuMemFree", memory.address)
         return memory
 
+    def borrow(self, host: np.ndarray, is_written: bool) -> None:
+        return None
+
     def view(self, buffer: Buffer, offset: int, nbytes: int) -> Buffer:
         return Memory(buffer.address + offset, buffer)
 

@@ -4,6 +4,7 @@ import sys
 from dataclasses import replace
 
 import numpy as np
+import pyopencl.array as cla
 import pytest
 from handmade import AXPY, FLIPS, vector
 from numpy.testing import assert_array_equal
@@ -43,27 +44,49 @@ def test_empty_and_oversized_buffers(runtime):
         runtime.allocate(1 << 60)
 
 
-def test_a_binary_leaves_nothing_to_compile(runtime, tmp_path):
-    """It runs where PoCL has an empty cache, and adds nothing to that cache by running."""
+@pytest.mark.parametrize("has_barrier", [False, True])
+def test_a_build_leaves_nothing_to_compile(runtime, tmp_path, has_barrier):
+    """One process builds, and another adds nothing to PoCL's cache by running. Only barriers need a generic version."""
     if not runtime.device.driver.startswith("PoCL"):
         pytest.skip("only PoCL compiles at the first launch")
-    for n in (5, 70000):  # PoCL has separate code for large grids.
-        (tmp_path / f"{n}.bin").write_bytes(runtime.build(FLIPS, {"n": n, "steps": 1}))
-    script = f"""
+    barrier = "barrier(CLK_LOCAL_MEM_FENCE);" * has_barrier
+    program = replace(FLIPS, source=FLIPS.source.replace("  scratch[get_group", f"{barrier} scratch[get_group"))
+    start = f"""
 from pathlib import Path
 from loopwright.backends.device import Device
 from loopwright.backends.devices import open_runtime
 from loopwright.backends.program import Program
-runtime = open_runtime({runtime.device!r})
-for n in (5, 70000):
-    values = dict(u=runtime.allocate(4 * n), n=n, steps=1)
-    run = runtime.bind(Program.from_json({FLIPS.to_json()!r}), values, Path(f"{{n}}.bin").read_bytes())
+runtime, program = open_runtime({runtime.device!r}), Program.from_json({program.to_json()!r})
+for n in (5, 70000):  # PoCL has separate code for large grids.
+"""
+    build = """
+    Path(f"{n}.bin").write_bytes(runtime.build(program, dict(n=n, steps=1)))
+"""
+    run = """
+    run = runtime.bind(program, dict(u=runtime.allocate(4 * n), n=n, steps=1), Path(f"{n}.bin").read_bytes())
     before = set(Path("cache").rglob("*.so"))
     run()
     assert before and set(Path("cache").rglob("*.so")) == before
 """
     environment = os.environ | {"POCL_CACHE_DIR": str(tmp_path / "cache")}
-    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=environment, check=True)
+    for script in (build, run):
+        subprocess.run([sys.executable, "-c", start + script], cwd=tmp_path, env=environment, check=True)
+    assert any((tmp_path / "cache").rglob("0-0-0")) == has_barrier
+
+
+def test_a_cpu_works_in_the_memory_of_numpy_arrays(runtime):
+    u = np.arange(6, dtype=np.int32)
+    borrowed = runtime.borrow(u[1:].view(np.uint8), True)
+    if runtime.device.kind != "cpu":
+        assert borrowed is None
+        return
+    runtime.bind(FLIPS, {"u": borrowed, "n": 5, "steps": 1})()
+    assert_array_equal(u, [0, 5, 4, 3, 2, 1])
+
+
+def test_a_large_new_output_holds_its_values(runtime):
+    x = cla.to_device(runtime.queue, np.arange(1 << 21, dtype=np.float32))
+    assert_array_equal(Compiled(AXPY)(alpha=2, x=x, y=x)["out"].get(), 3 * x.get())
 
 
 def test_warnings_are_silent_and_errors_name_the_fault(runtime, capfd, recwarn):
