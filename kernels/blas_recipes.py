@@ -11,6 +11,7 @@ from loopwright.kernels.blocks import (
     group_counts,
     group_sizes,
     in_vectors,
+    is_far,
     is_summed,
     on_groups,
     tunable,
@@ -19,8 +20,8 @@ from loopwright.kernels.blocks import (
 from loopwright.kernels.common import up_to
 from loopwright.transforms.schedule import Schedule
 from loopwright.transforms.space import Space
+from loopwright.transforms.steps.caches import LINE_BYTES
 
-_LINE_BYTES = 64
 _GROUP_BYTES = 128 << 10
 """Less work than this does not pay for waking another core."""
 
@@ -39,44 +40,63 @@ def _cpu_axes(s: Schedule, along: str, values: int) -> dict[str, list[int]]:
     }
 
 
+def _bypasses(s: Schedule, along: str, values: int) -> list[bool]:
+    """Whether to write past the caches, the likelier first."""
+    nbytes = values * s.dtype("out").itemsize
+    if is_summed(s, along) or not is_far(s.device, nbytes):
+        return [False]
+    return [True, False] if 2 * nbytes > s.device.cache_bytes else [False, True]
+
+
 def _by_lines(s: Schedule, iname: str, width: int) -> Schedule:
     """Split a loop into `NAME_line`, and a cache line of vectors inside that."""
-    vectors = max(1, _LINE_BYTES // (width * s.dtype("out").itemsize))
+    vectors = max(1, LINE_BYTES // (width * s.dtype("out").itemsize))
     return in_vectors(s, iname, width).split(
         f"{iname}_vector", vectors, names=f"{iname}_line,{iname}_tile", inner="ilp"
     )
 
 
-def _looking_ahead(s: Schedule, arrays: list[str], iname: str, ahead: int) -> Schedule:
-    return s.look_ahead(arrays, iname, ahead // _LINE_BYTES) if ahead else s
+def _hinted(s: Schedule, arrays: list[str], iname: str, ahead: int, bypass: bool = False) -> Schedule:
+    if bypass:
+        s, arrays = s.bypass_cache("out"), [name for name in arrays if name != "out"]
+    return s.look_ahead(arrays, iname, ahead // LINE_BYTES) if ahead else s
 
 
 def _streamed_knobs(s: Schedule) -> Knobs:
-    space = Space(**_cpu_axes(s, "i", s.extent("i")), streams=[1, 2, 4, 8])
+    bypass = _bypasses(s, "i", s.extent("i"))
+    space = Space(**_cpu_axes(s, "i", s.extent("i")), streams=[1, 2, 4, 8], bypass=sorted(bypass))
     # Each is a way to keep more cache lines in flight, and one is enough.
     space = space.where(lambda streams, ahead: streams == 1 or ahead == 0)
-    usual = {"width": 16, "groups": 16 * s.device.compute_units, "streams": 4, "ahead": 0}
-    return space, [usual, {"streams": 1, "ahead": 2048}, {"streams": 2}]
+    usual = {"width": 16, "groups": 16 * s.device.compute_units, "streams": 4, "ahead": 0, "bypass": bypass[0]}
+    return space, [usual, {"bypass": bypass[-1]}, {"streams": 1, "ahead": 2048}, {"streams": 2}]
 
 
 @tunable(_streamed_knobs)
-def streamed(s: Schedule, *, width: int, groups: int, streams: int, ahead: int) -> Schedule:
-    """Each group walks `streams` contiguous chunks side by side, and asks for memory `ahead` bytes early."""
+def streamed(s: Schedule, *, width: int, groups: int, streams: int, ahead: int, bypass: bool = False) -> Schedule:
+    """Each group walks `streams` contiguous chunks side by side, and asks for memory `ahead` bytes early.
+
+    The output may `bypass` the caches.
+    """
     s = _by_lines(s, "i", width)
     s = s.split("i_line", blocks_of(s.extent("i_line"), groups * streams), names="chunk,step")
     s = s.split("chunk", streams, names="group,stream", inner="ilp")
-    return _looking_ahead(on_groups(s, "group", 0), _arrays(s, 1), "step", ahead)
+    return _hinted(on_groups(s, "group", 0), _arrays(s, 1), "step", ahead, bypass)
 
 
 def _rows_knobs(s: Schedule) -> Knobs:
-    space = Space(**_cpu_axes(s, "j", s.extent("i") * s.extent("j")), rows=up_to([1, 2, 4, 8], s.extent("i")))
-    usual = {"width": 16, "groups": 16 * s.device.compute_units, "rows": 8 if is_summed(s, "j") else 4, "ahead": 1024}
+    values = s.extent("i") * s.extent("j")
+    bypass = _bypasses(s, "j", values)
+    space = Space(**_cpu_axes(s, "j", values), rows=up_to([1, 2, 4, 8], s.extent("i")), bypass=sorted(bypass))
+    rows = 8 if is_summed(s, "j") else 4
+    usual = {"width": 16, "groups": 16 * s.device.compute_units, "rows": rows, "ahead": 0, "bypass": bypass[0]}
+    hinted = {"ahead": 1024, "bypass": False}
     # Where rows start off a cache line, half of the narrower vectors stay within one.
-    return space, [usual, {"width": space.axes["width"][0]}, {"ahead": 0}, {"rows": 2, "ahead": 2048}]
+    narrow = hinted | {"width": space.axes["width"][0]}
+    return space, [usual, hinted, {"bypass": bypass[-1]}, {"rows": rows // 2}, narrow]
 
 
 @tunable(_rows_knobs)
-def along_rows(s: Schedule, *, width: int, groups: int, rows: int, ahead: int) -> Schedule:
+def along_rows(s: Schedule, *, width: int, groups: int, rows: int, ahead: int, bypass: bool = False) -> Schedule:
     """Each group walks `rows` rows side by side. Rows are cut too if there are too few for `groups`."""
     s = _by_lines(s, "j", width).split("i", rows, names="tiles,row", inner="ilp")
     tiles = s.extent("tiles")
@@ -85,7 +105,7 @@ def along_rows(s: Schedule, *, width: int, groups: int, rows: int, ahead: int) -
     if (parts := groups // tiles) > 1:
         s = s.split(along, blocks_of(s.extent(along), parts), names="part,step")
         s, along = on_groups(s, "part", 1), "step"
-    return _looking_ahead(s.reorder("tile", along), _arrays(s, 2), along, ahead)
+    return _hinted(s.reorder("tile", along), _arrays(s, 2), along, ahead, bypass)
 
 
 def _columns_knobs(s: Schedule) -> Knobs:
@@ -94,21 +114,21 @@ def _columns_knobs(s: Schedule) -> Knobs:
         rows=up_to([2, 4, 8], s.extent("i")),
         panel=up_to([16 << 10, 64 << 10], s.extent("j") * s.dtype("out").itemsize),
     )
-    usual = {"width": 16, "groups": 16 * s.device.compute_units, "rows": 8, "ahead": 1024, "panel": 64 << 10}
-    return space, [usual, {"rows": 4}, {"ahead": 0}, {"panel": 16 << 10}]
+    usual = {"width": 16, "groups": 16 * s.device.compute_units, "rows": 8, "ahead": 0, "panel": 64 << 10}
+    return space, [usual, {"ahead": 1024}, {"groups": s.device.compute_units}, {"rows": 4}, {"panel": 16 << 10}]
 
 
 @tunable(_columns_knobs)
 def down_columns(s: Schedule, *, width: int, groups: int, rows: int, panel: int, ahead: int) -> Schedule:
     """Each group adds `rows` rows at a time to `panel` bytes of sums. Columns are cut too if the panels are few."""
     s = _by_lines(s, "j", width).split("i", rows, names="tiles,row", inner="unr")
-    panels = blocks_of(s.extent("j_line"), panel // _LINE_BYTES)
+    panels = blocks_of(s.extent("j_line"), panel // LINE_BYTES)
     s = s.split("j_line", blocks_of(s.extent("j_line"), panels), names="panel,step", outer="g.0")
     down = "tiles"
     if (parts := groups // panels) > 1:
         s = s.split(down, blocks_of(s.extent(down), parts), names="part,tile")
         s, down = on_groups(s, "part", 1), "tile"
-    return _looking_ahead(s.reorder(down, "step", "row"), ["a"], "step", ahead)
+    return _hinted(s.reorder(down, "step", "row"), ["a"], "step", ahead)
 
 
 def _gpu_widths(s: Schedule, iname: str) -> list[int]:

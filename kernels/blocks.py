@@ -15,6 +15,9 @@ from loopwright.transforms.space import Space
 
 FETCHES = ("strided", "contiguous", "local")
 
+PAGE_BYTES = 4096
+"""A CPU fetches lines unasked from anywhere in the same page."""
+
 _STAGED_TURNS = 4
 
 Params = Mapping[str, Any]
@@ -59,6 +62,16 @@ def widths(s: Schedule, array: str, iname: str) -> list[int]:
 def registers(device: Device) -> int:
     """Vector registers of a CPU core: 16 with AVX2, and 32 with AVX-512 and with NEON."""
     return 16 if device.vector_bytes == 32 else 32
+
+
+def near_bytes(device: Device) -> int:
+    """Half a CPU core's second-level cache, whose size drivers give as that of local memory."""
+    return min(max(device.local_bytes // 2, 128 << 10), 1 << 20, device.private_bytes // 4)
+
+
+def is_far(device: Device, nbytes: int) -> bool:
+    """Whether so much is well beyond the caches that the cores have to themselves."""
+    return nbytes > 4 * near_bytes(device) * device.compute_units
 
 
 def group_sizes(s: Schedule, sizes: Iterable[int], needed: int) -> list[int]:

@@ -15,11 +15,12 @@ from loopwright.kernels.registry import library
 
 _BLOCK_VALUES = 1 << 15
 
-# One real division for each fraction. It holds while the squared distance to a pole is a normal number.
+# One real division for each fraction, which the products need not wait for.
+# It holds while the squared distance to a pole is a normal number.
 _RULES = """
     weight(d) := 1 / (real(d)*real(d) + imag(d)*imag(d))
     over(top, d) := (top * conj(d)) * weight(d)
-    inverse(d) := conj(d) * weight(d)
+    over_square(top, d) := (((top * conj(d)) * conj(d)) * weight(d)) * weight(d)
 """
 
 
@@ -69,9 +70,9 @@ def cauchy_sym() -> str:
 def cauchy_backward() -> str:
     """Gradients of cauchy: dv = sum_l g/(z-w)*, dw = v* sum_l g/((z-w)*)^2"""
     return """
-        near(bb, jj, ll) := conj(inverse(z[ll] - w[bb,jj]))
-        dv[b,j] = simul_reduce(sum, l, g[b,l] * near(b,j,l))
-        dw[b,j] = conj(v[b,j]) * simul_reduce(sum, l, (g[b,l] * near(b,j,l)) * near(b,j,l))
+        near(bb, jj, ll) := conj(z[ll] - w[bb,jj])
+        dv[b,j] = simul_reduce(sum, l, over(g[b,l], near(b,j,l)))
+        dw[b,j] = conj(v[b,j]) * simul_reduce(sum, l, over_square(g[b,l], near(b,j,l)))
     """
 
 
@@ -79,11 +80,11 @@ def cauchy_backward() -> str:
 def cauchy_sym_backward() -> str:
     """Gradients of cauchy-sym: dv = sum_l g/(z-w)* + g*/(z-w*), dw = v* sum_l g/((z-w)*)^2 + g*/(z-w*)^2"""
     return """
-        near(bb, jj, ll) := conj(inverse(z[ll] - w[bb,jj]))
-        far(bb, jj, ll) := inverse(z[ll] - conj(w[bb,jj]))
-        twice(top, by) := (top * by) * by
-        dv[b,j] = simul_reduce(sum, l, g[b,l] * near(b,j,l) + conj(g[b,l]) * far(b,j,l))
-        dw[b,j] = conj(v[b,j]) * simul_reduce(sum, l, twice(g[b,l], near(b,j,l)) + twice(conj(g[b,l]), far(b,j,l)))
+        near(bb, jj, ll) := conj(z[ll] - w[bb,jj])
+        far(bb, jj, ll) := z[ll] - conj(w[bb,jj])
+        squares(bb, jj, ll) := over_square(g[bb,ll], near(bb,jj,ll)) + over_square(conj(g[bb,ll]), far(bb,jj,ll))
+        dv[b,j] = simul_reduce(sum, l, over(g[b,l], near(b,j,l)) + over(conj(g[b,l]), far(b,j,l)))
+        dw[b,j] = conj(v[b,j]) * simul_reduce(sum, l, squares(b,j,l))
     """
 
 

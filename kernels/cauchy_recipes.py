@@ -44,7 +44,7 @@ def _vector_poles_knobs(s: Schedule) -> Knobs:
         poles=up_to([1, 2, 4], s.extent("j")),
         parts=up_to([1, 4, 16], min(s.extent("l") // 256, blocks_of(4 * s.device.compute_units, s.extent("b")))),
     )
-    return space, [{"width": 16, "poles": 2, "parts": 1}, {"poles": 4}, {"parts": 16}]
+    return space, [{"width": 16, "poles": 4, "parts": 1}, {"poles": 2}, {"parts": 16}]
 
 
 @tunable(_vector_poles_knobs)

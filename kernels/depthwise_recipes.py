@@ -6,11 +6,22 @@ of the convolution itself.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 
 from loopwright.backends.linear import Linear
 from loopwright.backends.statements import accesses
-from loopwright.kernels.blocks import Knobs, blocks_of, in_tiles, in_vectors, on_groups, registers, tunable, widths
+from loopwright.kernels.blocks import (
+    Knobs,
+    blocks_of,
+    in_tiles,
+    in_vectors,
+    is_far,
+    on_groups,
+    registers,
+    tunable,
+    widths,
+)
 from loopwright.kernels.common import up_to
 from loopwright.transforms.schedule import Schedule
 from loopwright.transforms.space import Space
@@ -35,6 +46,10 @@ def _source(s: Schedule) -> str:
     return "d_out" if _phases(s) else "image"
 
 
+def _output(s: Schedule) -> str:
+    return "d_image" if _phases(s) else "out"
+
+
 def _halo_bytes(s: Schedule) -> Callable[[int, int, int], int]:
     """The size of the staged block under so many rows, columns and images of the output."""
     source, taps = _source(s), (s.extent("r"), s.extent("s"))
@@ -50,7 +65,7 @@ def _batch_in_vectors(s: Schedule, width: int) -> Schedule:
     return in_vectors(s, "n", width).split("n_vector", vectors, names="n_block,n_step")
 
 
-def _block_space(s: Schedule, **tile: list[int]) -> Space:
+def _block_space(s: Schedule, **tile: Sequence[int]) -> Space:
     halo, images = _halo_bytes(s), min(s.extent("n"), _BATCH_BLOCK)
     down, across = up_to([8, 16, 32, 64], s.extent("p")), up_to([16, 32, 64], s.extent("q"))
 
@@ -78,24 +93,32 @@ def _parts(s: Schedule) -> int:
 
 
 def _vector_knobs(s: Schedule) -> Knobs:
-    space = _block_space(s, rows=up_to([1, 2], s.extent("p")), columns=up_to([4, 8, 16], s.extent("q")))
+    output = _output(s)
+    is_large = is_far(s.device, math.prod(map(s.extent, ["c", "p", "q", "n", *_phases(s)])) * s.dtype(output).itemsize)
+    tile = {"rows": up_to([1, 2], s.extent("p")), "columns": up_to([4, 8, 16], s.extent("q"))}
+    space = _block_space(s, **tile, bypass=[False, True][: 1 + is_large])
     space = space.where(lambda rows, columns: rows * columns <= registers(s.device) // 2)
     is_small = _taps(s) <= 9
     usual = {"width": 16, "rows": 1, "columns": 8, "down": 16 if _taps(s) <= 49 else 32, "across": 64}
-    return space, [usual | {"stage": not is_small}, {"rows": 2, "columns": 4 if is_small else 8}, {"stage": is_small}]
+    others = [{"columns": 4, "bypass": True}] * is_small + [{"rows": 2, "columns": 4 if is_small else 8}]
+    return space, [usual | {"stage": not is_small, "bypass": False}, *others, {"stage": is_small}]
 
 
 @tunable(_vector_knobs)
-def vector(s: Schedule, *, width: int, rows: int, columns: int, down: int, across: int, stage: bool) -> Schedule:
+def vector(
+    s: Schedule, *, width: int, rows: int, columns: int, down: int, across: int, stage: bool, bypass: bool = False
+) -> Schedule:
     """Vectors across the batch, and a register tile of `rows` by `columns` outputs.
 
     A group takes blocks of `down` by `across` outputs. `stage` first copies what one reads, with its border of zeros.
+    The output may `bypass` the caches.
     """
     source, phases = _source(s), _phases(s)
     s = in_tiles(_batch_in_vectors(s, width), "p", rows, blocks_of(down, rows))
     s = in_tiles(s, "q", columns, blocks_of(across, columns))
     s = s.reorder("q_block", "n_block", "p_step", *phases[:1], "q_step", "n_step", *phases[1:], "r", "s")
     s = s.tag(c="g.1", p_block="g.0", s="unr", **_unrolled(s, phases[1:]))
+    s = s.bypass_cache(_output(s)) if bypass else s
     return s.prefetch_halo(source, "p_step,p_tile,q_step,q_tile,n_step,n_lane,r,s") if stage else s
 
 

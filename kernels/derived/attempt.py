@@ -76,3 +76,6 @@ class Attempt:
         named = [iname for iname in inames if iname in self.s._order]
         is_so = named == sorted(named, key=self.s._order.index)
         return is_so or self.tried(f"nest the loops {', '.join(named)}", lambda s: s.reorder(*named))
+
+    def look_ahead(self, arrays: Sequence[str], iname: str, distance: int = 1) -> None:
+        self.tried("", lambda s: s.look_ahead(",".join(arrays), iname, distance))

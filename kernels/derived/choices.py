@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from loopwright.backends.loops import Kind
+from loopwright.kernels.blocks import near_bytes
 from loopwright.kernels.derived import cpu, estimate, gpu
 from loopwright.kernels.derived.attempt import Attempt
 from loopwright.kernels.derived.cpu_product import Product
@@ -29,15 +30,18 @@ def _on_cpu(s: Schedule, nest: Nest) -> list[Layout]:
             continue
         lane, penalty = lanes[0] if lanes else "", 1.0
         if row := Product.row_for(nest, lane):
-            near = estimate.near_bytes(s.device)
+            near = near_bytes(s.device)
             sizes = [(use, nest.footprint(use) // nest.count(use.strides.keys() & set(nest.band) - {lane, row}))
                      for use in estimate.moving(nest)]  # fmt: skip
             is_small = any(size <= near // 4 for _, size in sizes) and nest.count(nest.summed) <= 512
             is_strided = any(use.strides.get(lane, 0) > 1 for use, _ in sizes) and not nest.summed <= nest.constant
             penalty = 1.0 if is_small and not is_strided else 5.0
-            is_mirror = any(isinstance(other, Product) and other.row == lane for other in found)
+            is_mirror = any(isinstance(other, Product) and {other.row, other.lane} == {row, lane} for other in found)
             if not is_mirror and (not is_small or is_strided or not nest.summed <= nest.constant):
-                found.append(Product(s, nest, lane, row, 1.1 * cost))
+                # Both operands can be packed, but the result is added to where it lies.
+                is_turned = _writes_along(nest, row) and Product.row_for(nest, row) == lane
+                is_turned &= nest.extents[row] >= cpu.width_for(s, nest)
+                found.append(Product(s, nest, *((row, lane) if is_turned else (lane, row)), 1.1 * cost))
         elif cpu.Down.suits(nest, lane, s.device):
             found.append(cpu.Down(s, nest, lane, cost))
             penalty = 1.9
@@ -46,6 +50,10 @@ def _on_cpu(s: Schedule, nest: Nest) -> list[Layout]:
             penalty = 1.0
         found.append(cpu.Streamed(s, nest, lanes, cost * penalty))
     return found
+
+
+def _writes_along(nest: Nest, iname: str) -> bool:
+    return any(use.is_write and use.strides.get(iname) == 1 for body in nest.bodies for use in body.uses)
 
 
 def _on_gpu(s: Schedule, nest: Nest) -> list[Layout]:

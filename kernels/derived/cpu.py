@@ -8,15 +8,17 @@ from typing import Any, NamedTuple
 
 from loopwright.backends.device import Device
 from loopwright.backends.loops import Kind
-from loopwright.kernels.blocks import blocks_of, registers
+from loopwright.kernels.blocks import PAGE_BYTES, blocks_of, is_far, near_bytes
 from loopwright.kernels.common import up_to
 from loopwright.kernels.derived import estimate
 from loopwright.kernels.derived.attempt import Attempt
 from loopwright.kernels.derived.layout import Layout, Params
 from loopwright.kernels.derived.operands import Components, is_bounded, operands, stride_of
 from loopwright.kernels.derived.structure import Nest
-from loopwright.kernels.tiles import best_tiles
+from loopwright.kernels.derived.work import FAR, Use
+from loopwright.kernels.tiles import best_tiles, fits
 from loopwright.transforms.schedule import Schedule
+from loopwright.transforms.steps.caches import LINE_BYTES
 
 _GROUP_CYCLES = 200_000
 """Less scalar work than this does not pay for waking another core."""
@@ -66,6 +68,13 @@ def reduction_to_share(nest: Nest, results: int, cores: int) -> list[str]:
     return long[:1] if results < 2 * cores else []
 
 
+def _has_whole_lines(use: Use, lanes: Sequence[str]) -> bool:
+    """Whether vectors run along an access, and its rows all start at the same place in a cache line."""
+    others = [stride for iname, stride in use.strides.items() if iname not in lanes]
+    is_along = any(use.strides.get(iname) == 1 for iname in lanes)
+    return is_along and all(stride != FAR and stride * use.itemsize % LINE_BYTES == 0 for stride in others)
+
+
 class Streamed(Layout):
     """A tile of `rows` by `vectors` walks through the nest in the order that moves the least data."""
 
@@ -86,11 +95,16 @@ class Streamed(Layout):
         if is_outer and self.row and self.order.index(self.row) > self.order.index(lanes[0]):
             self.panels = [o for o in operands(s, nest, self.row) if self.lane in o.loops and is_bounded(nest, o)]
             self.panels = [o for o in self.panels if o.is_computed or nest.count(o.loops & nest.summed) > 4]
-        near = estimate.near_bytes(s.device)
+        near = near_bytes(s.device)
         uses = [use for body in nest.bodies for use in body.uses if self.lane in use.strides]
         uses = uses if self.lane and nest.extents[self.lane] > 64 else []
-        far = [use for use in uses if nest.footprint(use) > near and max(use.strides.values()) % estimate.FAR]
+        far = [use for use in uses if nest.footprint(use) > near and max(use.strides.values()) % FAR]
         self.far = sorted({use.array for use in far if use.array in s._flat.arg_dict} if not nest.computed else ())
+        every = [use for body in nest.bodies for use in body.uses]
+        lined = [use for use in every if use.is_write and _has_whole_lines(use, lanes)]
+        unread = s._flat.arg_dict.keys() - s._flat.get_read_variables()
+        self.outputs = sorted({use.array for use in lined if is_far(s.device, nest.footprint(use))} & unread)
+        """The large arrays that vectors only write, in whole cache lines."""
         self._offer(s)
 
     def _tiles(self, s: Schedule, width: int) -> list[tuple[int, int]]:
@@ -106,12 +120,14 @@ class Streamed(Layout):
             tiles = [(8, 1), (4, 1), (2, 2)] if is_shared else [(1, 2), (1, 4), (2, 1)]
         elif not has_inner:
             is_stencil = len(nest.hot.uses) > len({(use.array, use.is_write) for use in nest.hot.uses}) + 1
-            tiles = [(2, 1), (4, 1), (1, 1)] if is_stencil else [(1, 1), (2, 1), (1, 2)]
+            # A CPU cannot follow several rows that lie in one page.
+            is_long = nest.extents[lane] * nest.itemsize >= PAGE_BYTES
+            tiles = [(2, 1), (4, 1), (1, 2), (1, 1)] if is_stencil and is_long else [(1, 1), (2, 1), (1, 2)]
             tiles = tiles if across > 2 else [(1, 2), (4, 2)]
         elif nest.hot.cycles > 6 or not nest.summed:
             tiles = [(1, 2), (1, 1), (1, 4)]
         elif row and estimate.is_product(nest, lane, row):
-            tiles = best_tiles(s, nest.extents[row], across, copies=self.short.copies, tallest=12)[:3]
+            tiles = best_tiles(s.device, nest.extents[row], across, copies=self.short.copies, tallest=12)[:3]
         else:
             tiles = [(2, 4), (1, 4), (4, 2)]
         tallest = nest.extents[row] if row else 1
@@ -149,9 +165,17 @@ class Streamed(Layout):
             "ahead": 256 if has_streams else ahead,
             "pack": pack,
             "unroll": can_unroll and nest.count(self.unrolled) * rows * vectors <= 200,
+            "across": 0,
+            "bypass": False,
         }
         wishes: list[dict[str, Any]] = [{"rows": rows, "vectors": vectors} for rows, vectors in others]
         wishes[:0] = [{"pack": not pack}] if self.panels else [{"ahead": 0 if ahead else 1024}] * bool(self.far)
+        wishes[1:1] = [{"bypass": True}] * bool(self.outputs)
+        can_cross = has_streams and bool(self.panels)
+        if can_cross:  # A CPU follows only a few rows at once, so the tile goes some way along them before it turns.
+            across = {"across": min(max(near_bytes(s.device) // 2 // max(depth, 1), 1024), 4096), "pack": True}
+            down = {"across": 0, "pack": pack}
+            usual, wishes = usual | across, [{"ahead": 0}, down, *(down | wish for wish in wishes)]
         # Where rows start off a cache line, half of the narrower vectors stay within one.
         wishes[2:2] = [{"width": width // 2}] * (width > 4 and bool(self.far) and not has_streams)
         wishes += [{"groups": 1}] * (0 < nest.work < 20 * _GROUP_CYCLES)
@@ -165,11 +189,12 @@ class Streamed(Layout):
             ahead=[0, 256, 1024, 4096] if self.far else [],
             pack=[False, True] * bool(self.panels),
             unroll=[False, True] * can_unroll,
+            across=[1024, 2048] * can_cross,
         )
 
     def allows(self, **params: Any) -> bool:
         rows, vectors = params["rows"], params["vectors"]
-        return rows * vectors == 1 or (self.short.copies * rows + 1) * vectors < registers(self.device)
+        return rows * vectors == 1 or fits(self.device, self.short.copies * rows, vectors)
 
     def spreads(self, params: Params) -> bool:
         return bool(params["groups"] > 1)
@@ -185,16 +210,27 @@ class Streamed(Layout):
         results = math.prod(attempt.extent(rest[iname]) for iname in parallel)
         summed = reduction_to_share(nest, results, self.device.compute_units)
         spread(attempt, parallel + summed, rest, params["groups"])
-        attempt.nested([rest[iname] for iname in self.order])
+        order, run = [rest[iname] for iname in self.order], None
+        if params["across"] > 1 and row and (along := rest[self.lanes[0]]):
+            count = blocks_of(params["across"], params["width"] * params["vectors"] * nest.itemsize)
+            block, run = attempt.cut(along, count, (f"{self.lane}_block", f"{self.lane}_run"))
+            order = [*(block if iname == along else iname for iname in order), run]
+            rest[self.lanes[0]] = run or along
+        attempt.nested(order)
         self.short.build(attempt)
+        far = self.far
         for operand in self.panels if params["pack"] else ():
             swept = [iname for iname in nest.loops if iname in operand.loops & nest.summed]
-            operand.staged(attempt, [*swept, *strips[self.lanes[0]][1:]])
+            if (name := operand.staged(attempt, [run, *swept, *strips[self.lanes[0]][1:]])) and run:
+                attempt.nested([f"{name}_{iname}" for iname in (*swept, run)])
+                far = [array for array in far if array != operand.array]
         if params["unroll"]:
             attempt.tried("unroll the inner loops", lambda s: s.tag(**dict.fromkeys(self.unrolled, "unr")))
-        if params["ahead"] and self.lane and (along := rest[self.lane]):
+        if params["bypass"] and attempt.tried("", lambda s: s.bypass_cache(",".join(self.outputs))):
+            far = [array for array in far if array not in self.outputs]
+        if params["ahead"] and far and self.lane and (along := rest[self.lane]):
             distance = max(params["ahead"] // (params["width"] * params["vectors"] * nest.itemsize), 1)
-            attempt.tried("look ahead", lambda s: s.look_ahead(",".join(self.far), along, distance))
+            attempt.look_ahead(far, along, distance)
 
 
 class Down(Layout):
@@ -221,7 +257,7 @@ class Down(Layout):
     def suits(nest: Nest, lane: str, device: Device) -> bool:
         streams = [use for use in estimate.moving(nest) if use.strides.get(lane) == 1]
         depth = nest.count(nest.free.intersection(nest.inner(nest.hot)))
-        is_far = any(nest.footprint(use) > estimate.near_bytes(device) for use in streams)
+        is_far = any(nest.footprint(use) > near_bytes(device) for use in streams)
         is_once = all(nest.footprint(use) * 4 > nest.count(nest.hot.loops) * use.itemsize for use in streams)
         return lane in nest.band and is_far and is_once and depth >= 16 and nest.extents[lane] > 64
 
@@ -248,7 +284,7 @@ class Down(Layout):
             attempt.nested([rest[iname], step, rows[iname]])
         if params["ahead"] and step:
             distance = params["ahead"] // (self.width * nest.itemsize)
-            attempt.tried("look ahead", lambda s: s.look_ahead(",".join(self.far), step, distance))
+            attempt.look_ahead(self.far, step, distance)
 
 
 class Crossed(Layout):
@@ -269,7 +305,7 @@ class Crossed(Layout):
 
     @staticmethod
     def row_for(nest: Nest, lane: str) -> str | None:
-        across = (use for use in nest.hot.uses if 1 < use.strides.get(lane, 0) != estimate.FAR)
+        across = (use for use in nest.hot.uses if 1 < use.strides.get(lane, 0) != FAR)
         rows = (i for use in across for i in nest.band if use.strides.get(i) == 1 and nest.extents[i] >= 16)
         return next(rows, None) if lane in nest.band and not estimate.moving(nest) else None
 
@@ -286,4 +322,4 @@ class Crossed(Layout):
         spread(attempt, [*others, row, lane], rest, self.groups)
         attempt.nested([*(rest[iname] for iname in (*others, row, lane)), line, step])
         if params["ahead"] and (along := rest[lane]):
-            attempt.tried("look ahead", lambda s: s.look_ahead(",".join(self.far), along))
+            attempt.look_ahead(self.far, along)

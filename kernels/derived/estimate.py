@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 
 from loopwright.backends.device import Device
-from loopwright.kernels.blocks import blocks_of
+from loopwright.kernels.blocks import blocks_of, near_bytes
 from loopwright.kernels.derived.structure import Nest
 from loopwright.kernels.derived.work import FAR, Body, Use
 
@@ -14,11 +14,6 @@ _LOAD, _GATHER, _SCATTER = 0.5, 1.2, 2.0
 """Cycles for a scalar or a whole vector, and for each lane that goes by itself."""
 
 _SHORT = 4
-
-
-def near_bytes(device: Device) -> int:
-    """Half a CPU core's second-level cache, whose size drivers give as that of local memory."""
-    return min(max(device.local_bytes // 2, 128 << 10), 1 << 20, device.private_bytes // 4)
 
 
 def lane_choices(nest: Nest, width: int, *, can_pack: bool) -> list[tuple[float, tuple[str, ...]]]:

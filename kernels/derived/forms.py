@@ -14,7 +14,7 @@ from loopy.symbolic import Reduction
 from loopwright.backends.linear import names_in
 from loopwright.backends.loops import Kind, bound_writers, kind_of
 from loopwright.backends.statements import accumulation, subexpressions
-from loopwright.kernels.blocks import blocks_of
+from loopwright.kernels.blocks import PAGE_BYTES, blocks_of
 from loopwright.kernels.derived.attempt import Attempt
 from loopwright.kernels.derived.operands import factors_of
 from loopwright.kernels.derived.structure import Nest, Structure
@@ -24,8 +24,6 @@ from loopwright.transforms.schedule import Schedule
 
 _MOST_FISSIONS = 8
 _MOST_NODES = 120
-_PAGE = 4096
-"""A CPU fetches lines unasked from anywhere in the same page."""
 
 _TURN = 1 << 14
 """Adjacent iterations that go to one copy of an array."""
@@ -183,7 +181,7 @@ def _privatize(attempt: Attempt, structure: Structure, nest: Nest) -> None:
         for array in arrays:
             variable = s._flat.get_var_descriptor(array)
             row = itemsize_of(variable) * math.prod(value_at(s, length, 1) for length in variable.shape[1:])
-            options = {"atomic": True} if is_gpu else {"pad": blocks_of(_PAGE, max(row, 1))}
+            options = {"atomic": True} if is_gpu else {"pad": blocks_of(PAGE_BYTES, max(row, 1))}
             s = s.private_copies(array, copy, **options)
         return s
 

@@ -87,6 +87,14 @@ def test_the_form_is_changed_where_that_frees_loops(name, needed):
     assert needed <= set(steps(first(planned(name))))
 
 
+@pytest.mark.parametrize("layout", ["nn", "tt"])
+def test_a_large_product_has_vectors_along_its_result(layout, checker):
+    problem, small = (lw.kernels.get("gemm", m=m, n=n, k=k, layout=layout) for m, n, k in [(1001,) * 3, (19, 37, 21)])
+    s = first(lw.Schedule(problem.kernel, problem.sizes, CPU))
+    assert {"j_lane", "i_stack"} <= s.kernel.default_entrypoint.all_inames()
+    agrees(s.program(), checker, small.inputs(), small.reference(**small.inputs()), {})
+
+
 def test_lanes_follow_strides_and_not_names():
     def lanes(order):
         knl = kernel("{[j,i]: 0<=j<m and 0<=i<n}", "y[j,i] = 2*x[j,i]", {"x": "m,n", "y": "m,n"}, order=order)
