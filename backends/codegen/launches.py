@@ -83,7 +83,8 @@ class Writer:
         insns = instructions(nodes)
         grid = Grid(knl, domains, insns)
         nodes = with_tiles(with_fewer_barriers(knl, with_barriers(knl, domains, grid, nodes)))
-        nodes = with_thrifty_tiles(knl, domains, nodes)
+        if dialect.target == "opencl":  # NVIDIA's compiler schedules a tile by itself.
+            nodes = with_thrifty_tiles(knl, domains, nodes)
         storage = with_second_buffers(knl, lay_out(knl, domains, nodes))
         resident = resident_groups(knl) if dialect.target == "cuda" else 0
         dialect.begin(storage, resident, loaded_ahead(knl))
