@@ -111,7 +111,7 @@ class Cuda(Dialect):
         self._has_masks = self._has_integer_vectors = True
         return f"({comparison})"
 
-    def any(self, mask: str) -> str:
+    def any(self, mask: str, width: int) -> str:
         return f"{self._use('lw_any')}({mask})"
 
     def select(self, mask: str, then: str, otherwise: str, dtype: np.dtype, width: int) -> str:

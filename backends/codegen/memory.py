@@ -14,6 +14,8 @@ from loopwright.backends.codegen.storage import Storage
 from loopwright.backends.codegen.values import BOOL, FLOAT32, INT32, Arithmetic, Value
 from loopwright.backends.errors import BuildError
 
+_WIDEST_SPACING = 4
+
 
 @dataclass(frozen=True)
 class Place:
@@ -80,6 +82,8 @@ class Memory:
                 self.dialect.load(place.named, place.at(reals.width - 1, 0), reals.width), place.dtype, True
             )
             return self._shuffled([reals.bind(backwards)], range(reals.width - 1, -1, -1))
+        if self.dialect.target == "opencl" and not mask and (shuffled := self._load_spaced(place)):
+            return shuffled
         mask = mask and reals.bind(mask)
 
         def lane(number: int, part: int) -> Value:
@@ -100,6 +104,19 @@ class Memory:
         width = self.reals.width
         picked = [Value(self.dialect.lane(vectors[n // width].text, n % width), vectors[0].dtype) for n in order]
         return self.reals.gather(picked)
+
+    def _load_spaced(self, place: Place) -> Value | None:
+        """Elements a short way apart, picked from whole vectors that reach from the first of them to the last."""
+        storage, stride, width = place.storage, place.stride or 0, self.reals.width
+        if not 1 < stride <= _WIDEST_SPACING or width < 4 or storage.width * storage.parts > 1:
+            return None
+        if storage.space not in ("global", "constant") or storage.is_contested:  # Others may be writing in between.
+            return None
+        starts = [min(number * width, stride * (width - 1) + 1 - width) for number in range(stride)]
+        loaded = (self.dialect.load(place.named, place.at(0, start), width) for start in starts)
+        vectors = [self.reals.bind(Value(text, place.dtype, True)) for text in loaded]
+        picks = (lane * stride for lane in range(width))
+        return self._shuffled(vectors, [at // width * width + at - starts[at // width] for at in picks])
 
     def _part_masks(self, mask: Value | None, count: int) -> list[str | None]:
         """The mask for each vector of adjacent reals."""

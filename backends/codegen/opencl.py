@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from loopwright.backends.codegen.dialect import Dialect
+from loopwright.backends.codegen.opencl_inline import any_lane, written_out
 from loopwright.backends.codegen.storage import Storage
 from loopwright.backends.errors import BuildError
 from loopwright.backends.loops import Kind
@@ -83,15 +84,31 @@ class OpenCL(Dialect):
     def mask(self, comparison: str, dtype: np.dtype, width: int) -> str:
         return f"({comparison})" if dtype.itemsize == 4 else self.convert(comparison, _MASK, width)
 
-    def any(self, mask: str) -> str:
-        return f"any({mask})"
+    def any(self, mask: str, width: int) -> str:
+        return f"{self._either('any', 'int', f'int{width}', 'a', *any_lane(width))}({mask})"
 
     def select(self, mask: str, then: str, otherwise: str, dtype: np.dtype, width: int) -> str:
         mask = mask if dtype.itemsize == 4 else self.convert(mask, np.dtype(f"i{dtype.itemsize}"), width)
         return f"({mask} ? {then} : {otherwise})"
 
     def call(self, name: str, arguments: Sequence[str], dtype: np.dtype, width: int) -> str:
+        kind = self.type(dtype, width)
+        if inline := written_out(name, dtype, kind, width):
+            name = self._either(name, kind, kind, "abc"[: len(arguments)], *inline)
         return f"{name}({', '.join(arguments)})"
+
+    def _either(self, name: str, result: str, kind: str, parameters: str, inline: str, condition: str) -> str:
+        """A function that is `inline` under Clang if `condition` holds, and elsewhere OpenCL's own."""
+        return self.function(
+            f"lw_{name}_{kind}",
+            result,
+            ", ".join(f"{kind} {parameter}" for parameter in parameters),
+            f"#if defined(__clang__) && ({condition})",
+            f"return {inline};",
+            "#else",
+            f"return {name}({', '.join(parameters)});",
+            "#endif",
+        )
 
     def _pointer(self, storage: Storage, at: str) -> str:
         return storage.name if at == "0" else f"&{storage.name}[{at}]"

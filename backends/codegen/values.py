@@ -213,7 +213,7 @@ class Arithmetic:
         return Value(f"{'~' if value.is_vector else '!'}{value.operand()}", BOOL, value.is_vector, _UNARY)
 
     def any(self, mask: Value) -> Value:
-        return Value(self.dialect.any(mask.text), BOOL) if mask.is_vector else mask
+        return Value(self.dialect.any(mask.text, self.width), BOOL) if mask.is_vector else mask
 
     def select(self, condition: Value, then: Value, otherwise: Value) -> Value:
         """Only a scalar condition leaves the other side unevaluated."""

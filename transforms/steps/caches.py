@@ -82,8 +82,7 @@ def look_ahead(s: Schedule, arrays: Names, iname: str, distance: int = 1) -> Any
         # A short burst ahead of a long loop is over early in it, and leaves that loop free of tests.
         burst = spread_over(spread[:-1])
         hints, around = (burst, around - {spread[-1]}) if len(burst) <= MAX_HINTS else (hints, around)
-    if len(hints) > MAX_HINTS:
-        raise IllegalStep(f"the blocks are too large for these loops: over {MAX_HINTS} cache lines in one iteration")
+    hints = hints[:MAX_HINTS]  # More in one iteration would take longer than the wait that they save.
 
     ids = knl.get_instruction_id_generator()
     added = [
