@@ -12,6 +12,7 @@ import json
 import os
 import sys
 from collections.abc import Sequence
+from types import ModuleType
 from typing import NoReturn
 
 from loopwright import __version__
@@ -82,16 +83,23 @@ def _run(words: list[str]) -> Report:
     if words[0] not in COMMANDS:
         raise UsageError(unknown("command", words[0], COMMANDS))
 
-    module, summary = COMMANDS[words[0]]
-    command = importlib.import_module(f"{__name__}.{module}")
-    parser = _Parser(prog=f"loopwright {words[0]}", description=summary, allow_abbrev=False)
-    command.configure(parser)
-    parser.add_argument("--json", action="store_true", help="print one JSON object, errors included")
+    parser = parser_of(words[0])
     if "-h" in words or "--help" in words:
         return Report({"help": parser.format_help()}, parser.format_help())
     args = parser.parse_intermixed_args(words[1:])
     with contextlib.redirect_stdout(sys.stderr):  # What a user's file prints must not mix with source or JSON.
-        return command.run(args)
+        return _module(words[0]).run(args)
+
+
+def parser_of(command: str) -> argparse.ArgumentParser:
+    parser = _Parser(prog=f"loopwright {command}", description=COMMANDS[command][1], allow_abbrev=False)
+    _module(command).configure(parser)
+    parser.add_argument("--json", action="store_true", help="print one JSON object, errors included")
+    return parser
+
+
+def _module(command: str) -> ModuleType:
+    return importlib.import_module(f"{__name__}.{COMMANDS[command][0]}")
 
 
 def _overview() -> str:

@@ -4,7 +4,8 @@ import argparse
 from dataclasses import asdict
 
 from loopwright.backends.errors import DeviceError
-from loopwright.cli.report import Report, printable, table
+from loopwright.cli.report import Report, table
+from loopwright.wording import printable
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

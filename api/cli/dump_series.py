@@ -7,16 +7,14 @@ import inspect
 import itertools
 import json
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from loopwright.backends.errors import BuildError, IllegalStep, InputError, Rejected
-from loopwright.cli import values
 
 if TYPE_CHECKING:
-    from loopwright.cli.subject import Subject
-    from loopwright.transforms.recipe import Recipe
+    from loopwright.cli.candidate import Candidate
     from loopwright.transforms.schedule import Schedule
 
 MAX_CANDIDATES = 1000
@@ -32,14 +30,7 @@ def check(args: argparse.Namespace) -> None:
         raise InputError("--steps and --all write several files: add --out DIR")
 
 
-def texts(
-    args: argparse.Namespace,
-    subject: Subject,
-    recipe: Recipe | None,
-    params: Mapping[str, Any],
-    schedule: Schedule,
-    suffix: str,
-) -> dict[str, str]:
+def texts(args: argparse.Namespace, chosen: Candidate, target: str, suffix: str) -> dict[str, str]:
     """The further files, by how their names end."""
     from loopwright.backends.export.c_header import comment
     from loopwright.search.result import plain
@@ -49,13 +40,14 @@ def texts(
     def source(title: str, make: Callable[[], Schedule]) -> tuple[str | None, str]:
         """The text, or why there is none."""
         try:
-            return comment(title.splitlines()) + "\n" + make().code(args.target), ""
+            return comment(title.splitlines()) + "\n" + make().code(target), ""
         except (Rejected, IllegalStep, BuildError) as error:
             return None, str(error)
 
     found: dict[str, str] = {}
-    start = subject.schedule(schedule.device)
-    points = _points(args, subject, recipe, params, start) if args.all else []
+    recipe, schedule = chosen.recipe, chosen.schedule
+    start = chosen.subject.schedule(schedule.device)
+    points = _points(chosen, start) if args.all else []
     if args.steps:
         with silently():
             stages = itertools.accumulate(
@@ -85,16 +77,13 @@ def _same(schedule: Schedule) -> Schedule:
     return schedule
 
 
-def _points(
-    args: argparse.Namespace, subject: Subject, recipe: Recipe | None, params: Mapping[str, Any], start: Schedule
-) -> list[dict[str, Any]]:
+def _points(chosen: Candidate, start: Schedule) -> list[dict[str, Any]]:
     """The space, with the parameters of `--set` held at their values."""
     from loopwright.search.result import plain
 
-    space = recipe and (subject.space or recipe.space(start))
+    fixed, space = chosen.fixed, chosen.recipe and (chosen.subject.space or chosen.recipe.space(start))
     if not space:
         raise InputError("--all needs a recipe with a space: add --recipe or --space")
-    fixed = {name: params[name] for name in values.pairs(args.set, "wg=64")}
     for name, value in fixed.items():
         if name in space.axes and value in space.axes[name]:
             space = space.where(_equal_to(name, value))

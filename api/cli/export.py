@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING
 
 from loopwright.backends.errors import InputError, unknown
 from loopwright.backends.files import write_text
+from loopwright.cli import files, values
 from loopwright.cli import subject as subjects
-from loopwright.cli import values
-from loopwright.cli.report import Report, printable
+from loopwright.cli.report import Report
+from loopwright.wording import printable
 
 if TYPE_CHECKING:
     from loopwright.backends.portfolio import Portfolio
@@ -44,9 +45,7 @@ def run(args: argparse.Namespace) -> Report:
     data = {"name": portfolio.name, "variants": len(portfolio.variants)}
     if args.out is None:
         return Report({**data, "text": text}, text)
-    own = Path(args.kernel if is_saved or args.kernel.endswith(".py") else args.kernel.rpartition(":")[0])
-    if Path(args.out).exists() and own.is_file() and Path(args.out).samefile(own):
-        raise InputError(f"--out would write over {own}, which the kernel comes from. Name another file.")
+    files.check_spared(args.kernel if is_saved else files.split(args.kernel)[0], args.out)
     write_text(args.out, text)
     return Report({**data, "file": args.out}, "", printable(f"wrote {args.out}\n"))
 
@@ -55,7 +54,7 @@ def _saved(args: argparse.Namespace) -> Portfolio:
     from loopwright.search.dispatch.dispatcher import read, with_settings
 
     portfolios, _ = read(args.kernel)
-    settings = {name: values.size(text) for name, text in values.pairs(args.settings, "order=4").items()}
+    settings = values.settings(args.settings)
     if strays := settings.keys() - portfolios[0].settings.keys():
         raise InputError(
             f"a dispatcher serves every size, and has {unknown('setting', min(strays), portfolios[0].settings)}"
@@ -66,14 +65,13 @@ def _saved(args: argparse.Namespace) -> Portfolio:
 def _winner(args: argparse.Namespace) -> Portfolio:
     from loopwright.backends.devices import resolve
     from loopwright.backends.portfolio import Portfolio
-    from loopwright.cli.tune import _inputs
     from loopwright.search.lookup import find
 
-    subject = subjects.load(argparse.Namespace(**vars(args), recipe=None, space=None))
+    subject = subjects.load(args.kernel, values.settings(args.settings))
     if subject.unsized and args.inputs is None:
         raise InputError(f"{args.kernel} needs the sizes that it was tuned at: {', '.join(subject.unsized)}")
     device = None if args.device is None else resolve(args.device)
-    inputs = {**_inputs(args.inputs), **subject.scalars}
+    inputs = {**files.inputs(args.inputs), **subject.scalars}
     cure = "Run `loopwright tune` with the same words first."
     tuned, variant, _ = find(subject.problem or subject.kernel, subject.sizes, inputs, device, args.store, cure)
     return Portfolio.of_one(variant.program.name, tuned.device, variant)

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import argparse
 import inspect
-import re
 import shlex
 from collections.abc import Mapping
 from dataclasses import asdict
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from loopwright import wording
 from loopwright.backends.errors import InputError
 from loopwright.backends.files import check_writable
 from loopwright.cli import files, progress, values
-from loopwright.cli.report import INTERRUPTED, Report, duration, printable, table
+from loopwright.cli.report import INTERRUPTED, Report, table
+from loopwright.wording import duration, printable
 
 if TYPE_CHECKING:
     from loopwright.cli.subject import Subject
@@ -27,24 +29,20 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--variants", type=values.count, metavar="N", help="the most variants that it keeps (default: 10)")
 
 
-def checked(args: argparse.Namespace) -> argparse.Namespace:
-    """`args` as the subject is loaded from them: a function that makes the kernel gets the first row's sizes."""
+def first_settings(args: argparse.Namespace) -> dict[str, Any]:
+    """Those at which the subject is loaded. A function that makes the kernel also gets the first row's sizes."""
+    settings = values.settings(args.settings)
     if args.sizes is None:
         if args.save is not None or args.variants is not None:
             raise InputError("--save and --variants are for a dispatcher: add --sizes")
-        return args
+        return settings
     if args.cold_cache or args.scheduler:
         raise InputError("--sizes cannot be combined with --cold-cache or --scheduler")
     if not inspect.isfunction(maker := _source(args.kernel)):
-        return args
+        return settings
     from loopwright.search.dispatch.families import read_rows
 
-    first = {**read_rows(maker, args.sizes, _settings(args))[0], **_settings(args)}
-    return argparse.Namespace(**{**vars(args), "settings": [f"{name}={value}" for name, value in first.items()]})
-
-
-def _settings(args: argparse.Namespace) -> dict[str, Any]:
-    return {name: values.size(text) for name, text in values.pairs(args.settings, "n=1000").items()}
+    return read_rows(maker, args.sizes, settings)[0] | settings
 
 
 def _source(spec: str) -> Any:
@@ -61,13 +59,15 @@ def run(args: argparse.Namespace, subject: Subject, options: Mapping[str, Any]) 
     from loopwright.search.dispatch.tuning import tune_sizes
 
     knl = _source(args.kernel)
-    common = {name: value for name, value in _settings(args).items() if name not in subject.scalars}
+    common = {name: value for name, value in values.settings(args.settings).items() if name not in subject.scalars}
     rows = read_rows(knl, args.sizes, common)
     if twice := common.keys() & rows[0].keys():
         raise InputError(f"{min(twice)} is given both on the command line and in {args.sizes}")
-    stem = re.sub(r"[^\w-]", "_", args.kernel.rpartition(":")[2].rpartition("/")[2].removesuffix(".py"))
+    stem = files.stem(files.split(args.kernel)[1] or Path(args.kernel).stem)
     path = args.save or f"{stem}.dispatcher.json"
     check_writable(path)
+    for source in (args.sizes, files.split(args.kernel)[0]):
+        files.check_spared(source, path)
     given = {**options, "sizes": [common | row for row in rows]} | (
         {"variants": args.variants} if args.variants else {}
     )
@@ -94,7 +94,7 @@ def run(args: argparse.Namespace, subject: Subject, options: Mapping[str, Any]) 
 def _summary(dispatcher: Dispatcher) -> str:
     rows = [
         [
-            " ".join(f"{name}={value}" for name, value in row.sizes.items()),
+            wording.settings(row.sizes),
             str(row.variant),
             duration(row.seconds) if row.seconds else "-",
             f"{row.best_seconds / row.seconds:.0%}" if row.seconds else "-",

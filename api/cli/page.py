@@ -8,9 +8,8 @@ from typing import Any
 from loopwright.backends.errors import InputError
 from loopwright.backends.files import as_path, check_writable
 from loopwright.cli import values
-from loopwright.cli.report import Report, printable
-
-_LISTED = 20
+from loopwright.cli.report import Report
+from loopwright.wording import counted, printable
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -36,7 +35,7 @@ def run(args: argparse.Namespace) -> Report:
     results, left_out = _results(args) if wants_results else ([], 0)
     report(out, *results, *dispatchers)
     data = {"file": os.fspath(out), "results": len(results), "dispatchers": len(dispatchers), "left_out": left_out}
-    remarks = f"{left_out} older results are left out. Pick by words, or raise --latest.\n" if left_out else ""
+    remarks = f"Left out: {counted(left_out, 'older result')}. Pick by words, or raise --latest.\n" if left_out else ""
     return Report(data, printable(f"wrote {out}\n"), remarks)
 
 
@@ -55,9 +54,5 @@ def _results(args: argparse.Namespace) -> tuple[list[Any], int]:
         if not stored:
             raise InputError(f"the store {where} holds no finished search. Run `loopwright tune` first.")
         titles = [f"{each.name} {setting(each.described, each.device)}" for each in stored]
-        wanted = {*" ".join(args.words).lower().split()}
-        chosen = [each for each, title in zip(stored, titles, strict=True) if wanted <= {*title.lower().split()}]
-        if not chosen:
-            listed = "".join(f"\n  {title}" for title in titles[:_LISTED])
-            raise InputError(f"nothing in {where} matches {' '.join(args.words)!r}. It holds:{listed}")
+        chosen = values.picked(stored, titles, args.words, where)
         return [store.result(each) for each in chosen[: args.latest]], len(chosen[args.latest :])

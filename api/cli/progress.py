@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from rich import progress as bars
 from rich.console import Console
 
-from loopwright.cli.report import duration, printable
+from loopwright.wording import duration, printable
 
 if TYPE_CHECKING:
     from loopwright.search.result import Progress, ProgressCallback

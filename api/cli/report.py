@@ -1,6 +1,5 @@
 """What a command hands back, in both its forms: text for people, and data for `--json`."""
 
-import re
 import sys
 import traceback
 from collections.abc import Iterable, Sequence
@@ -13,12 +12,12 @@ from rich.table import Table
 from rich.text import Text
 
 from loopwright.backends.errors import Error
+from loopwright.wording import printable
 
 JSON_VERSION = 1
 INTERRUPTED = 130
 
 _UNWRAPPED = 1000
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 @dataclass
@@ -62,18 +61,3 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[str]], *, right: Sequ
     with console.capture() as captured:
         console.print(grid)
     return "".join(f"{line.rstrip()}\n" for line in captured.get().splitlines())
-
-
-def printable(text: str) -> str:
-    """`text` with no character that a terminal would take as a command."""
-    return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
-
-
-def duration(seconds: float) -> str:
-    scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "us")
-    return f"{figure(seconds * scale)} {unit}"
-
-
-def figure(number: float) -> str:
-    """At least three significant digits, and no exponent."""
-    return f"{number:.{0 if number >= 100 else 1 if number >= 10 else 2 if number >= 1 else 3}f}"

@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from loopwright.backends.errors import InputError, unknown
-from loopwright.cli import values
-from loopwright.cli.report import Report, duration, printable, table
+from loopwright.cli import files, values
+from loopwright.cli.report import Report, table
+from loopwright.wording import counted, duration, keywords, printable, settings
 
 if TYPE_CHECKING:
     from loopwright.search.archive import Archive, Tuned
@@ -30,7 +31,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("words", nargs="*", default=[], help=argparse.SUPPRESS)
     add("--store", metavar="PATH", help="the store to list, prune, export or merge into (default: your own)")
     add("--device", metavar="TEXT", help="only devices whose name, driver or id holds this")
-    add("--older-than", type=values.seed, metavar="DAYS", help="only what was last measured this long ago")
+    add("--older-than", type=values.whole, metavar="DAYS", help="only what was last measured this long ago")
     add("--all", action="store_true", help="prune: drop the winners too")
     add("--dry-run", action="store_true", help="prune: say what would go, and change nothing")
     add("--out", metavar="FILE", help="export: where to write (default: standard output)")
@@ -60,11 +61,9 @@ def run(args: argparse.Namespace) -> Report:
                 "--all would empty the store. Name a kernel, --device or --older-than, or delete the file."
             )
         trials = archive.prune(chosen, keep_winners=not args.all, dry_run=args.dry_run)
-    verb = "Would drop" if args.dry_run else "Dropped"
-    text = (
-        f"{verb} {trials} trials of {len(chosen)} searches, {'with their' if args.all else 'and keep the'} winners.\n"
-    )
-    text = text if args.dry_run else text.replace("and keep", "and kept")
+    drop, keep = ("Would drop", "keep") if args.dry_run else ("Dropped", "kept")
+    winners = "with their winners" if args.all else f"and {keep} the winners"
+    text = f"{drop} {counted(trials, 'trial')} of {counted(len(chosen), 'search', 'es')}, {winners}.\n"
     return Report({"searches": len(chosen), "trials": trials, "dry_run": args.dry_run}, text)
 
 
@@ -76,10 +75,10 @@ def _filtered(tasks: list[Tuned], words: list[str], args: argparse.Namespace) ->
             raise InputError(f"the store has {unknown('kernel', name, known)}{hint}")
         tasks = [task for task in tasks if task.name == name]
     known = {name for task in tasks for name in (*task.sizes, *task.settings)}
-    for name, text in values.pairs(words, "n=1000").items():
+    for name, value in values.settings(words).items():
         if name not in known:
             raise InputError(f"these results have {unknown('size', name, known)}")
-        tasks = [task for task in tasks if {**task.sizes, **task.settings}.get(name) == values.size(text)]
+        tasks = [task for task in tasks if {**task.sizes, **task.settings}.get(name) == value]
     if args.device is not None:
         wanted = args.device.casefold()
         tasks = [t for t in tasks if wanted in f"{t.device.id} {t.device.name} {t.device.driver}".casefold()]
@@ -90,13 +89,13 @@ def _filtered(tasks: list[Tuned], words: list[str], args: argparse.Namespace) ->
 
 def _listing(tasks: list[Tuned]) -> Report:
     def label(winner: dict[str, Any]) -> str:
-        listed = ", ".join(f"{name}={value!r}" for name, value in winner["params"].items())
+        listed = keywords(winner["params"])
         return f"{winner['recipe']}({listed})" if listed else str(winner["recipe"])
 
     rows = [
         [
             task.name,
-            " ".join(f"{name}={value}" for name, value in task.described.items()),
+            settings(task.described),
             task.device.name,
             datetime.date.fromtimestamp(task.made_at).isoformat() if task.made_at else "-",
             str(task.trials),
@@ -128,7 +127,8 @@ def _merge(args: argparse.Namespace, paths: list[str]) -> Report:
         before = len(archive.tuned())
         rows = archive.merge(sources)
         added = len(archive.tuned()) - before
-    text = printable(f"Merged into {archive.path}: {added} new searches, {rows} rows added or updated.\n")
+    counts = f"{counted(added, 'new search', 'es')}, {counted(rows, 'row')} added or updated"
+    text = printable(f"Merged into {archive.path}: {counts}.\n")
     return Report({"store": str(archive.path), "searches": added, "rows": rows}, text)
 
 
@@ -141,7 +141,7 @@ def _export(archive: Archive, tasks: list[Tuned], args: argparse.Namespace) -> R
     if args.out is None:
         text = tables.text(recorded, args.format or "csv")
         return Report({"text": text}, text)
-    if archive.path and Path(args.out).exists() and archive.path.samefile(args.out):
-        raise InputError("--out would write over the store. Name another file.")
+    if archive.path:
+        files.check_spared(archive.path, args.out)
     tables.write(recorded, args.out, args.format)
     return Report({"file": args.out}, "", printable(f"wrote {args.out}\n"))

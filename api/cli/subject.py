@@ -1,4 +1,4 @@
-"""What `tune` and `dump` work on: a kernel at given sizes, with its recipes and space."""
+"""What a command works on: a kernel at given sizes, with its recipes and space."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from loopwright.backends.errors import InputError, unknown
-from loopwright.cli import files, values
+from loopwright.cli import files
 
 if TYPE_CHECKING:
     from loopwright.backends.device import Device
@@ -28,13 +28,17 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 @dataclass(kw_only=True)
 class Subject:
+    spec: str
+    """As it was typed."""
     kernel: Any
     problem: Problem | None = None
     sizes: dict[str, int] = field(default_factory=dict)
     scalars: dict[str, Any] = field(default_factory=dict)
-    """Values given for floating-point arguments, such as ``alpha=0.5``."""
+    """Values given for the other arguments that are numbers, such as ``alpha=0.5``."""
     unsized: list[str] = field(default_factory=list)
     """Sizes in the kernel's loop bounds that were given no value."""
+    untyped: list[str] = field(default_factory=list)
+    """Inputs whose dtypes only their values can give."""
     recipe: Recipe | None = None
     space: Space | None = None
 
@@ -43,18 +47,25 @@ class Subject:
 
         if self.problem:
             return self.problem.schedule(device)
+        if self.scalars.keys() & self.untyped:
+            from loopwright.search.task import make_task
+
+            self.check_sized()
+            return make_task(self.kernel, self.sizes, self.scalars, None, device).schedule
         return Schedule(self.kernel, sizes=self.sizes, device=device)
 
+    def choose(self, recipe: str | None, space: str | None, device: Device | None = None) -> None:
+        """Take `--recipe` and `--space`. With a `device`, the recipe may be one that `tune` derives for it."""
+        if recipe is not None:
+            self.recipe = _recipe(recipe, self, device)
+        if space is not None:
+            self.space = _space(space)
+            self.recipe = self.recipe or _recipe_for(self.space, self)
 
-def load(args: argparse.Namespace) -> Subject:
-    settings = {name: values.size(text) for name, text in values.pairs(args.settings, "elements=1000").items()}
-    subject = _subject(args.kernel, settings)
-    if args.recipe is not None:
-        subject.recipe = _recipe(args.recipe, subject)
-    if args.space is not None:
-        subject.space = _space(args.space)
-        subject.recipe = subject.recipe or _recipe_for(subject.space, subject)
-    return subject
+    def check_sized(self) -> None:
+        if self.unsized:
+            example = " ".join(f"{name}=1000" for name in self.unsized)
+            raise InputError(f"{self.spec} needs its sizes. Add them after it, as in {example}.")
 
 
 def parameters(recipe: Recipe) -> dict[str, inspect.Parameter]:
@@ -63,11 +74,13 @@ def parameters(recipe: Recipe) -> dict[str, inspect.Parameter]:
     return {p.name: p for p in after_kernel if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
 
 
-def _subject(spec: str, settings: dict[str, Any]) -> Subject:
+def load(spec: str, settings: dict[str, Any]) -> Subject:
     import loopy as lp
 
     from loopwright import kernels
+    from loopwright.backends.codegen.interface import size_names
     from loopwright.kernels.problem import Problem
+    from loopwright.transforms.schedule import Schedule
 
     kinds = (Problem, lp.TranslationUnit, lp.LoopKernel)
     takes: list[str] = []
@@ -79,25 +92,33 @@ def _subject(spec: str, settings: dict[str, Any]) -> Subject:
         found = files.load(spec, "kernel", lambda value: isinstance(value, kinds))
         if callable(found) and not isinstance(found, kinds):
             found, takes = _call(found, spec, settings)
+    if isinstance(found, Schedule):
+        found, settings = found.kernel, found.sizes | settings
     if not isinstance(found, kinds):
-        raise InputError(f"{spec} gives a {type(found).__name__}, not a loopy kernel or a Problem")
+        raise InputError(f"{spec} gives a {type(found).__name__}, not a loopy kernel, a Schedule or a Problem")
     rest = {name: value for name, value in settings.items() if name not in takes}
     if isinstance(found, Problem):
         if rest and takes:
             raise InputError(unknown("size", next(iter(rest)), takes))
         if rest:
             raise InputError(f"{spec} is a Problem, whose sizes are fixed. To set them, name a function that makes it.")
-        return Subject(kernel=found.kernel, problem=found)
+        return Subject(spec=spec, kernel=found.kernel, problem=found)
 
     knl = found if isinstance(found, lp.LoopKernel) else found.default_entrypoint
     numbers = {arg.name: arg for arg in knl.args if isinstance(arg, lp.ValueArg)}
-    subject = Subject(kernel=found, unsized=sorted(knl.all_params() & numbers.keys() - settings.keys()))
+    sizes = size_names(knl)
+    subject = Subject(
+        spec=spec,
+        kernel=found,
+        unsized=sorted(knl.all_params() & numbers.keys() - settings.keys()),
+        untyped=[arg.name for arg in knl.args if arg.is_input and arg.dtype is None and arg.name not in sizes],
+    )
     for name, value in settings.items():
         if name in numbers:
-            is_size = name in knl.all_params() or numbers[name].dtype is None or numbers[name].dtype.is_integral()
-            if type(value) not in ((int,) if is_size else (int, float, complex)):
-                raise InputError(f"{name} must be a {'whole ' if is_size else ''}number, not {value!r}")
-            (subject.sizes if is_size else subject.scalars)[name] = value
+            is_whole = name in sizes or (numbers[name].dtype is not None and numbers[name].dtype.is_integral())
+            if type(value) not in ((int,) if is_whole else (int, float, complex)):
+                raise InputError(f"{name} must be a {'whole ' if is_whole else ''}number, not {value!r}")
+            (subject.sizes if name in sizes else subject.scalars)[name] = value
         elif name in rest:
             raise InputError(unknown("size", name, {*numbers, *takes}))
     return subject
@@ -113,12 +134,20 @@ def _call(function: Callable[..., Any], spec: str, settings: dict[str, Any]) -> 
     return function(**{name: value for name, value in settings.items() if name in takes}), takes
 
 
-def _recipe(spec: str, subject: Subject) -> Recipe:
+def _recipe(spec: str, subject: Subject, device: Device | None) -> Recipe:
+    from loopwright.kernels.derived import derive
     from loopwright.transforms.recipe import Recipe, as_recipe
 
     if files.is_file_spec(spec):
         return as_recipe(files.load(spec, "recipe", lambda value: isinstance(value, Recipe)))
     own = {recipe.name: recipe for recipe in subject.problem.recipes()} if subject.problem else {}
+    if device and not own:
+        subject.check_sized()
+        schedule = subject.schedule(device)
+        schedule.program()  # Says so if a dtype is missing.
+        own = {recipe.name: recipe for recipe in derive(schedule)}
+    if not (own or device):
+        raise InputError(f"{subject.spec} has no recipe of its own. Give one as file.py:name, or leave out --recipe.")
     if spec not in own:
         raise InputError(f"{unknown('recipe', spec, own)} Give your own as file.py:name.")
     return own[spec]

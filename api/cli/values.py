@@ -4,14 +4,17 @@ import argparse
 import ast
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from decimal import Decimal, InvalidOperation
-from typing import Any
+from typing import Any, TypeVar
 
 from loopwright.backends.errors import InputError
 
+T = TypeVar("T")
+
 _WORDS = {"true": True, "false": False, "none": None}
 _MOST_DIGITS = 30
+_MOST_TITLES = 20
 _SECONDS = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600}
 
 
@@ -28,6 +31,26 @@ def pairs(words: Iterable[str], example: str) -> dict[str, str]:
                 raise InputError(f"{name} is given twice")
             found[name] = text
     return found
+
+
+def settings(words: Iterable[str]) -> dict[str, Any]:
+    """Sizes and options by name."""
+    return {name: size(text) for name, text in pairs(words, "n=1000").items()}
+
+
+def picked(things: Sequence[T], titles: Sequence[str], words: Sequence[str], where: object) -> list[T]:
+    """The things whose titles have every one of `words`. Numbers may be spelt in any way that `size` reads."""
+
+    def read(text: str) -> set[str]:
+        parts = (word.partition("=") for word in text.lower().split())
+        return {f"{name}={size(value)}" if value else name for name, _, value in parts}
+
+    wanted = " ".join(words)
+    chosen = [thing for thing, title in zip(things, titles, strict=True) if read(wanted) <= read(title)]
+    if things and not chosen:
+        listed = "".join(f"\n  {title}" for title in titles[:_MOST_TITLES])
+        raise InputError(f"nothing in {where} matches {wanted!r}. It holds:{listed}")
+    return chosen
 
 
 def literal(text: str) -> Any:
@@ -61,7 +84,7 @@ def count(text: str) -> int:
     return value
 
 
-def seed(text: str) -> int:
+def whole(text: str) -> int:
     value = size(text)
     if type(value) is not int or value < 0:
         raise argparse.ArgumentTypeError(f"expected a whole number, 0 or more, not {text!r}")

@@ -14,6 +14,8 @@ from loopwright.display import figures
 from loopwright.display import markup as m
 from loopwright.display.figures import words
 from loopwright.search.dispatch.dispatcher import Dispatcher
+from loopwright.wording import counted, shortened
+from loopwright.wording import settings as spelt
 
 _CELLS = 36
 _MOST_SIZES = 100
@@ -24,14 +26,14 @@ def overview(dispatcher: Dispatcher) -> Markup:
         return "" if fraction is None else f"{fraction:.0%}"
 
     timed, names = dispatcher.timed, list(dispatcher.timed[0].sizes if dispatcher.timed else ())
-    summary = f"{m.counted(len(dispatcher.variants), 'variant')} from {m.counted(len(timed), 'size')}."
+    summary = f"{counted(len(dispatcher.variants), 'variant')} from {counted(len(timed), 'size')}."
     if dispatcher.held_out is not None:
         summary += f" On sizes held out of its training it reached {dispatcher.held_out:.0%} of the best speed known."
-    variants = [(number + 1, m.literal(m.shortened(each.label))) for number, each in enumerate(dispatcher.variants)]
+    variants = [(number, m.literal(shortened(each.label))) for number, each in enumerate(dispatcher.variants)]
     headings = [*names, "variant", "time", "of the best", "held out"]
     rows = [
         [row.sizes.get(name) for name in names]
-        + [row.variant + 1]
+        + [row.variant]
         + ([m.duration(row.seconds), share(row.best_seconds / row.seconds)] if row.seconds else ["not timed", ""])
         + [share(row.held_out)]
         for row in timed[:_MOST_SIZES]
@@ -41,7 +43,7 @@ def overview(dispatcher: Dispatcher) -> Markup:
         m.paragraph(summary),
         m.table(["variant", "recipe"], variants, right=["variant"]),
         m.table(headings, rows, right=headings),
-        m.paragraph(m.faint(f"And {m.counted(len(timed) - len(rows), 'more size')}.")) if timed[len(rows) :] else None,
+        m.paragraph(m.faint(f"And {counted(len(timed) - len(rows), 'more size')}.")) if timed[len(rows) :] else None,
     )
 
 
@@ -89,12 +91,12 @@ def choices(dispatcher: Dispatcher, x: str | None = None, y: str | None = None, 
     ax.scatter(trained[x], heights, c=[colours[row.variant] for row in rows], edgecolors="black", s=55, zorder=3)
     figures.logarithmic(ax, "x", across[0], across[-1])
     figures.logarithmic(ax, "y", down[0], down[-1])
-    where = " ".join(["at"] * bool(held) + [f"{name}={value}" for name, value in held.items()])
+    where = f"at {spelt(held)}" if held else ""
     ax.set(xlabel=words(x), ylabel=words(y) if y else f"best time ({unit})")
     ax.set_title(f"{words(dispatcher.name, 20)}: the variant chosen {words(where, 40)}")
     labels = _told_apart([dispatcher.variants[number] for number in used])
     entries = [
-        (patch(color=colours[number], alpha=0.7), words(f"{number + 1}: {label}", 100))
+        (patch(color=colours[number], alpha=0.7), words(f"{number}: {label}", 100))
         for number, label in zip(used, labels, strict=True)
     ]
     dot = ax.scatter([], [], c=m.GREY, edgecolors="black", s=55)

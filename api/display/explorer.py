@@ -15,12 +15,12 @@ from loopwright.search.driver import tune
 from loopwright.search.plan import make_plan
 from loopwright.search.result import Result, Trial
 from loopwright.search.task import make_task
+from loopwright.transforms.axis import ABSENT
 from loopwright.transforms.schedule import Schedule
-from loopwright.transforms.space import Space
+from loopwright.transforms.space import Space, grid_of
+from loopwright.wording import keywords, shortened
 
 _MOST_LISTED = 200
-_DEFAULT = object()
-"""Stands for a parameter that a point of `Space.of` leaves out."""
 
 
 def explore(
@@ -68,7 +68,8 @@ class Explorer:
     ) -> None:
         self._space, self._build, self._measure = space, build, measure
         self.trials: list[Trial] = []
-        self.controls = {name: _control(widgets, name, values, first) for name, values in _axes(space).items()}
+        axes = {axis.name: axis.values for axis in grid_of(space).axes}
+        self.controls = {name: _control(widgets, name, values, first) for name, values in axes.items()}
         parts = [(LANGUAGES.get(part, part.capitalize()), part) for part in PARTS]
         self._part = widgets.ToggleButtons(options=parts, value="loops", style={"button_width": "7em"})
         self._button = widgets.Button(description="Check and time", button_style="primary")
@@ -85,7 +86,7 @@ class Explorer:
     def params(self) -> dict[str, Any]:
         """As the controls stand."""
         values = {name: control.value for name, control in self.controls.items()}
-        return {name: value for name, value in values.items() if value is not _DEFAULT}
+        return {name: value for name, value in values.items() if value is not ABSENT}
 
     @property
     def schedule(self) -> Schedule:
@@ -116,7 +117,7 @@ class Explorer:
 
     def _history(self, note: Markup | None) -> str:
         rows = [
-            (m.duration(trial.seconds), f"{trial.spread:.1%}", m.literal(m.shortened(trial.label)))
+            (m.duration(trial.seconds), f"{trial.spread:.1%}", m.literal(shortened(trial.label)))
             for trial in self.trials
         ]
         table = m.table(["time", "spread", "candidate"], rows, right=["time", "spread"]) if rows else None
@@ -124,27 +125,19 @@ class Explorer:
 
     def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
         """Where widgets cannot run, as on a code host, the first view stands in."""
-        listed = ", ".join(f"{name}={value!r}" for name, value in self.params.items())
+        listed = keywords(self.params)
         still = m.panel(m.paragraph(m.faint("In a running notebook, controls set these: "), m.literal(listed)))
         bundle = {"text/html": str(still) + self._view.value, "text/plain": f"<Explorer at {listed}>"}
         return {**self.widget._repr_mimebundle_(**options), **bundle}
 
 
-def _axes(space: Space) -> dict[str, Sequence[Any]]:
-    listed = list(space) if space._rows is not None else []
-    return {
-        name: [*values, _DEFAULT] if any(name not in point for point in listed) else values
-        for name, values in space.axes.items()
-    }
-
-
 def _control(widgets: Any, name: str, values: Sequence[Any], first: Mapping[str, Any]) -> Any:
     look = {"description": name, "style": {"description_width": "initial"}}
-    start = first.get(name, _DEFAULT)
+    start = first.get(name, ABSENT)
     if isinstance(values, range) and len(values) > _MOST_LISTED:
         low, high = sorted((values[0], values[-1]))
         return widgets.BoundedIntText(start, min=low, max=high, step=abs(values.step), **look)
-    options = [("default" if value is _DEFAULT else repr(value), value) for value in values]
+    options = [("default" if value is ABSENT else repr(value), value) for value in values]
     index = next(at for at, value in enumerate(values) if repr(value) == repr(start))
     return widgets.Dropdown(
         options=options, index=index, layout={"width": "auto", "margin": "2px 12px 2px 2px"}, **look

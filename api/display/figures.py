@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from loopwright.backends.views import from_extra
-from loopwright.cli.report import printable
-from loopwright.display.markup import shortened
+from loopwright.display.markup import MICRO
+from loopwright.wording import printable, shortened
 
 WIDTH = 7.5
 """Inches."""
@@ -52,7 +52,8 @@ def legend(owner: Any, entries: Sequence[tuple[Any, str]], columns: int = 4) -> 
         shift = {"y": -64 if is_slanted else -32, "units": "points"}
         below = from_extra("matplotlib.transforms").offset_copy(owner.transAxes, owner.figure, **shift)
         place = {"loc": "upper center", "bbox_to_anchor": (0.5, 0), "bbox_transform": below}
-    made = owner.legend(*zip(*entries, strict=True), ncols=columns, frameon=False, fontsize="small", **place)
+    size = "small" if columns == 1 else "medium"  # One column is for long labels.
+    made = owner.legend(*zip(*entries, strict=True), ncols=columns, frameon=False, fontsize=size, **place)
     for handle in made.legend_handles:
         if hasattr(handle, "set_sizes"):  # However small the marks themselves are.
             handle.set(sizes=np.maximum(handle.get_sizes(), 24), alpha=1, rasterized=False)
@@ -73,7 +74,7 @@ def logarithmic(ax: Any, which: str, low: float, high: float) -> None:
 
 def time_unit(seconds: float) -> tuple[float, str]:
     """What to multiply seconds by, and the name of the unit, to suit times from `seconds` up."""
-    return (1, "s") if seconds >= 0.1 else (1e3, "ms") if seconds >= 1e-4 else (1e6, "µs")
+    return (1, "s") if seconds >= 0.1 else (1e3, "ms") if seconds >= 1e-4 else (1e6, MICRO)
 
 
 def in_order(values: Iterable[Any]) -> list[str]:

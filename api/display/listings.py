@@ -3,16 +3,17 @@
 import difflib
 import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from markupsafe import Markup
 from pygments.lexers import get_lexer_by_name
 from pygments.token import Token
 
-from loopwright.display.markup import BLUE, GREEN, GREY, ORANGE, PURPLE, SHADE, counted, faint, joined, paragraph, tag
+from loopwright.display.markup import BLUE, GREEN, GREY, ORANGE, PURPLE, SHADE, faint, joined, paragraph, tag
+from loopwright.wording import counted
 
-MOST_LINES = 400
+_MOST_LINES = 400
 _MOST_CHANGED_LINES = 50
 _CONTEXT = 2
 _FONTS = "ui-monospace,Menlo,Consolas,DejaVu Sans Mono,monospace"
@@ -39,14 +40,14 @@ _REMOVED, _ADDED = "rgba(221,75,75,.16)", "rgba(43,145,80,.18)"
 def listing(source: str, language: str) -> Markup:
     """`language` is "opencl", "cuda" or "python"."""
     lines = source.splitlines()
-    return _block(_highlighted(lines[:MOST_LINES], language)) + _rest(len(lines) - MOST_LINES)
+    return _block(_highlighted(lines[:_MOST_LINES], language)) + _rest(len(lines) - _MOST_LINES)
 
 
 def change(before: str, after: str, language: str) -> tuple[Markup, str]:
     """The lines that differ, one version under the other, and their count in words. Indentation is no difference."""
     old, new = before.splitlines(), after.splitlines()
     rows: list[tuple[str, str]] = []
-    for hunk in _hunks(old, new):
+    for hunk in _matcher(old, new).get_grouped_opcodes(_CONTEXT):
         rows += [(" ", "...")] * bool(rows)
         for kind, a, b, c, d in hunk:
             rows += [("-", line) for line in old[a:b] if kind != "equal"]
@@ -62,25 +63,21 @@ def change(before: str, after: str, language: str) -> tuple[Markup, str]:
 def side_by_side(left: str, right: str, language: str) -> Markup:
     """Both in full, with like lines level with each other, and unlike ones marked."""
     old, new = left.splitlines(), right.splitlines()
-    ours, theirs = _highlighted(old[:MOST_LINES], language), _highlighted(new[:MOST_LINES], language)
+    ours, theirs = _highlighted(old[:_MOST_LINES], language), _highlighted(new[:_MOST_LINES], language)
     rows = [
         (
             Markup(" ") if one is None else _marked(" " if kind == "equal" else "-", one),
             Markup(" ") if other is None else _marked(" " if kind == "equal" else "+", other),
         )
-        for kind, a, b, c, d in _matcher(old[:MOST_LINES], new[:MOST_LINES]).get_opcodes()
+        for kind, a, b, c, d in _matcher(old[:_MOST_LINES], new[:_MOST_LINES]).get_opcodes()
         for one, other in itertools.zip_longest(ours[a:b], theirs[c:d])
     ]
     halves = [tag("div", _block(half), style="flex:1 1 0;min-width:0") for half in zip(*rows, strict=True)]
-    return tag("div", *halves, style="display:flex;gap:1em") + _rest(max(len(old), len(new)) - MOST_LINES)
+    return tag("div", *halves, style="display:flex;gap:1em") + _rest(max(len(old), len(new)) - _MOST_LINES)
 
 
 def _matcher(old: Sequence[str], new: Sequence[str]) -> difflib.SequenceMatcher[str]:
     return difflib.SequenceMatcher(None, [line.strip() for line in old], [line.strip() for line in new])
-
-
-def _hunks(old: Sequence[str], new: Sequence[str]) -> Iterator[Any]:
-    return iter(_matcher(old, new).get_grouped_opcodes(_CONTEXT))
 
 
 def _highlighted(lines: Sequence[str], language: str) -> list[Markup]:

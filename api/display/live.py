@@ -9,6 +9,7 @@ from typing import Any
 from loopwright.backends.views import from_extra
 from loopwright.display import markup as m
 from loopwright.search.result import Progress, ProgressCallback
+from loopwright.wording import shortened
 
 _LEAST_PAUSE = 0.2
 
@@ -36,7 +37,7 @@ def progress_bar() -> Iterator[ProgressCallback]:
             drawn = time.monotonic()
             tried = f"{news.done} of {news.budget}" if news.budget else news.done
             best = f", best {m.duration(news.best.seconds)}:" if news.best else ""
-            label = m.shortened(news.best.label) if news.best else ""
+            label = shortened(news.best.label) if news.best else ""
             draw(news.fraction, f"{news.elapsed:.0f} s, {tried} tried{best}", label)
 
     draw(0, "setting up")

@@ -8,12 +8,12 @@ from collections.abc import Collection, Iterable, Sequence
 
 from markupsafe import Markup
 
-from loopwright.cli import report
+from loopwright import wording
 
 BLUE, GREEN, ORANGE, PURPLE, RED, GREY = "#3a80d9", "#2b9150", "#bf6d17", "#a261d4", "#dd4b4b", "#808080"
 SHADE = "rgba(128,128,128,.1)"
+MICRO = "µs"
 
-_LONGEST_TEXT = 300
 _LONGEST_WORD = 30
 
 
@@ -38,7 +38,7 @@ def tag(name: str, *children: object, **attributes: object) -> Markup:
 
 def joined(parts: Iterable[object], separator: str = "") -> Markup:
     return Markup.escape(separator).join(
-        part if isinstance(part, Markup) else report.printable(str(part)) for part in parts if part is not None
+        part if isinstance(part, Markup) else wording.printable(str(part)) for part in parts if part is not None
     )
 
 
@@ -69,7 +69,7 @@ def coloured(text: object, colour: str) -> Markup:
 
 
 def trouble(text: object) -> Markup:
-    return paragraph(coloured(shortened(str(text)), RED))
+    return paragraph(coloured(wording.shortened(str(text)), RED))
 
 
 def literal(text: object) -> Markup:
@@ -98,7 +98,7 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]], *, right: C
         return tag("tr", *(cell(kind, *pair) for pair in zip(cells, styles, strict=True)))
 
     body = tag("tbody", *(line("td", row) for row in rows))
-    style = "margin:.3em 0;table-layout:auto;overflow-wrap:break-word"
+    style = "margin:.6em 0;table-layout:auto;overflow-wrap:break-word"
     return tag("div", tag("table", tag("thead", line("th", headings)), body, style=style), style="overflow-x:auto")
 
 
@@ -109,17 +109,8 @@ def meter(fraction: float, colour: str = BLUE, width: str = "5em") -> Markup:
     return tag("span", tag("span", style=f"display:block;{filled}"), style=track)
 
 
-def shortened(text: str, length: int = _LONGEST_TEXT) -> str:
-    text = " ".join(text.split())
-    return text if len(text) <= length else f"{text[: length - 1]}…"
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
-
-
 def duration(seconds: float) -> str:
-    return report.duration(seconds).replace("us", "µs")
+    return wording.duration(seconds, MICRO)
 
 
 def amount(nbytes: int) -> str:

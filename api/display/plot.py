@@ -8,7 +8,6 @@ import numpy as np
 
 from loopwright.backends.errors import InputError, unknown
 from loopwright.backends.views import from_extra
-from loopwright.cli.report import figure as rounded
 from loopwright.display import figures
 from loopwright.display.choices import choices
 from loopwright.display.figures import words
@@ -16,6 +15,7 @@ from loopwright.display.markup import BLUE, GREEN, GREY, ORANGE, PURPLE, RED, du
 from loopwright.kernels import peaks
 from loopwright.search.minimize import Minimum
 from loopwright.search.result import Result
+from loopwright.wording import figure as rounded
 
 __all__ = ["choices", "effects", "heat_map", "progress", "roofline"]
 
@@ -54,7 +54,7 @@ def progress(result: Result | Minimum, *, ax: Any = None) -> Any:
     figures.logarithmic(ax, "y", 0.8 * scale * min(finite), 1.25 * top)
     ax.xaxis.set_major_locator(from_extra("matplotlib.ticker").MaxNLocator(integer=True, min_n_ticks=1))
     ax.set(xlabel="candidates tried", ylabel=f"time ({unit})", title=_titled(result, "progress of the search"))
-    figures.legend(ax, entries, 3 if len(entries) > 4 else 4)
+    figures.legend(ax, entries, 3 if len(entries) > 4 or sum(len(label) for _, label in entries) > 64 else 4)
     return ax.figure
 
 
@@ -91,9 +91,11 @@ def heat_map(
     blank = from_extra("matplotlib.patches").Patch(fill=False, edgecolor=GREY)
     entries = [(blank, "not tried")] if (~passed & ~failures).any() else []
     size = min(90, (300 / max(best.shape)) ** 2 / 4)
-    for where, offset, area, label in ((~passed, 0, size, "all failed"), (passed, 0.33, size / 4, "some failed")):
-        if len(cells := np.argwhere(where & failures) + offset):
-            entries.append((ax.scatter(cells[:, 1], cells[:, 0], s=area, c=RED, marker="x", lw=1.2), label))
+    if len(cells := np.argwhere(~passed & failures)):
+        entries.append((ax.scatter(cells[:, 1], cells[:, 0], s=size, c=RED, marker="x", lw=1.2), "all failed"))
+    if len(corners := np.argwhere(passed & failures) + 0.33):
+        dots = ax.scatter(corners[:, 1], corners[:, 0], s=max(size / 4, 12), c=RED, edgecolors="white", lw=0.5)
+        entries.append((dots, "some failed"))
     figures.categories(ax.xaxis, across, 64)
     figures.categories(ax.yaxis, down, 16)
     what = f"best time in {unit}" if is_written else "best speed"
@@ -161,7 +163,7 @@ def roofline(*results: Result, ax: Any = None) -> Any:
     for number, (result, flops, nbytes) in enumerate(work):
         rates = [flops / trial.seconds / 1e9 for trial in result.ranking]
         colour, intensity = (BLUE, ORANGE, PURPLE, GREEN, RED)[number % 5], flops / nbytes
-        ax.scatter([intensity] * len(rates), rates, c=colour, marker="_", s=50, lw=1, alpha=0.5)
+        ax.scatter([intensity] * len(rates), rates, c=colour, marker="_", s=50, lw=1, alpha=0.8)
         if result.baseline.status == "ok":
             ax.scatter(intensity, flops / result.baseline.seconds / 1e9, facecolors="none", edgecolors=colour, s=60)
         label = f"{words(result.name, 20)}: {rounded(rates[0])} GFLOP/s, {result.fraction():.0%} of the limit"

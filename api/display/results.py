@@ -6,12 +6,13 @@ from collections.abc import Sequence
 
 from markupsafe import Markup
 
+from loopwright import wording
 from loopwright.backends.errors import Error
-from loopwright.cli.report import figure
 from loopwright.display import listings
 from loopwright.display import markup as m
 from loopwright.display.schedules import setting
 from loopwright.search.result import Result, Trial, by_reason
+from loopwright.wording import counted, figure, shortened
 
 _TOP = 8
 _MOST_RANKED = 50
@@ -19,18 +20,16 @@ _MOST_REASONS = 8
 
 
 def overview(result: Result) -> Markup:
-    ranked = list(enumerate(result.ranking, 1))
-    firsts = {trial.recipe: rank for rank, trial in reversed(ranked)}
-    leaders = [(rank, trial) for rank, trial in ranked if rank <= _TOP or rank == firsts[trial.recipe]]
-    others = [(rank, trial) for rank, trial in ranked[_TOP:_MOST_RANKED] if rank != firsts[trial.recipe]]
-    more = f"{len(others)} more of the {len(ranked):,} that passed"
+    leaders, passed = wording.leaders(result, _TOP), result.ranking
+    others = [(rank, trial) for rank, trial in enumerate(passed[:_MOST_RANKED], 1) if rank not in leaders]
+    more = f"{len(others)} more of the {len(passed):,} that passed"
     return m.panel(
         m.title(result.name, setting(result.sizes, result.device)),
         m.paragraph(*_verdict(result)),
-        m.paragraph(m.faint(_effort(result))),
-        _ranking(result, leaders[:_MOST_RANKED]),
+        m.paragraph(m.faint(wording.effort(result), " The search was interrupted." * result.interrupted)),
+        _ranking(result, list(leaders.items())[:_MOST_RANKED]),
         m.folded(more, _ranking(result, others)) if others else None,
-        *(m.paragraph(m.faint(m.shortened(note))) for note in result.notes),
+        *(m.paragraph(m.faint(shortened(note))) for note in result.notes),
         _failures(result),
         m.heading("To paste"),
         _to_paste(result.best),
@@ -38,60 +37,37 @@ def overview(result: Result) -> Markup:
 
 
 def _verdict(result: Result) -> list[object]:
-    facts: list[object] = [m.tag("b", m.duration(result.best.seconds))]
-    if (rate := result.rate()) is not None:
-        facts.append(f"{figure(rate)} {result.metric}")
-    if (fraction := result.fraction()) is not None and (limit := result.limit()):
-        facts.append(f"{fraction:.0%} of the {limit[1]} limit")
+    facts = [m.tag("b", m.duration(result.best.seconds)), *wording.rates(result)]
     if result.best is result.baseline:
         return ["Nothing beat the untransformed kernel: ", m.joined(facts, ", "), "."]
     if (speedup := result.speedup()) is not None:
         facts.append(m.joined([m.tag("b", f"{figure(speedup)} times"), " as fast as untransformed"]))
-    ties = f" The timings cannot tell it from the {len(result.ties)} marked =." if result.ties else ""
-    return ["The best so far: " if result.interrupted else "Winner: ", m.joined(facts, ", "), ".", ties]
-
-
-def _effort(result: Result) -> str:
-    text = m.counted(len(result.trials), "candidate") + (f" in {result.elapsed:.0f} s" if result.elapsed else "")
-    if reused := sum(trial.is_reused for trial in result.trials):
-        text += f" ({reused:,} already measured)"
-    text += f", checked against {result.checked_against}." if result.checked_against else "."
-    return text + " The search was interrupted." * result.interrupted
+    start = "The best so far: " if result.interrupted else "Winner: "
+    return [start, m.joined(facts, ", "), ".", wording.ties(result)]
 
 
 def _ranking(result: Result, ranked: Sequence[tuple[int, Trial]]) -> Markup:
-    def cells(rank: int, trial: Trial) -> dict[str, object]:
-        rate, speedup, fraction = result.rate(trial), result.speedup(trial), result.fraction(trial)
-        is_tied = trial in result.ties
-        return {
-            "rank": f"{'=' * is_tied}{rank}",
-            "time": m.duration(trial.seconds),
-            "spread": f"{trial.spread:.1%}" if trial.runs > 1 else "",
-            result.metric or "rate": None if rate is None else figure(rate),
-            "speed-up": None if speedup is None else f"{figure(speedup)}x",
-            "roofline": None if fraction is None else f"{fraction:.0%}",
-            "speed": m.meter(result.best.seconds / trial.seconds, m.GREEN if is_tied or rank == 1 else m.BLUE),
-            "candidate": m.literal(m.shortened(trial.label)),
-        }
-
-    rows = [cells(rank, trial) for rank, trial in ranked]
-    headings = [name for name, cell in rows[0].items() if cell is not None]
-    return m.table(headings, ([row[name] for name in headings] for row in rows), right=headings[:-2])
+    rows = []
+    for rank, trial in ranked:
+        numbers = wording.standing(result, rank, trial, m.MICRO)
+        bar = m.meter(result.best.seconds / trial.seconds, m.GREEN if trial in result.ties or rank == 1 else m.BLUE)
+        rows.append([*numbers.values(), bar, m.literal(shortened(trial.label))])
+    return m.table([*numbers, "speed", "candidate"], rows, right=numbers)
 
 
 def _failures(result: Result) -> Markup:
     parts = []
     if result.baseline.status != "ok":
-        reason = m.shortened(result.baseline.reason)
+        reason = shortened(result.baseline.reason)
         parts.append(m.paragraph(f"The untransformed kernel has no time ({result.baseline.status}): {reason}"))
     groups = by_reason(result.trials)
     rows: list[Sequence[object]] = [
-        (f"{len(group):,}", group[0].status, m.shortened(group[0].reason), m.literal(m.shortened(group[0].label)))
+        (f"{len(group):,}", group[0].status, shortened(group[0].reason), m.literal(shortened(group[0].label)))
         for group in groups[:_MOST_REASONS]
     ]
     if rest := groups[_MOST_REASONS:]:
         statuses = ", ".join(dict.fromkeys(group[0].status for group in rest))
-        rows.append((f"{sum(map(len, rest)):,}", statuses, m.counted(len(rest), "other reason"), ""))
+        rows.append((f"{sum(map(len, rest)):,}", statuses, counted(len(rest), "other reason"), ""))
     if rows:
         parts += [m.heading("Failures"), m.table(["count", "status", "reason", "such as"], rows, right=["count"])]
     return m.joined(parts)

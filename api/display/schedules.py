@@ -19,6 +19,7 @@ from loopwright.search.result import Trial
 from loopwright.transforms.idle import silently
 from loopwright.transforms.schedule import Schedule
 from loopwright.transforms.step import STEPS
+from loopwright.wording import settings, shortened
 
 PARTS = ("steps", "loops", "launches", "opencl", "cuda")
 LANGUAGES = {"opencl": "OpenCL", "cuda": "CUDA"}
@@ -40,7 +41,7 @@ def compare(left: Schedule | Trial, right: Schedule | Trial, *parts: str) -> m.V
 
 
 def setting(sizes: Mapping[str, object], device: Device) -> str:
-    return " ".join([*(f"{name}={value}" for name, value in sizes.items()), f"on {device.name}"])
+    return f"{settings(sizes)} on {device.name}".lstrip()
 
 
 def _as_schedule(thing: object) -> Schedule:
@@ -106,10 +107,10 @@ def _steps(s: Schedule) -> Markup:
     for step, after in zip(s.steps, stages, strict=True):
         if isinstance(before, Error) or isinstance(after, Error):
             cause = after if isinstance(after, Error) else before
-            body, extent = m.paragraph(m.faint(f"There is no code to compare here: {m.shortened(str(cause))}")), ""
+            body, extent = m.paragraph(m.faint(f"There is no code to compare here: {shortened(str(cause))}")), ""
         else:
             body, extent = listings.change(before, after, target)
-        items.append(m.tag("li", m.folded(m.joined([m.literal(m.shortened(str(step))), " ", m.faint(extent)]), body)))
+        items.append(m.tag("li", m.folded(m.joined([m.literal(shortened(str(step))), " ", m.faint(extent)]), body)))
         before = before if isinstance(after, Error) else after
     return m.tag("ol", *items, style="margin:.3em 0")
 

@@ -11,8 +11,10 @@ import pytest
 import loopwright as lw
 from loopwright.backends.device import Device
 from loopwright.cli import main
+from loopwright.kernels.derived import derive
 from loopwright.search import driver
 from loopwright.search.result import BASELINE, Progress, Result, Trial
+from loopwright.search.task import make_task
 
 USER_FILE = """
     import loopy as lp
@@ -28,6 +30,15 @@ USER_FILE = """
     knl = make()
     space = lw.Space(wg=[16, 32, 4096], mode=["[/red]"])
     number = 3
+
+    def untyped():
+        return lp.make_kernel("{[i]: 0<=i<n}", "out[i] = alpha*a[i]", name="scale", lang_version=(2018, 2))
+
+    def half_typed():
+        return lp.add_dtypes(untyped(), {"a": np.float32})
+
+    def promised():
+        return lw.Schedule(knl, {"n": 64}).assume("n % 4 == 0")
 
     @lw.recipe
     def grouped(s, *, wg, mode="plain"):
@@ -49,6 +60,7 @@ USER_FILE = """
 def cli(capsys, tmp_path, monkeypatch):
     """Runs a command line in a folder that holds `my.py`, saved as some editors do."""
     (tmp_path / "my.py").write_text(textwrap.dedent(USER_FILE), encoding="utf-8-sig", newline="\r\n")
+    (tmp_path / "sizes.csv").write_text("n\n100\n")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
 
@@ -135,12 +147,17 @@ def test_dump_writes_a_folder(cli, tmp_path):
         ("dump my.py:number", 1, "not a loopy kernel"),
         ("dump my.py:knl m=3", 1, "no size 'm'"),
         ("dump my.py:knl n=many", 1, "n must be a whole number"),
+        ("dump my.py:knl --recipe lanes_i", 1, "needs its sizes"),
+        ("dump my.py:knl n=4096 --recipe lanes", 1, "Did you mean 'lanes_i'?"),
+        ("dump my.py:untyped n=4096 --recipe lanes_i", 1, "no dtype for"),
+        ("tune my.py:knl n=4096 --recipe lanes_i", 1, "has no recipe of its own"),
+        ("tune my.py:knl --sizes sizes.csv --save ./my.py", 1, "would write over my.py"),
         ("dump my.py:knl --set wg=8", 1, "--set needs a recipe"),
         ("dump my.py:knl --space my.py:space", 1, "needs a --recipe"),
         ("dump my.py:knl --recipe my.py", 1, "grouped, started, buggy"),
         ("dump my.py:knl --recipe my.py:grouped", 1, "add --set wg=VALUE"),
         ("dump my.py:knl --recipe my.py:grouped --set wg=2000", 1, "rejected: too wide"),
-        ("dump my.py:knl --out my.py", 1, "cannot write into 'my.py'"),
+        ("dump my.py:knl --out my.py", 1, "cannot write 'my.py/scale.cl'"),
     ],
 )
 def test_mistakes_get_a_short_message_in_either_form(cli, line, status, message):
@@ -227,6 +244,35 @@ def test_a_library_winner_can_be_pasted_into_an_empty_file(cli, finished):
     names = {}
     exec(cli(f"tune {kernel} --json")["python"], names)
     assert names["knl"].code("opencl").strip() == dumped["source"].strip()
+
+
+@pytest.mark.parametrize(
+    "words", ["knl n=4096", "knl --inputs in.npz", "half_typed n=4096 alpha=0.5", "promised", "promised n=4096"]
+)
+def test_the_dump_command_gives_a_derived_winner(cli, finished, device, monkeypatch, words):
+    winners = []
+
+    def tune(knl, recipe, space, *, progress, sizes=None, inputs=None):
+        task = make_task(knl, sizes, inputs, None, device)
+        derived = derive(task.schedule)[0]
+        params = derived.space(task.schedule).sample(1)[0]
+        winners.append(derived.schedule(task.schedule, **params))
+        best = Trial(recipe=derived.name, params=params, status="ok", seconds=1, _make_schedule=lambda: winners[0])
+        return Result(**finished.facts | {"best": best, "sizes": task.sizes, "device": device})
+
+    monkeypatch.setattr(driver, "tune", tune)
+    np.savez("in.npz", a=np.ones(4096, np.float32))
+    command = cli(f"tune my.py:{words} --json")["dump_command"]
+    assert cli(command.removeprefix("loopwright")).strip() == winners[0].code().strip()
+    assert "double" not in winners[0].code()
+
+
+def test_export_gives_the_source_where_only_the_inputs_give_the_dtypes(cli, finished):
+    np.savez("in.npz", a=np.ones(8, np.float32), alpha=2.0)
+    finished.facts["sizes"] = {"n": 8}
+    command = cli("tune my.py:untyped --inputs in.npz --store a.db --json")["dump_command"]
+    assert command == f"loopwright export my.py:untyped n=8 --device {Device().id} --inputs in.npz --store a.db"
+    assert cli("tune my.py:untyped --inputs in.npz --no-store --json")["dump_command"] is None
 
 
 def test_a_terminal_gets_a_bar(cli, finished, monkeypatch):

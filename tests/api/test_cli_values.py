@@ -4,7 +4,8 @@ import pytest
 
 import loopwright as lw
 from loopwright.cli import values
-from loopwright.cli.report import duration, table
+from loopwright.cli.report import table
+from loopwright.wording import duration
 
 
 @pytest.mark.parametrize("text", ["100000", "1e5", "1E5", "100_000", "100,000", "100000.0", "10**5", "10^5", "0100000"])
@@ -38,6 +39,14 @@ def test_pairs_may_be_pasted_from_a_candidate():
     for words, message in ((["n"], "name=value"), (["n="], "name=value"), (["n=1", "n=2"], "n is given twice")):
         with pytest.raises(lw.Error, match=message):
             values.pairs(words, "n=1")
+
+
+def test_words_pick_by_title_with_sizes_in_any_spelling():
+    titles = ["gemm m=1000 layout=nn on H100", "gemm m=10000 layout=nt on H100"]
+    for words, expected in [([], [0, 1]), (["GEMM m=1e3"], [0]), (["h100", "m=10,000"], [1]), (["layout=NT"], [1])]:
+        assert values.picked([0, 1], titles, words, "the store") == expected
+    with pytest.raises(lw.Error, match="nothing in the store matches 'm=100'"):
+        values.picked([0, 1], titles, ["m=100"], "the store")
 
 
 def test_times_take_units_and_must_be_positive():

@@ -35,7 +35,7 @@ def test_names_with_markup_stay_text_and_nothing_is_fetched(tmp_path, monkeypatc
     for start in "drpfksnv":
         assert start + MARKUP in page.text
     assert f"k{MARKUP}: progress of the search" in page.text
-    assert f"1: v{MARKUP}(wg=8)" in page.text
+    assert f"0: v{MARKUP}(wg=8)" in page.text
     assert all(value.startswith(("#", "data:")) for name, value in page.attributes if name.endswith(("href", "src")))
 
 

@@ -125,7 +125,7 @@ def test_a_dispatchers_map_changes_colour_where_its_choice_does(heights):
     (change,) = np.flatnonzero(np.diff(colours, axis=0).any(axis=1))
     assert edges[change] < 1000 < edges[change + 2]
     assert ax.get_ylabel() == ("n" if heights[0] == 10 else "best time (µs)")
-    assert Page(dispatcher).rows[-1] == ["30000", str(heights[-1]), "2", "30.0 ms", "90%", "80%"]
+    assert Page(dispatcher).rows[-1] == ["30000", str(heights[-1]), "1", "30.0 ms", "90%", "80%"]
 
 
 @pytest.mark.parametrize(
@@ -151,7 +151,7 @@ def test_a_missing_library_names_the_extra(searched, monkeypatch, tmp_path):
     for module in ("pandas", "ipywidgets", "matplotlib.figure", "matplotlib.style"):
         monkeypatch.setitem(sys.modules, module, None)
     for use in (searched.to_dataframe, lambda: lw.plot.progress(searched), lambda: lw.explore(made_up.kernel())):
-        with pytest.raises(lw.Error, match=r"pip install 'loopwright\[notebook\]'"):
+        with pytest.raises(lw.Error, match=r"this needs (pandas|matplotlib|ipywidgets).*pip install"):
             use()
     lw.report(tmp_path / "r.html", searched)
     assert "There are no pictures: this needs matplotlib" in (tmp_path / "r.html").read_text(encoding="utf-8")
