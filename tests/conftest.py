@@ -1,10 +1,14 @@
 """Keeps tests out of the user's own cache and store, and hands them a real device."""
 
+import compileall
+import glob
 import os
 import shutil
 import tempfile
 
 import pytest
+
+import loopwright
 
 
 def pytest_configure(config):
@@ -14,6 +18,9 @@ def pytest_configure(config):
     os.environ["LOOPWRIGHT_DATA_DIR"] = os.path.join(folder, "data")
     if not hasattr(config, "workerinput"):
         os.environ["LOOPWRIGHT_CACHE_DIR"] = os.path.join(folder, "cache")
+        # Under PYTHONDONTWRITEBYTECODE, as in many containers, each of hundreds of workers would compile these again.
+        for source in glob.glob(f"{glob.escape(loopwright.__path__[0])}/**/*.py", recursive=True):
+            compileall.compile_file(source, quiet=2)
     os.environ.pop("PYOPENCL_CTX", None)
 
 

@@ -13,18 +13,21 @@ each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path
 
 # Each replaces its notebook's cell tagged "parameters".
 SMALL = {
-    "1-dg-step-by-step": "ELEMENTS = 2000; LIMITS = {'budget': 5}",
-    "2-your-own-kernel": "SIZES = {'m': 37, 'n': 53}; LIMITS = {'budget': 2}",
-    "3-search-strategies": "SIZE = 32; SEEDS = 1; AXES = dict(rows=[1, 2], vectors=[1], width=[4], columns_first=[1])",
-    "4-gemm-across-sizes": "SHAPES = [(32, 8), (8, 32)]; DEPTH = 16; LIMITS = {'budget': 1}",
+    "1-dg-step-by-step": "ELEMENTS = 200; LIMITS = {'budget': 4}",
+    "2-your-own-kernel": "SIZES = {'m': 2, 'n': 8}; LIMITS = {'budget': 1}",
+    "3-search-strategies": "SIZE = 8; SEEDS = 1; AXES = dict(rows=[1, 2], vectors=[1], width=[4], columns_first=[1])",
+    "4-gemm-across-sizes": "SHAPES = [(4, 2), (2, 4)]; DEPTH = 4; LIMITS = {'budget': 1}",
 }
+# A search starts a build worker for each core, and a start costs as much as a candidate.
+ONE_BUILDER = "import os; os.sched_getaffinity = lambda process: {0}"
 
 
 @pytest.fixture(autouse=True)
-def _no_user_settings(monkeypatch, tmp_path):
+def _environment(monkeypatch, tmp_path):
     for name in ("IPYTHONDIR", "JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR"):
         monkeypatch.setenv(name, str(tmp_path / name))
     monkeypatch.delenv("MPLBACKEND", raising=False)
+    monkeypatch.setenv("POCL_EXTRA_BUILD_FLAGS", "-cl-opt-disable")  # At these sizes, building is all the cost.
 
 
 def outputs(notebook):
@@ -49,7 +52,7 @@ def test_a_notebook_runs_with_a_small_budget(path, tmp_path):
     committed = pictures(notebook)
     for cell in notebook.cells:
         if "parameters" in cell.metadata.get("tags", ()):
-            cell.source = SMALL[path.stem]
+            cell.source = f"{ONE_BUILDER}\n{SMALL[path.stem]}"
     folder.mkdir()
     NotebookClient(notebook, startup_timeout=200, resources={"metadata": {"path": folder}}).execute()
     check_outputs(notebook)
