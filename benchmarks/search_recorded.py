@@ -122,7 +122,7 @@ def main() -> None:
     for contender in args.contenders.split(","):
         package, _, name = contender.rpartition(":")
         if package and not importlib.util.find_spec(package):
-            print(f"{contender:32}not installed: pip install 'loopwright[bench]'")
+            print(f"{contender:32}not installed. In the clone: pip install '.[bench]'")
             continue
         count = args.optuna_seeds if package == "optuna" and args.optuna_seeds else args.seeds
         run, began = {"": ours, "kernel_tuner": kernel_tuner, "optuna": optuna}[package], time.process_time()

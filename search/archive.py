@@ -11,11 +11,10 @@ from loopwright.backends.device import Device
 from loopwright.backends.errors import StoreError
 from loopwright.backends.files import as_path
 from loopwright.backends.portfolio import Variant, device_from
-from loopwright.search.store import Store, default_path
+from loopwright.search.store import BY_TASK, Store, default_path
 
 _FAULTS = "('wrong', 'crashed')"
 _USED = "SELECT program FROM trials UNION SELECT program FROM measurements UNION SELECT baseline FROM tasks"
-_BY_TASK = ("measurements", "trials", "races", "rankings")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,7 +65,7 @@ class Archive(Store):
         faulty = column(f"SELECT program FROM measurements WHERE task = ? AND status IN {_FAULTS}")
         rankings = map(json.loads, column("SELECT finalists FROM rankings WHERE task = ?"))
         leaders = [next((entry for entry in ranking if entry["program"] not in faulty), None) for ranking in rankings]
-        times = [at for table in _BY_TASK for at in column(f"SELECT max(made_at) FROM {table} WHERE task = ?")]
+        times = [at for table in BY_TASK for at in column(f"SELECT max(made_at) FROM {table} WHERE task = ?")]
         return Tuned(
             **{name: row[name] for name in ("key", "name", "kernel", "baseline")},
             sizes=dict(json.loads(row["sizes"])),
@@ -129,7 +128,7 @@ class Archive(Store):
 
     def _prune(self, task: Tuned, keep_winners: bool) -> None:
         if not keep_winners:
-            for table in _BY_TASK:
+            for table in BY_TASK:
                 self._db.execute(f"DELETE FROM {table} WHERE task = ?", (task.key,))
             self._db.execute("DELETE FROM tasks WHERE key = ?", (task.key,))
             return

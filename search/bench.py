@@ -124,7 +124,6 @@ class _Stage:
 
 class Run(NamedTuple):
     outputs: dict[str, np.ndarray]
-    seconds: float
     fault: str
 
 
@@ -142,23 +141,28 @@ class Bench:
         return self._runtime.build(program, sizes)
 
     def run(self, code: Code, case: Case) -> Run:
-        stage, run = self._prepare(code, case)
-        seconds, fault = run(), stage.fault(case)
-        return Run({name: stage.arrays[name].read() for name in case.outputs}, seconds, fault)
+        self.stage(code, case)
+        self.run_once()
+        return self.outcome()
 
     def check(self, code: Code, keys: Sequence[Hashable]) -> str:
         """The first fault in these cases. Empty if there is none."""
         for key in keys:
-            stage, run = self._prepare(code, self._cases[key])
-            run()
-            if fault := stage.fault(self._cases[key]):
+            self.load(code, key)
+            self.run_once()
+            if fault := self.fault():
                 return fault
         return ""
 
     # A measurement is several requests, so that only those which time need have the machine to themselves.
 
     def load(self, code: Code, key: Hashable) -> None:
-        self._loaded = self._cases[key], self._prepare(code, self._cases[key])[1]
+        self.stage(code, self._cases[key])
+
+    def stage(self, code: Code, case: Case) -> None:
+        memory = self._stage(case)
+        memory.load(case)
+        self._loaded = case, memory.bind(code, case)
 
     def run_once(self) -> float:
         return self._loaded[1]()
@@ -174,6 +178,11 @@ class Bench:
     def fault(self) -> str:
         """What the last run of what is loaded did wrong. Empty if nothing."""
         return self._stage(self._loaded[0]).fault(self._loaded[0])
+
+    def outcome(self) -> Run:
+        """Of the last run of what is loaded."""
+        case, fault = self._loaded[0], self.fault()
+        return Run({name: self._stage(case).arrays[name].read() for name in case.outputs}, fault)
 
     def race(self, codes: Sequence[Code], key: Hashable, seconds: float) -> list[tuple[float, ...]]:
         """Time `codes` in turn for about `seconds`, so that a drift in the machine's speed touches all alike."""
@@ -197,11 +206,6 @@ class Bench:
         if shape not in self._stages:
             self._stages[shape] = _Stage(self._runtime, case)
         return self._stages[shape]
-
-    def _prepare(self, code: Code, case: Case) -> tuple[_Stage, Callable[[], float]]:
-        stage = self._stage(case)
-        stage.load(case)
-        return stage, stage.bind(code, case)
 
 
 def _is_enough(samples: list[float], spent: float, best: float, allowance: float) -> bool:

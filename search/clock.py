@@ -14,6 +14,8 @@ class Clock:
         self.timeout = timeout
         """Seconds for one candidate to build, and as many again to run."""
         self.finals_seconds = 4.0 if time_limit is None else min(0.25 * time_limit, 1.5 + 0.04 * time_limit, 10)
+        self.has_result = False
+        """Whether an earlier search, at another size, has left something to return when the time is up."""
         self._began = self._mark = time.monotonic()
         self._spent = dict.fromkeys(PHASES, 0.0)
         self._phase = "other"

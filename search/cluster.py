@@ -176,7 +176,7 @@ def _connect(client: Any, stack: contextlib.ExitStack) -> Any:
     try:
         import distributed
     except ImportError:
-        raise InputError("a search on a cluster needs Dask: pip install 'loopwright[cluster]'") from None
+        raise InputError("a search on a cluster needs Dask: pip install distributed") from None
     if isinstance(client, str) and client.strip():
         try:
             return stack.enter_context(distributed.Client(client.strip(), set_as_default=False))

@@ -7,25 +7,26 @@ import time
 import warnings
 from collections import Counter, deque
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
-from loopwright.backends.errors import Error, InputError
+from loopwright.backends.errors import InputError
 from loopwright.backends.views import live_progress
 from loopwright.kernels.derived import Derived
 from loopwright.search.clock import Clock
 from loopwright.search.cluster import Cluster
 from loopwright.search.crew import ClusterLost
-from loopwright.search.evaluator import Evaluator, Outcome
+from loopwright.search.evaluator import Evaluator
 from loopwright.search.failures import OutOfTime
 from loopwright.search.finals import hold_finals, is_local_optimum, ties
 from loopwright.search.judge import Judge
 from loopwright.search.ledger import BASELINE_NUMBER, Ledger
-from loopwright.search.plan import Plan, check_limits, check_search, make_plan
-from loopwright.search.result import Progress, ProgressCallback, Result, Trial, by_reason
+from loopwright.search.plan import Plan, check_limits, check_progress, check_search, make_plan
+from loopwright.search.result import Progress, ProgressCallback, Result, Trial, by_reason, home_of
 from loopwright.search.shipping import ship
 from loopwright.search.site import LocalSite, Order, Site
 from loopwright.search.store import Store
 from loopwright.search.strategies import Point, Strategy, make_strategy
+from loopwright.search.strategies.base import total_size
 from loopwright.search.task import Task, make_task
 from loopwright.search.warm import warm_starts
 
@@ -70,8 +71,7 @@ def tune(
     Ctrl-C ends the search and returns the best so far.
     """
     budget, time_limit, timeout = check_limits(budget, time_limit, timeout, strategy)
-    if progress is not None and not callable(progress):
-        raise InputError(f"progress must be a function of one argument, not {progress!r}")
+    check_progress(progress)
     if not isinstance(cold_cache, bool):
         raise InputError(f"cold_cache must be True or False, not {cold_cache!r}")
     with contextlib.ExitStack() as stack:
@@ -81,12 +81,12 @@ def tune(
             site = stack.enter_context(contextlib.closing(Cluster(client, device)))
         clock = Clock(time_limit, timeout)
         with clock.phase("setup"):
-            site = site or stack.enter_context(contextlib.closing(LocalSite(device)))
+            site = site or stack.enter_context(contextlib.closing(LocalSite(device, timeout, budget)))
             records = stack.enter_context(contextlib.closing(Store(store)))
             task = dataclasses.replace(make_task(knl, sizes, inputs, reference, site.device), cold_cache=cold_cache)
             plan = make_plan(task, recipe, space)
             check_search(strategy, plan, seed)
-            most = min((count for count in (budget, plan.size) if count is not None), default=None)
+            most = min((count for count in (budget, total_size(plan.spaces)) if count is not None), default=None)
             shipped = ship((task.schedule, plan.recipes), plan.functions)
             pool, judge = site.open(Order(task, shipped, most), records, clock)
             proposer = None
@@ -97,8 +97,7 @@ def tune(
                 chosen = "model" if strategy == "auto" and time_limit else strategy
                 expected = budget or (None if time_limit else most)
                 proposer = make_strategy(chosen, plan.spaces, starts=starts, budget=expected, seed=seed)
-            home = site.device if device is None or isinstance(device, str) else device  # Such as the user's queue.
-            ledger = Ledger(task, plan.recipes, shipped, records, judge.key, home)
+            ledger = Ledger(task, plan.recipes, shipped, records, judge.key, home_of(device, site.device))
             evaluator = Evaluator(task, plan, pool, judge, records, clock)
         run = _Run(task, plan, judge, ledger, clock, most, progress)
         interrupted = False
@@ -166,8 +165,6 @@ class _Run:
                 if evaluator.is_starved and time.monotonic() - heard > _STARVED_SECONDS:
                     propose()  # One slow build must not leave the other workers idle.
                 continue
-            if outcome.bug:
-                self._raise_bug(outcome)
             trial = self._ledger.add(numbers[outcome.point], outcome)
             times[outcome.point] = trial.seconds
             self._report(trial)
@@ -253,17 +250,6 @@ class _Run:
                     time_limit=clock.time_limit,
                 )
             )
-
-    def _raise_bug(self, outcome: Outcome) -> NoReturn:
-        """Run the recipe again here, so that the user gets their own exception, and frames to debug."""
-        recipe, params = self._plan.recipes[outcome.point.space], outcome.point.params
-        try:
-            recipe.schedule(self._task.schedule, **params)
-        except Exception as error:
-            if not isinstance(error, Error):
-                error.add_note(f"in the recipe {recipe.describe(params)}")
-            raise
-        raise InputError(f"{recipe.describe(params)} failed in a worker, though not in this process:\n{outcome.bug}")
 
 
 def _count_reasons(trials: Sequence[Trial]) -> str:

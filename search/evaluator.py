@@ -5,8 +5,9 @@ import math
 import time
 from collections import deque
 from dataclasses import dataclass
+from typing import NoReturn
 
-from loopwright.backends.errors import Rejected
+from loopwright.backends.errors import Error, InputError, Rejected
 from loopwright.backends.program import Program
 from loopwright.search.bench import Code
 from loopwright.search.builder import RecipeBug, generator_version
@@ -43,7 +44,7 @@ class Evaluator:
 
     def __init__(self, task: Task, plan: Plan, pool: Pool, judge: Judge, store: Store, clock: Clock) -> None:
         self._task, self._pool, self._judge, self._store, self._clock = task, pool, judge, store, clock
-        self._functions = plan.functions
+        self._plan = plan
         self._prints = [fingerprint(recipe, plan.functions) for recipe in plan.recipes]
         self._built: deque[Outcome] = deque()
         self._twins: dict[str, list[Outcome]] = {}
@@ -61,7 +62,7 @@ class Evaluator:
         self._pool.submit(self._build(Outcome(point)))
 
     def collect(self, seconds: float) -> Outcome | None:
-        """Some finished candidate, or None if there is none within about `seconds`."""
+        """Some finished candidate, or None if there is none within about `seconds`. Raises a bug in its recipe."""
         deadline = time.monotonic() + seconds
         with self._clock.phase("building"):
             self._pool.work(0)
@@ -75,6 +76,8 @@ class Evaluator:
             return None
 
     def _finish(self, outcome: Outcome) -> Outcome:
+        if outcome.bug:
+            self._raise_bug(outcome)
         if (program := outcome.program) is None:
             return outcome
         if outcome.measurement is None:
@@ -87,9 +90,20 @@ class Evaluator:
         outcome.measurement = self._judge.confirm(program, outcome.measurement, outcome.is_reused)
         return outcome
 
+    def _raise_bug(self, outcome: Outcome) -> NoReturn:
+        """Run the recipe again here, so that the user gets their own exception, and frames to debug."""
+        recipe, params = self._plan.recipes[outcome.point.space], outcome.point.params
+        try:
+            recipe.schedule(self._task.schedule, **params)
+        except Exception as error:
+            if not isinstance(error, Error):
+                error.add_note(f"in the recipe {recipe.describe(params)}, at the sizes {self._task.sizes}")
+            raise
+        raise InputError(f"{recipe.describe(params)} failed in a worker, though not in this process:\n{outcome.bug}")
+
     def _build(self, outcome: Outcome) -> Job:
         doing, key, limit = "the recipe", None, self._clock.timeout
-        params = ship(outcome.point.params, self._functions)
+        params = ship(outcome.point.params, self._plan.functions)
         parts = (self._prints[outcome.point.space], params, self._judge.key, generator_version())
         attempt = hashlib.sha256(repr(parts).encode()).hexdigest()
         try:

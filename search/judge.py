@@ -29,7 +29,6 @@ _PATIENCE = 4.0
 _GPU_PATIENCE = 0.5
 _ORACLE_PATIENCE = 15.0
 _SOLE_ORACLE_PATIENCE = 60.0
-_BYTES_PER_SECOND = 5e7  # Moving and comparing arrays, on a busy machine.
 _BINARIES_KEPT = 10
 _RUNS_PER_WORKER = 300  # Drivers keep a little of every program that they have loaded.
 
@@ -58,7 +57,6 @@ class Judge:
         """The digests of the programs that no other size has shown to be wrong."""
         self.best_seconds = math.inf
         """Of the fastest program so far that has passed every check."""
-        self._overhead = sum(a.count * a.dtype.itemsize for a in self._oracle.case.layouts.values()) / _BYTES_PER_SECOND
         device, problem = task.device, task.problem
         identity = (
             self._oracle.identity(),
@@ -95,6 +93,11 @@ class Judge:
         if self._by_agreement or self.baseline is None or self.baseline.status == "timeout":
             return "the untransformed kernel at small sizes, and each other at full size"
         return "the untransformed kernel" + " and the reference" * (self._task.reference is not None)
+
+    @property
+    def has_result(self) -> bool:
+        """Until it has, a run goes over its time limit."""
+        return self._best is not None or self._clock.has_result
 
     @property
     def standing(self) -> Standing:
@@ -163,7 +166,7 @@ class Judge:
         """For a finalist under suspicion. Only a failure replaces what is stored."""
         if not self._is_prepared:
             self._prepare()
-        found = self._measure(self._code(program))
+        found = self._measure(self.build(program))
         return found if found.status == "ok" else self.remember(program, found)
 
     def race(self, programs: Sequence[Program], seconds: float) -> dict[str, Measurement] | None:
@@ -181,13 +184,22 @@ class Judge:
         """The samples of each program, taken for about `seconds` and within the time `left`. None if one failed."""
         deadline = time.monotonic() + left
         self._testbed.cases.setdefault(MAIN, self._oracle.case)
-        limit = seconds + len(programs) * (self._clock.timeout + self._overhead)
+        limit = seconds + len(programs) * (self._clock.timeout + self._oracle.transfer_seconds)
         try:
-            codes = [self._code(program) for program in programs]
+            codes = [self.build(program) for program in programs]
             seconds = min(seconds, max(deadline - time.monotonic() - 0.3, 0.2))
             return self._testbed.call("race", codes, MAIN, seconds, cases=[MAIN], timeout=limit, timed=True)
         except CandidateFault:
             return None
+
+    def build(self, program: Program) -> Code:
+        """In the device worker, unless the binary was kept. Raises `CandidateFault` or `OutOfTime`."""
+        if kept := self._codes.get(program.digest()):
+            return kept[1]
+        limit = max(self._clock.timeout, _SOLE_ORACLE_PATIENCE)
+        code = Code(program, self._call("build", program, self._task.sizes, limit=limit))
+        self._keep(code, 0.0 if program is self._task.program else self.best_seconds)
+        return code
 
     def _verify(self, program: Program) -> Measurement:
         if program.digest() in self.verified or not any(other_sizes(self._task, program)):
@@ -201,7 +213,7 @@ class Judge:
         if not self._is_prepared:
             self._prepare()
         try:
-            code = self._code(program)
+            code = self.build(program)
         except CandidateFault as error:
             return as_failure(error, "the compiler", self._clock.timeout)
         return self.remember(program, self._check_small(code), OTHER_SIZES)
@@ -209,17 +221,9 @@ class Judge:
     def _stored(self, program: Program, kind: str) -> Measurement | None:
         return self._store.measurement(self.key, program.digest(), kind)
 
-    def _code(self, program: Program) -> Code:
-        if kept := self._codes.get(program.digest()):
-            return kept[1]
-        limit = max(self._clock.timeout, _SOLE_ORACLE_PATIENCE)
-        code = Code(program, self._call("build", program, self._task.sizes, limit=limit))
-        self._keep(code, 0.0 if program is self._task.program else self.best_seconds)
-        return code
-
     def _call(self, method: str, *arguments: Any, limit: float, cases: Sequence[Hashable] = ()) -> Any:
         """An untimed request. Once there is a result to return, it may not outlast the run."""
-        allowed = min(limit, max(self._clock.left, 1.0)) if self._best else limit
+        allowed = min(limit, max(self._clock.left, 1.0)) if self.has_result else limit
         try:
             return self._testbed.call(method, *arguments, cases=cases, timeout=allowed, timed=False)
         except WorkerTimedOut:
@@ -243,10 +247,11 @@ class Judge:
         clock = self._clock
         if self._oracle.needs_kernel and not any(other_sizes(self._task, self._task.program)):
             return max(clock.timeout, min(_SOLE_ORACLE_PATIENCE, clock.time_limit or math.inf))
-        patience = (
-            _ORACLE_PATIENCE if self._oracle.needs_kernel else _GPU_PATIENCE if self._is_one_thread else _PATIENCE
-        )
-        return min(clock.timeout, patience, max(1.0, (clock.time_limit or math.inf) / 4))
+        if self._oracle.needs_kernel:
+            patience, share = _ORACLE_PATIENCE, 1 / 4
+        else:  # Nothing is built meanwhile on a CPU, and all that the wait buys is a figure for the speed-up.
+            patience, share = _GPU_PATIENCE if self._is_one_thread else _PATIENCE, 1 / 15
+        return min(clock.timeout, patience, max(1.0, share * (clock.time_limit or math.inf)))
 
     def _prepare(self) -> None:
         """Run the baseline, as the oracle and, unless its time is known, as a candidate."""
@@ -255,12 +260,12 @@ class Judge:
         limit = self._limit if found is None or found.status != "ok" else max(self._limit, 5 * found.seconds)
         try:
             task.admit(task.program)
-            oracle.set_baseline(code := self._code(task.program))
+            oracle.set_baseline(code := self.build(task.program))
             if found is None or found.status == "ok":
-                seconds = oracle.learn(code, limit + self._overhead / (10 if self._is_one_thread else 1)).seconds
+                seconds = oracle.learn(code, limit)
                 if found is None and earlier and earlier.status != "ok" and oracle.needs_kernel:
                     self._store.forget(self.key)  # Those candidates were only compared with each other.
-                    if self._best and (late := self._time(self._code(self._best), oracle.keys, limit)).status != "ok":
+                    if self._best and (late := self._time(self.build(self._best), oracle.keys, limit)).status != "ok":
                         raise InputError(
                             f"the candidates agree with each other, but not with the kernel: {late.reason}"
                         )
@@ -300,8 +305,8 @@ class Judge:
         limit = clock.timeout
         if self.best_seconds < math.inf:
             limit = min(limit, max(_PATIENCE, 10 * self._best_wall, 50 * self.best_seconds))
-        is_last = self._best is not None and clock.left_to_search + 0.5 < limit
-        allowed = max(clock.left_to_search, 0) + 0.5 if is_last else limit + self._overhead
+        is_last = self.has_result and clock.left_to_search + 0.5 < limit
+        allowed = max(clock.left_to_search, 0) + 0.5 if is_last else limit + oracle.transfer_seconds
         if self._testbed.candidates_run >= _RUNS_PER_WORKER:
             self._testbed.restart()
         began = time.monotonic()
@@ -309,9 +314,11 @@ class Judge:
             was_fresh = self._testbed.candidates_run == 0
             try:
                 if not oracle.keys:  # Right at small sizes, it stands in for a baseline too slow to wait for.
-                    oracle.learn(self._code(self._best) if self._best else code, allowed)
+                    oracle.learn(self.build(self._best) if self._best else code, allowed)
                 self._testbed.candidates_run += 1
                 found = self._time(code, oracle.keys, allowed)
+                if " within " in found.reason and oracle.look_again(clock.left_to_search):
+                    found = self._time(code, oracle.keys, allowed)
                 break
             except CandidateFault as error:
                 if isinstance(error, WorkerTimedOut) and is_last:

@@ -16,7 +16,7 @@ from loopwright.search import driver
 from loopwright.search.archive import Archive, Tuned, exists
 from loopwright.search.builder import kernel_key
 from loopwright.search.dispatch.learning import distance
-from loopwright.search.result import BASELINE, Trial, pack_program
+from loopwright.search.result import BASELINE, Trial, home_of, pack_program
 from loopwright.search.store import default_path
 from loopwright.search.task import make_task
 from loopwright.transforms.schedule import Schedule
@@ -62,7 +62,6 @@ def lookup(
         return driver.tune(knl, sizes=sizes, inputs=inputs, device=device, store=store, **options).best
     assert tuned.winner is not None
     steps = variant.steps
-    home = described if device is None or isinstance(device, str) else device
     return Trial(
         recipe=variant.recipe,
         params=dict(variant.params),
@@ -72,7 +71,7 @@ def lookup(
         **{name: tuned.winner[name] for name in ("seconds", "spread", "runs")},
         _packed_program=pack_program(variant.program),
         _make_schedule=functools.partial(_replayed, plain, steps) if steps or variant.recipe == BASELINE else None,
-        _compile=functools.partial(Compiled, device=home, sizes=tuned.sizes),
+        _compile=functools.partial(Compiled, device=home_of(device, described), sizes=tuned.sizes),
     )
 
 

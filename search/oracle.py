@@ -2,14 +2,16 @@
 
 import dataclasses
 import hashlib
+import math
 import time
 from collections.abc import Callable, Hashable
+from typing import NamedTuple
 
 import numpy as np
 
 from loopwright.backends.errors import Error, InputError
 from loopwright.backends.program import Program
-from loopwright.search.bench import Code, Run
+from loopwright.search.bench import Code
 from loopwright.search.checking import Case, compare, is_poison
 from loopwright.search.inputs import DRAWS, Draw, make_case, needed_inputs
 from loopwright.search.other_sizes import other_sizes
@@ -17,7 +19,7 @@ from loopwright.search.process import WorkerLost
 from loopwright.search.sparse import sparse_case
 from loopwright.search.task import Task
 from loopwright.search.testbed import Testbed
-from loopwright.search.tolerance import LONG_SUM, Outputs, Rerun, Tolerances, sum_length
+from loopwright.search.tolerance import LONG_SUM, MOST_RERUNS, Outputs, Rerun, Tolerances, sum_length
 from loopwright.transforms.schedule import Schedule
 
 CHECKS_VERSION = 1
@@ -28,6 +30,16 @@ MAIN, SHARP = "main", "sharp"
 _QUICK = 0.7
 """Seconds. An oracle this quick is run several more times, to sharpen the tolerances."""
 _SMALL_CASE_SECONDS = 20.0
+_BYTES_PER_SECOND = 5e7  # Moving and comparing arrays, on a busy machine.
+
+
+class _Reserve(NamedTuple):
+    """An oracle too slow to run again unless a candidate's fate hangs on it."""
+
+    exact: Outputs
+    own: Outputs | None
+    rerun: Rerun
+    seconds: float
 
 
 class Oracle:
@@ -38,6 +50,7 @@ class Oracle:
         self._reference_seconds = 0.0
         self._baseline: Code | None = None
         self._small: dict[Hashable, list[Hashable]] = {}
+        self._in_reserve: _Reserve | None = None
         self.keys: list[Hashable] = []
         """The cases at full size, the one to time on first. Empty until `learn` has succeeded."""
         self.is_blunt = False
@@ -52,6 +65,10 @@ class Oracle:
         """Whether some output can be had only by running a kernel."""
         return not self._exact.keys() >= set(self.case.outputs)
 
+    @property
+    def transfer_seconds(self) -> float:
+        return sum(array.count * array.dtype.itemsize for array in self.case.layouts.values()) / _BYTES_PER_SECOND
+
     def identity(self) -> str:
         """A hash of all that candidates are checked against."""
         digest = hashlib.sha256(f"{CHECKS_VERSION} {self._task.program.digest()} {self.case.layouts}".encode())
@@ -65,31 +82,48 @@ class Oracle:
     def set_baseline(self, code: Code) -> None:
         self._baseline = code
 
-    def learn(self, code: Code, limit: float) -> Run:
-        """Run a trusted kernel at full size, and settle the expectations. Raises `WorkerLost` if it does not end."""
-        runs = []
+    def learn(self, code: Code, limit: float) -> float:
+        """Run a trusted kernel at full size, settle the expectations, and return the seconds of one run.
+
+        Raises `WorkerLost` if a run does not end within `limit`. Moving the arrays does not count.
+        """
+        call, moving, seconds = self._testbed.call, _SMALL_CASE_SECONDS + self.transfer_seconds, 0.0
 
         def run(case: Case) -> Outputs:
-            runs.append(self._testbed.call("run", code, case, timeout=limit, timed=True))
-            if runs[-1].fault:
-                raise InputError(
-                    f"the untransformed kernel is at fault: {runs[-1].fault}. Check its bounds and inputs."
-                )
-            return runs[-1].outputs
+            nonlocal seconds
+            call("stage", code, case, timeout=moving, timed=False)
+            seconds = call("run_once", timeout=limit, timed=True)
+            outputs, fault = call("outcome", timeout=moving, timed=False)
+            if fault:
+                raise InputError(f"the untransformed kernel is at fault: {fault}. Check its bounds and inputs.")
+            return outputs
 
         if self._task.reference:
             own = run(self.case)
         else:
             self.case, own = self._informative(run)
-        is_quick = runs[-1].seconds < _QUICK
-        rerun = self._rerun(code, limit, self.case, own) if is_quick else self._rerun_reference(own)
+        rerun, is_quick = self._rerun(code, 2 * limit + self.transfer_seconds, self.case, own), seconds < _QUICK
         exact = own | (self._exact or (self._in_double() if is_quick and code is self._baseline else {}))
-        self._settle(exact, own, rerun)
-        return runs[-1]
+        self.is_blunt = not self._settle(exact, own, rerun if is_quick else self._rerun_reference(own, 3 * _QUICK))
+        self._in_reserve = _Reserve(exact, own, rerun, seconds) if self.is_blunt and not is_quick else None
+        return seconds
 
     def learn_from_reference(self) -> None:
-        self._settle(self._exact, None, self._rerun_reference(None))
+        self._in_reserve = None
+        if not self._settle(self._exact, None, self._rerun_reference(None, 3 * _QUICK)):
+            rerun = self._rerun_reference(None, math.inf)
+            self._in_reserve = _Reserve(self._exact, None, rerun, self._reference_seconds)
         self.is_blunt = True  # Only the kernel itself can say which elements it leaves unwritten.
+
+    def look_again(self, seconds: float) -> bool:
+        """Have a slow oracle give each element its own tolerance after all, if `seconds` allow. Says whether it did.
+
+        One scale for a whole output comes from its values. Where sums cancel, that is too tight for a right answer.
+        """
+        if (reserve := self._in_reserve) is None or MOST_RERUNS * reserve.seconds > seconds:
+            return False
+        self._in_reserve = None
+        return self._settle(reserve.exact, reserve.own, reserve.rerun)
 
     def small_keys(self, program: Program) -> list[Hashable]:
         """Cases at awkward small sizes that `program` claims to handle. Empty where none can be made."""
@@ -113,14 +147,15 @@ class Oracle:
         self._testbed.cases |= made
         return list(made)
 
-    def _settle(self, exact: Outputs, own: Outputs | None, rerun: Rerun) -> None:
+    def _settle(self, exact: Outputs, own: Outputs | None, rerun: Rerun) -> bool:
+        """Says whether each element got a tolerance of its own."""
         tolerances = Tolerances(self._task, self.case, rerun)
         expected, wide = tolerances.expect(exact, own)
         for name in self._exact if own else ():
             if own and (problem := compare(name, own[name], wide[name], self.case.layouts[name])):
                 raise InputError(f"the untransformed kernel disagrees with the reference: {problem}")
         self._testbed.cases[MAIN] = dataclasses.replace(self.case, expected=expected)
-        self.keys, self.is_blunt = [MAIN], tolerances.is_blunt
+        self.keys = [MAIN]
         if sharp := tolerances.whole_case or sparse_case(self._task, self.case, exact, rerun):
             loose = {
                 name: dataclasses.replace(value, zeros_may_be_unwritten=own is None)
@@ -128,6 +163,7 @@ class Oracle:
             }
             self._testbed.cases[SHARP] = dataclasses.replace(sharp, expected=loose)
             self.keys.append(SHARP)
+        return not tolerances.is_blunt
 
     def _make(self, sizes: dict[str, int], draw: Draw) -> Case:
         task = self._task
@@ -179,9 +215,9 @@ class Oracle:
 
         return rerun
 
-    def _rerun_reference(self, own: Outputs | None) -> Rerun:
+    def _rerun_reference(self, own: Outputs | None, patience: float) -> Rerun:
         def rerun(case: Case) -> Outputs | None:
-            if self.needs_kernel or self._reference_seconds > 3 * _QUICK:
+            if self.needs_kernel or self._reference_seconds > patience:
                 return None
             if case is self.case:
                 return self._exact

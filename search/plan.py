@@ -25,16 +25,6 @@ class Plan(NamedTuple):
     functions: list[Any]
     """The recipes as the user gave them."""
 
-    @property
-    def size(self) -> int | None:
-        sizes = [grid_of(space).size for space in self.spaces]
-        return None if None in sizes else sum(size or 0 for size in sizes)
-
-
-def derive_recipes(task: Task) -> list[Recipe]:
-    """The recipes for a kernel that comes with none. They follow its structure and the device."""
-    return list(derive(task.schedule))
-
 
 def make_plan(task: Task, recipe: Any, space: Any) -> Plan:
     if recipe is not None:
@@ -45,7 +35,7 @@ def make_plan(task: Task, recipe: Any, space: Any) -> Plan:
         functions = list(task.problem.recipes(task.device)) if task.problem else []
         if space is not None and not functions:
             raise InputError("a space needs a recipe that takes its parameters: pass both")
-        functions = functions or derive_recipes(task)
+        functions = functions or list(derive(task.schedule))
     recipes = [as_recipe(function) for function in functions]
     given = list(space) if _is_one_each(space) else [space] * len(recipes)
     if len(given) != len(recipes):
@@ -101,6 +91,11 @@ def check_search(strategy: Any, plan: Plan, seed: Any) -> None:
         raise InputError(unknown("strategy name", strategy, NAMES))
     if plan.recipes:
         make_strategy("random", plan.spaces, seed=seed)
+
+
+def check_progress(progress: Any) -> None:
+    if progress is not None and not callable(progress):
+        raise InputError(f"progress must be a function of one argument, not {progress!r}")
 
 
 def check_limits(budget: Any, time_limit: Any, timeout: Any, strategy: Any) -> tuple[int | None, float | None, float]:

@@ -31,15 +31,31 @@ class _Slot:
 
 
 class BuildPool:
-    def __init__(self, size: int, shipped: bytes, scratch: Path, timeout: float) -> None:
-        self._shipped, self._scratch, self._timeout = shipped, scratch, timeout
+    """Its workers start their imports at once, and take jobs after `load`."""
+
+    def __init__(self, size: int, scratch: Path, timeout: float) -> None:
+        self._scratch, self._timeout = scratch, timeout
+        self._shipped: bytes | None = None
         self._queue: deque[Job] = deque()
-        self._slots: list[_Slot] = []
-        self.window = 3 * size
         self._waited = 0.0
         """Deadlines are on this clock, which stands still while workers are paused or wait for their next request."""
-        for _ in range(size):
-            self._slots.append(self._spawn())
+        self._slots = [self._spawn() for _ in range(size)]
+
+    def load(self, shipped: bytes, most: int | None) -> None:
+        """Give new workers the kernel and the recipes, and keep only `most` of them. Only the first call counts."""
+        if self._shipped is None:
+            self._shipped = shipped
+            self._keep(len(self._slots) if most is None else most)
+            for slot in self._slots:
+                slot.worker.begin(shipped)
+
+    @property
+    def size(self) -> int:
+        return len(self._slots)
+
+    @property
+    def window(self) -> int:
+        return 3 * self.size
 
     @property
     def is_starved(self) -> bool:
@@ -76,14 +92,19 @@ class BuildPool:
 
     def close(self) -> None:
         self._queue.clear()
-        while self._slots:
-            self._slots[-1].worker.kill()
-            self._slots.pop()
+        self._keep(0)
 
     drop_jobs = close
 
+    def _keep(self, most: int) -> None:
+        while len(self._slots) > most:
+            self._slots[-1].worker.kill()
+            self._slots.pop()
+
     def _spawn(self) -> _Slot:
-        worker = Worker("loopwright.search.builder.Builder", (self._shipped,), self._scratch)
+        worker = Worker("loopwright.search.builder.Builder", self._scratch)
+        if self._shipped is not None:
+            worker.begin(self._shipped)
         return _Slot(worker, self._waited + STARTUP_SECONDS)
 
     def _assign(self) -> None:

@@ -21,8 +21,8 @@ STARTUP_SECONDS = 180.0
 
 # Not multiprocessing's spawn, which would run the user's script again.
 _BOOT = (
-    "import sys; channel, parent, *sys.path[:] = sys.argv[1:]; "
-    "from loopwright.search.worker import main; main(int(channel), int(parent))"
+    "import sys; channel, parent, maker, *sys.path[:] = sys.argv[1:]; "
+    "from loopwright.search.worker import main; main(int(channel), int(parent), maker)"
 )
 
 
@@ -39,17 +39,17 @@ class WorkerTimedOut(WorkerLost):
 
 
 class Worker:
-    """A process that holds one object, `service(*arguments)`. The first answer says that the object is ready.
+    """A process that holds one object, `service(*arguments)`. It imports at once, and `begin` brings the arguments.
 
     It leads a process group of its own. So signals reach the compilers that it starts, and Ctrl-C does not reach it.
     """
 
-    def __init__(self, service: str, arguments: tuple[Any, ...], scratch: Path, *, runs_kernels: bool = False) -> None:
+    def __init__(self, service: str, scratch: Path, *, runs_kernels: bool = False) -> None:
         self._folder = Path(tempfile.mkdtemp(dir=scratch))
         ours, theirs = socket.socketpair()
         with theirs, open(self._folder / "log", "wb") as log:
             self._process = subprocess.Popen(
-                [sys.executable, "-c", _BOOT, str(theirs.fileno()), str(os.getpid()), *map(str, sys.path)],
+                [sys.executable, "-c", _BOOT, str(theirs.fileno()), str(os.getpid()), service, *map(str, sys.path)],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -59,7 +59,11 @@ class Worker:
             )
         self.connection = Connection(ours.detach())
         self.is_alive = True
-        self.send(service, *arguments)
+
+    def begin(self, *arguments: Any) -> None:
+        """The first answer says that the object is ready."""
+        self.send("its start", *arguments)
+        self._log_start = 0  # It may have died while importing.
 
     def send(self, method: str, *arguments: Any) -> None:
         self._log_start = (self._folder / "log").stat().st_size

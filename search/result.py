@@ -300,6 +300,11 @@ def by_reason(trials: Iterable[Trial]) -> list[list[Trial]]:
     return sorted(groups.values(), key=len, reverse=True)
 
 
+def home_of(spec: Any, device: Device) -> Any:
+    """Where a winner runs: on the user's own queue or context if `spec` is one, and else on the `device` it named."""
+    return device if spec is None or isinstance(spec, str) else spec
+
+
 def plain(value: Any) -> Any:
     """`value` as JSON can hold it. What JSON has no form for becomes its `repr`."""
     if isinstance(value, np.generic):

@@ -55,24 +55,23 @@ class Site(Protocol):
 
 
 class LocalSite:
-    """The device worker starts at once, and the builders as soon as there is an order."""
+    """At most `most` builders start first, so that they import while the device is probed and the kernel is read."""
 
-    def __init__(self, device: Any) -> None:
-        self.device = resolve(device)
-        check_can_time(self.device)
+    def __init__(self, device: Any, timeout: float, most: int | None = None) -> None:
         with contextlib.ExitStack() as stack:
-            self._scratch = make_scratch()
-            stack.callback(shutil.rmtree, self._scratch, ignore_errors=True)
-            self._testbed = stack.enter_context(contextlib.closing(Testbed(self.device, self._scratch)))
+            scratch = make_scratch()
+            stack.callback(shutil.rmtree, scratch, ignore_errors=True)
+            builders = min(usable_cores(), _MOST_BUILDERS, most or _MOST_BUILDERS)
+            self.pool = stack.enter_context(contextlib.closing(BuildPool(builders, scratch, timeout)))
+            self.device = resolve(device)
+            check_can_time(self.device)
+            self.testbed = stack.enter_context(contextlib.closing(Testbed(self.device, scratch, self.pool)))
             self._stack = stack.pop_all()
 
     def open(self, order: Order, store: Store, clock: Clock) -> tuple[BuildPool, Judge]:
-        builders = min(count for count in (usable_cores(), _MOST_BUILDERS, order.most_at_once) if count is not None)
-        pool = BuildPool(builders, order.shipped, self._scratch, clock.timeout)
-        self._stack.callback(pool.close)
-        self._testbed.clock = clock
-        self._testbed.builders = pool  # They start up while the reference runs.
-        return pool, Judge(order.task, self._testbed, store, clock)
+        self.pool.load(order.shipped, order.most_at_once)
+        self.testbed.clock = clock
+        return self.pool, Judge(order.task, self.testbed, store, clock)
 
     def close(self) -> None:
         self._stack.close()

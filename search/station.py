@@ -4,7 +4,6 @@ The functions here are the Dask tasks. They hand their request to the station's 
 """
 
 import contextlib
-import dataclasses
 import importlib.metadata
 import os
 import pickle
@@ -125,9 +124,10 @@ class Station:
         why = "it heard nothing from the search for too long"
         try:
             order: Order = pickle.loads(shipped)
-            most = threads if order.most_at_once is None else min(threads, order.most_at_once)
-            order = dataclasses.replace(order, most_at_once=most)
-            with contextlib.closing(LocalSite(device)) as site, contextlib.closing(Store(False)) as store:
+            with (
+                contextlib.closing(LocalSite(device, timeout, threads)) as site,
+                contextlib.closing(Store(False)) as store,
+            ):
                 self._pool, self._judge = site.open(order, store, Clock(None, timeout))
                 while self._is_open and time.monotonic() - self._heard < _ABANDONED_SECONDS + 2 * timeout:
                     self._serve()

@@ -37,6 +37,7 @@ _TABLES = {
     "races": "task TEXT, programs TEXT, samples TEXT, made_at REAL, PRIMARY KEY (task, programs)",
     "rankings": """task TEXT, finalists TEXT, is_complete INTEGER, made_at REAL, PRIMARY KEY (task, finalists)""",
 }
+BY_TASK = ("measurements", "trials", "races", "rankings")
 
 
 def default_path() -> Path:
@@ -215,7 +216,7 @@ class Store:
     def forget(self, task: str) -> None:
         """Drop what was found for `task`, once the checks behind it are in doubt."""
         with self._guard(), self._transaction():
-            for table in ("measurements", "trials", "races", "rankings"):
+            for table in BY_TASK:
                 self._db.execute(f"DELETE FROM {table} WHERE task = ?", (task,))
 
     def _get(self, query: str, *values: Any) -> Any:

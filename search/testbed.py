@@ -24,9 +24,9 @@ class NoWorker(DeviceError):
 class Testbed:
     __test__ = False
 
-    def __init__(self, device: Device, scratch: Path) -> None:
+    def __init__(self, device: Device, scratch: Path, builders: BuildPool) -> None:
         self._device, self._scratch = device, scratch
-        self.builders: BuildPool | None = None
+        self._builders = builders
         """Paused while a CPU is timed, and kept at work while the device does anything else."""
         self.clock: Clock | None = None
         """Says how long a busy machine may hold up a request."""
@@ -34,7 +34,8 @@ class Testbed:
         self._start()
 
     def _start(self) -> None:
-        self._worker = Worker("loopwright.search.bench.Bench", (self._device,), self._scratch, runs_kernels=True)
+        self._worker = Worker("loopwright.search.bench.Bench", self._scratch, runs_kernels=True)
+        self._worker.begin(self._device)
         self._is_ready = False
         self._sent: dict[Hashable, Case] = {}
         self.candidates_run = 0
@@ -61,13 +62,13 @@ class Testbed:
         grace = self.clock.grace(timeout) if self.clock else 0.0
         try:
             with _TIMING if timed else contextlib.nullcontext():
-                if self.builders and timed and self._device.kind != "gpu":
-                    with self.builders.paused():
+                if timed and self._device.kind != "gpu":
+                    with self._builders.paused():
                         return self._worker.call(method, *arguments, timeout=timeout, grace=grace)
                 self._worker.send(method, *arguments)
                 deadline = time.monotonic() + timeout
-                while self.builders and time.monotonic() < deadline and not self._worker.connection.poll():
-                    self.builders.work(deadline - time.monotonic(), until=self._worker.connection)
+                while time.monotonic() < deadline and not self._worker.connection.poll():
+                    self._builders.work(deadline - time.monotonic(), until=self._worker.connection)
                 return self._worker.receive(deadline - time.monotonic(), grace)
         except (WorkerLost, DeviceError):  # After some errors, a driver fails every later call in that process.
             self.restart()  # Now, so that it starts up while the search does other things.

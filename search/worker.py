@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import gc
 import importlib
 import os
 import pickle
@@ -19,12 +20,17 @@ from loopwright.backends.errors import Error
 _PR_SET_PDEATHSIG = 1
 
 
-def main(channel: int, parent: int) -> None:
+def main(channel: int, parent: int, maker: str) -> None:
+    """The first request holds the arguments of `maker`, whose module is imported without waiting for them."""
     _die_with(parent)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # Candidates crash as a matter of course.
     os.set_inheritable(channel, False)
     connection = Connection(channel)
-    service = None
+    module, _, name = maker.rpartition(".")
+    gc.disable()  # What imports make lives for good, so collections would search it in vain, now and later.
+    make, service = getattr(importlib.import_module(module), name), None
+    gc.freeze()
+    gc.enable()
     while True:
         try:
             method, arguments = pickle.loads(connection.recv_bytes())
@@ -33,8 +39,7 @@ def main(channel: int, parent: int) -> None:
         reply: tuple[Any, Error | None]
         try:
             if service is None:
-                module, _, name = method.rpartition(".")
-                service, reply = getattr(importlib.import_module(module), name)(*arguments), (None, None)
+                service, reply = make(*arguments), (None, None)
             else:
                 reply = getattr(service, method)(*arguments), None
         except Error as error:

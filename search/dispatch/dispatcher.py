@@ -24,6 +24,7 @@ from loopwright.backends.program import Scalar
 from loopwright.backends.sizes import check_assumptions, infer_sizes, row_major
 from loopwright.backends.views import Displayed
 from loopwright.search.dispatch.learning import geometric_mean
+from loopwright.search.result import home_of
 
 FORMAT, VERSION = "loopwright-dispatcher", 1
 MAX_BYTES = 64 << 20
@@ -100,7 +101,7 @@ class Dispatcher(Displayed):
 
     def select(self, /, **sizes: Any) -> Variant:
         """The variant that runs at these sizes. Settings that are fixed in the kernel may be given too."""
-        portfolio = self._portfolio(sizes)
+        portfolio = with_settings(self._portfolios, sizes)
         known = [*portfolio.interface.size_names, *portfolio.settings]
         if strays := sizes.keys() - known:
             raise InputError(f"{self.name} has {unknown('size', min(strays), known)}")
@@ -135,10 +136,7 @@ class Dispatcher(Displayed):
                 "It may be slow, and has not been checked there. Tune again on this device.",
                 stacklevel=2,
             )
-        return cls(portfolios, timed, here if device is None or isinstance(device, str) else device)
-
-    def _portfolio(self, settings: Mapping[str, Any]) -> Portfolio:
-        return with_settings(self._portfolios, settings)
+        return cls(portfolios, timed, home_of(device, here))
 
     def _read(self, args: Mapping[str, Any]) -> tuple[Portfolio, dict[str, int]]:
         """The kernel that takes these arguments, and their sizes."""

@@ -6,9 +6,8 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any
 
-from loopwright.backends.errors import Error, InputError
 from loopwright.backends.portfolio import Variant
 from loopwright.search.dispatch.workshop import Post
 from loopwright.search.evaluator import Outcome
@@ -108,28 +107,13 @@ class Search:
         while True:
             while len(self._pending) < self._width and self._has_budget() and (points := propose()):
                 self.submit(points)
-            if not self._pending:
+            if not self._pending or self._post.is_out_of_time:
                 return
             if (outcome := self._post.evaluator.collect(0.25)) is None:
-                if self._post.clock.left <= 0 and self._post.judge.best_seconds < math.inf:
-                    return
                 continue
-            if outcome.bug:
-                self._raise_bug(outcome)
             self._hear(outcome)
             assert outcome.measurement is not None
             self._pending.remove(outcome.point)
             self._heard += 1
             self._times[outcome.point] = outcome.measurement.seconds
             tell(outcome.point, outcome.measurement.seconds)
-
-    def _raise_bug(self, outcome: Outcome) -> NoReturn:
-        """Run the recipe again here, so that the user gets their own exception."""
-        recipe, params = self._post.plan.recipes[outcome.point.space], outcome.point.params
-        try:
-            recipe.schedule(self._post.task.schedule, **params)
-        except Exception as error:
-            if not isinstance(error, Error):
-                error.add_note(f"in the recipe {recipe.describe(params)}, at {self._post.task.sizes}")
-            raise
-        raise InputError(f"{recipe.describe(params)} failed in a worker, though not in this process:\n{outcome.bug}")

@@ -82,7 +82,7 @@ def _lines(path: Any, text: str, delimiter: str) -> Lines:
         except csv.Error as error:
             raise InputError(f"{path} is not a table: {error}") from None
     rows = [(number, [cell.strip() for cell in cells]) for number, cells in enumerate(table, 1)]
-    return [(number, cells) for number, cells in rows if any(cells) and not re.match(r"#(\s|$)", cells[0] + " " * 0)]
+    return [(number, cells) for number, cells in rows if any(cells) and not re.match(r"#(\s|$)", cells[0])]
 
 
 def _name(cell: str, names: Sequence[str]) -> str | None:

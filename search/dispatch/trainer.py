@@ -71,16 +71,21 @@ class Trainer:
         self.failures: list[Trial] = []
         self._faulty: set[str] = set()
         self._costs: list[float] = []
+        self._openings: list[float] = []
+        """Seconds that each size took before a variant could be timed: its reference and its tolerances."""
 
     def run(self, seconds: float) -> None:
         began = time.monotonic()
         for number in range(self._count):
             left = began + seconds - time.monotonic()
-            if left <= 0 and self.rows:
+            if self.rows and left <= statistics.fmean(self._openings):
                 break
             cells = self._count**2 * max(len(self.contenders), 1) / max(number, 1)
             reserved = min(_MOST_RESERVED * seconds, 1.2 * cells * statistics.fmean(self._costs or [1.0]))
-            self._visit(number, max(left - reserved, 0.0) / (self._count - number))
+            try:
+                self._visit(number, max(left - reserved, 0.0) / (self._count - number))
+            except OutOfTime:
+                return
         for done, row in enumerate(reversed(self.rows)):
             self._fill(row, (began + seconds - time.monotonic()) / (len(self.rows) - done))
 
@@ -98,17 +103,19 @@ class Trainer:
             sizes=[row.sizes for row in rows],
             variants=[self.variants[digest] for digest in columns],
             seconds=np.array([[row.seconds(digest) for digest in columns] for row in rows]),
-            units=self._workshop.device.compute_units,
+            units=self._workshop.site.device.compute_units,
             varying=sorted(name for name in first if name in self._varying or name in moving),
         )
 
     def _open(self, number: int, seconds: float) -> Post:
-        post = Post(self._workshop, *self._prepare(number), Share(self._clock, seconds))
+        clock = Share(self._clock, seconds, has_result=any(row.best for row in self.rows))
+        post = Post(self._workshop, *self._prepare(number), clock)
         self._workshop.turn_to(post)
         return post
 
     def _visit(self, number: int, seconds: float) -> None:
-        deadline = time.monotonic() + seconds
+        began = time.monotonic()
+        deadline = began + seconds
         post = self._open(number, seconds)
         task = post.task
         self.baseline = self.baseline or task.program.digest()
@@ -118,19 +125,19 @@ class Trainer:
             self.baseline, Variant(program=task.program, recipe=BASELINE, params={}, sizes=task.sizes)
         )
         row = Row(number, task.sizes, post.judge.key, post)
-        search = Search(post, self._workshop.builders, self._options, functools.partial(self._hear, row, post))
-        search.submit(
-            first_points(task, post.plan, self._options.is_space_given)
-        )  # They build while the known variants are checked.
+        search = Search(post, self._workshop.site.pool.size, self._options, functools.partial(self._hear, row, post))
+        # These build while the known variants are checked.
+        search.submit(first_points(task, post.plan, self._options.is_space_given))
 
         self._record(row, self.baseline, post.baseline(any(map(self._is_baseline_hopeless, self.rows))))
         self.rows.append(row)
+        self._openings.append(time.monotonic() - began)
         for digest in self._predicted(row)[:_PREDICTED]:
             self._time(row, post, digest)
         try:
             holder = min((*self.contenders, self.baseline), key=row.seconds)
             if not search.confirms(self.variants[holder], row.seconds(holder), deadline):
-                search.go_on(deadline, lambda: row.best is None and self._clock.left > 0)
+                search.go_on(deadline, lambda: row.best is None and post.clock.left > 0)
         finally:
             self._promote(row, post)
         if sum(other.post.nbytes for other in self.rows if other.post) > _MOST_KEPT_BYTES:
@@ -140,7 +147,8 @@ class Trainer:
         """Time the variants that other sizes have brought, the most promising first."""
         deadline = time.monotonic() + seconds
         is_orphaned = bool(self._faulty & row.found.keys())  # Its leader may have failed at another size.
-        if seconds > 0 and (is_orphaned or self._predicted(row)):
+        opening = 0.0 if row.post else self._openings[row.number]
+        if seconds > 0 and self._clock.left_to_search > opening and (is_orphaned or self._predicted(row)):
             post, row.post = row.post or self._open(row.number, seconds), None
             self._workshop.turn_to(post)
             post.baseline(is_hopeless=True)
@@ -158,7 +166,9 @@ class Trainer:
         untimed = [digest for digest in self.contenders if digest not in row.found]
         if not untimed:
             return []
-        busy = shares([self.variants[digest] for digest in untimed], [row.sizes], self._workshop.device.compute_units)
+        busy = shares(
+            [self.variants[digest] for digest in untimed], [row.sizes], self._workshop.site.device.compute_units
+        )
 
         def promise(digest: str) -> float:
             return busy[0, untimed.index(digest)] * max(
@@ -170,6 +180,8 @@ class Trainer:
         return sorted(untimed, key=promise, reverse=True)
 
     def _time(self, row: Row, post: Post, digest: str) -> None:
+        if post.is_out_of_time:
+            return
         began = time.monotonic()
         with contextlib.suppress(OutOfTime):
             self._record(row, digest, post.measure(self.variants[digest].program))
@@ -202,7 +214,7 @@ class Trainer:
             spread=found.spread,
             runs=len(found.samples),
             _packed_program=pack_program(variant.program),
-            _compile=functools.partial(Compiled, device=self._workshop.device, sizes=row.sizes),
+            _compile=functools.partial(Compiled, device=self._workshop.site.device, sizes=row.sizes),
         )
         self._workshop.store.add_trial(row.key, trial, digest, variant.steps)
         if found.status in ("wrong", "crashed"):  # At one size is enough.

@@ -23,8 +23,9 @@ from loopwright.search.dispatch.one_size import Options
 from loopwright.search.dispatch.trainer import Trainer
 from loopwright.search.dispatch.workshop import Workshop
 from loopwright.search.measurement import Measurement
-from loopwright.search.plan import Plan, check_limits, check_search, make_plan
-from loopwright.search.result import Progress, ProgressCallback, Trial, plain
+from loopwright.search.plan import Plan, check_limits, check_progress, check_search, make_plan
+from loopwright.search.result import Progress, ProgressCallback, Trial, home_of, plain
+from loopwright.search.site import LocalSite
 from loopwright.search.store import Store
 from loopwright.search.task import Task, make_task
 
@@ -64,8 +65,7 @@ def tune_sizes(
     budget, time_limit, timeout = check_limits(budget, time_limit, timeout, strategy)
     if isinstance(variants, bool) or not isinstance(variants, numbers.Integral) or variants < 1:
         raise InputError(f"variants must be a whole number, 1 or more, not {variants!r}")
-    if progress is not None and not callable(progress):
-        raise InputError(f"progress must be a function of one argument, not {progress!r}")
+    check_progress(progress)
     families = families_of(knl, read_rows(knl, sizes))
     count = sum(len(family.rows) for family in families)
     clock = Clock(SECONDS_PER_SIZE * count if is_unlimited else time_limit, timeout)
@@ -97,12 +97,13 @@ def tune_sizes(
     interrupted = False
     with contextlib.closing(Store(store)) as records, live_progress(progress) as progress:
         try:
-            with contextlib.closing(Workshop(described, records, timeout)) as workshop:
+            with contextlib.closing(LocalSite(described, timeout)) as site:
+                workshop = Workshop(site, records)
                 for at, family in enumerate(families):
                     listed, rest = family.sizes, sum(len(later.rows) for later in families[at:])
                     varying = sorted(name for name in listed[0] if len({row.get(name) for row in listed}) > 1)
                     trainers.append(Trainer(preparer(family), len(listed), varying, workshop, clock, options))
-                    trainers[-1].run(0.97 * clock.left * len(listed) / rest)
+                    trainers[-1].run(clock.left_to_search * len(listed) / rest)
         except KeyboardInterrupt:
             if not any(trainer.contenders for trainer in trainers):
                 raise
@@ -110,8 +111,7 @@ def tune_sizes(
         portfolios, timed = _conclude(zip(families, trainers, strict=False), described, records, int(variants))
     if len(timed) < count:
         warnings.warn(f"the search ended with only {len(timed)} of the {count} sizes timed", stacklevel=2)
-    home = described if device is None or isinstance(device, str) else device
-    return Dispatcher(portfolios, timed, home, interrupted)
+    return Dispatcher(portfolios, timed, home_of(device, described), interrupted)
 
 
 def _conclude(

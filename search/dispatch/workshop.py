@@ -1,12 +1,9 @@
 """One device worker and one pool of builders, shared by the searches at all sizes."""
 
-import contextlib
 import math
-import shutil
 from collections.abc import Hashable
 from typing import Any
 
-from loopwright.backends.device import Device
 from loopwright.backends.plan import fits_narrow_index
 from loopwright.backends.program import Program
 from loopwright.backends.sizes import bytes_of
@@ -15,17 +12,14 @@ from loopwright.search.checking import Case
 from loopwright.search.clock import Clock
 from loopwright.search.evaluator import Evaluator
 from loopwright.search.failures import CandidateFault, as_failure
-from loopwright.search.judge import Judge
 from loopwright.search.measurement import Measurement
 from loopwright.search.plan import Plan
 from loopwright.search.pool import BuildPool, Job
-from loopwright.search.process import make_scratch, usable_cores
 from loopwright.search.shipping import ship
+from loopwright.search.site import LocalSite, Order
 from loopwright.search.store import Store
 from loopwright.search.task import Task
-from loopwright.search.testbed import Testbed
 
-_MOST_BUILDERS = 16
 _MOST_STAGED_BYTES = 1 << 30
 _NOT_RUN = Measurement("timeout", "it was not run, since it was far behind at another size", limit=0.0)
 
@@ -33,46 +27,31 @@ _NOT_RUN = Measurement("timeout", "it was not run, since it was far behind at an
 class Share(Clock):
     """One size's view of the run's clock. Its own `time_limit` only sets how long a slow baseline is waited for."""
 
-    def __init__(self, run: Clock, seconds: float) -> None:
+    def __init__(self, run: Clock, seconds: float, has_result: bool) -> None:
         super().__init__(None if seconds == math.inf else max(seconds, 1.0), run.timeout)
-        self._run, self.finals_seconds = run, 0.0
+        self._run, self.finals_seconds, self.has_result = run, 0.0, has_result
 
     @property
     def left(self) -> float:
-        return self._run.left
+        """The run keeps its last seconds for learning."""
+        return self._run.left_to_search
 
 
 class Workshop:
-    def __init__(self, device: Device, store: Store, timeout: float) -> None:
-        self.device, self.store, self._timeout = device, store, timeout
-        self.builders = min(usable_cores(), _MOST_BUILDERS)
+    def __init__(self, site: LocalSite, store: Store) -> None:
+        self.site, self.store = site, store
         self.binaries: dict[Hashable, bytes] = {}
-        self._pool: BuildPool | None = None
         self._staged: dict[str, int] = {}
-        with contextlib.ExitStack() as stack:
-            self._scratch = make_scratch()
-            stack.callback(shutil.rmtree, self._scratch, ignore_errors=True)
-            self.testbed = stack.enter_context(contextlib.closing(Testbed(device, self._scratch)))
-            self._stack = stack.pop_all()
-
-    def pool(self, shipped: bytes) -> BuildPool:
-        if self._pool is None:
-            self.testbed.builders = self._pool = BuildPool(self.builders, shipped, self._scratch, self._timeout)
-            self._stack.callback(self._pool.close)
-        return self._pool
 
     def turn_to(self, post: "Post") -> None:
         """The device worker keeps memory for every shape that it has seen, until it is restarted."""
-        self.testbed.cases = post.cases
-        key = post.judge.key
-        most = min(_MOST_STAGED_BYTES, self.device.global_bytes // 4)
+        testbed, key = self.site.testbed, post.judge.key
+        testbed.cases = post.cases
+        most = min(_MOST_STAGED_BYTES, self.site.device.global_bytes // 4)
         if self._staged and key not in self._staged and sum(self._staged.values()) + post.nbytes > most:
-            self.testbed.restart()
+            testbed.restart()
             self._staged.clear()
         self._staged[key] = post.nbytes
-
-    def close(self) -> None:
-        self._stack.close()
 
 
 class _Aimed:
@@ -98,12 +77,15 @@ class Post:
     def __init__(self, workshop: Workshop, task: Task, plan: Plan, clock: Clock) -> None:
         self._workshop, self.task, self.plan, self.clock = workshop, task, plan, clock
         shipped = ship((task.schedule, plan.recipes), plan.functions)
-        pool: Any = _Aimed(workshop.pool(shipped), shipped)
+        pool, self.judge = workshop.site.open(Order(task, shipped, None), workshop.store, clock)
+        aimed: Any = _Aimed(pool, shipped)
         self.cases: dict[Hashable, Case] = {}
-        workshop.testbed.cases = self.cases
-        self.judge = Judge(task, workshop.testbed, workshop.store, clock)
-        self.evaluator = Evaluator(task, plan, pool, self.judge, workshop.store, clock)
+        self.evaluator = Evaluator(task, plan, aimed, self.judge, workshop.store, clock)
         self.nbytes = sum(bytes_of(array, task.sizes) for array in task.program.arrays if array.shape is not None)
+
+    @property
+    def is_out_of_time(self) -> bool:
+        return self.clock.left <= 0 and self.judge.has_result
 
     def baseline(self, is_hopeless: bool) -> Measurement:
         if is_hopeless and self.judge.baseline is None and self.judge.checked_against == "the reference":
@@ -116,14 +98,13 @@ class Post:
 
     def measure(self, program: Program) -> Measurement:
         """Check and time code that was made for another size. Raises `OutOfTime`."""
-        workshop, judge, limit = self._workshop, self.judge, self.clock.timeout
+        judge = self.judge
         if (found := judge.recall(program)) is None:
             try:
                 self.task.admit(program)
-                binary = workshop.binaries.get(self._binary_key(program))
-                binary = binary or workshop.testbed.call("build", program, self.task.sizes, timeout=limit, timed=False)
+                binary = self._workshop.binaries.get(self._binary_key(program)) or judge.build(program).binary
             except CandidateFault as error:
-                return as_failure(error, "the compiler", limit)
+                return as_failure(error, "the compiler", self.clock.timeout)
             self.keep(program, binary)
             found = judge.measure(Code(program, binary))
         if found.seconds < judge.best_seconds:  # It passed the checks at small sizes when it was found.

@@ -1,24 +1,31 @@
 """Strategies decide which points to try. They see only parameters and times, through `ask` and `tell`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from loopwright.backends.errors import InputError, unknown
-from loopwright.search.strategies.base import Point, Strategy
+from loopwright.search.strategies.base import Point, Strategy, total_size
 from loopwright.search.strategies.custom import Custom
 from loopwright.search.strategies.genetic import Genetic
 from loopwright.search.strategies.local import Local
-from loopwright.search.strategies.model import Model
 from loopwright.search.strategies.plain import Exhaustive, Random, Sweep
-from loopwright.transforms.space import Space, grid_of
+from loopwright.transforms.space import Space
 
 __all__ = ["NAMES", "Genetic", "Point", "Strategy", "make_strategy"]
 
-_BUILT_IN: dict[str, type[Strategy]] = {
+
+def _model(spaces: Sequence[Space], **options: Any) -> Strategy:
+    """SciPy takes half a second to import, which the other strategies are spared, and builders need not wait for."""
+    from loopwright.search.strategies.model import Model
+
+    return Model(spaces, **options)
+
+
+_BUILT_IN: dict[str, Callable[..., Strategy]] = {
     "exhaustive": Exhaustive,
     "genetic": Genetic,
     "local": Local,
-    "model": Model,
+    "model": _model,
     "random": Random,
 }
 NAMES = ("auto", *_BUILT_IN)
@@ -43,7 +50,7 @@ def make_strategy(
     if strategy not in NAMES:
         raise InputError(unknown("strategy name", strategy, NAMES))
     if strategy == "auto":
-        sizes = [grid_of(space).size for space in spaces]
-        fits = budget is not None and None not in sizes and sum(size or 0 for size in sizes) <= budget
-        return (Sweep if fits else Model)(spaces, starts=starts, budget=budget, seed=seed)
+        size = total_size(spaces)
+        fits = budget is not None and size is not None and size <= budget
+        return (Sweep if fits else _model)(spaces, starts=starts, budget=budget, seed=seed)
     return _BUILT_IN[strategy](spaces, starts=starts, budget=budget, seed=seed)

@@ -147,6 +147,12 @@ class Strategy:
         return (ledger, index) if index is not None and index in ledger.grid else None
 
 
+def total_size(spaces: Sequence[Space]) -> int | None:
+    """None if a space is too dear to count."""
+    sizes = [grid_of(space).size for space in spaces]
+    return None if None in sizes else sum(size or 0 for size in sizes)
+
+
 def speeds(times: Sequence[float]) -> np.ndarray:
     """Each time as a fraction of the best speed: 1 for the fastest, 0 for a failure."""
     values = np.array(times, dtype=float)

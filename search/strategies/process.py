@@ -62,26 +62,24 @@ class Process:
         weights = np.exp(np.maximum(self._logs, self._prior + 0.5) if wary else self._logs)
         known = np.array([*points, *pending])
         n = len(points)
-        covariance = self._alike(known, known, weights) + math.exp(self._logs[-1]) * np.eye(len(known))
+        alike = self._likeness(known, weights)
+        covariance = alike(known) + math.exp(self._logs[-1]) * np.eye(len(known))
         factor = linalg.cholesky(covariance, lower=True, check_finite=False)
         whitened = linalg.solve_triangular(factor[:n, :n], values, lower=True, check_finite=False)
         variance = whitened @ whitened / n + 1e-12
 
         def predict(others: Sequence[Index]) -> tuple[np.ndarray, np.ndarray]:
-            alike = self._alike(np.array(others), known, weights)
-            reach = linalg.solve_triangular(factor, alike.T, lower=True, check_finite=False)
+            reach = linalg.solve_triangular(factor, alike(np.array(others)).T, lower=True, check_finite=False)
             unexplained = np.maximum(1 - np.einsum("ij,ij->j", reach, reach), 1e-9)
             return whitened @ reach[:n], np.sqrt(variance * unexplained)
 
         return predict
 
-    def _alike(self, points: np.ndarray, others: np.ndarray, weights: np.ndarray) -> np.ndarray:
-        distance = np.zeros((len(points), len(others)))
-        for scale in self._scales:
-            own, weights = weights[: scale.terms], weights[scale.terms :]
-            positions, rows = np.unique(points[:, scale.slot], return_inverse=True)
-            distance += np.einsum("t,tij->ij", own, scale.gaps(positions, others[:, scale.slot]))[rows]
-        return np.exp(-distance)
+    def _likeness(self, known: np.ndarray, weights: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+        """How alike any points are to those `known`: a row for each."""
+        shares = np.split(weights, np.cumsum([scale.terms for scale in self._scales[:-1]], dtype=int))
+        parts = [(s.slot, s.distances(known[:, s.slot], own)) for s, own in zip(self._scales, shares, strict=True)]
+        return lambda points: np.exp(-sum(distances(points[:, slot]) for slot, distances in parts))
 
 
 class _Scale:
@@ -95,6 +93,14 @@ class _Scale:
         if self._range is None and len(axis) > 2:
             self._marks = _marks(axis.values)
         self.terms = 1 + (3 if self._range else len(self._marks))
+
+    def distances(self, others: np.ndarray, weights: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+        """The weighted terms from any positions to `others`. A short axis has them worked out in advance."""
+
+        def weighted(positions: np.ndarray) -> np.ndarray:
+            return np.einsum("t,tij->ij", weights, self.gaps(positions, others))
+
+        return weighted if self._length > _LONG else weighted(np.arange(self._length)).__getitem__
 
     def gaps(self, positions: np.ndarray, others: np.ndarray) -> np.ndarray:
         """Each term, for every pair: an array of shape (terms, positions, others)."""

@@ -18,7 +18,6 @@ import loopwright as lw
 from loopwright.search import recordings
 from loopwright.search.pool import BuildPool
 from loopwright.search.process import Worker, WorkerTimedOut
-from loopwright.search.shipping import ship
 from loopwright.search.testbed import Testbed
 
 needs_proc = pytest.mark.skipif(not Path("/proc/self/stat").exists(), reason="reads /proc")
@@ -187,14 +186,13 @@ def test_a_kernel_that_no_recipe_changes_is_its_own_winner():
 @needs_proc
 def test_builders_stand_still_while_a_cpu_is_timed(device, tmp_path, monkeypatch):
     others = children(os.getpid()).keys()
-    with closing(BuildPool(2, ship(None, ()), tmp_path, timeout=9)) as pool:
+    with closing(BuildPool(2, tmp_path, timeout=9)) as pool:
         builders = children(os.getpid()).keys() - others
 
         def stopped():
             return [children(os.getpid())[pid] == "T" for pid in builders]
 
-        with closing(Testbed(device, tmp_path)) as testbed:
-            testbed.builders = pool
+        with closing(Testbed(device, tmp_path, pool)) as testbed:
             monkeypatch.setattr(testbed._worker, "call", lambda *args, **limits: wait_until(lambda: all(stopped())))
             if device.kind == "cpu":
                 testbed.call("repeat", timeout=9, timed=True)
@@ -203,8 +201,9 @@ def test_builders_stand_still_while_a_cpu_is_timed(device, tmp_path, monkeypatch
 
 @pytest.mark.parametrize("is_busy", [False, True])
 def test_time_lost_to_a_busy_machine_is_not_held_against_a_worker(tmp_path, monkeypatch, is_busy):
-    worker = Worker("threading.Event", (), tmp_path)
+    worker = Worker("threading.Event", tmp_path)
     try:
+        worker.begin()
         worker.receive()
         monkeypatch.setattr(worker, "_queued", lambda: {"thread": time.monotonic() * is_busy})
         if is_busy:
