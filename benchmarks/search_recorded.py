@@ -22,7 +22,7 @@ from loopwright.search import recordings
 from loopwright.search.replay import Replay
 
 MARKS = (50, 100)
-CONTENDERS = "auto,local,genetic,random,kernel_tuner:genetic_algorithm,kernel_tuner:pso,optuna:tpe"
+CONTENDERS = "auto,auto/6,local,genetic,random,kernel_tuner:genetic_algorithm,kernel_tuner:pso,optuna:tpe"
 MOST_PROPOSALS = 1000
 
 
@@ -109,7 +109,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--contenders", default=CONTENDERS, help=f"default: {CONTENDERS}")
     parser.add_argument("--seeds", type=int, default=20)
-    parser.add_argument("--first-seed", type=int, default=100, help="0 to 19 were used to develop the model")
+    parser.add_argument("--first-seed", type=int, default=100, help="0 to 64 were used to develop the model")
     parser.add_argument("--optuna-seeds", type=int, help="fewer for Optuna, which is slow")
     args = parser.parse_args()
     paths = sorted([*args.folder.glob("*.json"), *args.folder.glob("*.json.gz")])

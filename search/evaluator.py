@@ -33,6 +33,10 @@ class Outcome:
     has_schedule: bool = False
     steps: str | None = None
     program: Program | None = None
+    is_generated: bool = False
+    """Whether `program` is new to the store."""
+    key: str | None = None
+    """Of the schedule that it was generated from."""
     binary: bytes | None = None
     measurement: Measurement | None = None
     is_reused: bool = False
@@ -80,6 +84,8 @@ class Evaluator:
             self._raise_bug(outcome)
         if (program := outcome.program) is None:
             return outcome
+        if outcome.is_generated:  # Only now, since a builder would have to wait for the disk.
+            self._store.add_program(program, outcome.key)
         if outcome.measurement is None:
             known = self._judge.recall(program)  # More may be known than when its build began.
             outcome.measurement = known or self._judge.measure(Code(program, outcome.binary))
@@ -119,9 +125,7 @@ class Evaluator:
             else:
                 doing = "code generation"
                 program = yield ("generate",)
-                self._store.add_program(program)
-                if key:
-                    self._store.add_build(key, program)
+                outcome.is_generated, outcome.key = True, key
             outcome.program = program
             if program.digest() in self._twins:
                 self._twins[program.digest()].append(outcome)
@@ -140,7 +144,7 @@ class Evaluator:
             if outcome.program is not None and not isinstance(error, Rejected):
                 self._judge.remember(outcome.program, failure)
             elif outcome.program is None and is_lasting(failure) and (key or isinstance(error, WorkerLost)):
-                self._store.add_build(key or attempt, failure)  # Recipes run again, unless they hung or crashed.
+                self._store.add_failed_build(key or attempt, failure)  # Recipes run again, unless they hung or crashed.
         self._built.append(outcome)
 
     def _has_failed(self, outcome: Outcome, known: Program | Measurement | None) -> bool:

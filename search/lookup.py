@@ -16,7 +16,7 @@ from loopwright.search import driver
 from loopwright.search.archive import Archive, Tuned, exists
 from loopwright.search.builder import kernel_key
 from loopwright.search.dispatch.learning import distance
-from loopwright.search.result import BASELINE, Trial, home_of, pack_program
+from loopwright.search.result import BASELINE, Trial, as_params, home_of, pack_program
 from loopwright.search.store import default_path
 from loopwright.search.task import make_task
 from loopwright.transforms.schedule import Schedule
@@ -64,7 +64,7 @@ def lookup(
     steps = variant.steps
     return Trial(
         recipe=variant.recipe,
-        params=dict(variant.params),
+        params=as_params(variant.params),
         status="ok",
         is_finalist=True,
         is_reused=True,

@@ -149,7 +149,9 @@ class Oracle:
 
     def _settle(self, exact: Outputs, own: Outputs | None, rerun: Rerun) -> bool:
         """Says whether each element got a tolerance of its own."""
+        self._testbed.tend_builders()
         tolerances = Tolerances(self._task, self.case, rerun)
+        self._testbed.tend_builders()
         expected, wide = tolerances.expect(exact, own)
         for name in self._exact if own else ():
             if own and (problem := compare(name, own[name], wide[name], self.case.layouts[name])):
@@ -221,6 +223,7 @@ class Oracle:
                 return None
             if case is self.case:
                 return self._exact
+            self._testbed.tend_builders()
             try:
                 outputs = self._task.call_reference(case)
             except Exception:  # It was written for the real inputs, and need not take others.

@@ -3,12 +3,12 @@
 import math
 import statistics
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from loopwright.backends.errors import InputError
 from loopwright.search.recordings import Recording
-from loopwright.search.result import BASELINE
+from loopwright.search.result import BASELINE, as_params
 from loopwright.search.strategies import Point, make_strategy
 from loopwright.transforms.space import Space
 
@@ -21,8 +21,7 @@ class Replay:
         self.times: dict[Point, float] = {}
         for row in recording.rows:
             if row.recipe != BASELINE:  # It is no point of any space. Of a point recorded twice, the later counts.
-                params = {name: _hashable(value) for name, value in row.params.items()}
-                self.times[Point(numbers.setdefault(row.recipe, len(numbers)), params)] = row.seconds
+                self.times[Point(numbers.setdefault(row.recipe, len(numbers)), as_params(row.params))] = row.seconds
         self.optimum = min(self.times.values(), default=math.inf)
         if self.optimum == math.inf:
             raise InputError(f"{recording.title} has no candidate with a time, among {len(self.times)}")
@@ -45,10 +44,3 @@ class Replay:
     def scores(self, runs: Sequence[Sequence[float]], marks: Sequence[int]) -> list[float]:
         """For each mark, the optimum's time over the best found by then, averaged over `runs`."""
         return [statistics.fmean(self.optimum / min(run[:mark], default=math.inf) for run in runs) for mark in marks]
-
-
-def _hashable(value: Any) -> Any:
-    """JSON has turned tuples into lists."""
-    if isinstance(value, Mapping):
-        return tuple((name, _hashable(part)) for name, part in sorted(value.items()))
-    return tuple(map(_hashable, value)) if isinstance(value, list) else value

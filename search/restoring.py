@@ -10,7 +10,7 @@ from loopwright import kernels
 from loopwright.backends.errors import Error
 from loopwright.search.archive import Archive, Tuned
 from loopwright.search.judge import RUN
-from loopwright.search.result import BASELINE, Result, Trial, pack_program
+from loopwright.search.result import BASELINE, Result, Trial, as_params, pack_program
 from loopwright.transforms.schedule import Schedule
 
 # The finals write a trial again, so its first measurement says when it was tried.
@@ -34,12 +34,12 @@ class Restorer(Archive):
                 _TRIALS, (RUN, tuned.key)
             ):
                 found = {"status": status, "reason": reason, "seconds": seconds or math.inf, "spread": spread}
-                trial = Trial(recipe=recipe, params=_params(json.loads(text)), runs=runs or 0, **found)
+                trial = Trial(recipe=recipe, params=as_params(json.loads(text)), runs=runs or 0, **found)
                 trials[_key(trial, digest)] = trial
             tied = []
             for entry in finalists:
                 timing = {name: entry[name] for name in ("recipe", "seconds", "spread", "runs")}
-                trial = Trial(params=_params(entry["params"]), status="ok", is_finalist=True, **timing)
+                trial = Trial(params=as_params(entry["params"]), status="ok", is_finalist=True, **timing)
                 key = _key(trial, entry["program"])
                 if entry == tuned.winner:
                     best = trials[key] = self._with_code(trial, tuned)
@@ -71,13 +71,6 @@ class Restorer(Archive):
 
 def _key(trial: Trial, digest: str) -> tuple[str, str]:
     return trial.label, digest
-
-
-def _params(stored: Any) -> Any:
-    """JSON has turned tuples into lists."""
-    if isinstance(stored, dict):
-        return {name: _params(value) for name, value in stored.items()}
-    return tuple(map(_params, stored)) if isinstance(stored, list) else stored
 
 
 def _replayed(tuned: Tuned, steps: str | None, digest: str) -> Schedule | None:

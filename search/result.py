@@ -318,6 +318,17 @@ def plain(value: Any) -> Any:
     return repr(value)
 
 
+def as_params(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Parameters read from JSON, which has turned tuples into lists, as values that a space can hold."""
+
+    def frozen(value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return tuple((name, frozen(part)) for name, part in sorted(value.items()))
+        return tuple(map(frozen, value)) if isinstance(value, list) else value
+
+    return {name: frozen(value) for name, value in stored.items()}
+
+
 def pack_program(program: Program) -> bytes:
     """Compressed JSON: a few kilobytes, so that every Trial can keep its code."""
     return zlib.compress(program.to_json().encode())

@@ -104,8 +104,12 @@ class Store:
         encoded = {name: _json(value) if isinstance(value, Mapping) else value for name, value in columns.items()}
         self._put("tasks", key=key, **encoded)
 
-    def add_program(self, program: Program) -> None:
-        self._put("programs", digest=program.digest(), zipped_json=pack_program(program))
+    def add_program(self, program: Program, schedule: str | None = None) -> None:
+        """With the key of a `schedule`, also remember that it gave this code."""
+        with self._guard(), self._transaction():
+            self._put("programs", digest=program.digest(), zipped_json=pack_program(program))
+            if schedule:
+                self._put("builds", schedule=schedule, program=program.digest(), status="ok", reason="")
 
     def program(self, digest: str) -> Program | None:
         with self._guard():
@@ -115,14 +119,8 @@ class Store:
                 raise ValueError("a program does not match its hash")
             return program
 
-    def add_build(self, schedule: str, outcome: Program | Measurement) -> None:
-        """Remember the code that a schedule gave, or why it gave none."""
-        if isinstance(outcome, Program):
-            self._put("builds", schedule=schedule, program=outcome.digest(), status="ok", reason="")
-        else:
-            self._put(
-                "builds", schedule=schedule, status=outcome.status, reason=outcome.reason, time_allowed=outcome.limit
-            )
+    def add_failed_build(self, schedule: str, found: Measurement) -> None:
+        self._put("builds", schedule=schedule, status=found.status, reason=found.reason, time_allowed=found.limit)
 
     def build(self, schedule: str) -> Program | Measurement | None:
         row = self._get("SELECT program, status, reason, time_allowed FROM builds WHERE schedule = ?", schedule)

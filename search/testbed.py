@@ -74,5 +74,9 @@ class Testbed:
             self.restart()  # Now, so that it starts up while the search does other things.
             raise
 
+    def tend_builders(self) -> None:
+        """Hand them their next requests, before this process turns to work of its own."""
+        self._builders.work(0)
+
     def close(self) -> None:
         self._worker.kill()

@@ -78,7 +78,7 @@ class Trainer:
         began = time.monotonic()
         for number in range(self._count):
             left = began + seconds - time.monotonic()
-            if self.rows and left <= statistics.fmean(self._openings):
+            if self.rows and left <= statistics.median(self._openings):
                 break
             cells = self._count**2 * max(len(self.contenders), 1) / max(number, 1)
             reserved = min(_MOST_RESERVED * seconds, 1.2 * cells * statistics.fmean(self._costs or [1.0]))

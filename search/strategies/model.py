@@ -26,9 +26,12 @@ _POOL = 300
 _SETTLED = 30
 _PATIENCE = 10
 _LEAP = 0.3
-_POWER = 1.5  # On speeds, so that differences among the fast points count for more than those among the slow.
+_POWER = 2  # On speeds, so that differences among the fast points count for more than those among the slow.
 _TYPICAL = 0.3  # The guess at an unknown point, on that scale. It weighs as one measurement.
 _DOUBT = 1.3  # On the deviation: a model fitted to few points is too sure of itself.
+_SMALL = 8  # Hardware has no preference among numbers up to this.
+_GLANCE = 1000  # Values of an axis that are read to tell its kind.
+_AWKWARD = 0.8  # On the deviation, for each of up to two larger numbers that are no power of two: they seldom surprise.
 
 
 class Model(Strategy):
@@ -54,6 +57,8 @@ class _Guide:
         self._scouts = _SCOUTS if budget is None else max(3, min(_SCOUTS, budget // 4))
         self._process = Process(ledger.grid.axes)
         self._learnt_at = 0
+        self._sizes = [slot for slot, axis in enumerate(ledger.grid.axes) if _is_mixed(axis.values[:_GLANCE])]
+        """The axes that offer awkward numbers beside powers of two."""
         self._pool: deque[Index] = deque(maxlen=_POOL)
         self._neighbours = functools.lru_cache(maxsize=256)(ledger.grid.neighbours)
 
@@ -83,10 +88,18 @@ class _Guide:
             if not new:
                 break
             self._rng.shuffle(new)  # Ties must not always fall to the first axis.
-            gains.update(zip(new, _expected_gain(*predict(new), best).tolist(), strict=True))
+            mean, deviation = predict(new)
+            gains.update(zip(new, _expected_gain(mean, deviation * self._doubt(new), best).tolist(), strict=True))
             leaders = sorted(gains, key=gains.__getitem__, reverse=True)[:_CENTRES]
             candidates = itertools.chain.from_iterable(map(self._neighbours, leaders))
         return max(gains, key=gains.__getitem__, default=None)
+
+    def _doubt(self, points: Sequence[Index]) -> np.ndarray:
+        axes = self._ledger.grid.axes
+        awkward = np.zeros(len(points))
+        for slot in self._sizes:
+            awkward += [_is_awkward(axes[slot].values[point[slot]]) for point in points]
+        return _DOUBT * _AWKWARD ** np.minimum(awkward, 2)
 
     def _scout(self) -> Index | None:
         """Of a few random points, the one least like those seen. Powers of two, which hardware favours, count too."""
@@ -122,8 +135,15 @@ def _digest(values: dict[Index, float], most: int) -> tuple[Sequence[Index], np.
     return points, np.array([values[point] for point in points])
 
 
+def _is_awkward(value: object) -> bool:
+    return isinstance(value, int) and value > _SMALL and not is_power_of_two(value)
+
+
+def _is_mixed(values: Sequence[object]) -> bool:
+    return any(map(_is_awkward, values)) and any(map(is_power_of_two, values))
+
+
 def _expected_gain(mean: np.ndarray, deviation: np.ndarray, best: float) -> np.ndarray:
-    deviation = _DOUBT * deviation
     z = (mean - best) / deviation
     return deviation * (z * special.ndtr(z) + np.exp(-0.5 * z * z) / math.sqrt(2 * math.pi))
 

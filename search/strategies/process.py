@@ -15,8 +15,8 @@ from loopwright.transforms.axis import Axis
 from loopwright.transforms.constraints import Index
 
 _LONG = 64
-_REACH = 0.4  # The distance expected between two random points, before anything is learnt.
-_WEIGHT_SPREAD = 2.0  # Of the prior on the logarithm of each weight.
+_REACH = 1.0  # The distance expected between two random points, before anything is learnt.
+_WEIGHT_SPREAD = 1.2  # Of the prior on the logarithm of each weight. A wider one writes axes off too soon.
 _NOISE = 0.01  # The variance expected of a measurement, over that of the space.
 _NOISE_SPREAD = 1.5
 
@@ -59,7 +59,7 @@ class Process:
 
         A `wary` model lets every term count, even those that have seemed not to matter so far.
         """
-        weights = np.exp(np.maximum(self._logs, self._prior + 0.5) if wary else self._logs)
+        weights = np.exp(np.maximum(self._logs, self._prior + 0.5) if wary else self._logs)[:-1]
         known = np.array([*points, *pending])
         n = len(points)
         alike = self._likeness(known, weights)
@@ -98,7 +98,8 @@ class _Scale:
         """The weighted terms from any positions to `others`. A short axis has them worked out in advance."""
 
         def weighted(positions: np.ndarray) -> np.ndarray:
-            return np.einsum("t,tij->ij", weights, self.gaps(positions, others))
+            distinct, rows = np.unique(positions, return_inverse=True)
+            return np.einsum("t,tij->ij", weights, self.gaps(distinct, others))[rows]
 
         return weighted if self._length > _LONG else weighted(np.arange(self._length)).__getitem__
 

@@ -36,6 +36,8 @@ class InProcess:
     def restart(self):
         pass
 
+    tend_builders = restart
+
 
 @pytest.fixture
 def court(device):
@@ -210,6 +212,14 @@ def test_a_slow_baseline_is_not_run_again_in_double_precision(court, monkeypatch
     monkeypatch.setattr(Analysis, "in_double", lambda self: pytest.fail("it would be slower still"))
     sums = [kernel("{[i]: 0<=i<n}", f"out = sum(i, x[{i}])", x=("n",), out=()) for i in ("i", "n-1-i")]
     assert court(sums[0], {"n": 9000}, slow_baseline=True)(sums[1]) == "ok"
+
+
+@pytest.mark.parametrize(("reference", "wait"), [(None, 7.5), (lambda x: 2 * x, 2)])
+def test_a_baseline_that_is_not_the_oracle_gets_little_of_the_time_limit(device, reference, wait):
+    task = make_task(vector("out[i] = 2*x[i]"), {"n": 9000}, None, reference, device)
+    testbed = InProcess(device, lambda code, case: case.sizes == task.sizes)
+    with contextlib.closing(Store(False)) as store:
+        assert Judge(task, testbed, store, Clock(30, 60)).measure_baseline()[0].limit == wait
 
 
 def test_a_reference_that_disagrees_with_the_kernel_is_an_error(court):

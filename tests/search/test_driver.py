@@ -98,7 +98,7 @@ def test_each_failure_gets_its_status_while_the_search_goes_on(tmp_path):
     }
     others = children(os.getpid()).keys()
     space = lw.Space(mood=list(statuses))
-    options = {"sizes": {"n": 2**21}, "budget": 99, "timeout": 8, "strategy": "exhaustive", "store": tmp_path / "store"}
+    options = {"sizes": {"n": 2**21}, "budget": 99, "timeout": 5, "strategy": "exhaustive", "store": tmp_path / "store"}
     result = lw.tune(doubling(), moody, space, **options)
     trials = {trial.params["mood"]: trial for trial in result.trials}
     assert {mood: trial.status for mood, trial in trials.items()} == statuses
@@ -114,7 +114,7 @@ def test_each_failure_gets_its_status_while_the_search_goes_on(tmp_path):
     assert children(os.getpid()).keys() <= others
     assert result.is_local_optimum or result.best is result.baseline
 
-    with pytest.raises(lw.Error, match=r"1 timeout, such as .* the recipe was still running after 8 s"):
+    with pytest.raises(lw.Error, match=r"1 timeout, such as .* the recipe was still running after 5 s"):
         lw.tune(doubling(), moody, lw.Space(mood=["hangs"]), **options | {"timeout": 1})  # Known, so not run for 1 s.
 
 
@@ -150,6 +150,22 @@ def test_ctrl_c_returns_the_best_so_far_and_later_runs_resume(tmp_path, monkeypa
     third = lw.tune(*search, **options)
     assert [(t.params, t.seconds) for t in third.ranking] == [(t.params, t.seconds) for t in second.ranking]
     assert third.best.source == second.best.source
+
+
+@needs_proc
+def test_a_mistake_found_after_the_builders_have_started_leaves_none_behind():
+    others = children(os.getpid()).keys()
+    with pytest.raises(lw.Error, match="no device 'abacus'"):
+        lw.tune(doubling(), sizes={"n": 8}, device="abacus", store=False)
+    assert children(os.getpid()).keys() <= others
+
+
+def test_a_worker_that_cannot_import_says_why(tmp_path):
+    worker = Worker("no_such_module.Service", tmp_path)
+    wait_until(worker.connection.poll)
+    worker.begin()
+    with pytest.raises(lw.Error, match="No module named 'no_such_module'"):
+        worker.receive()
 
 
 def test_a_bug_in_a_recipe_stops_the_run_with_the_users_traceback():

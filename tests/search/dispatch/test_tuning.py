@@ -85,6 +85,13 @@ def test_a_variant_that_is_wrong_at_one_size_is_used_at_none(run):
     assert all(variant["params"] != {"kind": "wrong"} for variant in first_kernel["variants"])
 
 
+def test_only_the_first_size_may_go_over_the_time_limit(run):
+    sizes = [{"n": n} for n in (100, 200, 300)]
+    with pytest.warns(UserWarning, match="only 1 of the 3 sizes"):
+        dispatcher = lw.tune_sizes(run.make(), sizes=sizes, time_limit=0.2, store=False)
+    assert dispatcher(a=np.ones((3, 5), np.float32))["out"].tolist() == [6] * 5
+
+
 def test_lookup_gives_the_stored_winner_or_says_what_there_is(run, tmp_path):
     winner = lw.lookup(run.make(), sizes={"n": 200_000}, store=run.store)
     assert winner.is_reused and winner.seconds == run.report["timed"][1]["best_seconds"]
