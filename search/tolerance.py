@@ -90,10 +90,8 @@ class Tolerances:
         if scale is not None and not self._is_magnitude:
             wide += 2 * _step(roundoff) * _finite(scale).astype(work)
         error = _finite(np.abs(own - values))
-        is_polynomial = self._analysis.is_additive or self._analysis.is_exact_on_integers
-        if not is_polynomial or (self.whole_case and not self._is_magnitude):
-            # Some rounding owes nothing to the inputs, as in cos(0.1*i*j), or follows partial sums that dwarf both the
-            # terms and the total. Only the baseline's own errors show it.
+        if not (self._analysis.is_additive or self._analysis.is_exact_on_integers):
+            # Some rounding owes nothing to the inputs, as in cos(0.1*i*j). Only the baseline's own errors show it.
             wide += 4 * math.sqrt(roundoff) * (size + typical)
             every = max(1, size.size >> 14) | 1
             if size.size and (excess := float(np.quantile(error[::every] / tolerance[::every], 0.9))) > 0.25:

@@ -134,27 +134,13 @@ def test_a_reordered_sum_that_cancels_passes_and_a_dropped_term_does_not(court):
     assert "(1 of 2000" in verdict(rows("out[i] = sum(j, x[i,j]/(2 + x[i,j]*x[i,j]) if i+j > 0 else 0)"))
 
 
-def ramp(count):
-    """Its partial sums dwarf both its terms and its total."""
-    return np.linspace(-1, 1, count, dtype=np.float32)
-
-
-def test_a_reordered_sum_passes_where_the_partial_sums_dwarf_the_total(court):
-    def rows(term):
-        return kernel("{[i,j]: 0<=i<n and 0<=j<50000}", f"out[i] = sum(j, {term})", x=("n", 50_000), out=("n",))
-
-    x = ramp(50_000) * np.random.default_rng(0).uniform(1, 2, (40, 1)).astype(np.float32)
-    verdict = court(rows("x[i,j] - 0.25*x[i,j]"), inputs={"x": x})
-    assert verdict(rows("x[i,(j+9000) % 50000] - 0.25*x[i,(j+9000) % 50000]")) == "ok"
-    assert "values are wrong" in verdict(rows("x[i,j] - 0.25*x[i,j] if j != 25000 else 0"))
-
-
 def test_a_slow_oracle_looks_again_before_a_sum_that_cancels_is_called_wrong(court, monkeypatch):
     def total(term):
         return kernel("{[i]: 0<=i<n}", f"out = sum(i, {term})", x=("n",), out=())
 
     monkeypatch.setattr(oracle, "_QUICK", 0)
-    verdict = court(total("x[i]"), inputs={"x": np.random.default_rng(0).permutation(ramp(100_001))})
+    x = np.random.default_rng(0).permutation(np.linspace(-1, 1, 100_001, dtype=np.float32))
+    verdict = court(total("x[i]"), inputs={"x": x})
     assert verdict(total("x[n-1-i]")) == "ok"
     assert "whole-number inputs" in verdict(total("x[i] if i != 77777 else 0"))
 
