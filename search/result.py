@@ -300,6 +300,11 @@ def by_reason(trials: Iterable[Trial]) -> list[list[Trial]]:
     return sorted(groups.values(), key=len, reverse=True)
 
 
+def home_of(spec: Any, device: Device) -> Any:
+    """Where a winner runs: on the user's own queue or context if `spec` is one, and else on the `device` it named."""
+    return device if spec is None or isinstance(spec, str) else spec
+
+
 def plain(value: Any) -> Any:
     """`value` as JSON can hold it. What JSON has no form for becomes its `repr`."""
     if isinstance(value, np.generic):
@@ -311,6 +316,17 @@ def plain(value: Any) -> Any:
     if value is None or isinstance(value, str | int) or (isinstance(value, float) and math.isfinite(value)):
         return value
     return repr(value)
+
+
+def as_params(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Parameters read from JSON, which has turned tuples into lists, as values that a space can hold."""
+
+    def frozen(value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return tuple((name, frozen(part)) for name, part in sorted(value.items()))
+        return tuple(map(frozen, value)) if isinstance(value, list) else value
+
+    return {name: frozen(value) for name, value in stored.items()}
 
 
 def pack_program(program: Program) -> bytes:

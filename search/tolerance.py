@@ -22,6 +22,8 @@ LONG_SUM = 256
 """Beyond this many terms, float32's tolerance nears the size of one term."""
 
 _PERTURBATIONS = 6
+MOST_RERUNS = _PERTURBATIONS + 2
+"""Of the oracle, for the tolerances of one case."""
 
 
 class Tolerances:

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import loopwright as lw
+from loopwright.search import oracle
 from loopwright.search.analysis import Analysis
 from loopwright.search.bench import Bench, Code
 from loopwright.search.clock import Clock
@@ -26,7 +27,7 @@ class InProcess:
         self.bench, self.cases, self.candidates_run, self.too_slow = Bench(device), {}, 0, too_slow
 
     def call(self, method, *arguments, cases=(), timeout, timed):
-        if method == "run" and self.too_slow(*arguments):
+        if method in ("run", "stage") and self.too_slow(*arguments):
             raise WorkerTimedOut
         for key in cases:
             self.bench.keep(key, self.cases[key])
@@ -34,6 +35,8 @@ class InProcess:
 
     def restart(self):
         pass
+
+    tend_builders = restart
 
 
 @pytest.fixture
@@ -131,6 +134,17 @@ def test_a_reordered_sum_that_cancels_passes_and_a_dropped_term_does_not(court):
     assert "(1 of 2000" in verdict(rows("out[i] = sum(j, x[i,j]/(2 + x[i,j]*x[i,j]) if i+j > 0 else 0)"))
 
 
+def test_a_slow_oracle_looks_again_before_a_sum_that_cancels_is_called_wrong(court, monkeypatch):
+    def total(term):
+        return kernel("{[i]: 0<=i<n}", f"out = sum(i, {term})", x=("n",), out=())
+
+    monkeypatch.setattr(oracle, "_QUICK", 0)
+    x = np.random.default_rng(0).permutation(np.linspace(-1, 1, 100_001, dtype=np.float32))
+    verdict = court(total("x[i]"), inputs={"x": x})
+    assert verdict(total("x[n-1-i]")) == "ok"
+    assert "whole-number inputs" in verdict(total("x[i] if i != 77777 else 0"))
+
+
 @pytest.mark.parametrize(
     ("dtype", "error"),
     [(np.float16, "*1.01"), (np.float64, "*1.00000000001"), (np.complex64, "*1.0001"), (np.int64, "+1")],
@@ -184,6 +198,14 @@ def test_a_slow_baseline_is_not_run_again_in_double_precision(court, monkeypatch
     monkeypatch.setattr(Analysis, "in_double", lambda self: pytest.fail("it would be slower still"))
     sums = [kernel("{[i]: 0<=i<n}", f"out = sum(i, x[{i}])", x=("n",), out=()) for i in ("i", "n-1-i")]
     assert court(sums[0], {"n": 9000}, slow_baseline=True)(sums[1]) == "ok"
+
+
+@pytest.mark.parametrize(("reference", "wait"), [(None, 7.5), (lambda x: 2 * x, 2)])
+def test_a_baseline_that_is_not_the_oracle_gets_little_of_the_time_limit(device, reference, wait):
+    task = make_task(vector("out[i] = 2*x[i]"), {"n": 9000}, None, reference, device)
+    testbed = InProcess(device, lambda code, case: case.sizes == task.sizes)
+    with contextlib.closing(Store(False)) as store:
+        assert Judge(task, testbed, store, Clock(30, 60)).measure_baseline()[0].limit == wait
 
 
 def test_a_reference_that_disagrees_with_the_kernel_is_an_error(court):

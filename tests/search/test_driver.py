@@ -18,7 +18,6 @@ import loopwright as lw
 from loopwright.search import recordings
 from loopwright.search.pool import BuildPool
 from loopwright.search.process import Worker, WorkerTimedOut
-from loopwright.search.shipping import ship
 from loopwright.search.testbed import Testbed
 
 needs_proc = pytest.mark.skipif(not Path("/proc/self/stat").exists(), reason="reads /proc")
@@ -99,7 +98,7 @@ def test_each_failure_gets_its_status_while_the_search_goes_on(tmp_path):
     }
     others = children(os.getpid()).keys()
     space = lw.Space(mood=list(statuses))
-    options = {"sizes": {"n": 2**21}, "budget": 99, "timeout": 8, "strategy": "exhaustive", "store": tmp_path / "store"}
+    options = {"sizes": {"n": 2**21}, "budget": 99, "timeout": 5, "strategy": "exhaustive", "store": tmp_path / "store"}
     result = lw.tune(doubling(), moody, space, **options)
     trials = {trial.params["mood"]: trial for trial in result.trials}
     assert {mood: trial.status for mood, trial in trials.items()} == statuses
@@ -115,7 +114,7 @@ def test_each_failure_gets_its_status_while_the_search_goes_on(tmp_path):
     assert children(os.getpid()).keys() <= others
     assert result.is_local_optimum or result.best is result.baseline
 
-    with pytest.raises(lw.Error, match=r"1 timeout, such as .* the recipe was still running after 8 s"):
+    with pytest.raises(lw.Error, match=r"1 timeout, such as .* the recipe was still running after 5 s"):
         lw.tune(doubling(), moody, lw.Space(mood=["hangs"]), **options | {"timeout": 1})  # Known, so not run for 1 s.
 
 
@@ -153,6 +152,22 @@ def test_ctrl_c_returns_the_best_so_far_and_later_runs_resume(tmp_path, monkeypa
     assert third.best.source == second.best.source
 
 
+@needs_proc
+def test_a_mistake_found_after_the_builders_have_started_leaves_none_behind():
+    others = children(os.getpid()).keys()
+    with pytest.raises(lw.Error, match="no device 'abacus'"):
+        lw.tune(doubling(), sizes={"n": 8}, device="abacus", store=False)
+    assert children(os.getpid()).keys() <= others
+
+
+def test_a_worker_that_cannot_import_says_why(tmp_path):
+    worker = Worker("no_such_module.Service", tmp_path)
+    wait_until(worker.connection.poll)
+    worker.begin()
+    with pytest.raises(lw.Error, match="No module named 'no_such_module'"):
+        worker.receive()
+
+
 def test_a_bug_in_a_recipe_stops_the_run_with_the_users_traceback():
     def careless(knl, size):
         return lp.split_iname(knl, "i", sise)  # noqa: F821
@@ -187,14 +202,13 @@ def test_a_kernel_that_no_recipe_changes_is_its_own_winner():
 @needs_proc
 def test_builders_stand_still_while_a_cpu_is_timed(device, tmp_path, monkeypatch):
     others = children(os.getpid()).keys()
-    with closing(BuildPool(2, ship(None, ()), tmp_path, timeout=9)) as pool:
+    with closing(BuildPool(2, tmp_path, timeout=9)) as pool:
         builders = children(os.getpid()).keys() - others
 
         def stopped():
             return [children(os.getpid())[pid] == "T" for pid in builders]
 
-        with closing(Testbed(device, tmp_path)) as testbed:
-            testbed.builders = pool
+        with closing(Testbed(device, tmp_path, pool)) as testbed:
             monkeypatch.setattr(testbed._worker, "call", lambda *args, **limits: wait_until(lambda: all(stopped())))
             if device.kind == "cpu":
                 testbed.call("repeat", timeout=9, timed=True)
@@ -203,8 +217,9 @@ def test_builders_stand_still_while_a_cpu_is_timed(device, tmp_path, monkeypatch
 
 @pytest.mark.parametrize("is_busy", [False, True])
 def test_time_lost_to_a_busy_machine_is_not_held_against_a_worker(tmp_path, monkeypatch, is_busy):
-    worker = Worker("threading.Event", (), tmp_path)
+    worker = Worker("threading.Event", tmp_path)
     try:
+        worker.begin()
         worker.receive()
         monkeypatch.setattr(worker, "_queued", lambda: {"thread": time.monotonic() * is_busy})
         if is_busy:
