@@ -11,7 +11,11 @@ import tomllib
 from pathlib import Path
 
 LEFT_OUT = {"pyopencl", "pocl-binary-distribution", "distributed", "mypy", "nbclient", "ruff"}
-ALSO_KNOWN_AS = {"nvidia-cuda-nvrtc": ["nvidia-cuda-nvrtc-cu12"], "cupy-cuda13x": ["cupy", "cupy-cuda12x"]}
+ALSO_KNOWN_AS = {
+    "nvidia-cuda-nvrtc": ["nvidia-cuda-nvrtc-cu12"],
+    "nvidia-cuda-runtime": ["nvidia-cuda-runtime-cu12"],  # From the `dev` extra: the export tests need its cuda.h.
+    "cupy-cuda13x": ["cupy", "cupy-cuda12x"],
+}
 
 folder = Path(sys.argv[1])
 present = {re.sub(r"[_.]", "-", found.name.lower()) for found in importlib.metadata.distributions()}

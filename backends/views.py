@@ -37,4 +37,4 @@ def from_extra(module: str) -> Any:
         return importlib.import_module(module)
     except ImportError:
         library = module.partition(".")[0]
-        raise Error(f"this needs {library}. Install it with: pip install 'loopwright[notebook]'") from None
+        raise Error(f"this needs {library}. Install it with: pip install {library.lower()}") from None

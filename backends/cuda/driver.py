@@ -44,7 +44,7 @@ def api() -> Any:
     try:
         from cuda.bindings import driver
     except ImportError:
-        raise DeviceError(f"CUDA needs the package cuda-bindings. {nvrtc.INSTALL_EXTRA}") from None
+        raise DeviceError(f"CUDA needs the package cuda-bindings. {nvrtc.INSTALL_BINDINGS}") from None
     try:
         (status,) = driver.cuInit(0)
     except (OSError, RuntimeError):

@@ -13,7 +13,7 @@ from loopwright.backends.program import Program
 from loopwright.backends.resources import Resources, occupancy
 from loopwright.backends.sizes import Sizes
 
-INSTALL_EXTRA = "Install it with: pip install 'loopwright[cuda]'"
+INSTALL_BINDINGS = "Install it with: pip install 'cuda-bindings==13.*' 'nvidia-cuda-nvrtc==13.*'"
 INSTALL_CUDA_12 = "pip install 'cuda-bindings==12.*' nvidia-cuda-nvrtc-cu12"
 
 
@@ -29,11 +29,11 @@ def _library() -> Any:
     try:
         from cuda.bindings import nvrtc
     except ImportError:
-        raise DeviceError(f"CUDA needs the package cuda-bindings. {INSTALL_EXTRA}") from None
+        raise DeviceError(f"CUDA needs the package cuda-bindings. {INSTALL_BINDINGS}") from None
     try:
         nvrtc.nvrtcVersion()
     except (OSError, RuntimeError):
-        raise DeviceError(f"CUDA needs its compiler, NVRTC. {INSTALL_EXTRA}") from None
+        raise DeviceError(f"CUDA needs its compiler, NVRTC. {INSTALL_BINDINGS}") from None
     return nvrtc
 
 

@@ -95,9 +95,9 @@ finder.load_nvidia_dynamic_lib = load
         (
             "sys.modules['cuda'] = None",
             "resolve('cuda:0')",
-            "cuda-bindings. Install it with: pip install 'loopwright[cuda]'",
+            "cuda-bindings. Install it with: pip install 'cuda-bindings==13.*'",
         ),
-        (without_library("nvrtc"), "nvrtc.version()", "NVRTC. Install it with: pip install 'loopwright[cuda]'"),
+        (without_library("nvrtc"), "nvrtc.version()", "'nvidia-cuda-nvrtc==13.*'"),
         (without_library("cuda"), "resolve('cuda:0')", "libcuda.so.1 was not found. Install it from"),
         ("sys.modules['cuda'] = sys.modules['pyopencl'] = None", "resolve()", "Install it with: pip install pyopencl"),
         ("import os; os.environ['PATH'] = ''", "emulator.Module('', (), 0)", "cuda-cpu needs g++. Install it with: "),

@@ -21,13 +21,12 @@ NAMES = ("gemm", "dot", "cauchy")
 STAND_IN = Path(__file__).parents[2] / "stand_in_gpu"
 
 
-def shipped(package, name):
-    """A file that one of NVIDIA's wheels installs."""
-    try:
-        files = importlib.metadata.files(package)
-    except importlib.metadata.PackageNotFoundError:
-        pytest.skip(f"needs the package {package}")
-    return next(Path(file.locate()) for file in files if file.name == name)
+def shipped(package, pattern):
+    """A file that one of NVIDIA's wheels installs. Those for CUDA 12 have other names."""
+    for name in (package, f"{package}-cu12"):
+        for found in importlib.metadata.distributions(name=name):
+            return next(Path(file.locate()) for file in found.files if file.match(pattern))
+    pytest.skip(f"needs the package {package}")
 
 
 def includes():
@@ -103,7 +102,7 @@ def test_a_c_program_runs_the_header(name, gpu, tmp_path):
     portfolio, problems = portfolios.library(name, gpu), portfolios.cases(name)
     write(portfolio, tmp_path / "tuned.h", "tuned")
     c_programs.write_main(tmp_path, portfolio, problems)
-    compiler = shipped("nvidia-cuda-nvrtc", "libnvrtc.so.13")
+    compiler = shipped("nvidia-cuda-nvrtc", "libnvrtc.so.1?")
     libraries = [compiler, f"-Wl,-rpath,{compiler.parent}", "-l:libcuda.so.1"]
     libraries += [f"-L{folder}" for folder in os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep) if folder]
     c_programs.run(tmp_path, "gcc", "-std=c99", *includes(), "main.c", *libraries, "-o", "main")
