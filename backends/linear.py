@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pymbolic.primitives as p
-from loopy.symbolic import get_dependencies
+from loopy.symbolic import SubstitutionMapper, get_dependencies
 
 from loopwright.backends.memo import by_identity
 
@@ -27,6 +27,16 @@ def names_in(expr: Expr) -> frozenset[str]:
 
 def is_integer(expr: Expr) -> bool:
     return isinstance(expr, int | np.integer)
+
+
+def substituted(expr: Expr, values: Mapping[str, Expr]) -> Expr:
+    return SubstitutionMapper(lambda e: values.get(e.name) if isinstance(e, p.Variable) else None)(expr)
+
+
+def in_bounds(index: Sequence[Expr], shape: Sequence[Expr]) -> tuple[Expr, ...]:
+    """The comparisons that put a subscript inside an array."""
+    pairs = zip(index, shape, strict=True)
+    return tuple(p.Comparison(i, operator, end) for i, n in pairs for operator, end in ((">=", 0), ("<", n)))
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ import numpy as np
 from loopwright.backends.device import Device
 from loopwright.backends.errors import InputError, unknown
 from loopwright.backends.limits import check_limits, check_memory
-from loopwright.backends.program import Array, Program, Scalar
+from loopwright.backends.program import NARROW_LIMIT, Array, Program, Scalar
 from loopwright.backends.sizes import (
     Sizes,
     bytes_of,
@@ -23,8 +23,6 @@ from loopwright.backends.sizes import (
     strides_of,
     walk,
 )
-
-_NARROW_LIMIT = 1 << 30  # Half the range of int32, since padded loops count past the ends of arrays.
 
 
 class Layout(NamedTuple):
@@ -196,7 +194,7 @@ def fits_narrow_index(program: Program, sizes: Sizes) -> bool:
         reals = 2 if np.dtype(array.dtype).kind == "c" else 1
         counts.append(reals * span(shape_of(array, sizes), strides_of(array, sizes)))
     counts += (math.prod(step.grid) for step in walk(program, sizes))
-    return max(counts, default=0) < _NARROW_LIMIT
+    return max(counts, default=0) < NARROW_LIMIT
 
 
 def temporary_bytes(program: Program, sizes: Sizes) -> dict[str, int]:

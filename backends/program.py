@@ -24,6 +24,9 @@ FORMAT_VERSION = 1
 NARROW_INDEX_MACRO = "LW_NARROW_INDEX"
 """Indices are 64 bits wide. A runtime may define this macro for 32-bit ones, where every array and size fits."""
 
+NARROW_LIMIT = 1 << 30
+"""What fits is below this: half the range of int32, since padded loops count past the ends of arrays."""
+
 WIDEST_ACCESS = 16
 """Bytes that one CUDA instruction can load or store, at an address that they divide."""
 

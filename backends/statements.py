@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, fields, is_dataclass
 from functools import cache
 from typing import Any
 
 import loopy as lp
+import numpy as np
 import pymbolic.primitives as p
-from loopy.symbolic import LinearSubscript, Reduction, SubArrayRef
+from loopy.symbolic import LinearSubscript, Reduction, SubArrayRef, TypeCast
 
 from loopwright.backends.linear import Expr, names_in
 from loopwright.backends.memo import by_identity
@@ -27,7 +29,7 @@ class Access:
     summed: tuple[str, ...] = ()
     """The loops of the reductions around it."""
     guards: tuple[Expr, ...] = ()
-    """The conditions under which it happens: predicates and the branches of conditional expressions."""
+    """The conditions under which it happens: predicates, branches, and the earlier operands of `and` and `or`."""
     is_exact: bool = True
     """False where `index` does not tell the element: flat subscripts, slices passed to calls, and inline C."""
 
@@ -45,6 +47,7 @@ def children(expr: Expr) -> Iterator[Expr]:
 
 
 _NODES = (p.ExpressionNode, tuple)
+_OPERATIONS = {p.Sum: "sum", p.Product: "product", p.Min: "min", p.Max: "max"}
 
 
 @cache
@@ -56,6 +59,35 @@ def subexpressions(expr: Expr) -> Iterator[Expr]:
     yield expr
     for child in children(expr):
         yield from subexpressions(child)
+
+
+def operands(expr: Expr, kind: type) -> Iterator[Expr]:
+    """The terms of a sum, say, however it is bracketed. Any other expression is its own one operand."""
+    if isinstance(expr, kind):
+        for child in expr.children:  # type: ignore[attr-defined]
+            yield from operands(child, kind)
+    else:
+        yield expr
+
+
+def is_atomic(insn: Any, name: str) -> bool:
+    return any(kind.var_name == name for kind in getattr(insn, "atomicity", ()))
+
+
+def may_divide_by_zero(expr: Expr) -> bool:
+    return isinstance(expr, p.FloorDiv | p.Remainder) and bool(names_in(expr.denominator))
+
+
+def tests_in_order(predicates: Iterable[Expr]) -> tuple[Expr, ...]:
+    """loopy forgets how `if`s nest. A test that may guard another goes first, as ``k[i] >= 0`` does ``x[k[i]]``."""
+    return tuple(sorted(predicates, key=lambda test: (_risk(test), str(test))))
+
+
+@by_identity
+def _risk(expr: Expr) -> int:
+    """How deep the reads and divisions in an expression nest."""
+    is_risky = isinstance(expr, p.Subscript | LinearSubscript) or may_divide_by_zero(expr)
+    return is_risky + max(map(_risk, children(expr)), default=0)
 
 
 def accesses(insn: Any) -> list[Access]:
@@ -86,12 +118,17 @@ def _accesses(insn: Any) -> list[Access]:
             visit(expr.condition, False, summed, guards)
             visit(expr.then, False, summed, (*guards, expr.condition))
             visit(expr.else_, False, summed, (*guards, p.LogicalNot(expr.condition)))
+        elif isinstance(expr, p.LogicalAnd | p.LogicalOr):
+            for child in expr.children:
+                visit(child, False, summed, guards)
+                guards += (child if isinstance(expr, p.LogicalAnd) else p.LogicalNot(child),)
         else:
             for child in children(expr):
                 visit(child, False, summed, guards)
 
-    predicates = tuple(sorted(insn.predicates, key=str))
-    visit(predicates, False, (), ())
+    predicates = tests_in_order(insn.predicates)
+    for test in predicates:
+        visit(test, False, (), tuple(other for other in predicates if _risk(other) < _risk(test)))
     if isinstance(insn, lp.CInstruction):
         for name in sorted(insn.read_variables):
             visit(p.Variable(name), False, (), predicates, exact=False)
@@ -109,23 +146,34 @@ def accumulation(insn: Any) -> tuple[str, Expr] | None:
     expr = insn.expression
     if isinstance(expr, p.Call):
         # Resolving a function for several types numbers its copies, as in max_0.
-        name = str(getattr(expr.function, "name", "")).rstrip("_0123456789").removeprefix("f")
-        operation, join, operands = name, {"min": p.Min, "max": p.Max}.get(name), list(expr.parameters)
+        found = re.fullmatch(r"f?(min|max)(_\d+)*", str(getattr(expr.function, "name", "")))
+        join, terms = found and {"min": p.Min, "max": p.Max}[found[1]], list(expr.parameters)
     else:
-        join = type(expr)
-        operation = {p.Sum: "sum", p.Product: "product", p.Min: "min", p.Max: "max"}.get(join, "")
-        operands = list(_flattened(expr, join))
-    if not join or not operation or insn.assignee not in operands or len(operands) < 2:
+        join = type(expr) if type(expr) in _OPERATIONS else None
+        terms = list(operands(expr, join)) if join else []
+    if not join or insn.assignee not in terms or len(terms) < 2:
         return None
-    operands.remove(insn.assignee)
-    if insn.assignee_name in names_in(tuple(operands)):
+    terms.remove(insn.assignee)
+    if insn.assignee_name in names_in(tuple(terms)):
         return None
-    return operation, operands[0] if len(operands) == 1 else join(tuple(operands))
+    return _OPERATIONS[join], terms[0] if len(terms) == 1 else join(tuple(terms))
 
 
-def _flattened(expr: Expr, kind: type) -> Iterator[Expr]:
-    if type(expr) is kind and hasattr(expr, "children"):
-        for child in expr.children:
-            yield from _flattened(child, kind)
-    else:
-        yield expr
+def is_truncated(knl: Any, name: str, term: Expr) -> bool:
+    """Whether adding `term` to the variable `name` plainly cuts off a fraction, so that such updates do not commute."""
+
+    def kind(name: str) -> str:
+        dtype = getattr(knl.arg_dict.get(name) or knl.temporary_variables.get(name), "dtype", None)
+        return "?" if dtype in (None, lp.auto) else str(dtype.numpy_dtype.kind)
+
+    def has_fraction(expr: Expr) -> bool:
+        if isinstance(expr, p.Subscript | LinearSubscript | p.Variable):
+            return kind(getattr(expr, "aggregate", expr).name) == "f"
+        if isinstance(expr, TypeCast):
+            return bool(expr.type.numpy_dtype.kind == "f")
+        if isinstance(expr, p.Comparison | p.LogicalAnd | p.LogicalOr | p.LogicalNot):
+            return False
+        parts = (expr.then, expr.else_) if isinstance(expr, p.If) else children(expr)
+        return isinstance(expr, float | np.floating | p.Quotient) or any(map(has_fraction, parts))
+
+    return kind(name) in "biu" and has_fraction(term)

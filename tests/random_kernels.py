@@ -41,7 +41,8 @@ class _Writer:
     dtype: str
     loopy: list[str] = field(default_factory=list)
     python: list[str] = field(default_factory=list)
-    domains: list[str] = field(default_factory=list)
+    domains: list[dict[str, str]] = field(default_factory=list)
+    sums: set[str] = field(default_factory=set)
     priorities: list[tuple[str, ...]] = field(default_factory=list)
     used: set[str] = field(default_factory=set)
     temporaries: list[object] = field(default_factory=list)
@@ -87,8 +88,6 @@ class _Writer:
         kind = self.rng.choices(["plain", "update", "sum", "scalar", "total", "if", "row"], [4, 3, 5, 2, 2, 1, 1])[0]
         inner = f"k{number}"
         high = self.rng.choice([*self.bounds, "3", "4", loops[0], f"{loops[-1]}+1"])
-        if high == loops[0] and domain[high].startswith("1"):
-            high += "+1"  # isl would read 1 <= i and 0 <= k < i exactly as it reads 0 <= i and 0 <= k < i.
         if kind == "plain":
             self.line(f"{target} = {self.value(loops)}")
         elif kind == "update":
@@ -104,10 +103,11 @@ class _Writer:
             self.line(f"{target} = t{number} + {self.value(loops)}")
         elif kind == "sum":
             term, rest = self.value([*loops[-1:], inner]), f" + {target}" * self.chance(0.3)
-            domain[inner] = f"0 <= {inner} < {high}"
-            self.line(
-                f"{target} = sum({inner}, {term}){rest}", f"{target} = sum({term} for {inner} in range({high})){rest}"
-            )
+            low = int(high in ("3", "4") and self.chance(0.5))
+            domain[inner] = f"{low} <= {inner} < {high}"
+            self.sums.add(inner)
+            python = f"{target} = sum({term} for {inner} in range({low}, {high})){rest}"
+            self.line(f"{target} = sum({inner}, {term}){rest}", python)
         elif kind == "total":
             self.temporaries.append(lp.TemporaryVariable(f"t{number}", self.dtype, shape=()))
             self.line(f"t{number} = 1")
@@ -137,17 +137,24 @@ class _Writer:
             self.statement(loops, domain)
         for _ in loops:
             self.close()
-        self.domains.append(f"{{[{', '.join(domain)}]: {' and '.join(domain.values())}}}")
+        self.domains.append(domain)
         self.priorities.append((*around, *loops))
 
+    def domain_texts(self, sums_apart):
+        for domain in self.domains:
+            apart = [iname for iname in domain if sums_apart and iname in self.sums]
+            for inames in [[iname for iname in domain if iname not in apart], *([iname] for iname in apart)]:
+                yield f"{{[{', '.join(inames)}]: {' and '.join(map(domain.get, inames))}}}"
 
-def sample(rng):
+
+def sample(rng, sums_apart=False):
+    """With `sums_apart` it is the same kernel, but each sum has a domain of its own."""
     sizes = rng.choice([[], ["n"], ["n", "m"]])
     bounds = sizes + [str(rng.choice([3, 4, 5, 6, 7])) for _ in range(2 - len(sizes))]
     writer = _Writer(rng, bounds, rng.choice(["float32", "float64"]))
     around = ("t",) * writer.chance(0.15)
     if around:
-        writer.domains.append(f"{{[t]: {writer.open('t', 0, 2)}}}")
+        writer.domains.append({"t": writer.open("t", 0, 2)})
     for names in [rng.choice(["ij", "ji"]), "uv"][: rng.choice([1, 1, 2])]:
         writer.nest(names, around)
     if around:
@@ -161,14 +168,12 @@ def sample(rng):
         for name in arrays
     ]  # fmt: skip
     arguments += [lp.ValueArg(name, np.int32) for name in sizes]
-    text = "\n".join(writer.loopy)
+    text, domains = "\n".join(writer.loopy), list(writer.domain_texts(sums_apart))
     kernel = lp.make_kernel(
-        writer.domains, text, arguments + writer.temporaries, seq_dependencies=True, lang_version=(2018, 2)
+        domains, text, arguments + writer.temporaries, seq_dependencies=True, lang_version=(2018, 2)
     )
     if sizes and writer.chance(0.7):
         kernel = lp.assume(kernel, isl.BasicSet(f"[{', '.join(sizes)}] -> {{ : {', '.join(sizes)} >= 0 }}"))
     for chain in writer.priorities:
         kernel = lp.prioritize_loops(kernel, chain) if len(chain) > 1 else kernel
-    return Sample(
-        kernel, "\n".join([*writer.domains, text]), "\n".join(writer.python), arrays, sizes, writer.dtype, length
-    )
+    return Sample(kernel, "\n".join([*domains, text]), "\n".join(writer.python), arrays, sizes, writer.dtype, length)

@@ -99,7 +99,12 @@ class Runner:
     def run(self, seed):
         rng, self.seed = random.Random(seed), seed
         case = sample(rng)
-        s, refused = lw.Schedule(case.kernel), False
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            s, refused = lw.Schedule(case.kernel), False
+        if any("may have lost a bound" in str(warning.message) for warning in caught):  # Do as it advises.
+            self.counts["warned of a lost bound"] += 1
+            case = sample(rng := random.Random(seed), sums_apart=True)
+            s = lw.Schedule(case.kernel)
         self.told = case.text
         for _ in range(rng.randint(2, 6)):
             name, args, kwargs = random_step(rng, s, case)

@@ -8,13 +8,14 @@ from typing import Any
 import loopy as lp
 import pymbolic.primitives as p
 from loopy.kernel.data import InameImplementationTag, parse_tag
-from loopy.symbolic import Reduction, SubstitutionMapper, UncachedIdentityMapper
+from loopy.symbolic import Reduction, UncachedIdentityMapper
 
 from loopwright.backends.errors import IllegalStep, StepError, unknown
-from loopwright.backends.linear import Expr, Interval, is_integer
+from loopwright.backends.linear import Expr, Interval, in_bounds, is_integer
+from loopwright.backends.linear import substituted as substituted
 from loopwright.backends.loops import Kind, Lanes, Partials, Settled, kind_of, loop_order
 from loopwright.backends.polyhedra import Region
-from loopwright.backends.statements import accesses
+from loopwright.backends.statements import accesses, children
 
 Names = str | Sequence[str]
 """A sequence of names, or one string with commas."""
@@ -76,6 +77,20 @@ def summed_loops(knl: Any) -> frozenset[str]:
     return frozenset().union(*(insn.reduction_inames() for insn in knl.instructions))
 
 
+def has_narrow_values(knl: Any) -> bool:
+    """Whether loopy may infer a type of under 32 bits for some part of an expression. This infers no types."""
+    variables = (*knl.args, *knl.temporary_variables.values())
+    is_narrow = any(v.dtype not in (None, lp.auto) and v.dtype.itemsize < 4 for v in variables)
+    return is_narrow or any(_has_test(getattr(insn, "expression", 0)) for insn in knl.instructions)
+
+
+def _has_test(expr: Expr) -> bool:
+    """Whether a condition serves as a value."""
+    if isinstance(expr, p.Comparison | p.LogicalAnd | p.LogicalOr | p.LogicalNot):
+        return True
+    return any(map(_has_test, (expr.then, expr.else_) if isinstance(expr, p.If) else children(expr)))
+
+
 def retagged(knl: Any, iname: str, *tags: Any) -> Any:
     """With `tags` in place of whatever said how the loop runs."""
     kept = {tag for tag in knl.inames[iname].tags if not isinstance(tag, InameImplementationTag | Lanes | Partials)}
@@ -87,6 +102,18 @@ def with_loops(knl: Any, bounds: Mapping[str, Interval]) -> Any:
     """Add loops of constant bounds, each in a domain of its own."""
     added = [Region.box({iname: ends}).to_domain([iname]) for iname, ends in bounds.items()]
     return knl.copy(domains=[*knl.domains, *added])
+
+
+def with_loops_over(knl: Any, prefix: str, shape: Sequence[Expr]) -> tuple[Any, list[str]]:
+    """Add a loop over each axis of `shape`, named `prefix` and the axis. Lengths may depend on the sizes."""
+    inames = []
+    for axis, length in enumerate(shape):
+        inames.append(iname := new_name(knl, None, f"{prefix}{axis}"))
+        region = Region.where(p.LogicalAnd(in_bounds([p.Variable(iname)], [length])))
+        if region is None:
+            raise IllegalStep(f"the array's length {length} is not linear in the sizes")
+        knl = knl.copy(domains=[*knl.domains, region.to_domain([iname])])
+    return knl, inames
 
 
 def pinned(knl: Any, order: Sequence[str] | None = None, flat: Any = None) -> Any:
@@ -118,10 +145,6 @@ class _Rewriter(UncachedIdentityMapper):
 def rewritten(expr: Expr, change: Callable[[Expr], Expr | None]) -> Expr:
     """Replace, from the top down, each subexpression for which `change` returns something."""
     return _Rewriter(change)(expr)
-
-
-def substituted(expr: Expr, values: Mapping[str, Expr]) -> Expr:
-    return SubstitutionMapper(lambda e: values.get(e.name) if isinstance(e, p.Variable) else None)(expr)
 
 
 def with_partial_results(knl: Any, inames: Sequence[str]) -> Any:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Collection, Hashable, Iterator
+from collections.abc import Callable, Collection, Hashable
 from dataclasses import fields
 from typing import Any
 
@@ -13,7 +13,7 @@ from loopy.symbolic import Reduction, SubstitutionRuleExpander, parse
 
 from loopwright.backends.errors import StepError
 from loopwright.backends.linear import Expr, Linear
-from loopwright.backends.statements import subexpressions
+from loopwright.backends.statements import operands, subexpressions
 from loopwright.transforms.kernel import rewritten, substituted, summed_loops
 
 
@@ -69,14 +69,6 @@ def _in_new_loops(expr: Expr, values: dict[str, Expr]) -> Expr:
     return rewritten(expr, change)
 
 
-def _operands(expr: Expr, kind: Any) -> Iterator[Expr]:
-    if isinstance(expr, kind):
-        for child in expr.children:
-            yield from _operands(child, kind)
-    else:
-        yield expr
-
-
 def _key(expr: Expr, bare: Collection[str]) -> Hashable:
     """Equal for expressions that differ only in grouping and order, or in the subscripts of the arrays `bare`."""
     if isinstance(expr, np.generic):
@@ -91,7 +83,7 @@ def _key(expr: Expr, bare: Collection[str]) -> Hashable:
         is_nested = isinstance(body, Reduction) and body.operation == expr.operation
         return _key(body, bare) if is_nested else (str(expr.operation), _key(body, bare))
     if isinstance(expr, p.Sum | p.Product):
-        return type(expr).__name__, frozenset(Counter(_key(part, bare) for part in _operands(expr, type(expr))).items())
+        return type(expr).__name__, frozenset(Counter(_key(part, bare) for part in operands(expr, type(expr))).items())
     if isinstance(expr, p.Call):
         return expr.function.name, *(_key(part, bare) for part in expr.parameters)
     if not isinstance(expr, p.ExpressionNode):
@@ -111,10 +103,10 @@ def _matcher(pattern: Expr, matches: list[Expr]) -> Callable[[Expr], Expr | None
             return expr
         if kind not in (p.Sum, p.Product) or not isinstance(expr, kind):
             return expr if isinstance(expr, p.Subscript) else None
-        missing = Counter(_key(part, bare) for part in _operands(pattern, kind))
+        missing = Counter(_key(part, bare) for part in operands(pattern, kind))
         taken: list[Expr] = []
         rest: list[Expr] = []
-        for part in _operands(expr, kind):
+        for part in operands(expr, kind):
             missing[key := _key(part, bare)] -= 1
             (taken if missing[key] >= 0 else rest).append(part)
         if +missing:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import math
+import warnings
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
@@ -12,16 +13,20 @@ from typing import Any
 import loopy as lp
 import numpy as np
 
+from loopwright.backends.bounds import safe_sizes
 from loopwright.backends.call import Compiled
 from loopwright.backends.codegen import generate
-from loopwright.backends.codegen.interface import size_names
+from loopwright.backends.codegen.interface import formula, size_names
 from loopwright.backends.codegen.prepare import as_unit, flattened, quiet_loopy
 from loopwright.backends.device import Device
 from loopwright.backends.devices import resolve
 from loopwright.backends.domains import Domains
+from loopwright.backends.empty_sums import guessed_rows
 from loopwright.backends.errors import InputError, StepError, unknown
 from loopwright.backends.linear import is_integer
 from loopwright.backends.loops import loop_order
+from loopwright.backends.memo import by_identity
+from loopwright.backends.polyhedra import Condition
 from loopwright.backends.program import Array, Program, Scalar
 from loopwright.backends.views import Displayed
 from loopwright.transforms import saving
@@ -65,6 +70,8 @@ class Schedule(Displayed):
         self._is_pinned = False
         self._device = device if device is None or isinstance(device, Device) else resolve(device)
         self._sizes = _checked_sizes(self._knl, sizes) if sizes else {}
+        for doubt in guessed_rows(self._knl):
+            warnings.warn(doubt, stacklevel=2)
 
     split = as_method(loops.split)
     tag = as_method(loops.tag)
@@ -155,8 +162,16 @@ class Schedule(Displayed):
         if target not in programs:
             program = generate(self._finished, target)
             arguments = tuple(_as_declared(argument, self._origin) for argument in program.arguments)
-            programs[target] = dataclasses.replace(program, arguments=arguments)
+            assumptions = tuple(dict.fromkeys([*program.assumptions, *self._bounds_needed(program)]))
+            programs[target] = dataclasses.replace(program, arguments=arguments, assumptions=assumptions)
         return programs[target]
+
+    def _bounds_needed(self, program: Program) -> list[str]:
+        """Conditions on the sizes. Steps keep subscripts inside their arrays, so the plain kernel can give them."""
+        needs = _bounds_of(self._origin)
+        if not all(condition.names <= {*program.size_names} for condition in needs):  # Some sizes have been fixed.
+            needs = _bounds_of(self._unit)
+        return [formula(condition.expr) for condition in needs]
 
     def code(self, target: str = "opencl") -> str:
         """Source text for `"opencl"` or `"cuda"`. Needs no device."""
@@ -244,6 +259,13 @@ class Schedule(Displayed):
 
 
 _DERIVED = ("_flat", "_finished", "_portable", "_domains", "_order", "_programs")
+
+
+@by_identity
+def _bounds_of(unit: Any) -> list[Condition]:
+    with quiet_loopy():
+        knl = flattened(unit).default_entrypoint
+        return safe_sizes(knl, size_names(knl))
 
 
 def _checked_sizes(knl: Any, sizes: Mapping[str, int]) -> dict[str, int]:

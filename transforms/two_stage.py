@@ -15,14 +15,21 @@ import numpy as np
 import pymbolic.primitives as p
 from loopy.symbolic import Reduction
 
-from loopwright.backends.codegen.prepare import typed
+from loopwright.backends.codegen.prepare import with_working_types
 from loopwright.backends.domains import Domains, limit, sides
 from loopwright.backends.errors import IllegalStep, InputError
 from loopwright.backends.linear import Expr, Linear, names_in
 from loopwright.backends.loops import Kind, axis_of, kind_of, loop_order
 from loopwright.backends.polyhedra import Region
 from loopwright.backends.statements import accesses, subexpressions
-from loopwright.transforms.kernel import pinned, retagged, rewritten, summed_loops, with_partial_results
+from loopwright.transforms.kernel import (
+    has_narrow_values,
+    pinned,
+    retagged,
+    rewritten,
+    summed_loops,
+    with_partial_results,
+)
 from loopwright.transforms.twins import in_loops, with_twins
 
 MAX_SERIAL_PARTS = 32
@@ -39,15 +46,12 @@ def in_two_stages(unit: Any) -> Any:
     while loops_across_groups(knl):
         knl = _Stages(knl).kernel()
     unit = unit.with_kernel(pinned(knl))
-    if not any(arg.dtype is not None and arg.dtype.numpy_dtype == np.float16 for arg in knl.args):
+    if not has_narrow_values(original):
         return unit
-    # Half is for storing the user's arrays. Partial results keep the precision of the sum.
     try:
-        inferred = typed(unit).default_entrypoint.temporary_variables
-    except InputError:
+        return with_working_types(unit, knl.temporary_variables.keys() - original.temporary_variables.keys())
+    except InputError:  # The types are yet to be given, and a Schedule comes here again once they are.
         return unit
-    added = knl.temporary_variables.keys() - original.temporary_variables.keys()
-    return lp.add_dtypes(unit, {name: np.float32 for name in added if inferred[name].dtype.numpy_dtype == np.float16})
 
 
 def _loops_in(expr: Expr) -> frozenset[str]:

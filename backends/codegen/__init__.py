@@ -18,6 +18,7 @@ from loopwright.backends.codegen.launches import Writer
 from loopwright.backends.codegen.opencl import OpenCL
 from loopwright.backends.codegen.pipelines import with_pipelines
 from loopwright.backends.codegen.prepare import as_unit, flattened, prepare, quiet_loopy, typed
+from loopwright.backends.codegen.reductions import accumulators
 from loopwright.backends.codegen.stock import stock_program
 from loopwright.backends.errors import BuildError, InputError, unknown
 from loopwright.backends.loops import Lanes
@@ -36,13 +37,9 @@ def generate(knl: Any, target: str = "opencl") -> Program:
         prepared = prepare(unit)
         try:
             _check_features(prepared.default_entrypoint)
-            fresh = (
-                prepared.default_entrypoint.temporary_variables.keys()
-                - unit.default_entrypoint.temporary_variables.keys()
-            )
-            accumulators = {name for name in fresh if name.startswith("acc_")}
+            totals = accumulators(prepared, unit)
             prepared = prepared.with_kernel(with_pipelines(prepared.default_entrypoint))
-            return Writer(prepared, _DIALECTS[target](), accumulators).program()
+            return Writer(prepared, _DIALECTS[target](), totals).program()
         except Unsupported as error:
             if target != "opencl":
                 raise BuildError(f"{error} in {target} code") from None
@@ -56,6 +53,8 @@ def _check_arguments(knl: Any) -> None:
         is_separate = any(isinstance(tag, SeparateArrayArrayDimTag) for tag in getattr(arg, "dim_tags", None) or ())
         if is_separate or isinstance(arg, lp.ImageArg) or (arg.dtype and arg.dtype.numpy_dtype.kind not in "biufc"):
             raise BuildError(f"argument {arg.name} is not a number or a plain array of numbers")
+        if getattr(arg, "offset", 0) not in (0, None, lp.auto):
+            raise BuildError(f"argument {arg.name} has the offset {arg.offset}. Leave that out, and pass a slice.")
 
 
 def _check_features(knl: Any) -> None:

@@ -66,10 +66,19 @@ def _unguarded(code: Translator, insn: Any) -> None:
     collides = (reads_itself or code.varies(insn.expression)) if is_shared else reads_itself and place.stride is None
     if not collides:
         code.memory.store(place, code(insn.expression), code.mask)
-    elif is_shared and (found := accumulation(insn)):
+    elif is_shared and (found := _update(code, insn)):
         code.memory.store(place, _across_lanes(code, code(insn.assignee), *found), code.mask)
     else:
         _lane_by_lane(code, lambda: code.memory.store(code.place(insn.assignee), code(insn.expression), None))
+
+
+def _update(code: Translator, insn: Any) -> tuple[str, Expr] | None:
+    """`accumulation`, unless the total is an integer that cuts off each term's fraction as it takes it in."""
+    found = accumulation(insn)
+    if found and code.symbols.storage[insn.assignee_name].dtype.kind in "biu":
+        with code.reals.aside():
+            return None if parts(code(found[1]))[0].dtype.kind == "f" else found
+    return found
 
 
 def _lane_by_lane(code: Translator, write: Callable[[], None]) -> None:
@@ -126,7 +135,7 @@ def _atomic(code: Translator, insn: Any) -> None:
         del code.known[insn.assignee]
         return new
 
-    operation, term = accumulation(insn) or (None, None)
+    operation, term = _update(code, insn) or (None, None)
     if operation == "sum":
         for part, value in enumerate(map(reals.bind, code.memory.converted(code(term), place.storage))):
             at = place.at(0, part)

@@ -16,7 +16,7 @@ from loopwright.backends.domains import Domains
 from loopwright.backends.errors import BuildError
 from loopwright.backends.loops import Independent, Kind, kind_of
 from loopwright.backends.polyhedra import Region
-from loopwright.backends.statements import Access, accesses
+from loopwright.backends.statements import Access, accesses, is_atomic
 
 
 class _Sharing:
@@ -27,6 +27,9 @@ class _Sharing:
         # The counters of the host's loops are the same throughout a launch.
         inside = {node.iname for node in walk(nodes) if isinstance(node, Loop)}
         self._varying = {iname for iname in domains.inames if iname in inside or not kind_of(knl, iname).is_ordered}
+        # isl would take a float for an integer, and find nothing between 0 and 1.
+        scalars = (arg for arg in knl.args if isinstance(arg, lp.ValueArg))
+        self._integers = domains.inames | {arg.name for arg in scalars if arg.dtype.numpy_dtype.kind in "biu"}
         self._space = {
             name: space
             for name in knl.get_written_variables()
@@ -46,7 +49,8 @@ class _Sharing:
             for a, b in itertools.product(self._uses[one.id], self._uses[other.id]):
                 if a.name != b.name or a.name in found or not (a.is_write or b.is_write):
                     continue
-                if (across is Kind.GROUP and not self.is_global(a.name)) or all(_atomic(i, a) for i in (one, other)):
+                are_atomic = is_atomic(one, a.name) and is_atomic(other, a.name)
+                if are_atomic or (across is Kind.GROUP and not self.is_global(a.name)):
                     continue
                 if self._meet(self._touched(one, a), self._touched(other, b), across):
                     found.append(a.name)
@@ -57,7 +61,7 @@ class _Sharing:
         region = self._domains.region(insn.within_inames) & self._grid.positions(insn) & self._domains.assumptions
         ties = [p.Comparison(p.Variable(f"<axis {at}>"), "==", index) for at, index in enumerate(access.index)]
         for fact in map(Region.where, [*(ties if access.is_exact else ()), *access.guards]):
-            if fact and not fact.names & self._knl.temporary_variables.keys():
+            if fact and fact.all_names <= self._integers | {f"<axis {at}>" for at in range(len(ties))}:
                 region &= fact
         return region.without(self._varying | self._knl.temporary_variables.keys())
 
@@ -70,10 +74,6 @@ class _Sharing:
         differ = Region.where(p.LogicalOr(tuple(p.Comparison(p.Variable(n), "!=", p.Variable(n + "'")) for n in apart)))
         assert differ is not None
         return not (one & other.renamed({name: name + "'" for name in apart}) & differ).is_empty
-
-
-def _atomic(insn: Any, access: Access) -> bool:
-    return any(kind.var_name == access.name for kind in getattr(insn, "atomicity", ()))
 
 
 def with_barriers(knl: Any, domains: Domains, grid: Grid, nodes: Sequence[Node]) -> list[Node]:

@@ -23,6 +23,7 @@ _RESERVED = re.compile(
     |class|new|delete|this|template|typename|namespace|operator|public|protected|friend|virtual|using|try|catch|throw
     |and|or|not|xor|asm|explicit|export|mutable|threadIdx|blockIdx|blockDim|gridDim|warpSize|NAN|NULL|linux|unix
     |f?(min|max|abs)f?|(a?(sin|cos|tan)h?|atan2|exp|log|log10|r?sqrt|pow|floor|ceil|erfc?|hypot|copysign|fma)f?
+    |(cbrt|exp(2|10|m1)|log(2|1p)|[lt]gamma|rint|round|trunc|fdim|fmod)f?
     |isnan|clamp|alignas|alignof|constexpr|decltype|noexcept|nullptr|typeid|typeof|concept|requires|compl|bitand|bitor
     |(and|or|not|xor)_eq|thread_local|static_assert|\w+_cast|wchar_t|atomic[A-Z_].*|errno|EOF|std(in|out|err)|unroll""",
     re.VERBOSE,

@@ -15,11 +15,10 @@ import pymbolic.primitives as p
 from loopy.symbolic import LinearSubscript, TypeCast
 
 from loopwright.backends.codegen.dialect import INDEX, Dialect, identifier
+from loopwright.backends.codegen.functions import built_in_name
 from loopwright.backends.codegen.memory import Memory, Place
 from loopwright.backends.codegen.numbers import (
-    FUNCTIONS,
     ONE,
-    UNTYPED_FUNCTIONS,
     Complex,
     Number,
     Numbers,
@@ -32,6 +31,7 @@ from loopwright.backends.codegen.values import BOOL, FLOAT32, FLOAT64, INT32, IN
 from loopwright.backends.errors import BuildError
 from loopwright.backends.linear import Expr, Linear, is_integer, names_in
 from loopwright.backends.polyhedra import Region
+from loopwright.backends.program import NARROW_LIMIT
 from loopwright.backends.statements import children
 
 
@@ -84,6 +84,7 @@ class Translator:
         self.known: dict[Expr, Number] = {}
         self._lane: int | None = None
         self._repeated: set[Expr] = set()
+        self._is_statement = result is not None
         sizes = (symbols.storage[name].dtype for name in symbols.indices if name in symbols.storage)
         self._counter_dtype = INT64 if any(dtype.itemsize == 8 for dtype in sizes) else symbols.index_dtype
         self._index_dtype = INT64 if result is not None and result.itemsize == 8 else self._counter_dtype
@@ -124,12 +125,41 @@ class Translator:
             return reduce(lambda a, b: f"{name}({a}, {b})", map(self.index, term.children))
         if isinstance(term, p.FloorDiv | p.Remainder):
             top, bottom, is_division = term.numerator, term.denominator, isinstance(term, p.FloorDiv)
-            if is_integer(bottom) and bottom > 0 and bottom & (bottom - 1) == 0:
+            is_power_of_two = is_integer(bottom) and bottom > 0 and bottom & (bottom - 1) == 0
+            if self._is_statement and (is_division or not is_power_of_two) and self._outgrows_an_index(top):
+                with self._counting_in(INT64):
+                    return self._as_index(term)
+            if is_power_of_two:
                 return f"({operand(top)} {f'>> {int(bottom).bit_length() - 1}' if is_division else f'& {bottom - 1}'})"
             if is_integer(bottom) and bottom > 0 and self._decide(p.Comparison(top, ">=", 0)):
                 return f"({operand(top)} {'/' if is_division else '%'} {bottom})"
             name = self.symbols.dialect.index_function("floor_div" if is_division else "floor_mod")
             return f"{name}({self.index(top)}, {self.index(bottom)})"
+        return self._as_index(term)
+
+    def _outgrows_an_index(self, expr: Expr) -> bool:
+        """Whether an index's type may not hold it, though it holds every size and address: a hash, say, or ``i*j``."""
+        form, storage = Linear.of(expr), self.symbols.storage
+        if data := form.names - self.symbols.indices:
+            return any(name in storage and not np.can_cast(storage[name].dtype, INT32) for name in data)
+        if any(isinstance(term, p.Product) for term, _ in form.terms):
+            return True
+        if all(abs(weight) == 1 for _, weight in form.terms):
+            return False
+        fits = Region.where(p.LogicalAnd((p.Comparison(expr, ">=", -(2**31)), p.Comparison(expr, "<", 2**31))))
+        sizes = dict.fromkeys(sorted(self.symbols.indices & storage.keys()), (1 - NARROW_LIMIT, NARROW_LIMIT - 1))
+        return fits is not None and not self.context & Region.box(sizes) <= fits
+
+    @contextmanager
+    def _counting_in(self, dtype: np.dtype) -> Iterator[None]:
+        """Give loop counters and sizes this type where they serve as values."""
+        saved, self._index_dtype = self._index_dtype, dtype
+        try:
+            yield
+        finally:
+            self._index_dtype = saved
+
+    def _as_index(self, term: Expr) -> str:
         value = real_only(self(term), "an index")
         if value.dtype.kind == "f":
             raise BuildError(f"the index {term} is not an integer")
@@ -206,7 +236,7 @@ class Translator:
                 name = "min" if isinstance(expr, p.Min) else "max"
                 return reduce(lambda a, b: reals.call(name, [a, b]), map(self._real, expr.children))
             case p.Call():
-                return numbers.call(self.function_name(expr), [self(argument) for argument in expr.parameters])
+                return numbers.call(self._function_name(expr), [self(argument) for argument in expr.parameters])
             case p.Comparison() | p.LogicalAnd() | p.LogicalOr() | p.LogicalNot():
                 return self.condition(expr)
             case p.If():
@@ -225,14 +255,10 @@ class Translator:
                 return whole(self.memory.converted(self(expr.child), target))
         raise Unsupported(f"the expression {expr} is of a kind ({type(expr).__name__}) that is not supported")
 
-    def function_name(self, call: Any) -> str:
-        key = getattr(call.function, "name", None)
-        function = self.symbols.callables.get(key)  # type: ignore[arg-type]
-        if function is None and key in UNTYPED_FUNCTIONS:
-            return str(key)
-        if function is None or function.name not in FUNCTIONS or not type(function).__module__.startswith("loopy."):
-            raise Unsupported(f"the function {key} is not supported")
-        return str(function.name)
+    def _function_name(self, call: Any) -> str:
+        if (name := built_in_name(call.function, self.symbols.callables)) is None:
+            raise Unsupported(f"the function {call.function} is not supported")
+        return name
 
     def _real(self, expr: Expr) -> Value:
         return real_only(self(expr), str(type(expr).__name__))
@@ -305,9 +331,8 @@ class Translator:
             left = Linear(tuple(pair for pair in difference.terms if pair[1] > 0))
             return Value.compound(f"{self.index(left)} {symbol} {self.index(left - difference)}", BOOL)
         left = Linear(tuple(pair for pair in difference.terms if self.varies(pair[0])))
-        saved, self._index_dtype = self._index_dtype, self._counter_dtype
-        varying = self._real(left.expr)
-        self._index_dtype = saved
+        with self._counting_in(self._counter_dtype):
+            varying = self._real(left.expr)
         bound = f"({self.symbols.dialect.type(varying.dtype)}) ({self.index(left - difference)})"
         return self.reals.compare(symbol, varying, Value.compound(bound, varying.dtype))
 

@@ -16,7 +16,7 @@ from loopwright.backends.domains import Domains
 from loopwright.backends.linear import Expr, names_in
 from loopwright.backends.loops import Kind, kind_of
 from loopwright.backends.polyhedra import Region
-from loopwright.backends.statements import accesses, subexpressions
+from loopwright.backends.statements import accesses, subexpressions, tests_in_order
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ def guard_of(
     if isinstance(insn, lp.Assignment) and insn.assignee_name in accumulators:
         region = _widened(knl, insn, region, domains, symbols)
     predicates = []
-    for predicate in sorted(insn.predicates, key=str):
+    for predicate in tests_in_order(insn.predicates):
         if part := affine(predicate):
             region &= part
         else:

@@ -11,14 +11,6 @@ from loopwright.backends.errors import BuildError
 
 MAX_UNROLLED_POWER = 64
 
-FUNCTIONS = frozenset(
-    """abs acos acosh asin asinh atan atan2 atanh ceil clamp conj cos cosh erf erfc exp fabs floor fmax fmin imag
-    isnan log log10 max min pow real rsqrt sin sinh sqrt tan tanh""".split()  # noqa: SIM905
-)
-
-UNTYPED_FUNCTIONS = frozenset({"copysign", "fma", "hypot"})
-"""loopy does not know these, so it cannot infer the type of a variable that they are assigned to."""
-
 
 class Complex(NamedTuple):
     real: Value

@@ -13,13 +13,12 @@ from typing import Any
 import loopy as lp
 import pymbolic.primitives as p
 from loopy.kernel.data import UnrollTag
-from loopy.symbolic import SubstitutionMapper
 from pytools.tag import Tag, UniqueTag, tag_dataclass
 
 from loopwright.backends.codegen.nest import Barrier, Loop, Node, instructions
 from loopwright.backends.codegen.storage import Storage
 from loopwright.backends.domains import Domains, limit, sides
-from loopwright.backends.linear import Expr, Interval, Linear, is_integer, names_in
+from loopwright.backends.linear import Expr, Interval, Linear, is_integer, names_in, substituted
 from loopwright.backends.loops import Kind, Staged, kind_of, loop_order
 from loopwright.backends.polyhedra import Region
 from loopwright.backends.program import WIDEST_ACCESS
@@ -92,10 +91,6 @@ def with_pipelines(knl: Any) -> Any:
         for tag in knl.iname_tags_of_type(iname, Pipelined):
             knl = _Pipeline(knl, iname).kernel(tag.buffers)
     return knl
-
-
-def _substituted(expr: Expr, values: Mapping[str, Expr]) -> Expr:
-    return SubstitutionMapper(lambda e: values.get(e.name) if isinstance(e, p.Variable) else None)(expr)
 
 
 def _as_written(test: Expr) -> Expr:
@@ -222,11 +217,11 @@ class _Pipeline:
         self.knl = self.knl.copy(loop_priority=self.knl.loop_priority | {tuple(twins.values())})
         values = {**values, **{loop: p.Variable(twin) for loop, twin in twins.items()}}
         return lp.Assignment(
-            _substituted(target, values),
-            _substituted(source, values),
+            substituted(target, values),
+            substituted(source, values),
             id=self.new_id(copy.insn.id),
             within_inames=loops | {twins.get(loop, loop) for loop in copy.own},
-            predicates=frozenset(_substituted(test, values) for test in tests),
+            predicates=frozenset(substituted(test, values) for test in tests),
             depends_on=frozenset(after),
             depends_on_is_final=True,
         )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import warnings
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import loopy as lp
@@ -17,9 +17,11 @@ from loopy.kernel.data import AutoLocalInameTagBase, IlpBaseTag, VectorizeTag
 from loopy.kernel.tools import assign_automatic_axes
 from loopy.library.function import get_loopy_callables
 
+from loopwright.backends.codegen.functions import with_maths
 from loopwright.backends.codegen.interface import size_names
+from loopwright.backends.codegen.reductions import accumulators, preprocessed
 from loopwright.backends.codegen.targets import default_target, with_complex_functions
-from loopwright.backends.domains import keep_empty_sums
+from loopwright.backends.empty_sums import keep_empty_sums
 from loopwright.backends.errors import BuildError, Error, InputError
 from loopwright.backends.linear import names_in
 from loopwright.backends.loops import Settled
@@ -93,7 +95,7 @@ def typed(unit: Any) -> Any:
     if needed := [name for name in missing if name not in written]:
         raise _no_dtype(needed)
     try:
-        return lp.infer_unknown_types(unit, expect_completion=True)
+        return lp.infer_unknown_types(with_maths(unit), expect_completion=True)
     except lp.LoopyError as error:
         raise (_no_dtype(missing) if missing else error) from None
 
@@ -101,6 +103,11 @@ def typed(unit: Any) -> Any:
 def _no_dtype(names: list[str]) -> InputError:
     example = ", ".join(f"{name!r}: np.float32" for name in names)
     return InputError(f"no dtype for {', '.join(names)}. Pass inputs, or use `loopy.add_dtypes(knl, {{{example}}})`.")
+
+
+def without_offsets(knl: Any) -> Any:
+    """The runtime applies the offsets of the arrays that it is given, so the kernel must not."""
+    return knl.copy(args=[arg.copy(offset=0) if getattr(arg, "offset", 0) is lp.auto else arg for arg in knl.args])
 
 
 def has_automatic_axes(knl: Any) -> bool:
@@ -122,15 +129,30 @@ def _with_wide_indices(knl: Any) -> Any:
     return knl.copy(temporary_variables={**knl.temporary_variables, **widened}) if wide else knl
 
 
+def with_working_types(unit: Any, names: Collection[str]) -> Any:
+    """Give at least 32 bits to the temporaries `names`, which hold parts of expressions: those are computed in 32."""
+    inferred, knl = typed(unit).default_entrypoint, unit.default_entrypoint
+    widened = _widened(inferred, names)
+    if not widened:
+        return unit
+    # The outputs keep the types that they had.
+    args = [arg.copy(dtype=inferred.arg_dict[arg.name].dtype) for arg in knl.args]
+    return unit.with_kernel(knl.copy(args=args, temporary_variables={**knl.temporary_variables, **widened}))
+
+
+def _widened(knl: Any, names: Collection[str]) -> dict[str, Any]:
+    narrow = (t for name, t in knl.temporary_variables.items() if name in names and t.dtype.itemsize < 4)
+    return {t.name: t.copy(dtype=np.float32 if t.dtype.numpy_dtype.kind == "f" else np.int32) for t in narrow}
+
+
 def prepare(unit: Any) -> Any:
-    unit = typed(flattened(unit))
+    unit = plain = typed(flattened(unit))
     knl = _with_wide_indices(unit.default_entrypoint)
     knl = assign_automatic_axes(knl, unit.callables_table) if has_automatic_axes(knl) else knl
-    # The runtime applies arrays' offsets, and we make the copies for jammed loops ourselves: hide both from loopy.
-    args = [arg.copy(offset=0) if getattr(arg, "offset", 0) is lp.auto else arg for arg in knl.args]
+    # We make the copies for jammed loops ourselves: hide those loops from loopy.
     jammed = {name: iname for name, iname in knl.inames.items() if iname.tags_of_type((IlpBaseTag, VectorizeTag))}
     bare = {name: iname.copy(tags=frozenset()) for name, iname in jammed.items()}
-    unit = lp.preprocess_kernel(unit.with_kernel(knl.copy(args=args, inames={**knl.inames, **bare})))
+    unit = preprocessed(unit.with_kernel(without_offsets(knl).copy(inames={**knl.inames, **bare})))
     for rule in (
         check.check_for_inactive_iname_access,
         check.check_write_destinations,
@@ -138,4 +160,7 @@ def prepare(unit: Any) -> Any:
     ):
         rule(unit)
     knl = unit.default_entrypoint
-    return unit.with_kernel(knl.copy(inames={name: jammed.get(name, iname) for name, iname in knl.inames.items()}))
+    # loopy would add up bytes in a byte, and comparisons in a bool.
+    temporaries = {**knl.temporary_variables, **_widened(knl, accumulators(unit, plain))}
+    inames = {name: jammed.get(name, iname) for name, iname in knl.inames.items()}
+    return unit.with_kernel(knl.copy(inames=inames, temporary_variables=temporaries))

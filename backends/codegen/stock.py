@@ -12,17 +12,16 @@ from loopy.schedule import Barrier, CallKernel, EnterLoop, LeaveLoop, ReturnFrom
 from loopy.schedule.tools import get_subkernel_arg_info
 
 from loopwright.backends.codegen import interface
+from loopwright.backends.codegen.prepare import without_offsets
 from loopwright.backends.codegen.storage import describe
 from loopwright.backends.domains import Domains, limit, sides
 from loopwright.backends.program import Array, HostLoop, Launch, Program
 
 
 def stock_program(unit: Any) -> Program:
-    knl = unit.default_entrypoint
-    args = [arg.copy(offset=0) if getattr(arg, "offset", 0) is lp.auto else arg for arg in knl.args]
     # Only this target goes on past a global barrier, and has complex numbers.
     target = lp.PyOpenCLTarget()
-    unit = unit.with_kernel(knl.copy(args=args)).copy(target=target)
+    unit = unit.with_kernel(without_offsets(unit.default_entrypoint)).copy(target=target)
     unit = lp.linearize(lp.preprocess_kernel(lp.allocate_temporaries_for_base_storage(unit)))
     knl = unit.default_entrypoint
     source = lp.generate_code_v2(unit).device_code()

@@ -16,7 +16,7 @@ from loopwright.backends.codegen.nest import Loop, Node, instructions, walk
 from loopwright.backends.device import MAX_LANES
 from loopwright.backends.domains import Domains
 from loopwright.backends.errors import BuildError
-from loopwright.backends.linear import Expr, Linear, is_integer
+from loopwright.backends.linear import Expr, Linear, in_bounds, is_integer
 from loopwright.backends.loops import Kind, is_fresh, kind_of, private_along
 from loopwright.backends.polyhedra import Region
 
@@ -75,9 +75,7 @@ class Storage:
         """Whether `index` is provably harmless to read throughout `region`: inside the variable, and no race."""
         if self.is_contested or self.shape is None or len(index) != len(self.shape) or None in self.shape:
             return False
-        pairs = zip(index, self.shape, strict=True)
-        sides = [side for i, n in pairs for side in (p.Comparison(i, ">=", 0), p.Comparison(i, "<", n))]
-        inside = Region.where(p.LogicalAnd(tuple(sides)))
+        inside = Region.where(p.LogicalAnd(in_bounds(index, self.shape)))
         return inside is not None and region <= inside
 
 

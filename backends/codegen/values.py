@@ -159,6 +159,8 @@ class Arithmetic:
         """One of C's operators, with ``/`` and ``%`` truncating on integers."""
         if left.number is not None and right.number is not None and symbol in _FOLDS:
             return Value.plain(_FOLDS[symbol](left.number, right.number))
+        if symbol == "<<" and isinstance(left.number, int) and isinstance(right.number, int) and right.number >= 0:
+            return Value.plain(left.number << right.number)
         left, right = self.alike([left, right], self.common([left, right]), spread=symbol in ("<<", ">>"))
         binds = _BINDS.get(symbol, _OTHER)
         first, second = (binds, binds - 1) if symbol in _BINDS else (_UNARY, _UNARY)
@@ -179,18 +181,21 @@ class Arithmetic:
     def floor_divide(self, left: Value, right: Value, *, remainder: bool = False) -> Value:
         """Python's ``//`` or ``%``."""
         left, right = map(self.bind, self.alike([left, right], self.common([left, right])))
-        if left.dtype.kind == "f":
-            whole = self.call("floor", [self.divide(left, right)])
-            return self.binary("-", left, self.binary("*", whole, right)) if remainder else whole
         if left.dtype.kind == "u":
             return self.binary("%" if remainder else "/", left, right)
-        zero = Value.plain(0)
-        rest = self.bind(self.binary("%", left, right))
-        signs_differ = self.compare("<", self.binary("^", left, right), zero)
+        zero, is_float = Value.plain(0), left.dtype.kind == "f"
+        # Only fmod is exact: a - floor(a / b) * b can fall outside 0 to b.
+        rest = self.bind(self.call("fmod", [left, right]) if is_float else self.binary("%", left, right))
+        signs = self.call("copysign", [right, rest]) if is_float else self.binary("^", left, right)
+        signs_differ = self.compare("!=", signs, right) if is_float else self.compare("<", signs, zero)
         short = self.logical("&&", self.compare("!=", rest, zero), signs_differ)
         if remainder:
             return self.binary("+", rest, self.select(short, right, zero))
-        return self.binary("-", self.binary("/", left, right), self.cast(short, left.dtype))
+        if is_float:
+            quotient = self.call("rint", [self.binary("/", self.binary("-", left, rest), right)])
+        else:
+            quotient = self.binary("/", left, right)
+        return self.binary("-", quotient, self.cast(short, left.dtype))
 
     def compare(self, symbol: str, left: Value, right: Value) -> Value:
         left, right = self.alike([left, right], self.common([left, right], exact=True))

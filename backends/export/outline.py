@@ -8,10 +8,9 @@ import numpy as np
 
 from loopwright.backends.device import Device
 from loopwright.backends.errors import InputError
-from loopwright.backends.plan import _NARROW_LIMIT
 from loopwright.backends.portfolio import Portfolio, spell_device
 from loopwright.backends.profiles import GPU_ITEM_PRIVATE_BYTES
-from loopwright.backends.program import ALIGN_MACRO, Array, Formula, HostLoop, Launch, Program
+from loopwright.backends.program import ALIGN_MACRO, NARROW_LIMIT, Array, Formula, HostLoop, Launch, Program
 from loopwright.backends.sizes import names
 
 
@@ -84,7 +83,7 @@ def _is_narrow(program: Program) -> Formula:
     counts += (f"{prod(launch.items)} * ({_product(launch.groups)})" for launch in program.functions)
     if not all(names(count) <= {*program.size_names} for count in counts):
         return "0"
-    return f"max(0, {', '.join(dict.fromkeys(counts))}) < {_NARROW_LIMIT}"
+    return f"max(0, {', '.join(dict.fromkeys(counts))}) < {NARROW_LIMIT}"
 
 
 def _launches(body: Iterable[Launch | HostLoop]) -> list[dict[str, Any]]:

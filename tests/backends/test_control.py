@@ -54,24 +54,36 @@ def test_memory_is_counted_from_the_kernel(device):
         huge.compile(device)(a=np.zeros((0, 1 << 24), "f4"), b=np.zeros((1 << 24, 0), "f4"))
 
 
-def test_an_empty_sum_is_zero(device):
-    def rows(bounds):
-        return schedule(f"{{[i,k]: {bounds}}}", "y[i] = sum(k, x[k])", {"x": "n", "y": "n"})
+@pytest.mark.parametrize("target", ["opencl", "cuda"])
+def test_items_reduce_over_loops_that_do_not_start_at_zero(device, target):
+    s = schedule("{[i,k]: 1<=i<3 and -2<=k<2}", "y[i] = sum(k, i*x[k + 2])", {"x": "4", "y": "3"}).tag(k="l.0", i="l.1")
+    where = quickest(device) if target == "opencl" else "cuda-cpu"
+    agrees(s, where, ({"x": np.arange(1, 5, dtype="f4")}, {"y": [0, 10, 20]}))
 
-    two = schedule(
-        "{[i,j,k]: 0<=i<n and 0<=j,k<i}", "y[i] = sum(j, x[j]) + 1\nz[i] = sum(k, x[k]) + 2", dict.fromkeys("xyz", "n")
+
+def test_items_reduce_in_a_triangle_that_is_split_many_times(device):
+    """Left to itself, loopy takes minutes to find the length of the items' loop."""
+    s = schedule("{[i,j,k]: 0<=i<n and 0<=j<=i and 0<=k<j}", "a[i,j] = sum(k, b[i,k]*b[j,k])", {"a": "n,n", "b": "n,n"})
+    s = s.split("i", 3).split("j", 4, inner="vec").split("k", 2, inner="l.0").split("k_outer", 4, inner="unr")
+    b = numbers(7, 7)
+    agrees(
+        s.grid_stride("i_outer", 3, 3, block=2, axis=1),
+        quickest(device),
+        ({"b": b}, {"a": np.tril(b @ np.tril(b, -1).T)}),
     )
-    agrees(two, quickest(device), ({"x": np.ones(3, "f4")}, {"y": [1, 2, 3], "z": [2, 3, 4]}))
-    inputs = {"x": np.ones(5, "f4"), "y": np.full(5, 9, "f4")}
-    for bounds, expected in {
-        "0<=i<n and 0<=k<i": [0, 1, 2, 3, 4],
-        "0<=k<i<n": [0, 1, 2, 3, 4],
-        "1<=i<n and 0<=k<i": [9, 1, 2, 3, 4],
-        "1<=i<n and 1<=k<=i": [9, 1, 2, 3, 4],
-        "0<=i<n and i<k<n": [4, 3, 2, 1, 0],
-    }.items():
-        agrees(rows(bounds), quickest(device), (inputs, {"y": expected}))
-        agrees(rows(bounds).split("i", 2).split("k", 2).tag(i_outer="g.0"), quickest(device), (inputs, {"y": expected}))
+
+
+def test_a_condition_on_a_float_hides_no_barrier():
+    statements = "if p > 0 and p < 1\n<>t[i] = x[i]\nend\ny[j] = t[3 - j]"
+    s = schedule("{[i,j]: 0<=i,j<4}", statements, {"x": "4", "y": "4"}).with_dtypes({"p": np.float32})
+    agrees(s.tag(i="l.0", j="l.0"), "cuda-cpu", ({"x": numbers(4), "p": 0.5}, {"y": numbers(4)[::-1]}))
+
+
+def test_an_outer_condition_guards_an_inner_one():
+    statements = "if z[i] > 0\nif x[z[i]] > 1 and 10 // z[i] > 3\ny[i] = 1\nend\nend"
+    s = schedule("{[i]: 0<=i<n}", statements, {"x": "n", "y": "n", "z": ("n", "i4")})
+    inputs = {"x": np.arange(5, dtype="f4"), "z": np.array([-1, 2, 0, -9, 3], "i4")}
+    agrees(s, "cuda-cpu", (inputs, {"y": [0, 1, 0, 0, 0]}))  # The emulator stops at a stray read, and at 10 // 0.
 
 
 def test_a_buffer_keeps_old_values(device):

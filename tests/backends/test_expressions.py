@@ -37,6 +37,8 @@ GROUPS = {
         f8 exp(d[i])/3 + d[i]*x[i] + sqrt(2.0)
         f8 d[i] if x[i] < d[i] else (1 if k[i] == 0 else 1e-3)
         f4 fma(x[i], y[i], 2) + hypot(x[i], 1) + copysign(3, y[i]) + rsqrt(2 + x[i])
+        f4 fma(x[i], y[i], sqrt(2 + x[i])) + exp(log1p(x[i]/2)) + sqrt(hypot(cos(x[i]), expm1(y[i])))
+        f8 1 % (0.1 + 0*d[i]) + 1e9 // (-0.1 + 0*d[i]) + d[i] % -0.3
         i4 10*x[i]
         """,
     "integers": """
@@ -50,6 +52,7 @@ GROUPS = {
         i1 c[i] if b[i] > 100 else c[0]
         u1 b[i] + 200
         i8 q[i]*3 + q[i] // m[i] + q[i] % 1000 + 5000000000*i + u[i]
+        i8 q[i] & ((1 << 40) - 1)
         i8 q[i] if u[i] > k[i] and c[i] < 0 else k[i]
         ? (x[i] > 0 and not t[i]) or q[i] < 0
         ? k[i]
@@ -68,6 +71,7 @@ GROUPS = {
 }
 
 NUMPY = {name: getattr(np, name) for name in "sin cos tan cosh tanh exp log sqrt floor ceil conj real imag".split()}  # noqa: SIM905
+NUMPY |= {"log1p": np.log1p, "expm1": np.expm1}
 NUMPY |= {"hypot": np.hypot, "copysign": np.copysign, "fma": lambda a, b, c: a * b + c, "rsqrt": lambda a: a**-0.5}
 
 
@@ -126,6 +130,77 @@ def test_expressions(device, group, width):
                 np.testing.assert_allclose(found[f"out{at}"], expected, rtol=error, atol=error, err_msg=text)
             else:
                 np.testing.assert_array_equal(found[f"out{at}"], expected, err_msg=text)
+
+
+CALLS = {
+    **{name: f"{name}(x[i])" for name in "cbrt exp2 expm1 log1p log2 rint trunc".split()},  # noqa: SIM905
+    **{f"arc{name}": f"a{name}(x[i])" for name in ("cosh", "sinh")},
+    **{name: f"{name}(x[i], i + 2)" for name in ("hypot", "fmod", "copysign", "pow")},
+}
+
+
+@pytest.mark.parametrize("target", ["opencl", "cuda"])
+def test_a_temporary_takes_the_type_of_its_function(device, target):
+    x, i = np.array([1.3, 2.6, 5.2], "f4"), np.arange(3)
+    expected = {text: getattr(np, name)(*(x, i + 2)[: 1 + ("," in text)]) for name, text in CALLS.items()}
+    expected |= {"rsqrt(i + 1)": (i + 1) ** -0.5, "atan2(i, 2)": np.arctan2(i, 2), "pow(i, 2)": i**2}
+    expected |= {"atanh(1/x[i])": np.arctanh(1 / x), "exp10(x[i])": 10**x, "round(x[i])": [1, 3, 5]}
+    expected |= {"fdim(x[i], 2)": [0, 0.6, 3.2], "tgamma(i + 2)": [1, 2, 6], "lgamma(i + 2)": np.log([1, 2, 6])}
+    lines = [f"<>t{at} = 1 + {text}\ny[{at}, i] = t{at} - 1" for at, text in enumerate(expected)]
+    s = schedule("{[i]: 0<=i<3}", "\n".join(lines), {"x": "3", "y": f"{len(lines)},3"})
+    agrees(s, quickest(device) if target == "opencl" else "cuda-cpu", ({"x": x}, {"y": list(expected.values())}))
+
+
+def test_functions_in_conditions_subscripts_and_reductions(device):
+    statements = """
+        if abs(x[i]) > 1 and hypot(x[i], 1) < 4
+            y[pow(i, 2)] = 1
+        end
+        total = sum(j, 1 + hypot(x[j], 0.5))
+        """
+    x = np.array([-3, 0.5, 2, 4], "f4")
+    s = schedule("{[i,j]: 0<=i,j<4}", statements, {"x": "4", "y": "10", "total": ""})
+    expected = {"y": np.isin(range(10), [0, 4]), "total": np.sum(1 + np.hypot(x, 0.5))}
+    agrees(s, quickest(device), ({"x": x}, expected))
+    # argmax takes the kernel to loopy's own generator.
+    shapes = {"x": "4", "most": "", "at": ("", "i4")}
+    s = schedule("{[i]: 0<=i<4}", "most, at = argmax(i, fma(x[i], x[i], hypot(x[i], 1)), i)", shapes)
+    agrees(s, quickest(device), ({"x": x}, {"at": 3}))
+
+
+@pytest.mark.parametrize("width", [1, 4])
+def test_subscripts_that_pass_through_large_numbers(width):
+    """The emulator narrows its indices to 32 bits, as a GPU does."""
+    rng, i = np.random.default_rng(0), np.arange(70000, 70007)
+    keys = {
+        "q": rng.integers(-(2**60), 2**60, 7),
+        "u": rng.integers(0, 2**32, 7, "u4"),
+        "v": rng.integers(2**63, 2**64, 7, "u8"),
+    }
+    q, u, v = keys.values()
+    expected = {"q[i - 70000]": q, "u[i - 70000]*2654435761": u * 2654435761, "v[i - 70000]": v}
+    expected |= {"i*i": i * i, "48271*i": 48271 * i}
+    statements = [f"y[{at}, i - 70000] = x[({text}) % 5]" for at, text in enumerate(expected)]
+    shapes = {name: ("n - 70000", key.dtype) for name, key in keys.items()} | {"x": "5", "y": "5,n - 70000"}
+    s = vectorized(schedule("{[i]: 70000<=i<n}", statements, shapes), width)
+    agrees(s, "cuda-cpu", (keys | {"x": np.arange(5, dtype="f4")}, {"y": [key % 5 for key in expected.values()]}))
+
+
+def test_narrow_terms_are_added_in_32_bits(device):
+    shapes = {"b": ("n", "u1"), "total": ("", "i4"), "count": ("", "i4")}
+    s = schedule("{[i]: 0<=i<n}", "total = simul_reduce(sum, i, b[i])\ncount = simul_reduce(sum, i, b[i] > 0)", shapes)
+    case = {"b": np.full(19, 100, "u1")}, {"total": 1900, "count": 19}
+    agrees(s, quickest(device), case)
+    agrees(s.chunks("i", 2, 2, length=4).vectorize("i_inner"), "cuda-cpu", case)
+
+
+def test_an_integer_total_cuts_off_each_fraction(device):
+    case = {"x": np.full(5, -0.5, "f4"), "y": np.array([3], "i4")}, {"y": [0]}
+    for options in ("", "{atomic}"):
+        s = schedule("{[i]: 0<=i<n}", f"y[0] = y[0] + x[i] {options}", {"x": "n", "y": ("1", "i4")})
+        agrees(s, quickest(device), case)
+        with pytest.raises(lw.IllegalStep, match="lanes"):
+            s.vectorize("i", width=4)
 
 
 def test_idle_lanes_touch_nothing_outside_their_arrays():
@@ -224,6 +299,8 @@ def test_a_repeated_part_is_written_once(device):
         ("x[i] = z[i]", "complex"),
         ("x[i] = 1 if z[i] < z[0] else 0", "no order"),
         ("z[i] = z[x[i]]", "integer|integral"),
+        ("x[i] = 1 + sqr(x[i])", "no function 'sqr'.* Did you mean 'sqrt'"),
+        ("x[i] = hypot(x[i])", "hypot takes 2"),
     ],
 )
 def test_what_has_no_meaning(statement, message):

@@ -10,9 +10,10 @@ from typing import Any
 import pymbolic.primitives as p
 
 from loopwright.backends.codegen.grid import Axis, base_of
-from loopwright.backends.linear import Expr, Linear, is_integer, names_in
+from loopwright.backends.linear import Expr, Linear, in_bounds, is_integer, names_in
 from loopwright.backends.loops import Kind
 from loopwright.backends.polyhedra import Region, is_quasi_affine
+from loopwright.backends.statements import operands
 from loopwright.transforms.kernel import substituted
 from loopwright.transforms.legality.timeline import PRIVATE, Timeline, Touch
 
@@ -59,7 +60,7 @@ class Event:
     def _guards(self) -> list[Expr]:
         """Those that are known. The others depend on data, and may hold anywhere."""
         known = self.line.domains.inames | self.line.sizes if self.access.guards else frozenset()
-        guards = (part for guard in self.access.guards for part in _conjuncts(guard))
+        guards = (part for guard in self.access.guards for part in operands(guard, p.LogicalAnd))
         return [guard for guard in guards if names_in(guard) <= known and Region.where(guard) is not None]
 
     @cached_property
@@ -72,7 +73,7 @@ class Event:
     def is_certain(self) -> bool:
         """Whether it happens throughout `region`, to the element that `element` gives."""
         return (
-            len(self._guards) == sum(1 for guard in self.access.guards for _ in _conjuncts(guard))
+            len(self._guards) == sum(1 for guard in self.access.guards for _ in operands(guard, p.LogicalAnd))
             and self.is_exact
             and not self.line.domains.region(self.access.inames).names & self.line.written
         )
@@ -94,7 +95,7 @@ class Event:
                 continue
             for size in sorted(names_in(index) & self.line.sizes):
                 high, low = _divided(Linear.of(index), p.Variable(size))
-                inside = every([p.Comparison(low, ">=", 0), p.Comparison(low, "<", p.Variable(size))])
+                inside = every(in_bounds([low], [p.Variable(size)]))
                 if is_quasi_affine(low) and self.region <= where(self.marked(inside)):
                     pending += [((*key, size, "high"), high), ((*key, size, "low"), low)]
                     break
@@ -108,14 +109,6 @@ class Event:
             return anywhere if axis in self.line.repeats(self.touch) else 0
         base = base_of(self.line.knl, self.line.domains, iname)
         return self.marked((Linear.of(iname) - base).expr) if is_quasi_affine(base) else anywhere
-
-
-def _conjuncts(condition: Expr) -> Iterator[Expr]:
-    if isinstance(condition, p.LogicalAnd):
-        for child in condition.children:
-            yield from _conjuncts(child)
-    else:
-        yield condition
 
 
 def _divided(form: Linear, size: Expr) -> tuple[Expr, Expr]:
@@ -140,7 +133,7 @@ def same_element(x: Event, y: Event) -> Expr:
     shape = getattr(x.line.knl.temporary_variables.get(x.access.name), "shape", None)
     for at, length in enumerate(shape if isinstance(shape, tuple) else ()):
         if is_integer(length) and (at,) in x.element:
-            equal += [p.Comparison(x.element[at,], ">=", 0), p.Comparison(x.element[at,], "<", length)]
+            equal += in_bounds([x.element[at,]], [length])
     return every(equal)
 
 

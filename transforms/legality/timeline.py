@@ -17,7 +17,7 @@ from loopwright.backends.codegen.nest import Barrier, Loop, Node, has_barrier, n
 from loopwright.backends.domains import Domains
 from loopwright.backends.linear import Expr, Linear, names_in
 from loopwright.backends.loops import Kind, axis_of, is_fresh, kind_of, private_along
-from loopwright.backends.statements import Access, accesses, accumulation, subexpressions
+from loopwright.backends.statements import Access, accesses, accumulation, is_atomic, is_truncated, subexpressions
 from loopwright.transforms.kernel import substituted
 
 PRIVATE, LOCAL, GLOBAL = lp.AddressSpace.PRIVATE, lp.AddressSpace.LOCAL, lp.AddressSpace.GLOBAL
@@ -36,7 +36,7 @@ class Touch:
 
     @property
     def is_atomic(self) -> bool:
-        return any(kind.var_name == self.access.name for kind in getattr(self.insn, "atomicity", ()))
+        return is_atomic(self.insn, self.access.name)
 
     def commutes_with(self, other: Touch) -> bool:
         return self.update is not None and self.update == other.update
@@ -93,6 +93,8 @@ class Timeline:
             own = [access for access in accesses(insn) if access.name in self.written]
             update = accumulation(insn)
             is_update = update and sum(access.name == insn.assignee_name for access in own) == 2
+            if update and update[0] in ("sum", "product") and is_truncated(self.knl, insn.assignee_name, update[1]):
+                is_update = False
             for access in own:
                 operation = update[0] if update and is_update and access.name == insn.assignee_name else None
                 found[access.name].append(Touch(insn, access, operation))

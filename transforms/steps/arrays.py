@@ -12,9 +12,8 @@ from loopy.kernel.array import FixedStrideArrayDimTag
 from loopwright.backends.errors import IllegalStep, StepError
 from loopwright.backends.linear import Expr, Linear, is_integer
 from loopwright.backends.loops import loop_order
-from loopwright.backends.polyhedra import Region
 from loopwright.backends.statements import accesses
-from loopwright.transforms.kernel import array_of, count_of, new_name, pinned, retagged
+from loopwright.transforms.kernel import array_of, count_of, new_name, pinned, retagged, with_loops_over
 from loopwright.transforms.twins import renamed
 
 if TYPE_CHECKING:
@@ -71,13 +70,8 @@ def _stored(shape: Sequence[Expr], axes: Sequence[int], pad: int) -> tuple[tuple
 
 
 def _copied_first(knl: Any, variable: Any, copy: Any, axes: Sequence[int]) -> Any:
-    loops = [new_name(knl, None, f"{copy.name}_dim_{axis}") for axis in range(len(axes))]
-    index, domains = tuple(map(p.Variable, loops)), []
-    for counter, length in zip(index, variable.shape, strict=True):
-        region = Region.where(p.LogicalAnd((p.Comparison(counter, ">=", 0), p.Comparison(counter, "<", length))))
-        if region is None:
-            raise IllegalStep(f"the length {length} of {variable.name} is not linear in the sizes")
-        domains.append(region.to_domain([counter.name]))
+    knl, loops = with_loops_over(knl, f"{copy.name}_dim_", variable.shape)
+    index = tuple(map(p.Variable, loops))
     new_id = knl.get_instruction_id_generator()
     to, source = (p.Subscript(p.Variable(name), index) for name in (copy.name, variable.name))
     fill = lp.Assignment(to, source, id=new_id(copy.name), within_inames=frozenset(loops))
@@ -91,7 +85,6 @@ def _copied_first(knl: Any, variable: Any, copy: Any, axes: Sequence[int]) -> An
         for insn in knl.instructions
     ]
     knl = knl.copy(
-        domains=[*knl.domains, *domains],
         instructions=[fill, barrier, *insns],
         temporary_variables={**knl.temporary_variables, copy.name: copy},
     )

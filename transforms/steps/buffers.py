@@ -9,7 +9,7 @@ import loopy as lp
 import pymbolic.primitives as p
 
 from loopwright.backends.errors import IllegalStep, StepError
-from loopwright.backends.linear import Expr, Linear, names_in
+from loopwright.backends.linear import Expr, Linear, in_bounds, names_in
 from loopwright.backends.loops import Staged, kind_of, loop_order
 from loopwright.backends.polyhedra import Region
 from loopwright.backends.statements import accesses
@@ -166,8 +166,7 @@ def _inside(
         raise IllegalStep(f"{variable.name} is used only sometimes, so it needs a known shape")
     if names_in(tuple(index)) - s._domains.inames - points.names and any(access.guards for access in uses):
         raise IllegalStep(f"the subscript of {variable.name} is indirect and is used only under a condition")
-    pairs = zip(index, variable.shape, strict=True)
-    return [p.Comparison(i, operator, end) for i, length in pairs for operator, end in ((">=", 0), ("<", length))]
+    return list(in_bounds(index, variable.shape))
 
 
 def _overwrites(users: Sequence[Any], array: str, loops: frozenset[str], needs: Any) -> bool:

@@ -10,7 +10,7 @@ import loopy as lp
 from loopy.symbolic import parse
 
 from loopwright.backends.codegen.interface import size_names
-from loopwright.backends.domains import sides
+from loopwright.backends.domains import sides, tied_groups
 from loopwright.backends.errors import IllegalStep, StepError, unknown
 from loopwright.backends.loops import Independent
 from loopwright.backends.polyhedra import Region, domain_inames, domain_parameters
@@ -80,7 +80,15 @@ def fix(s: Schedule, /, **sizes: int) -> Any:
             raise IllegalStep(f"{name} is {s.sizes[name]} in this problem")
     if s._domains.assumptions.at(sizes).is_empty:
         raise IllegalStep("the kernel assumes otherwise")
-    return lp.fix_parameters(s._knl, **sizes)
+    if not any(Region.of_domain(domain).at(sizes).is_empty for domain in s._knl.domains):
+        return lp.fix_parameters(s._knl, **sizes)
+    # An empty domain keeps none of its bounds, so the loops that do run have to leave it first.
+    fixed = s._with(lp.fix_parameters(decouple(s), **sizes))
+    for insn in s._flat.instructions:
+        runs = not s._domains.region(insn.within_inames).at(sizes).is_empty
+        if runs and fixed._domains.region(insn.within_inames).is_empty:
+            raise IllegalStep(f"statement {insn.id} shares its domain with a loop that would be empty. Decouple it.")
+    return fixed
 
 
 def decouple(s: Schedule, inames: Names | None = None, parents: Names = ()) -> Any:
@@ -106,10 +114,8 @@ def decouple(s: Schedule, inames: Names | None = None, parents: Names = ()) -> A
 def _parts(knl: Any, domain: Any, held: Collection[str]) -> list[Any]:
     """A domain as independent ones. The loops `held` are parents of other domains, and stay together at the end."""
     inames, conditions = domain_inames(domain), Region.of_domain(domain).conditions()
-    groups, kept = [{iname} for iname in inames], frozenset(held).intersection(inames)
-    for names in [*(condition.names for condition in conditions), kept]:
-        joined = set().union(*(group for group in groups if group & names))
-        groups = [group for group in groups if not group & names] + [joined] * bool(joined)
+    kept = frozenset(held).intersection(inames)
+    groups = tied_groups(inames, [*(condition.names for condition in conditions), kept])
     if len(groups) < 2 or Region.of_domain(domain).is_empty or knl.all_inames().intersection(domain_parameters(domain)):
         return [domain]
     groups.sort(key=lambda group: (bool(group & kept), min(map(inames.index, group))))

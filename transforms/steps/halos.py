@@ -8,7 +8,7 @@ import numpy as np
 import pymbolic.primitives as p
 
 from loopwright.backends.errors import IllegalStep
-from loopwright.backends.linear import Expr
+from loopwright.backends.linear import Expr, in_bounds
 from loopwright.backends.polyhedra import Region
 from loopwright.backends.statements import accesses, subexpressions
 from loopwright.transforms.kernel import Names, array_of, rewritten
@@ -37,10 +37,11 @@ def prefetch_halo(s: Schedule, array: str, sweep: Names, *, pad: int = 0, loader
     def edited(insn: Any) -> Any:
         if not blocks.intersection(insn.assignee_var_names()):
             return insn.with_transformed_expressions(lambda expr: rewritten(expr, unconditional))
-        edges, block = _inside(insn.expression.index_tuple, variable), knl.temporary_variables[insn.assignee_name]
+        edges = in_bounds(insn.expression.index_tuple, variable.shape)
+        block = knl.temporary_variables[insn.assignee_name]
         return insn.copy(
             expression=p.If(p.LogicalAnd(edges), insn.expression, fill),
-            predicates=insn.predicates.difference(edges).union(_inside(insn.assignee.index_tuple, block)),
+            predicates=insn.predicates.difference(edges).union(in_bounds(insn.assignee.index_tuple, block.shape)),
         )
 
     temporaries = dict(knl.temporary_variables)
@@ -51,11 +52,6 @@ def prefetch_halo(s: Schedule, array: str, sweep: Names, *, pad: int = 0, loader
 
 def _is_choice(expr: Expr, array: str) -> bool:
     return isinstance(expr, p.If) and isinstance(expr.then, p.Subscript) and expr.then.aggregate.name == array
-
-
-def _inside(index: tuple[Expr, ...], variable: Any) -> tuple[Expr, ...]:
-    pairs = zip(index, variable.shape, strict=True)
-    return tuple(p.Comparison(i, operator, end) for i, n in pairs for operator, end in ((">=", 0), ("<", n)))
 
 
 def _fill_of(s: Schedule, variable: Any) -> Any:
@@ -69,7 +65,7 @@ def _fill_of(s: Schedule, variable: Any) -> Any:
         choices = [part for part in parts if _is_choice(part, name)]
         for choice in choices:
             chosen = Region.where(choice.condition)
-            inside = Region.where(p.LogicalAnd(_inside(choice.then.index_tuple, variable)))
+            inside = Region.where(p.LogicalAnd(in_bounds(choice.then.index_tuple, variable.shape)))
             if chosen is None or inside is None or not isinstance(choice.else_, int | float | np.number):
                 raise IllegalStep(f"{choice} is not of the form {form}. Use prefetch.")
             for access in accesses(insn):

@@ -12,7 +12,7 @@ import pymbolic.primitives as p
 
 from loopwright.backends.codegen.storage import lanes_of
 from loopwright.backends.errors import IllegalStep, StepError
-from loopwright.backends.linear import Expr, Linear
+from loopwright.backends.linear import Expr, Linear, in_bounds
 from loopwright.backends.loops import Kind, Lanes, axis_of, kind_of
 from loopwright.backends.statements import Access, accesses, subexpressions
 from loopwright.transforms.kernel import Names, array_of, count_of, loops_of, new_name, retagged, with_loops
@@ -72,6 +72,8 @@ def prefetch(
         or None in variable.shape
     ):
         raise IllegalStep(f"{array} needs a known shape and a subscript for each axis")
+    if any(a.guards and any(isinstance(e, p.Subscript) for e in subexpressions(a.index)) for _, a in uses):
+        raise IllegalStep(f"{array} is indirect and is read only under a condition, so it cannot be read ahead")
     items = {i for _, a in uses for i in a.inames if kind_of(s._knl, i) is Kind.ITEM}
     indexing = {iname for _, access in uses for index in access.index for iname in Linear.of(index).names}
     shared = bool(items.intersection(swept) or (items and not items & indexing))
@@ -157,11 +159,8 @@ def _fetched(
     positions = [dict(zip(by_stride, found, strict=True)).get(axis, 0) for axis in range(len(spans))]
 
     index = tuple((span.start + Linear.of(at) * span.step).expr for span, at in zip(spans, positions, strict=True))
-    inside = [
-        p.Comparison(i, op, end)
-        for i, n in zip(index, variable.shape, strict=True)
-        for op, end in ((">=", 0), ("<", n))
-    ]
+    tests = frozenset([*in_bounds(index, variable.shape), *walk.tests])
+
     stored = axes[::-1] if layout.transpose else axes
     shape = [spans[axis].length + layout.pad * (axis == stored[-1]) for axis in stored]
     space = lp.AddressSpace.LOCAL if how.shared else lp.AddressSpace.PRIVATE
@@ -177,7 +176,7 @@ def _fetched(
         for part in subexpressions(read_by(insn))
         if isinstance(part, p.Subscript) and part.aggregate.name == variable.name and part.index_tuple in wanted
     }
-    copy = lp.Assignment(element(positions), p.Subscript(source, index), predicates=frozenset(inside + walk.tests))
+    copy = lp.Assignment(element(positions), p.Subscript(source, index), predicates=tests)
     return with_copy(walk.knl, site, temporary, copy, walk.loops, {insn.id for insn, _ in uses}, replacements)
 
 

@@ -6,17 +6,16 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import loopy as lp
-import numpy as np
 import pymbolic.primitives as p
 from loopy.symbolic import Reduction
 
-from loopwright.backends.codegen.prepare import quiet_loopy, typed
+from loopwright.backends.codegen.prepare import quiet_loopy, with_working_types
 from loopwright.backends.errors import IllegalStep, StepError
 from loopwright.backends.linear import Expr, Linear, names_in
 from loopwright.backends.loops import Kind, Lanes, axis_of, kind_of
-from loopwright.backends.statements import accesses, children, subexpressions
+from loopwright.backends.statements import accesses, children, may_divide_by_zero, subexpressions
 from loopwright.transforms import matching
-from loopwright.transforms.kernel import Names, loops_of, new_name, retagged, substituted, with_loops
+from loopwright.transforms.kernel import Names, has_narrow_values, loops_of, new_name, retagged, substituted, with_loops
 from loopwright.transforms.staging import constant_bounds, site_of, with_copy
 from loopwright.transforms.steps.panels import tabulated
 
@@ -73,6 +72,9 @@ def _tabulated(s: Schedule, source: Expr, uses: Sequence[Use], sweep: Sequence[s
         for id_ in knl.writer_map().get(variable, ()):
             if loops := sorted(knl.id_to_insn[id_].within_inames.intersection(sweep)):
                 raise IllegalStep(f"{variable} changes inside loop {loops[0]}, so it cannot be read ahead of that loop")
+    divisors = names_in(tuple(part.denominator for part in subexpressions(source) if may_divide_by_zero(part)))
+    if any(access.guards and access.name in divisors for insn, _ in uses for access in accesses(insn)):
+        raise IllegalStep(f"{source} is computed only under a condition, and ahead of that it might divide by zero")
     is_shared = any(kind_of(knl, iname) is Kind.ITEM for iname in sweep)
     if is_shared:
         result = _shared(s, source, uses, sweep, name)
@@ -83,20 +85,10 @@ def _tabulated(s: Schedule, source: Expr, uses: Sequence[Use], sweep: Sequence[s
         raise IllegalStep(f"the bounds of the reduction involve loop {strays[0]}, so it must stay inside that loop")
     if summed & names_in(tuple(copy.predicates)):
         raise IllegalStep(f"the reduction over {min(summed)} is computed only under a condition, so not ahead of it")
-    return result if reductions else _widened(s, result, name)
-
-
-def _widened(s: Schedule, knl: Any, name: str) -> Any:
-    """Small integers are computed in 32 bits, so a table of them must not cut its values short."""
-
-    def is_small(variable: Any) -> bool:
-        return variable.dtype is not None and variable.dtype.numpy_dtype.kind in "biu" and variable.dtype.itemsize < 4
-
-    if not any(map(is_small, (*knl.args, *knl.temporary_variables.values()))):
-        return knl
+    if not has_narrow_values(knl):
+        return result
     with quiet_loopy():
-        inferred = typed(s._unit.with_kernel(knl)).default_entrypoint.temporary_variables[name]
-        return lp.add_dtypes(knl, {name: np.int32}) if is_small(inferred) else knl
+        return with_working_types(s._unit.with_kernel(result), [name]).default_entrypoint
 
 
 def _shared(s: Schedule, source: Expr, uses: Sequence[Use], sweep: Sequence[str], name: str) -> Any:

@@ -15,9 +15,8 @@ from loopwright.backends.codegen.prepare import quiet_loopy, typed
 from loopwright.backends.errors import IllegalStep, InputError, StepError
 from loopwright.backends.linear import Expr, Linear, names_in
 from loopwright.backends.loops import Kind, is_fresh, kind_of, loop_order, members
-from loopwright.backends.polyhedra import Region
-from loopwright.backends.statements import accesses, accumulation
-from loopwright.transforms.kernel import count_of, loop_of, new_name, pinned, rewritten, summed_loops
+from loopwright.backends.statements import accesses, accumulation, tests_in_order
+from loopwright.transforms.kernel import count_of, loop_of, new_name, pinned, rewritten, summed_loops, with_loops_over
 from loopwright.transforms.staging import constant_bounds
 
 if TYPE_CHECKING:
@@ -134,7 +133,7 @@ def _reduced(insn: Any, iname: str, operation: str, term: Expr, filled: set[str]
         term = TypeCast(total, term)
     tests = frozenset(test for test in insn.predicates if names_in(test) & {iname, *filled})
     if tests:
-        term = p.If(p.LogicalAnd(tuple(sorted(tests, key=str))), term, _neutral(operation, total))
+        term = p.If(p.LogicalAnd(tests_in_order(tests)), term, _neutral(operation, total))
     inames: tuple[str, ...] = (iname,)
     if isinstance(term, Reduction) and str(term.operation) == operation:
         inames, term = (iname, *term.inames), term.expr
@@ -182,8 +181,8 @@ def private_copies(s: Schedule, array: str, iname: str, *, atomic: bool = False,
 
     first, last = constant_bounds(s, [iname])[iname]
     name, lengths = new_name(knl, None, f"{array}_copies"), (last - first + 1, *shape)
-    knl, filling = _loops_over(knl, f"{name}_start", lengths)
-    knl, (copy, *element) = _loops_over(knl, f"{name}_total", lengths)
+    knl, filling = with_loops_over(knl, f"{name}_start", lengths)
+    knl, (copy, *element) = with_loops_over(knl, f"{name}_total", lengths)
     new_id = knl.get_instruction_id_generator()
     start = lp.Assignment(
         _at(name, filling),
@@ -224,14 +223,3 @@ def private_copies(s: Schedule, array: str, iname: str, *, atomic: bool = False,
 
 def _at(array: str, inames: list[str]) -> Expr:
     return p.Subscript(p.Variable(array), tuple(map(p.Variable, inames)))
-
-
-def _loops_over(knl: Any, prefix: str, lengths: tuple[Expr, ...]) -> tuple[Any, list[str]]:
-    inames = []
-    for axis, length in enumerate(lengths):
-        counter = p.Variable(new_name(knl, None, f"{prefix}{axis}"))
-        region = Region.where(p.LogicalAnd((p.Comparison(counter, ">=", 0), p.Comparison(counter, "<", length))))
-        assert region is not None
-        knl = knl.copy(domains=[*knl.domains, region.to_domain([counter.name])])
-        inames.append(counter.name)
-    return knl, inames
