@@ -167,8 +167,10 @@ def is_truncated(knl: Any, name: str, term: Expr) -> bool:
         return "?" if dtype in (None, lp.auto) else str(dtype.numpy_dtype.kind)
 
     def has_fraction(expr: Expr) -> bool:
-        if isinstance(expr, p.Subscript | LinearSubscript | p.Variable):
-            return kind(getattr(expr, "aggregate", expr).name) == "f"
+        if isinstance(expr, p.Subscript | LinearSubscript):
+            return has_fraction(expr.aggregate)
+        if isinstance(expr, p.Variable):
+            return kind(expr.name) == "f"
         if isinstance(expr, TypeCast):
             return bool(expr.type.numpy_dtype.kind == "f")
         if isinstance(expr, p.Comparison | p.LogicalAnd | p.LogicalOr | p.LogicalNot):

@@ -116,7 +116,8 @@ def test_a_module_runs_on_the_stand_in_driver(tmp_path):
     library = ["-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-o", "libcuda.so.1"]
     c_programs.run(tmp_path, "gcc", *library, STAND_IN / "libcuda.c")
     environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
-    environment |= {"STAND_IN_FOLDER": str(tmp_path), "PYTHONPATH": str(STAND_IN)}
+    paths = os.pathsep.join(filter(None, [str(STAND_IN), os.environ.get("PYTHONPATH")]))
+    environment |= {"STAND_IN_FOLDER": str(tmp_path), "PYTHONPATH": paths}
     test = f"{__file__}::test_a_module_runs[dot]"
     said = c_programs.run(
         tmp_path, sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", test, env=environment
