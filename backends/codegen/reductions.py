@@ -6,13 +6,17 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 import loopy as lp
+import numpy as np
 import pymbolic.primitives as p
-from loopy.symbolic import SubstitutionMapper
+from loopy.symbolic import Reduction, SubstitutionMapper, TypeCast, UncachedIdentityMapper
+from loopy.type_inference import TypeReader
 
 from loopwright.backends.domains import Domains
 from loopwright.backends.linear import Expr, Interval, Linear, substituted
 from loopwright.backends.loops import Kind, kind_of
 from loopwright.backends.polyhedra import Region, domain_inames
+
+_WIDER = {np.dtype(np.int8): np.int32, np.dtype(np.int16): np.int32, np.dtype(np.float16): np.float32}
 
 
 def accumulators(prepared: Any, unit: Any) -> set[str]:
@@ -27,6 +31,7 @@ def preprocessed(unit: Any) -> Any:
     loopy takes the items' loops to start at zero. And it works out their lengths as functions of every outer loop,
     which can take minutes once a triangle has been split a few times. So it is shown plain boxes in their place.
     """
+    unit = _with_wide_extremes(unit)
     knl = unit.default_entrypoint
     if not any(kind_of(knl, iname) is Kind.ITEM for insn in knl.instructions for iname in insn.reduction_inames()):
         return lp.preprocess_kernel(unit)
@@ -40,6 +45,25 @@ def preprocessed(unit: Any) -> Any:
     done = done.copy(domains=[*knl.domains, *filter(domain_inames, added)])
     firsts = {iname: first for iname, (first, _) in boxes.items() if first}
     return result.with_kernel(_from_zero(done, accumulators(result, unit), firsts) if firsts else done)
+
+
+def _with_wide_extremes(unit: Any) -> Any:
+    """loopy has no starting value for the minimum or the maximum of some narrow types, so those get 32 bits."""
+    knl = unit.default_entrypoint
+    if not any(v.dtype.numpy_dtype in _WIDER for v in (*knl.args, *knl.temporary_variables.values())):
+        return unit
+    dtype_of = TypeReader(knl, unit.callables_table)
+
+    class Widener(UncachedIdentityMapper):
+        def map_reduction(self, expr: Any) -> Expr:
+            body = self.rec(expr.expr)
+            if str(expr.operation) in ("min", "max") and (wider := _WIDER.get(dtype_of(body).numpy_dtype)):
+                body = TypeCast(wider, body)
+            return Reduction(expr.operation, expr.inames, body, expr.allow_simultaneous)
+
+    return unit.with_kernel(
+        knl.copy(instructions=[i.with_transformed_expressions(Widener()) for i in knl.instructions])
+    )
 
 
 def _boxed(domain: Any, boxes: Mapping[str, Interval]) -> list[Any]:

@@ -239,20 +239,26 @@ def test_reductions_over_lanes(device):
         "least": ("f4", "min", "5 + x[i]"),
         "most": ("i4", "max", "k[i] - 5"),
         "lowest": ("u4", "min", "u[i]"),
+        "short": ("i2", "max", "s[i]"),
+        "half": ("f2", "min", "h[i]"),
         "times": ("c8", "product", "(1j if x[i] > 0 else 1)*z[0]/z[0]"),
         "count": ("i4", "sum", "1 if x[i] > 0 else 0"),
         "some": ("?", "any", "k[i] == 4"),
     }
     statements = [f"{name} = simul_reduce({op}, i, {term})" for name, (_, op, term) in reductions.items()]
-    shapes = {name: ("n", TYPES[name]) for name in "xkuz"} | {
+    shapes = {name: ("n", TYPES[name]) for name in "xkuzsh"} | {
         name: ("", kind) for name, (kind, *_) in reductions.items()
     }
     s = schedule("{[i]: 0<=i<n}", statements, shapes).vectorize("i", width=8)
     for n in (1, 29):
         x, k, u = numbers(n), numbers(n, dtype="i4"), np.arange(n, dtype="u4") + 2**31
-        expected = {"total": x.sum(), "least": 5 + x.min(), "most": k.max() - 5, "lowest": 2**31}
-        expected |= {"times": 1j ** (x > 0).sum(), "count": (x > 0).sum(), "some": (k == 4).any()}
-        agrees(s, device, ({"x": x, "k": k, "u": u, "z": np.ones(n, "c8")}, expected))
+        expected = {"total": x.sum(), "least": 5 + x.min(), "most": k.max() - 5, "lowest": 2**31, "short": k.max() - 9}
+        expected |= {"times": 1j ** (x > 0).sum(), "count": (x > 0).sum(), "some": (k == 4).any(), "half": x.min()}
+        agrees(
+            s,
+            device,
+            ({"x": x, "k": k, "u": u, "z": np.ones(n, "c8"), "s": (k - 9).astype("i2"), "h": x.astype("f2")}, expected),
+        )
 
 
 @pytest.mark.parametrize("width", [1, 4])

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from stepping import agrees, numbers, schedule
+from stepping import agrees, numbers, quickest, schedule
 
 import loopwright as lw
 
@@ -51,3 +51,8 @@ def test_rows_whose_sums_start_late_or_are_empty(device):
 def test_sums_that_the_result_cannot_hold_are_refused(s, message):
     with pytest.raises(lw.IllegalStep, match=message):
         s.accumulate("l")
+
+
+def test_an_integer_sum_of_calls(device):
+    s = schedule("{[i,k]: 0<=i<2 and 0<=k<m}", "y[i] = sum(k, pow(z[k], 2))", {"y": "2", "z": "m"}, np.int32)
+    agrees(s.accumulate("k"), quickest(device), ({"z": np.array([1, 2, 3], np.int32)}, {"y": [14, 14]}))

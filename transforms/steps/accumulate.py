@@ -101,7 +101,8 @@ def _check_precision(s: Schedule, insn: Any) -> None:
     if result.kind in "fc" and result.itemsize > 2:
         return
     with quiet_loopy(InputError):
-        unit = typed(s.kernel.with_kernel(s._flat))
-        summed = lp.type_inference.TypeReader(unit.default_entrypoint, unit.callables_table)(insn.expression)
+        unit = typed(s._unit.with_kernel(s._flat))
+        knl = unit.default_entrypoint
+        summed = lp.type_inference.TypeReader(knl, unit.callables_table)(knl.id_to_insn[insn.id].expression)
     if result.kind not in "iu" or summed.numpy_dtype.kind not in "iu":
         raise IllegalStep(f"partial results would be rounded to {result}, the type of {insn.assignee_name}")
