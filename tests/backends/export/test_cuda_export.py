@@ -21,13 +21,12 @@ NAMES = ("gemm", "dot", "cauchy")
 STAND_IN = Path(__file__).parents[2] / "stand_in_gpu"
 
 
-def shipped(package, name):
-    """A file that one of NVIDIA's wheels installs."""
-    try:
-        files = importlib.metadata.files(package)
-    except importlib.metadata.PackageNotFoundError:
-        pytest.skip(f"needs the package {package}")
-    return next(Path(file.locate()) for file in files if file.name == name)
+def shipped(package, pattern):
+    """A file that one of NVIDIA's wheels installs. Those for CUDA 12 have other names."""
+    for name in (package, f"{package}-cu12"):
+        for found in importlib.metadata.distributions(name=name):
+            return next(Path(file.locate()) for file in found.files if file.match(pattern))
+    pytest.skip(f"needs the package {package}")
 
 
 def includes():
@@ -103,7 +102,7 @@ def test_a_c_program_runs_the_header(name, gpu, tmp_path):
     portfolio, problems = portfolios.library(name, gpu), portfolios.cases(name)
     write(portfolio, tmp_path / "tuned.h", "tuned")
     c_programs.write_main(tmp_path, portfolio, problems)
-    compiler = shipped("nvidia-cuda-nvrtc", "libnvrtc.so.13")
+    compiler = shipped("nvidia-cuda-nvrtc", "libnvrtc.so.1?")
     libraries = [compiler, f"-Wl,-rpath,{compiler.parent}", "-l:libcuda.so.1"]
     libraries += [f"-L{folder}" for folder in os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep) if folder]
     c_programs.run(tmp_path, "gcc", "-std=c99", *includes(), "main.c", *libraries, "-o", "main")
@@ -117,7 +116,8 @@ def test_a_module_runs_on_the_stand_in_driver(tmp_path):
     library = ["-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-o", "libcuda.so.1"]
     c_programs.run(tmp_path, "gcc", *library, STAND_IN / "libcuda.c")
     environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
-    environment |= {"STAND_IN_FOLDER": str(tmp_path), "PYTHONPATH": str(STAND_IN)}
+    paths = os.pathsep.join(filter(None, [str(STAND_IN), os.environ.get("PYTHONPATH")]))
+    environment |= {"STAND_IN_FOLDER": str(tmp_path), "PYTHONPATH": paths}
     test = f"{__file__}::test_a_module_runs[dot]"
     said = c_programs.run(
         tmp_path, sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", test, env=environment
