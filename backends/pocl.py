@@ -56,11 +56,6 @@ def thread_stack_bytes() -> int:
     return size.value
 
 
-def unpin_threads() -> None:
-    """For a process that only builds. PoCL compiles on its own threads, and those of two builders could share a CPU."""
-    os.environ["POCL_AFFINITY"] = "0"
-
-
 def keeps_builds() -> bool:
     return os.environ.get("POCL_KERNEL_CACHE") != "0"
 

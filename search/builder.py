@@ -13,7 +13,6 @@ from loopy.diagnostic import LoopyError
 from loopy.tools import LoopyKeyBuilder
 
 from loopwright import backends, transforms
-from loopwright.backends import pocl
 from loopwright.backends.devices import open_runtime
 from loopwright.backends.errors import BuildError, Error, IllegalStep, InputError, Rejected
 from loopwright.backends.program import Program
@@ -36,7 +35,6 @@ class Transformed(NamedTuple):
 
 class Builder:
     def __init__(self, shipped: bytes) -> None:
-        pocl.unpin_threads()
         self.load(shipped)
         self._runtime = open_runtime(self._base.device)
 

@@ -142,19 +142,22 @@ class Worker:
 
 
 def _environment(folder: Path, runs_kernels: bool) -> dict[str, str]:
-    """Caches are private, so that a paused or killed worker holds no lock and leaves no half-written entry."""
+    """Caches are private, so that a paused or killed worker holds no lock and leaves no half-written entry.
+
+    PoCL's takes no locks and renames finished files into place. A run shares it, as it carries builds to the device.
+    """
     environment = {
         **os.environ,
         "LOOPY_NO_CACHE": "1",
         "PYOPENCL_NO_CACHE": "1",
         "XDG_CACHE_HOME": str(folder),
-        "POCL_CACHE_DIR": str(folder / "pocl"),
+        "POCL_CACHE_DIR": str(folder.parent / "pocl"),
         "TMPDIR": str(folder),
         "PYTHONHASHSEED": "0",
         "OPENBLAS_NUM_THREADS": "1",
     }
     if not runs_kernels:
-        environment["POCL_AFFINITY"] = "0"
+        environment["POCL_AFFINITY"] = "0"  # PoCL compiles on its own threads, and two builders' could share a CPU.
     return environment
 
 
