@@ -72,6 +72,8 @@ class Grid:
         distinct = [tuple(dict.fromkeys(count)) or (1,) for count in counts]
         self.groups: tuple[Expr, ...] = tuple(c[0] if len(c) == 1 else p.Max(c) for c in distinct)
         self.items = tuple(items)
+        self.uneven = {number for number, count in enumerate(distinct) if len(set(count) - {1}) > 1}
+        """The axes on which groups run loops of different lengths."""
         spans = {i: (self.bases[i], self.bases[i] + items[n] - 1) for i, (k, n) in self.axes.items() if k is Kind.ITEM}
         known += [Condition.at_least_zero(Linear.of(id_name(axis))) for axis in self.axes.values()]
         self.context = Region.all_of([Region.box(spans), domains.assumptions, *(c.region for c in known)])

@@ -19,6 +19,7 @@ from loopwright.backends.codegen.grid import Grid, id_name
 from loopwright.backends.codegen.guards import guard_of
 from loopwright.backends.codegen.nest import Loop, Node, has_barrier, instructions, nest, with_tiles
 from loopwright.backends.codegen.pipelines import loaded_ahead, with_fewer_barriers, with_second_buffers
+from loopwright.backends.codegen.reach import reaches_far
 from loopwright.backends.codegen.residency import resident_groups
 from loopwright.backends.codegen.shuffles import with_shuffles, with_views
 from loopwright.backends.codegen.storage import Storage, describe, lay_out
@@ -41,25 +42,28 @@ class Writer:
         self.domains = Domains(self.knl)
         self.sizes = interface.size_names(self.knl)
         self.functions: list[str] = []
+        self.reaches_far = False
 
     def program(self) -> Program:
         knl, dialect = self.knl, self.dialect
-        narrow, wide = dialect.type(INT32), dialect.type(INT64)
-        dialect.helper(
-            INDEX, f"#ifdef {NARROW_INDEX_MACRO}\ntypedef {narrow} {INDEX};\n#else\ntypedef {wide} {INDEX};\n#endif"
-        )
         for tag, text in sorted(knl.preambles):
             dialect.helper(f"preamble {tag}", textwrap.dedent(text))
         launches = self._plan(nest(knl), ())
         return Program(
             name=knl.name,
             target=dialect.target,
-            source=dialect.source(self.functions),
+            source=f"{self._index_type()}\n\n{dialect.source(self.functions)}",
             arguments=tuple(interface.argument(knl, arg.name) for arg in knl.args),
             temporaries=interface.global_temporaries(knl),
             launches=launches,
             assumptions=interface.assumptions(knl),
         )
+
+    def _index_type(self) -> str:
+        narrow, wide = (f"typedef {self.dialect.type(dtype)} {INDEX};" for dtype in (INT32, INT64))
+        if self.reaches_far:
+            return f"{wide}  // The tiles reach too far for {NARROW_INDEX_MACRO}."
+        return f"#ifdef {NARROW_INDEX_MACRO}\n{narrow}\n#else\n{wide}\n#endif"
 
     def _plan(self, nodes: Sequence[Node], counters: tuple[str, ...]) -> tuple[Launch | HostLoop, ...]:
         plan: list[Launch | HostLoop] = []
@@ -88,12 +92,13 @@ class Writer:
         storage = with_second_buffers(knl, lay_out(knl, domains, nodes))
         resident = resident_groups(knl) if dialect.target == "cuda" else 0
         dialect.begin(storage, resident, loaded_ahead(knl))
-        ends = [end for iname in domains.inames for end in domains.interval(iname) or ()]
+        is_far = reaches_far(domains, grid, insns)
+        self.reaches_far |= is_far
         symbols = Symbols(
             dialect=dialect,
             storage=with_views(storage, self.views),
             indices=domains.inames | self.sizes | set(map(id_name, grid.axes.values())),
-            index_dtype=INT64 if max(map(abs, ends), default=0) >= 2**30 else knl.index_dtype.numpy_dtype,
+            index_dtype=INT64 if is_far else knl.index_dtype.numpy_dtype,
             callables=self.callables,
         )
         guards = {insn.id: guard_of(knl, insn, domains, grid, symbols, self.accumulators) for insn in insns}

@@ -251,3 +251,17 @@ def test_masked_vectors_get_a_loop_of_their_own(device):
     assert s.code().count("++j_outer") == 2
     cases = [({"a": numbers(m, m)}, {"y": np.tril(numbers(m, m)).sum(1)}) for m in (1, 4, 11)]
     agrees(s, quickest(device), *cases)
+
+
+@pytest.mark.parametrize("width", [1, 4])
+def test_tiles_that_reach_past_32_bits_leave_their_idle_items_idle(width):
+    """The emulator narrows its indices where it may, as a GPU does."""
+    s = schedule("{[i]: 0<=i<n}", "out = sum(i, x[i])", {"x": "n", "out": ""}).chunks("i", 1, 128, length=1 << 26)
+    x = numbers(37)
+    agrees(s.vectorize("i_inner", width=width) if width > 1 else s, "cuda-cpu", ({"x": x}, {"out": x.sum()}))
+
+
+def test_a_coarse_loop_on_the_axis_of_a_long_one_stays_inside_its_array():
+    s = schedule(["{[i]: 0<=i<n}", "{[j]: 0<=j<m}"], "y[i] = y[i] + 1\nz[j] = 2", {"y": "n", "z": "m"})
+    s = s.split("i", 1 << 26, outer="g.0").tag(j="g.0")
+    agrees(s, "cuda-cpu", ({"y": np.zeros(5, "f4"), "m": 70}, {"y": np.ones(5), "z": np.full(70, 2)}))
