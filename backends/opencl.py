@@ -11,9 +11,9 @@ import pyopencl as cl
 from loopwright.backends.device import Device
 from loopwright.backends.errors import DeviceError
 from loopwright.backends.opencl_build import Launches, build_ahead, build_once, build_options, source_for
-from loopwright.backends.plan import sizes_among, temporary_bytes
+from loopwright.backends.plan import sizes_among
 from loopwright.backends.program import Program
-from loopwright.backends.runtime import Buffer
+from loopwright.backends.runtime import Buffer, buffers_for
 
 
 class OpenCLRuntime:
@@ -72,8 +72,7 @@ class OpenCLRuntime:
     def bind(self, program: Program, values: Mapping[str, Any], binary: bytes | None = None) -> Callable[[], float]:
         queue, sizes = self.queue, sizes_among(program, values)
         options = build_options(program, self.device, sizes)
-        scratch = {name: self.allocate(nbytes) for name, nbytes in temporary_bytes(program, sizes).items()}
-        held = {**values, **scratch}
+        held = {**values, **buffers_for(self, program, values, sizes)}
         with self._trying_to(f"load {program.name}"):
             built = build_once(queue.context, queue.device, binary or source_for(program, self.device), options)
             launches = Launches(built, program, sizes)

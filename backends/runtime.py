@@ -6,6 +6,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from loopwright.backends.device import Device
+from loopwright.backends.plan import temporary_bytes
 from loopwright.backends.program import Program
 
 Buffer = Any
@@ -42,8 +43,17 @@ class Runtime(Protocol):
         """
 
     def bind(self, program: Program, values: Mapping[str, Any], binary: bytes | None = None) -> Callable[[], float]:
-        """Tie `program` to a buffer or number for each of its arguments, and allocate its temporaries.
+        """Tie `program` to a buffer or number for each of its arguments. Temporaries that get none are allocated.
 
         The result runs all the launches once, and returns the seconds from the start of the first to the end of
         the last, by the device's own events.
         """
+
+
+def buffers_for(
+    runtime: Runtime, program: Program, values: Mapping[str, Any], sizes: Mapping[str, int]
+) -> dict[str, Buffer]:
+    """The buffer of every array and temporary, for `Runtime.bind`."""
+    scratch = temporary_bytes(program, sizes)
+    buffers = {name: runtime.allocate(nbytes) for name, nbytes in scratch.items() if name not in values}
+    return buffers | {a.name: values[a.name] for a in (*program.arrays, *program.temporaries) if a.name not in buffers}

@@ -12,6 +12,7 @@ import numpy as np
 
 from loopwright.backends.device import Device
 from loopwright.backends.devices import open_runtime
+from loopwright.backends.plan import temporary_bytes
 from loopwright.backends.program import Program
 from loopwright.backends.runtime import VIEW_ALIGNMENT, Buffer, Runtime
 from loopwright.search.checking import Case, Layout, compare, poison, same_bytes
@@ -73,6 +74,8 @@ class _Stage:
             name: _GuardedArray(runtime, layout, 0x30 + number % 12 if name in case.outputs else 0xFF)
             for number, (name, layout) in enumerate(case.layouts.items())
         }
+        self._temporaries: dict[str, _GuardedArray] = {}
+        """Of the code bound last. They start as NaNs."""
         self._poison = {
             name: poison(layout.dtype, layout.count) for name, layout in case.layouts.items() if name not in case.values
         }
@@ -96,7 +99,16 @@ class _Stage:
     def bind(self, code: Code, case: Case) -> Callable[[], float]:
         """A function that restores the in-place arguments, runs the code and returns its seconds."""
         values = {**case.sizes, **case.values, **{name: array.buffer for name, array in self.arrays.items()}}
-        launch = self._runtime.bind(code.program, {a.name: values[a.name] for a in code.program.arguments}, code.binary)
+        values = {argument.name: values[argument.name] for argument in code.program.arguments}
+        self._temporaries = {}
+        for name, nbytes in temporary_bytes(code.program, case.sizes).items():
+            self._temporaries[name] = array = _GuardedArray(
+                self._runtime, Layout(np.dtype("u1"), (nbytes,), (1,)), 0xFF
+            )
+            array.set_guards()
+            array.write(np.full(nbytes, 0xFF, np.uint8))
+            values[name] = array.buffer
+        launch = self._runtime.bind(code.program, values, code.binary)
         in_place = [name for name in case.outputs if name in case.values]
 
         def run() -> float:
@@ -110,7 +122,7 @@ class _Stage:
 
     def fault(self, case: Case) -> str:
         """What the last run did wrong. Empty if nothing."""
-        for name, array in self.arrays.items():
+        for name, array in (self.arrays | self._temporaries).items():
             if side := array.broken_guard():
                 return f"it wrote {side} of {name}{case.label}"
         for name, array in self.arrays.items():

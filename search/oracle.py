@@ -22,7 +22,7 @@ from loopwright.search.testbed import Testbed
 from loopwright.search.tolerance import LONG_SUM, MOST_RERUNS, Outputs, Rerun, Tolerances, sum_length
 from loopwright.transforms.schedule import Schedule
 
-CHECKS_VERSION = 1
+CHECKS_VERSION = 2
 """Part of every stored measurement's key. Raise it when the checks or the generated inputs change."""
 
 MAIN, SHARP = "main", "sharp"

@@ -21,7 +21,7 @@ def reaches_far(domains: Domains, grid: Grid, insns: Sequence[Any]) -> bool:
     Every item of the last group makes the tests of a whole tile, and a loop that shares its axis with a longer one
     makes them for all the groups of that.
     """
-    steps = {iname: 1 for iname in domains.inames}
+    steps = dict.fromkeys(domains.inames, 1)
     steps |= {iname: max(map(abs, ends)) for iname in domains.inames if (ends := domains.interval(iname))}
     steps |= {i: max(steps[i], grid.items[number]) for i, (kind, number) in grid.axes.items() if kind is Kind.ITEM}
     on_groups = {iname for iname, (kind, number) in grid.axes.items() if kind is Kind.GROUP and number in grid.uneven}

@@ -23,11 +23,11 @@ import numpy as np
 from loopwright.backends.cuda.launches import Launches, build_options, options_to_bind
 from loopwright.backends.device import Device
 from loopwright.backends.errors import BuildError, DeviceError
-from loopwright.backends.plan import sizes_among, temporary_bytes
+from loopwright.backends.plan import sizes_among
 from loopwright.backends.probe import cache_dir, install_gxx_advice
 from loopwright.backends.program import Program
 from loopwright.backends.resources import pack, unpack
-from loopwright.backends.runtime import Buffer
+from loopwright.backends.runtime import Buffer, buffers_for
 
 _ALLOCATION_ALIGNMENT = 256
 _STACK_BYTES = 256 << 10
@@ -185,8 +185,7 @@ class EmulatedRuntime:
 
     def bind(self, program: Program, values: Mapping[str, Any], binary: bytes | None = None) -> Callable[[], float]:
         sizes = sizes_among(program, values)
-        buffers = {array.name: values[array.name] for array in program.arrays}
-        buffers |= {name: self.allocate(nbytes) for name, nbytes in temporary_bytes(program, sizes).items()}
+        buffers = buffers_for(self, program, values, sizes)
         addresses = {name: buffer.ctypes.data for name, buffer in buffers.items()}
         options = options_to_bind(program, self.device, sizes, addresses, unpack(binary)[1] if binary else None)
         module, launches = self._load(program, options), Launches(program, sizes)

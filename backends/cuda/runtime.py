@@ -13,9 +13,9 @@ from loopwright.backends.cuda.driver import LEGACY_STREAM, call, entered
 from loopwright.backends.cuda.launches import Launches, options_to_bind
 from loopwright.backends.device import Device
 from loopwright.backends.errors import DeviceError, DeviceLost
-from loopwright.backends.plan import sizes_among, temporary_bytes
+from loopwright.backends.plan import sizes_among
 from loopwright.backends.program import Launch, Program, Scalar
-from loopwright.backends.runtime import Buffer
+from loopwright.backends.runtime import Buffer, buffers_for
 
 # On an idle GPU the first event would be stamped at once, and the time that the host takes to launch would count
 # as the kernel's. So the GPU is kept busy until all is enqueued.
@@ -100,8 +100,7 @@ class CudaRuntime:
 
     def bind(self, program: Program, values: Mapping[str, Any], binary: bytes | None = None) -> Callable[[], float]:
         sizes = sizes_among(program, values)
-        held = {array.name: values[array.name] for array in program.arrays}
-        held |= {name: self.allocate(nbytes) for name, nbytes in temporary_bytes(program, sizes).items()}
+        held = buffers_for(self, program, values, sizes)
         kernels, count = self._kernels(program, values, {name: memory.address for name, memory in held.items()}, binary)
         delay, _ = self._kernels(_DELAY, {"cycles": _CYCLES_TO_ENQUEUE * min(count + 2, _MOST_ENQUEUED)}, {}, None)
         return _TimedRun(self._context, delay, kernels, held)

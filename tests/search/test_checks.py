@@ -87,6 +87,21 @@ def test_each_way_of_being_wrong_is_named(court):
     assert verdict(vector("out[i] = 2*x[i]*(1.0001 if i == 77777 else 1)")).startswith("out[77777] is")
 
 
+def test_global_temporaries_are_guarded_and_start_as_nans(court):
+    def staged(written, more=""):
+        code = f"held[j] = x[j % n] {{id=hold}}\nout[i] = 2*held[i] {more} {{dep=hold}}"
+        held = lp.TemporaryVariable("held", np.float32, shape=("n + 1",), address_space=lp.AddressSpace.GLOBAL)
+        arguments = [lp.GlobalArg("x,out", np.float32, shape="n"), lp.ValueArg("n", np.int32), held]
+        options = lp.Options(enforce_array_bounds="no_check")
+        domains = ["{[i]: 0<=i<n}", f"{{[j]: 0<=j<{written}}}"]
+        return lp.make_kernel(domains, code, arguments, options=options, lang_version=(2018, 2))
+
+    verdict = court(vector("out[i] = 2*x[i]"), {"n": 50})
+    assert verdict(staged("n")) == "ok"
+    assert verdict(staged("n + 2")) == "it wrote past the end of held"
+    assert verdict(staged("n", "+ 0.0f*held[n]")).startswith("out[0] is nan")
+
+
 def test_elements_that_the_kernel_leaves_alone_must_stay_unwritten(court):
     def reference(x):
         return np.concatenate([[0], np.diff(x)])
