@@ -14,7 +14,7 @@ import derived_numba
 import numpy as np
 import pyopencl.array as cla
 from derived_kernels import CASES, Case
-from timing import alternate
+from timing import alternate, waited
 
 import loopwright as lw
 from loopwright.backends.devices import open_runtime
@@ -37,11 +37,7 @@ def verify(label: str, found: Arrays, expected: Arrays) -> None:
 def on_device(queue: Any, label: str, function: Any, arrays: Arrays, expected: Arrays) -> Callable[[], None]:
     """A call on device arrays that waits for its work, and whose first result has been checked."""
     resident = {name: cla.to_device(queue, values) for name, values in arrays.items()}
-
-    def call() -> None:
-        function(**resident)
-        queue.finish()
-
+    call = waited(queue, function, resident)
     call()
     verify(label, {name: resident[name].get() for name in expected}, expected)
     return call

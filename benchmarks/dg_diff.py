@@ -14,21 +14,13 @@ from typing import Any
 import numpy as np
 import pyopencl as cl
 import pyopencl.array as cla
-from timing import alternate
+from timing import alternate, waited
 
 import loopwright as lw
 from loopwright.backends.devices import open_runtime
 from loopwright.kernels.dg_gpu import classic
 
 CASES = [(100_000, 35, 35), (100_003, 35, 35), (100_000, 56, 20)]
-
-
-def waited(queue: Any, function: Callable[..., Any], arrays: dict[str, Any]) -> Callable[[], None]:
-    def call() -> None:
-        function(**arrays)
-        queue.finish()
-
-    return call
 
 
 def compare(queue: Any, elements: int, nodes_in: int, nodes_out: int, options: argparse.Namespace) -> str:

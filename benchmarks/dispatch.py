@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 import pyopencl.array as cla
-from timing import alternate
+from timing import alternate, waited
 
 import loopwright as lw
 from loopwright.backends.call import Compiled
@@ -35,14 +35,6 @@ UNSEEN = [
 
 def named(shape: tuple[int, ...], shrink: int) -> dict[str, int]:
     return {name: max(1, length // shrink) for name, length in zip("mnk", shape, strict=True)}
-
-
-def waited(queue: Any, function: Callable[..., Any], arrays: dict[str, Any]) -> Callable[[], None]:
-    def call() -> None:
-        function(**arrays)
-        queue.finish()
-
-    return call
 
 
 def time_all(queue: Any, problem: Any, functions: dict[str, Callable[..., Any]]) -> dict[str, float]:

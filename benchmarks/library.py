@@ -22,7 +22,7 @@ from typing import Any
 import numpy as np
 import pyopencl.array as cl_array
 from library_table import BANDWIDTH, GROUPS, Group, Row, verdicts
-from timing import alternate
+from timing import alternate, waited
 
 import loopwright as lw
 from loopwright.backends.devices import resolve
@@ -85,10 +85,7 @@ def measure(group: Group, row: Row, device: Any, args: argparse.Namespace) -> di
     on_device = {name: cl_array.to_device(queue, x) if np.ndim(x) else x for name, x in inputs.items()}
     outputs = best(**on_device)
     verify(OURS, [outputs[name].get() for name in reference], reference)
-
-    def ours() -> None:
-        best(**on_device, **outputs)
-        queue.finish()
+    ours = waited(queue, best, on_device | outputs)
 
     peers = list(library_peers.peers_of(problem, inputs))
     if any("CLBlast" in target.peers for target in group.targets):

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 import pyopencl.array as cl_array
-from timing import alternate
+from timing import alternate, waited
 
 import loopwright as lw
 from loopwright.backends.devices import resolve
@@ -32,11 +32,7 @@ def runner(function: Any, sizes: dict[str, int], queue: Any) -> Any:
             )
         else:
             values[argument.name] = sizes.get(argument.name, number)
-
-    def call() -> None:
-        function(**values)
-        queue.finish()
-
+    call = waited(queue, function, values)
     call()
     return call
 

@@ -89,7 +89,7 @@ def test_each_way_of_being_wrong_is_named(court):
 
 def test_global_temporaries_are_guarded_and_start_as_nans(court):
     def staged(written, more=""):
-        code = f"held[j] = x[j % n] {{id=hold}}\nout[i] = 2*held[i] {more} {{dep=hold}}"
+        code = f"held[j % (n + 5)] = x[j % n] {{id=hold}}\nout[i] = 2*held[i] {more} {{dep=hold}}"
         held = lp.TemporaryVariable("held", np.float32, shape=("n + 1",), address_space=lp.AddressSpace.GLOBAL)
         arguments = [lp.GlobalArg("x,out", np.float32, shape="n"), lp.ValueArg("n", np.int32), held]
         options = lp.Options(enforce_array_bounds="no_check")
