@@ -12,7 +12,6 @@ from loopy.symbolic import Reduction, UncachedIdentityMapper
 
 from loopwright.backends.errors import IllegalStep, StepError, unknown
 from loopwright.backends.linear import Expr, Interval, in_bounds, is_integer
-from loopwright.backends.linear import substituted as substituted
 from loopwright.backends.loops import Kind, Lanes, Partials, Settled, kind_of, loop_order
 from loopwright.backends.polyhedra import Region
 from loopwright.backends.statements import accesses, children

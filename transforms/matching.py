@@ -12,9 +12,9 @@ import pymbolic.primitives as p
 from loopy.symbolic import Reduction, SubstitutionRuleExpander, parse
 
 from loopwright.backends.errors import StepError
-from loopwright.backends.linear import Expr, Linear
+from loopwright.backends.linear import Expr, Linear, substituted
 from loopwright.backends.statements import operands, subexpressions
-from loopwright.transforms.kernel import rewritten, substituted, summed_loops
+from loopwright.transforms.kernel import rewritten, summed_loops
 
 
 def found(flat: Any, origin: Any, what: str) -> tuple[Any, list[Expr]]:

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import loopwright as lw
+from loopwright.backends.codegen import generate
 from loopwright.search import oracle
 from loopwright.search.analysis import Analysis
 from loopwright.search.bench import Bench, Code
@@ -54,7 +55,7 @@ def court(device):
             assert judge.measure_baseline()[0].status == ("timeout" if slow_baseline else "ok")
 
             def verdict(candidate, takes_the_lead=False):
-                program = lw.Schedule(candidate, task.sizes, device).program("opencl")
+                program = generate(candidate)  # A Schedule would refuse the candidates that leave their arrays.
                 task.admit(program)
                 found = judge.confirm(program, UNBEATABLE) if takes_the_lead else judge.measure(Code(program))
                 return found.reason or found.status
@@ -89,7 +90,7 @@ def test_each_way_of_being_wrong_is_named(court):
 
 def test_global_temporaries_are_guarded_and_start_as_nans(court):
     def staged(written, more=""):
-        code = f"held[j % (n + 5)] = x[j % n] {{id=hold}}\nout[i] = 2*held[i] {more} {{dep=hold}}"
+        code = f"held[j] = x[j % n] {{id=hold}}\nout[i] = 2*held[i] {more} {{dep=hold}}"
         held = lp.TemporaryVariable("held", np.float32, shape=("n + 1",), address_space=lp.AddressSpace.GLOBAL)
         arguments = [lp.GlobalArg("x,out", np.float32, shape="n"), lp.ValueArg("n", np.int32), held]
         options = lp.Options(enforce_array_bounds="no_check")

@@ -103,3 +103,17 @@ def test_refusals():
     rows = schedule("{[i,k]: 0<=i<4 and 0<=k<=i}", "y[i] = 2*sum(k, x[k])", {"x": "4", "y": "4"})
     with pytest.raises(lw.IllegalStep, match="involve loop i"):
         rows.precompute("k")
+
+
+@pytest.mark.parametrize("what", ["sqrt(i)", "1.0/(i + 1)"])
+def test_a_table_of_integers_fractions_is_as_precise_as_its_statement(device, what):
+    s = schedule("{[i,j]: 0<=i<n and 0<=j<3}", f"y[i,j] = x[j]*({what})", {"x": "3", "y": "n,3"}, np.float64)
+    found = s.precompute(what).compile(quickest(device))(x=np.ones(3), n=9)["y"]
+    np.testing.assert_allclose(found[:, 0], eval(what, {"i": np.arange(9), "sqrt": np.sqrt}), rtol=1e-15)
+
+
+def test_nothing_is_read_ahead_of_a_loop_over_an_empty_array(device, capfd):
+    s = schedule("{[i]: 0<=i<n}", "y[i] = w[i] / (2*w[0])", {"w": "n", "y": "n"}).precompute("2*w[0]")
+    w = np.arange(1, 5, dtype=np.float32)
+    agrees(s, quickest(device), ({"w": w}, {"y": w / 2}), ({"w": w[:0]}, {"y": w[:0]}))
+    assert "Invalid read" not in capfd.readouterr().err

@@ -10,11 +10,10 @@ from typing import Any
 import pymbolic.primitives as p
 
 from loopwright.backends.codegen.grid import Axis, base_of
-from loopwright.backends.linear import Expr, Linear, in_bounds, is_integer, names_in
+from loopwright.backends.linear import Expr, Linear, in_bounds, is_integer, names_in, substituted
 from loopwright.backends.loops import Kind
 from loopwright.backends.polyhedra import Region, is_quasi_affine
 from loopwright.backends.statements import operands
-from loopwright.transforms.kernel import substituted
 from loopwright.transforms.legality.timeline import PRIVATE, Timeline, Touch
 
 JAMMED = (Kind.JAMMED, Kind.TILE, Kind.LANES)

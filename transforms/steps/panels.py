@@ -10,10 +10,11 @@ import pymbolic.primitives as p
 
 from loopwright.backends.codegen.storage import lanes_of
 from loopwright.backends.errors import IllegalStep, StepError
-from loopwright.backends.linear import Expr, Linear, names_in
+from loopwright.backends.linear import Expr, Linear, in_bounds, names_in, substituted
 from loopwright.backends.loops import Kind, Lanes, kind_of
+from loopwright.backends.polyhedra import Region
 from loopwright.backends.statements import accesses, subexpressions
-from loopwright.transforms.kernel import Names, array_of, loops_of, new_name, retagged, substituted, with_loops
+from loopwright.transforms.kernel import Names, array_of, loops_of, new_name, retagged, with_loops
 from loopwright.transforms.staging import constant_bounds, read_by, site_of, with_copy
 
 if TYPE_CHECKING:
@@ -100,13 +101,25 @@ def _guards(s: Schedule, source: Expr, uses: Sequence[tuple[Any, frozenset[str]]
     reads = [part for part in subexpressions(source) if isinstance(part, p.Subscript)]
     names = {read.aggregate.name for read in reads}
     is_guarded = any(a.guards for insn, _ in uses for a in accesses(insn) if a.name in names)
-    if not is_guarded and all(not s._domains.coupled(inames - known) & known for _, inames in uses):
+    shapes = {read: s._flat.get_var_descriptor(read.aggregate.name).shape for read in reads}
+    shaped = [read for read in reads if isinstance(shapes[read], tuple) and None not in shapes[read]]
+    tests = [test for read in shaped for test in in_bounds(read.index_tuple, shapes[read])]
+    is_plain = not is_guarded and all(not s._domains.coupled(inames - known) & known for _, inames in uses)
+    if is_plain and not _needs_an_iteration(s, tests, uses, known):
         return []
     if any(isinstance(part, p.Subscript) for read in reads for part in subexpressions(read.index)):
         raise IllegalStep(f"{source} is indirect and is read only under a condition, so it cannot be read ahead")
-    return [
-        p.Comparison(index, operator, end)
-        for read in reads
-        for index, length in zip(read.index_tuple, s._flat.get_var_descriptor(read.aggregate.name).shape, strict=True)
-        for operator, end in ((">=", 0), ("<", length))
-    ]
+    if len(shaped) < len(reads):
+        raise IllegalStep(f"{source} is read only under a condition, and its array has no shape to keep a copy inside")
+    return tests
+
+
+def _needs_an_iteration(
+    s: Schedule, tests: Sequence[Expr], uses: Sequence[tuple[Any, frozenset[str]]], known: frozenset[str]
+) -> bool:
+    """Whether a test holds only because some further loop is not empty, as for ``w[0]`` inside a loop over `w`."""
+    ahead = s._domains.region(known) & s._domains.assumptions
+    further = [s._domains.region(inames) for _, inames in uses if inames - known]
+    lengths = frozenset().union(*(region.names for region in further)) - s._domains.inames
+    regions = filter(None, (Region.where(test) for test in tests if names_in(test) & lengths))
+    return any(not ahead <= inside and any(ahead & run <= inside for run in further) for inside in regions)

@@ -6,16 +6,17 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import loopy as lp
+import numpy as np
 import pymbolic.primitives as p
 from loopy.symbolic import Reduction
 
-from loopwright.backends.codegen.prepare import quiet_loopy, with_working_types
+from loopwright.backends.codegen.prepare import quiet_loopy, typed, with_working_types
 from loopwright.backends.errors import IllegalStep, StepError
-from loopwright.backends.linear import Expr, Linear, names_in
+from loopwright.backends.linear import Expr, Linear, names_in, substituted
 from loopwright.backends.loops import Kind, Lanes, axis_of, kind_of
 from loopwright.backends.statements import accesses, children, may_divide_by_zero, subexpressions
 from loopwright.transforms import matching
-from loopwright.transforms.kernel import Names, has_narrow_values, loops_of, new_name, retagged, substituted, with_loops
+from loopwright.transforms.kernel import Names, has_narrow_values, loops_of, new_name, retagged, with_loops
 from loopwright.transforms.staging import constant_bounds, site_of, with_copy
 from loopwright.transforms.steps.panels import tabulated
 
@@ -85,10 +86,32 @@ def _tabulated(s: Schedule, source: Expr, uses: Sequence[Use], sweep: Sequence[s
         raise IllegalStep(f"the bounds of the reduction involve loop {strays[0]}, so it must stay inside that loop")
     if summed & names_in(tuple(copy.predicates)):
         raise IllegalStep(f"the reduction over {min(summed)} is computed only under a condition, so not ahead of it")
+    if _has_fractions_of_integers(knl, source):
+        result = _as_precise_as_its_users(s._unit.with_kernel(result), name, uses)
     if not has_narrow_values(knl):
         return result
     with quiet_loopy():
         return with_working_types(s._unit.with_kernel(result), [name]).default_entrypoint
+
+
+def _has_fractions_of_integers(knl: Any, source: Expr) -> bool:
+    """Whether some part, such as ``sqrt(i)``, takes its precision from the statement and not from its operands."""
+    dtypes = {v.name: getattr(v.dtype, "numpy_dtype", None) for v in (*knl.args, *knl.temporary_variables.values())}
+    integers = knl.all_inames() | knl.all_params() | {n for n, t in dtypes.items() if t is not None and t.kind in "iu"}
+    parts = (part for part in subexpressions(source) if isinstance(part, p.Call | p.Quotient | p.Power))
+    return any(names_in(tuple(children(part))) <= integers for part in parts)
+
+
+def _as_precise_as_its_users(unit: Any, name: str, uses: Sequence[Use]) -> Any:
+    knl = unit.default_entrypoint
+    with quiet_loopy():
+        inferred = typed(unit).default_entrypoint
+    own = inferred.temporary_variables[name].dtype.numpy_dtype
+    results = [inferred.get_var_descriptor(n).dtype.numpy_dtype for insn, _ in uses for n in insn.assignee_var_names()]
+    if own.kind not in "fc" or not {np.dtype(np.float64), np.dtype(np.complex128)}.intersection(results):
+        return knl
+    table = knl.temporary_variables[name].copy(dtype=np.result_type(own, np.float64))
+    return knl.copy(temporary_variables={**knl.temporary_variables, name: table})
 
 
 def _shared(s: Schedule, source: Expr, uses: Sequence[Use], sweep: Sequence[str], name: str) -> Any:
