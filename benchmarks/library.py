@@ -25,8 +25,9 @@ from library_table import BANDWIDTH, GROUPS, Group, Row, verdicts
 from timing import alternate, waited
 
 import loopwright as lw
-from loopwright.backends.devices import resolve
+from loopwright.backends.devices import open_runtime, resolve
 from loopwright.backends.opencl_devices import open_queue
+from loopwright.kernels import peaks
 
 RECORD_VERSION = 1
 OURS = "Loopwright"
@@ -105,6 +106,11 @@ def measure(group: Group, row: Row, device: Any, args: argparse.Namespace) -> di
         and any(first > 10 * other for rival, other in firsts.items() if rival.split()[0] == name.split()[0])
     }
     calls = {peer.name: peer.call for peer in peers if peer.name not in hopeless}
+    if any(BANDWIDTH in target.peers for target in group.targets):
+        # A shared host's bandwidth moves from minute to minute, so the roofline's own kernels take turns too.
+        for name, way in peaks.passes(open_runtime(device), problem.bytes).items():
+            calls[f"{BANDWIDTH} ({name})"], _ = way(problem.bytes)
+            calls[f"{BANDWIDTH} ({name})"]()
     times = alternate({OURS: ours} | calls, rounds=args.rounds) | hopeless
 
     roof = lw.kernels.roofline(device)
@@ -121,7 +127,6 @@ def measure(group: Group, row: Row, device: Any, args: argparse.Namespace) -> di
         "metric": problem.metric,
         "roofline": least / seconds,
         "bound": bound,
-        "seconds_at_bandwidth": problem.bytes / roof.bandwidth(problem.bytes),
         "peers": times,
         **search,
     }
@@ -138,7 +143,7 @@ def print_heading(*names: str) -> None:
 
 
 def print_record(group: Group, record: Mapping[str, Any]) -> None:
-    ratios = [target.ratio(record) for target in group.targets if BANDWIDTH not in target.peers]
+    ratios = [target.ratio(record) for target in group.targets]
     print_row(
         f"`{record['row']}`",
         f"{1e3 * record['seconds']:.3g}",
@@ -169,8 +174,8 @@ def measured(rows: list[tuple[Group, Row]], args: argparse.Namespace) -> Iterabl
     device = resolve(args.device)
     with args.out.open("a", encoding="utf-8") as out:
         roof = lw.kernels.roofline(device, again=True)
-        peaks = ", ".join(f"{rate / 1e9:.0f} GFLOP/s in {dtype}" for dtype, rate in roof.flops.items())
-        print(f"{device.name} ({device.driver}): {peaks}, {roof.bandwidth() / 1e9:.1f} GB/s", file=sys.stderr)
+        rates = ", ".join(f"{rate / 1e9:.0f} GFLOP/s in {dtype}" for dtype, rate in roof.flops.items())
+        print(f"{device.name} ({device.driver}): {rates}, {roof.bandwidth() / 1e9:.1f} GB/s", file=sys.stderr)
         for group, row in rows:
             try:
                 record = measure(group, row, device, args)

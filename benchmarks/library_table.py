@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 REALS = ("float32", "float64")
-BANDWIDTH = "measured bandwidth"
+BANDWIDTH = "Bandwidth"
 
 
 class Row(NamedTuple):
@@ -28,8 +28,7 @@ class Target(NamedTuple):
     least: float | None = None
 
     def ratio(self, record: Mapping[str, Any]) -> float | None:
-        times = {**record["peers"], BANDWIDTH: record["seconds_at_bandwidth"]}
-        rivals = [seconds for name, seconds in times.items() if name.startswith(self.peers)]
+        rivals = [seconds for name, seconds in record["peers"].items() if name.startswith(self.peers)]
         return min(rivals) / record["seconds"] if rivals else None
 
 

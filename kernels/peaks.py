@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import hashlib
 import json
 import math
@@ -163,20 +164,33 @@ def streaming(device: Device, is_read_only: bool) -> Schedule:
     return s.split("i", 4, outer="g.0", inner="ilp") if is_cpu else s.tag(i="g.0", item="l.0", step="unr")
 
 
-def _bandwidths(runtime: Runtime) -> tuple[tuple[int, float], ...]:
-    """The better of reading two arrays and of adding them into a third, which counts as three arrays' bytes."""
-    device = runtime.device
-    largest = min(max(6 * device.cache_bytes, 192 << 20), 2 << 30, device.max_array_bytes, device.global_bytes // 4)
+def passes(runtime: Runtime, largest: int) -> dict[str, Callable[[int], tuple[Callable[[], float], int]]]:
+    """Ways to stream through memory, by name. Each takes a working set of at most `largest` bytes, and gives a timed
+    run with the bytes that it names."""
     buffers = {name: runtime.allocate(largest // 2) for name in ("x", "y", "out")}
     filled = np.ones(largest // 8, np.float32)
     for buffer in buffers.values():
         runtime.write(buffer, filled)
-    programs: dict[int, Program] = {arrays: streaming(device, arrays == 2).program() for arrays in (2, 3)}
 
-    def rate(size: int, arrays: int) -> float:
+    def bound(program: Program, arrays: int, size: int) -> tuple[Callable[[], float], int]:
         rows = max(1, size // (arrays * _STREAM_BYTES))
-        run = runtime.bind(programs[arrays], buffers | {"rows": rows})
-        return arrays * rows * _STREAM_BYTES / _fastest(run, _PATIENCE_SECONDS * size / largest)
+        return runtime.bind(program, buffers | {"rows": rows}), arrays * rows * _STREAM_BYTES
+
+    adding = streaming(runtime.device, False)
+    ways = {"read": (streaming(runtime.device, True), 2), "add": (adding, 3)}
+    if runtime.device.kind == "cpu":
+        ways["add past the caches"] = adding.bypass_cache("out"), 3
+    return {name: functools.partial(bound, s.program(), arrays) for name, (s, arrays) in ways.items()}
+
+
+def _bandwidths(runtime: Runtime) -> tuple[tuple[int, float], ...]:
+    device = runtime.device
+    largest = min(max(6 * device.cache_bytes, 192 << 20), 2 << 30, device.max_array_bytes, device.global_bytes // 4)
+    ways = passes(runtime, largest).values()
+
+    def rate(size: int) -> float:
+        runs = (way(size) for way in ways)
+        return max(nbytes / _fastest(run, _PATIENCE_SECONDS * size / largest) for run, nbytes in runs)
 
     sizes = [largest >> halvings for halvings in range(16, -1, -1) if largest >> halvings >= _SMALLEST_BYTES]
-    return tuple((size, max(rate(size, arrays) for arrays in programs)) for size in sizes)
+    return tuple((size, rate(size)) for size in sizes)
