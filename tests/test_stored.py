@@ -1,0 +1,46 @@
+"""Files that earlier versions wrote, one for each version of each format, still open whole. They are never renewed."""
+
+import contextlib
+import dataclasses
+import json
+import shutil
+import sqlite3
+from pathlib import Path
+
+import numpy as np
+import pytest
+from stepping import quickest
+
+import loopwright as lw
+from loopwright.cli import main
+
+STORED = Path(__file__).parent / "stored"
+GEMM = {"m": 40, "n": 48, "k": 32}
+
+
+def assert_multiplies(function):
+    problem = lw.kernels.get("gemm", **GEMM)
+    inputs = problem.inputs()
+    np.testing.assert_allclose(function(**inputs)["c"], problem.reference(**inputs)["c"], atol=1e-4)
+
+
+def test_steps(device):
+    text = (STORED / "steps-1.json").read_text(encoding="utf-8")
+    s = lw.Schedule.from_json(lw.kernels.get("gemm").kernel, text)
+    assert len(s.steps) == len(json.loads(text)["steps"])
+    assert_multiplies(s.compile(quickest(device)))
+
+
+@pytest.mark.filterwarnings("ignore:axpy was tuned on")
+def test_a_dispatcher(device):
+    dispatcher, x = lw.Dispatcher.load(STORED / "dispatcher-1.json", device), np.arange(77, dtype=np.float32)
+    assert len(dispatcher.variants) > 1
+    np.testing.assert_array_equal(dispatcher(alpha=2, x=x, y=x)["out"], 3 * x)
+
+
+def test_a_store(device, tmp_path):
+    path = shutil.copy(STORED / "store-1.sqlite", tmp_path)
+    assert main(["results", "--store", path]) == 0
+    with contextlib.closing(sqlite3.connect(path)) as connection, connection:  # Make it this device's.
+        connection.execute("UPDATE tasks SET device = ?", [json.dumps(dataclasses.asdict(device))])
+    assert_multiplies(lw.lookup(lw.kernels.get("gemm", **GEMM), store=path, device=device))
