@@ -73,8 +73,9 @@ def plain_row(name: str, queue: Any, search: dict[str, Any]) -> tuple[str, dict[
             "plain": on_device(queue, "plain", plainly(kernel, case).compile(queue), arrays, expected),
             "Numba": lambda: peer(**own),
         },
+        rounds=9,
         seconds=0.05,
-        patience=0.4,
+        patience=0.6,
     )
     ratios = {other: seconds[other] / seconds["derived"] for other in ("plain", "Numba")}
     cells = [f"{seconds[other] * 1e3:.2f} ms ({ratio:.2f})" for other, ratio in ratios.items()]

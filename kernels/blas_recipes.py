@@ -41,11 +41,8 @@ def _cpu_axes(s: Schedule, along: str, values: int) -> dict[str, list[int]]:
 
 
 def _bypasses(s: Schedule, along: str, values: int) -> list[bool]:
-    """Whether to write past the caches, the likelier first."""
-    nbytes = values * s.dtype("out").itemsize
-    if is_summed(s, along) or not is_far(s.device, nbytes):
-        return [False]
-    return [True, False] if 2 * nbytes > s.device.cache_bytes else [False, True]
+    """Writing past the caches is never the first start: at some distances between the streams it is far slower."""
+    return [False, True] if not is_summed(s, along) and is_far(s.device, values * s.dtype("out").itemsize) else [False]
 
 
 def _by_lines(s: Schedule, iname: str, width: int) -> Schedule:
@@ -64,10 +61,10 @@ def _hinted(s: Schedule, arrays: list[str], iname: str, ahead: int, bypass: bool
 
 def _streamed_knobs(s: Schedule) -> Knobs:
     bypass = _bypasses(s, "i", s.extent("i"))
-    space = Space(**_cpu_axes(s, "i", s.extent("i")), streams=[1, 2, 4, 8], bypass=sorted(bypass))
+    space = Space(**_cpu_axes(s, "i", s.extent("i")), streams=[1, 2, 4, 8], bypass=bypass)
     # Each is a way to keep more cache lines in flight, and one is enough.
     space = space.where(lambda streams, ahead: streams == 1 or ahead == 0)
-    usual = {"width": 16, "groups": 16 * s.device.compute_units, "streams": 4, "ahead": 0, "bypass": bypass[0]}
+    usual = {"width": 16, "groups": 16 * s.device.compute_units, "streams": 4, "ahead": 0, "bypass": False}
     return space, [usual, {"bypass": bypass[-1]}, {"streams": 1, "ahead": 2048}, {"streams": 2}]
 
 
@@ -86,13 +83,13 @@ def streamed(s: Schedule, *, width: int, groups: int, streams: int, ahead: int, 
 def _rows_knobs(s: Schedule) -> Knobs:
     values = s.extent("i") * s.extent("j")
     bypass = _bypasses(s, "j", values)
-    space = Space(**_cpu_axes(s, "j", values), rows=up_to([1, 2, 4, 8], s.extent("i")), bypass=sorted(bypass))
+    space = Space(**_cpu_axes(s, "j", values), rows=up_to([1, 2, 4, 8], s.extent("i")), bypass=bypass)
     rows = 8 if is_summed(s, "j") else 4
-    usual = {"width": 16, "groups": 16 * s.device.compute_units, "rows": rows, "ahead": 0, "bypass": bypass[0]}
-    hinted = {"ahead": 1024, "bypass": False}
+    usual = {"width": 16, "groups": 16 * s.device.compute_units, "rows": rows, "ahead": 0, "bypass": False}
+    hinted, past = {"ahead": 1024}, {"bypass": bypass[-1]}
     # Where rows start off a cache line, half of the narrower vectors stay within one.
     narrow = hinted | {"width": space.axes["width"][0]}
-    return space, [usual, hinted, {"bypass": bypass[-1]}, {"rows": rows // 2}, narrow]
+    return space, [usual, past, hinted, past | {"rows": rows // 4}, {"rows": rows // 2}, narrow]
 
 
 @tunable(_rows_knobs)

@@ -122,7 +122,7 @@ class Streamed(Layout):
             is_stencil = len(nest.hot.uses) > len({(use.array, use.is_write) for use in nest.hot.uses}) + 1
             # A CPU cannot follow several rows that lie in one page.
             is_long = nest.extents[lane] * nest.itemsize >= PAGE_BYTES
-            tiles = [(2, 1), (4, 1), (1, 2), (1, 1)] if is_stencil and is_long else [(1, 1), (2, 1), (1, 2)]
+            tiles = [(4, 2), (4, 1), (2, 1), (1, 1)] if is_stencil and is_long else [(1, 1), (2, 1), (1, 2)]
             tiles = tiles if across > 2 else [(1, 2), (4, 2)]
         elif nest.hot.cycles > 6 or not nest.summed:
             tiles = [(1, 2), (1, 1), (1, 4)]
