@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import loopy as lp
@@ -18,11 +18,18 @@ Shape = tuple[int | str, ...] | None
 
 
 def maths(
-    name: str, loops: Mapping[str, int | str], statements: str, shapes: Mapping[str, Shape], dtype: Any, where: str = ""
+    name: str,
+    loops: Mapping[str, int | str],
+    statements: str,
+    shapes: Mapping[str, Shape],
+    dtype: Any,
+    where: str = "",
+    apart: Sequence[str] = (),
 ) -> Any:
     """A kernel whose loops each run from 0 to below a number or a size. `dtype` is one type, or one for each argument.
 
-    `where` bounds further loops in isl's syntax. Each name in it that no shape uses is such a loop.
+    `where` bounds further loops in isl's syntax. Each name in it that no shape uses is such a loop. `apart` are further
+    domains, for sums that may be empty: in one domain with the loops around them, isl may drop those iterations.
     """
     dtypes = dtype if isinstance(dtype, Mapping) else dict.fromkeys(shapes, dtype)
     bounds = " and ".join(f"0 <= {iname} < {length}" for iname, length in loops.items())
@@ -35,7 +42,7 @@ def maths(
     sizes = _NAME.findall(" ".join(str(length) for shape in shapes.values() for length in shape or ()))
     inames = dict.fromkeys([*loops, *(word for word in _NAME.findall(where) if word not in (*sizes, "and"))])
     domain = f"{{[{', '.join(inames)}]: {bounds}{' and ' * bool(where)}{where}}}"
-    return lp.make_kernel(domain, statements, [*args, ...], name=name, lang_version=(2018, 2))
+    return lp.make_kernel([domain, *apart], statements, [*args, ...], name=name, lang_version=(2018, 2))
 
 
 def normal(shapes: Mapping[str, tuple[int, ...] | None], dtype: Any) -> Callable[[np.random.Generator], dict[str, Any]]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -53,17 +53,18 @@ class _Axis(NamedTuple):
         bounds = f"0 <= {self.stride}*{p} <= {self.name} + {self._surplus - self.stride} and 0 <= {r} < {self.taps}"
         return at, f"{at} >= 0 and {at} < {self.name}", bounds
 
-    def backward(self, p: str, phase: str, t: str) -> tuple[str, str, str, str, str]:
+    def backward(self, p: str, phase: str, t: str) -> tuple[str, str, str, str, str, str]:
         """The adjoint, by phases: position ``stride*p + phase`` of the image meets only every stride-th tap.
 
-        Gives that position, the tap, the position in the output, the test that it is inside, and the bounds.
+        Gives that position, the tap, the position in the output, the test that it is inside, the bounds of the
+        positions, and those of the taps.
         """
         behind = (self.taps - 1 - self.pad) // self.stride
         at, source = f"{self.stride}*{p} + {phase}", f"{p} + {t} - {behind}"
         tap = f"{phase} + {self.pad + self.stride * behind} - {self.stride}*{t}"
         inside = f"{source} >= 0 and {self.stride}*({source}) <= {self.name} + {self._surplus - self.stride}"
-        bounds = f"0 <= {phase} < {self.stride} and {p} >= 0 and {at} < {self.name} and 0 <= {tap} < {self.taps}"
-        return at, tap, source, inside, bounds
+        bounds = f"0 <= {phase} < {self.stride} and {p} >= 0 and {at} < {self.name}"
+        return at, tap, source, inside, bounds, f"0 <= {tap} < {self.taps}"
 
 
 @dataclass(frozen=True)
@@ -84,7 +85,15 @@ class _Convolution:
         """Typed, so that a half image is widened as it is read."""
         return "0.0" if self.dtype == "float64" else "0.0f"
 
-    def problem(self, name: str, bounds: str, statement: str, arrays: tuple[str, str, str], **rest: Any) -> Problem:
+    def problem(
+        self,
+        name: str,
+        bounds: str,
+        statement: str,
+        arrays: tuple[str, str, str],
+        apart: Sequence[str] = (),
+        **rest: Any,
+    ) -> Problem:
         """`arrays` are the two inputs and the output."""
         rows, columns = self.rows, self.columns
         sizes = {"channels": self.channels, "height": rows.length, "width": columns.length, "batch": self.batch}
@@ -100,7 +109,7 @@ class _Convolution:
         formulas, shapes, dtypes = ({key: kinds[key.removeprefix("d_")][at] for key in arrays} for at in range(3))
         draws = [normal({key: shapes[key]}, dtypes[key]) for key in arrays[:2]]
         return Problem(
-            kernel=maths(name, {"c": "channels", "n": "batch"}, statement, formulas, dtypes, where=bounds),
+            kernel=maths(name, {"c": "channels", "n": "batch"}, statement, formulas, dtypes, bounds, apart),
             sizes=sizes,
             flops=2 * self.channels * rows.outputs * columns.outputs * rows.taps * columns.taps * self.batch,
             bytes=sum(math.prod(shapes[key]) * np.dtype(dtypes[key]).itemsize for key in arrays),
@@ -166,14 +175,16 @@ def fprop(shape: _Convolution) -> Problem:
 @_depthwise("depthwise-bprop")
 def bprop(shape: _Convolution) -> Problem:
     """Its gradient in the image: d_image[c,h,w,n] = sum_rs weights[c,r,s] d_out[c,p,q,n]"""
-    h, r, p, in_rows, rows = shape.rows.backward("p", "p_phase", "r")
-    w, s, q, in_columns, columns = shape.columns.backward("q", "q_phase", "s")
+    h, r, p, in_rows, rows, down = shape.rows.backward("p", "p_phase", "r")
+    w, s, q, in_columns, columns, across = shape.columns.backward("q", "q_phase", "s")
     d_out = f"(d_out[c, {p}, {q}, n] if {in_rows} and {in_columns} else {shape.zero})"
+    has_gaps = any(axis.taps < axis.stride for axis in (shape.rows, shape.columns))  # Some phases then meet no tap.
     return shape.problem(
         "depthwise_bprop",
-        f"{rows} and {columns}",
+        f"{rows} and {columns}" if has_gaps else f"{rows} and {down} and {columns} and {across}",
         f"d_image[c, {h}, {w}, n] = sum((r, s), weights[c, {r}, {s}] * {d_out})",
         ("d_out", "weights", "d_image"),
+        apart=[f"{{[r, s]: {down} and {across}}}"] * has_gaps,
         compute=functools.partial(_bprop, shape.rows, shape.columns),
         cpu_recipes=(recipes.vector,),
         gpu_recipes=(recipes.direct, recipes.tiled),

@@ -47,6 +47,16 @@ def test_the_gradients_are_the_adjoints(shape, device):
             assert np.vdot(gradient, partner) == pytest.approx(product, rel=1e-12)
 
 
+@pytest.mark.parametrize("padding", ["same", "valid"])
+@pytest.mark.parametrize(("height", "width", "stride"), [(1, 1, 2), (2, 2, 3), (2, 2, 4), (3, 1, 5), (4, 2, 3)])
+def test_positions_that_no_tap_reaches_get_a_gradient_of_zero(device, height, width, stride, padding):
+    problem = problems(filter_height=height, filter_width=width, stride=stride, padding=padding)[1]
+    inputs = problem.inputs()
+    expected = problem.reference(**inputs)["d_image"]
+    found = problem.schedule().compile(quickest(device))(**inputs, d_image=np.full(expected.shape, np.nan))
+    np.testing.assert_allclose(found["d_image"], expected, atol=1e-13)
+
+
 def test_half_images_are_multiplied_and_summed_in_single_precision(device):
     problem = lw.kernels.get("depthwise-update", channels=1, height=9, width=9, batch=4, filter=1, dtype="float16")
     large = np.full((1, 9, 9, 4), 301, np.float16)
