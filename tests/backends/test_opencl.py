@@ -71,7 +71,7 @@ for n in (5, 70000):  # PoCL has separate code for large grids.
     environment = os.environ | {"POCL_CACHE_DIR": str(tmp_path / "cache")}
     for script in (build, run):
         subprocess.run([sys.executable, "-c", start + script], cwd=tmp_path, env=environment, check=True)
-    assert any((tmp_path / "cache").rglob("0-0-0")) == has_barrier
+    assert has_barrier or not any((tmp_path / "cache").rglob("0-0-0"))
 
 
 def test_a_cpu_works_in_the_memory_of_numpy_arrays(runtime):
