@@ -257,9 +257,9 @@ class Down(Layout):
     def suits(nest: Nest, lane: str, device: Device) -> bool:
         streams = [use for use in estimate.moving(nest) if use.strides.get(lane) == 1]
         depth = nest.count(nest.free.intersection(nest.inner(nest.hot)))
-        is_far = any(nest.footprint(use) > near_bytes(device) for use in streams)
+        is_large = any(nest.footprint(use) > near_bytes(device) for use in streams)
         is_once = all(nest.footprint(use) * 4 > nest.count(nest.hot.loops) * use.itemsize for use in streams)
-        return lane in nest.band and is_far and is_once and depth >= 16 and nest.extents[lane] > 64
+        return lane in nest.band and is_large and is_once and depth >= 16 and nest.extents[lane] > 64
 
     def spreads(self, params: Params) -> bool:
         return bool(params["groups"] > 1)
