@@ -14,7 +14,7 @@ INSTALLED := $(CURDIR) $(SOURCES)
 .PHONY: demo test gpu-check lint format install clean
 
 demo: install
-	$(BIN)/loopwright tune dg-diff --time-limit 60
+	$(BIN)/loopwright tune dg-diff --device native --time-limit 60
 
 test: install
 	$(BIN)/python -m pytest $(PYTEST_ARGS)

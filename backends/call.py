@@ -11,11 +11,13 @@ from loopwright.backends.cuda import call as cuda_call
 from loopwright.backends.cuda.arrays import Library, library_of
 from loopwright.backends.device import Device
 from loopwright.backends.devices import open_runtime, resolve
+from loopwright.backends.errors import InputError
 from loopwright.backends.plan import check_names, make_plan, to_scalar
 from loopwright.backends.program import Program, Scalar
 from loopwright.backends.runtime import Runtime
 
 if TYPE_CHECKING:
+    from loopwright.backends.native.call import HostCall
     from loopwright.backends.opencl_call import DeviceCall
 
 
@@ -34,10 +36,13 @@ class Compiled:
         self._sizes = dict(sizes or {})
         self._optional = frozenset(array.name for array in program.arrays if array.is_output) | {*program.size_names}
         self._runtime: Runtime | None = None
+        self._on_cpu: HostCall | None = None
         self._on_opencl_arrays: DeviceCall | None = None
         self._on_cuda_arrays: dict[Library, cuda_call.DeviceCall] = {}
 
     def __call__(self, /, **args: Any) -> dict[str, Any]:
+        if self._on_cpu is not None and (outputs := self._on_cpu.repeat(args)) is not None:
+            return outputs
         if self._on_opencl_arrays is not None:
             for repeat in self._on_opencl_arrays.repeats:
                 if (outputs := repeat(args)) is not None:
@@ -55,13 +60,26 @@ class Compiled:
             elif value is None and name in self._optional:
                 del args[name]
         if first is None:
-            library = next(filter(None, map(library_of, args.values())), None)
-            return self._on_host_arrays(args) if library is None else self._on_cuda(library)(args)
+            if (library := next(filter(None, map(library_of, args.values())), None)) is not None:
+                return self._on_cuda(library)(args)
+            return self._natively()(args) if self.program.target == "c" else self._on_host_arrays(args)
+        if self.program.target == "c":
+            raise InputError(
+                f"{self.program.name} was generated for the native device, and cannot take pyopencl's arrays. "
+                "Pass NumPy arrays, or compile or tune it with device=queue."
+            )
         if self._on_opencl_arrays is None:
             from loopwright.backends import opencl_call
 
             self._on_opencl_arrays = opencl_call.DeviceCall(self.program, self._device, self._sizes)
         return self._on_opencl_arrays(args, first)
+
+    def _natively(self) -> "HostCall":
+        if self._on_cpu is None:
+            from loopwright.backends.native.call import HostCall
+
+            self._on_cpu = HostCall(self.program, self._sizes)
+        return self._on_cpu
 
     def _on_cuda(self, library: Library) -> cuda_call.DeviceCall:
         if library not in self._on_cuda_arrays:
@@ -106,8 +124,8 @@ class Compiled:
             runtime.read(values[name], memory)
             if name in given:
                 host.unpack(memory, layouts[name], given[name])
-            outputs[name] = args[name] if name in given else host.view_as(memory, layouts[name])
-        return outputs
+            outputs[name] = host.view_as(memory, layouts[name])
+        return host.as_given(outputs, args, is_alike=False)
 
     def __reduce__(self) -> tuple[Any, ...]:
         is_plain = self._device is None or isinstance(self._device, str | Device)

@@ -6,9 +6,12 @@ from typing import Literal
 import numpy as np
 from numpy.typing import DTypeLike
 
-Target = Literal["opencl", "cuda"]
+Target = Literal["opencl", "cuda", "c"]
 
 MAX_LANES = 16
+
+NATIVE = "native"
+"""The id of the device that runs C on this CPU."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,7 +42,7 @@ class Device:
     global_bytes: int = 8 << 30
     has_double: bool = True
     arch: str = ""
-    """The instruction set of a GPU, such as ``sm_90``, where that is known."""
+    """The instruction set, such as ``sm_90`` or ``avx2``, where that is known."""
     max_groups: tuple[int, ...] = ()
     """Work-groups along each axis of a launch, where they are limited."""
     unit_groups: int = 0
@@ -47,6 +50,10 @@ class Device:
     unit_items: int = 0
     unit_registers: int = 0
     unit_local_bytes: int = 0
+    vector_registers: int = 0
+    """Of one CPU core. This and the next are known on the native device only."""
+    core_cache_bytes: int = 0
+    """The second-level cache, or a core's share of it."""
 
     def vector_width(self, dtype: DTypeLike) -> int:
         """Lanes in one vector of `dtype`. Complex parts take a vector each, and half computes as float32."""

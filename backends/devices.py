@@ -5,7 +5,7 @@ import os
 from types import ModuleType
 from typing import Any
 
-from loopwright.backends.device import Device
+from loopwright.backends.device import NATIVE, Device
 from loopwright.backends.errors import DeviceError, InputError
 from loopwright.backends.probe import diagnose, install_driver_advice
 from loopwright.backends.profiles import EMULATOR, PROFILES
@@ -31,8 +31,22 @@ def _cuda_devices() -> list[Device]:
     return list(driver.discover())
 
 
+def native_device() -> Device:
+    """Raises `DeviceError` where no C compiler works."""
+    from loopwright.backends.native.runtime import describe
+
+    return describe()
+
+
 def list_devices() -> list[Device]:
-    """Every device that a driver reports. `diagnose` says whether one works."""
+    """Every device that a driver reports, and the native one. `diagnose` says whether one works."""
+    devices = _driven_devices()
+    with contextlib.suppress(DeviceError):  # Asking for it by name says what it lacks.
+        devices.append(native_device())
+    return devices
+
+
+def _driven_devices() -> list[Device]:
     devices = []
     with contextlib.suppress(DeviceError):  # Asking for CUDA by name says what it lacks.
         devices += _cuda_devices()
@@ -43,24 +57,29 @@ def list_devices() -> list[Device]:
 def resolve(spec: Any = None) -> Device:
     """The device that `spec` names: a Device, a pyopencl queue, context or device, an id, a profile, or part of a name.
 
-    With None it is the choice of ``PYOPENCL_CTX`` if that is set, and else the best device that works.
+    With None it is the choice of ``PYOPENCL_CTX`` if that is set, and else the best device that works. The native
+    device is the default, and the ``"cpu"``, only where no other works.
     """
     if isinstance(spec, Device):
         return spec
     if isinstance(spec, str):
-        return {**PROFILES, EMULATOR.id: EMULATOR}.get(spec.strip().lower()) or _best(_matches(spec))
+        if (wanted := spec.strip().lower()) == NATIVE:
+            return native_device()
+        if wanted == "cpu":
+            return _or_native([device for device in _driven_devices() if device.kind == "cpu"])
+        return {**PROFILES, EMULATOR.id: EMULATOR}.get(wanted) or _best(_matches(spec))
     opencl = _opencl()
     if spec is None:
-        if opencl and os.environ.get("PYOPENCL_CTX") and (devices := list_devices()):
+        if opencl and os.environ.get("PYOPENCL_CTX") and (devices := _driven_devices()):
             chosen = opencl.chosen_by_environment()
             if chosen is None:
                 raise DeviceError(f"PYOPENCL_CTX={os.environ['PYOPENCL_CTX']!r} names no device. {_choices(devices)}")
             return _best([chosen])
-        return _best([device for device in list_devices() if device.kind != "simulator"])
+        return _or_native([device for device in _driven_devices() if device.kind != "simulator"])
     device = opencl.describe_handle(spec) if opencl else None
     if device is None:
         raise InputError(
-            f"a {type(spec).__name__} does not name a device. Give an id such as 'opencl:0:0' or 'cuda:0', "
+            f"a {type(spec).__name__} does not name a device. Give an id such as 'native', 'opencl:0:0' or 'cuda:0', "
             "part of a name, or a pyopencl queue, context or device."
         )
     return _best([device])
@@ -87,6 +106,10 @@ def open_runtime(device: Any) -> Runtime:
         from loopwright.backends.cuda.emulator import EmulatedRuntime
 
         return EmulatedRuntime(described)
+    if described.target == "c":
+        from loopwright.backends.native.runtime import NativeRuntime
+
+        return NativeRuntime(described)
     if described.target == "cuda":
         from loopwright.backends.cuda.runtime import CudaRuntime
 
@@ -101,7 +124,7 @@ def open_runtime(device: Any) -> Runtime:
 def _matches(text: str) -> list[Device]:
     wanted = text.strip().lower()
     devices = _cuda_devices() if wanted.partition(":")[0] == "cuda" else list_devices()
-    if not devices:
+    if not devices or (wanted.partition(":")[0] == "opencl" and all(each.id == NATIVE for each in devices)):
         return []
     for found in (
         [device for device in devices if wanted == device.id],
@@ -115,6 +138,16 @@ def _matches(text: str) -> list[Device]:
 
 def _choices(devices: list[Device]) -> str:
     return f"The devices are {', '.join(f'{device.id} ({device.name})' for device in devices)}."
+
+
+def _or_native(devices: list[Device]) -> Device:
+    try:
+        return _best(devices)
+    except DeviceError as others:
+        try:
+            return native_device()
+        except DeviceError as error:
+            raise DeviceError(f"{error}\n{others}") from None
 
 
 def _best(devices: list[Device]) -> Device:
@@ -135,6 +168,6 @@ def _best(devices: list[Device]) -> Device:
     raise DeviceError("\n".join(faults))
 
 
-def _rank(device: Device) -> tuple[bool, int]:
+def _rank(device: Device) -> tuple[bool, bool, int]:
     # Vendors count compute units differently, but lanes in all are comparable. In a tie CUDA wins: it is listed first.
-    return device.kind == "gpu", device.compute_units * device.warp_size
+    return device.kind == "gpu", device.id != NATIVE, device.compute_units * device.warp_size

@@ -1,6 +1,7 @@
-"""NumPy arrays on their way to and from a device."""
+"""NumPy arrays, and PyTorch's tensors on the CPU, on their way to and from a device."""
 
 import itertools
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,6 +14,8 @@ from loopwright.backends.program import WIDEST_VECTOR, Array, Program
 
 def as_host_array(array: Array, value: Any) -> np.ndarray:
     """What the caller gave for `array`, as a NumPy array. An input may be a list or anything else array-like."""
+    if is_tensor(value):
+        value = _tensor_in_place(array, value)
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
         raise InputError(
             f"{array.name!r} has masked values, which a kernel cannot skip. Pass {array.name}.filled(...)."
@@ -39,6 +42,34 @@ def as_host_array(array: Array, value: Any) -> np.ndarray:
             if kind in "fc" or np.array_equal(converted, host):
                 return converted
     return host
+
+
+def is_tensor(value: Any) -> bool:
+    """Nobody holds a tensor unless PyTorch is loaded."""
+    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def _tensor_in_place(array: Array, tensor: Any) -> np.ndarray:
+    name = array.name
+    if array.is_output and tensor.requires_grad:
+        raise InputError(f"{name!r} is written to, which autograd cannot follow. Pass {name}.detach().")
+    try:
+        return (tensor if array.is_output else tensor.detach().resolve_conj().resolve_neg()).numpy()
+    except (TypeError, RuntimeError) as error:
+        raise InputError(f"{name!r} must be a dense tensor of {array.dtype} on the CPU: {error}") from None
+
+
+def as_given(outputs: Mapping[str, np.ndarray], args: Mapping[str, Any], *, is_alike: bool) -> dict[str, Any]:
+    """A call's result: the caller's own objects for the outputs that were passed in, and the new ones.
+
+    Autograd is told of each tensor that was written to. With `is_alike`, new outputs are tensors if any argument is.
+    """
+    tensors = {name: value for name, value in args.items() if is_tensor(value)}
+    for name in outputs.keys() & tensors.keys():
+        if not tensors[name].is_inference():
+            sys.modules["torch"].autograd.graph.increment_version(tensors[name])
+    wrap = sys.modules["torch"].from_numpy if tensors and is_alike else np.asarray
+    return {name: args[name] if name in args else wrap(value) for name, value in outputs.items()}
 
 
 def check_outputs_apart(program: Program, arrays: Mapping[str, np.ndarray]) -> None:

@@ -121,7 +121,7 @@ def make_plan(program: Program, device: Device, args: Mapping[str, Any], default
     size_arguments = [arg for arg in program.arguments if isinstance(arg, Scalar) and arg.is_size]
     stated = {size.name: int(to_scalar(size, args[size.name])) for size in size_arguments if size.name in args}
     shapes = {name: layout.shape for name, layout in given.items()}
-    strides = {name: _suggest_strides(arrays[name], args[name]) for name in given}
+    strides = {name: _suggest_strides(arrays[name], args[name], device) for name in given}
     sizes = infer_sizes(program, shapes, strides, stated, defaults)
     for size in size_arguments:
         to_scalar(size, sizes[size.name])
@@ -142,11 +142,11 @@ def make_plan(program: Program, device: Device, args: Mapping[str, Any], default
     return Plan(sizes, layouts)
 
 
-def _suggest_strides(array: Array, value: Any) -> tuple[int, ...]:
-    """Strides, in elements, for a kernel that takes them as sizes: a device array's own, if they can serve."""
+def _suggest_strides(array: Array, value: Any, device: Device) -> tuple[int, ...]:
+    """Strides, in elements, for a kernel that takes them as sizes: those of an array on the device, if they serve."""
     layout, formulas = layout_of(value), array.strides or ()
     size = layout.dtype.itemsize
-    if not isinstance(value, np.ndarray) and not layout.folds:
+    if (device.target == "c" or not isinstance(value, np.ndarray)) and not layout.folds:
         own = tuple(stride // size for stride in layout.strides)
         is_whole = all(stride > 0 and stride % size == 0 for stride in layout.strides)
         if is_whole and all(int(formula) == n for formula, n in zip(formulas, own, strict=False) if formula.isdigit()):

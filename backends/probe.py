@@ -41,6 +41,8 @@ def cache_dir() -> Path:
 @functools.cache
 def diagnose(device: Device) -> str | None:
     """None if `device` builds and runs a kernel, else what is wrong and how to cure it. Success is remembered."""
+    if device.target == "c":  # It is described only once its compiler has built something.
+        return None
     # The host and the linker count too: a cluster's nodes share a home folder, but not their tools.
     identity = (device.name, device.vendor, device.driver, platform.node(), sys.prefix, shutil.which("ld"))
     marker = cache_dir() / "working-devices-v1" / hashlib.sha256(repr(identity).encode()).hexdigest()
@@ -89,6 +91,11 @@ def install_driver_advice() -> str:
 def install_gxx_advice() -> str:
     package = {"apt-get": "g++", "pacman": "gcc"}.get(_manager(), "gcc-c++")
     return f"Install it with: {_packages()[0]} {package}"
+
+
+def install_compiler_advice() -> str:
+    packages = {"apt-get": "gcc libc6-dev", "pacman": "gcc"}.get(_manager(), "gcc glibc-devel")
+    return f"Install one with: {_packages()[0]} {packages}, or with no root: conda install -c conda-forge c-compiler"
 
 
 def _manager() -> str:

@@ -46,6 +46,17 @@ partial tiles where there are none, and works out addresses in advance."""
 STATIC_SHARED_BYTES = 48 << 10
 """A CUDA launch with more `local_bytes` than this takes them all as dynamic shared memory."""
 
+C_ENTRY, C_ARGUMENTS, C_SCRATCH_BYTES = "lw_run", "lw_arguments", "lw_scratch_bytes"
+"""C source runs its own launches, in ``void lw_run(const lw_arguments *)``. That struct holds the arguments in order,
+the temporaries, a pointer to scratch memory and a count of threads (a long). The memory starts on `WIDEST_VECTOR`
+bytes, and has ``lw_scratch_bytes`` for each thread. A complex scalar is a pair of reals, and a half one a float."""
+
+C_TYPES = {
+    "int8": "signed char", "int16": "short", "int32": "int", "int64": "long",
+    "uint8": "unsigned char", "uint16": "unsigned short", "uint32": "unsigned int", "uint64": "unsigned long",
+    "float32": "float", "float64": "double",
+}  # fmt: skip
+
 
 @dataclass(frozen=True, kw_only=True)
 class Scalar:
@@ -105,8 +116,9 @@ class Program:
     source: str
     """Stands alone: it includes no header of ours or of pyopencl.
 
-    Each device function reads ``void NAME(parameters)\\n{``, with its parameters in the order of `Launch.arguments`,
-    no parentheses among them, and pointers that can be assigned to. A runtime relies on this to add offsets.
+    In OpenCL and CUDA, each device function reads ``void NAME(parameters)\\n{``, with its parameters in the order of
+    `Launch.arguments`, no parentheses among them, and pointers that can be assigned to. A runtime relies on this to
+    add offsets. For C, see `C_ENTRY`.
     """
     arguments: tuple[Array | Scalar, ...]
     temporaries: tuple[Array, ...] = ()

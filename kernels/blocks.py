@@ -61,12 +61,12 @@ def widths(s: Schedule, array: str, iname: str) -> list[int]:
 
 def registers(device: Device) -> int:
     """Vector registers of a CPU core: 16 with AVX2, and 32 with AVX-512 and with NEON."""
-    return 16 if device.vector_bytes == 32 else 32
+    return device.vector_registers or (16 if device.vector_bytes == 32 else 32)
 
 
 def near_bytes(device: Device) -> int:
-    """Half a CPU core's second-level cache, whose size drivers give as that of local memory."""
-    return min(max(device.local_bytes // 2, 128 << 10), 1 << 20, device.private_bytes // 4)
+    """Half a CPU core's second-level cache, whose size OpenCL drivers give as that of local memory."""
+    return min(max((device.core_cache_bytes or device.local_bytes) // 2, 128 << 10), 1 << 20, device.private_bytes // 4)
 
 
 def is_far(device: Device, nbytes: int) -> bool:

@@ -175,7 +175,7 @@ class Schedule(Displayed):
         return [formula(condition.expr) for condition in needs]
 
     def code(self, target: str = "opencl") -> str:
-        """Source text for `"opencl"` or `"cuda"`. Needs no device."""
+        """Source text for `"opencl"`, `"cuda"` or `"c"`. Needs no device."""
         return self.program(target).source
 
     def compile(self, device: Any = None) -> Compiled:

@@ -15,7 +15,7 @@ _ARCH = "sm_90"
 
 def configure(parser: argparse.ArgumentParser) -> None:
     candidate.configure(parser)
-    parser.add_argument("--target", choices=["opencl", "cuda"], help="default: the device's, or else opencl")
+    parser.add_argument("--target", choices=["opencl", "cuda", "c"], help="default: the device's, or else opencl")
     where = parser.add_mutually_exclusive_group()
     where.add_argument("--device", metavar="D", help="write for this device, not for a generic one")
     where.add_argument("--arch", choices=list(PROFILES), help=f"write for such a GPU; for CUDA by default {_ARCH}")

@@ -18,7 +18,7 @@ _MOST_CHANGED_LINES = 50
 _CONTEXT = 2
 _FONTS = "ui-monospace,Menlo,Consolas,DejaVu Sans Mono,monospace"
 
-_LEXERS = {"opencl": "cuda", "cuda": "cuda", "python": "python"}
+_LEXERS = {"opencl": "cuda", "cuda": "cuda", "c": "c", "python": "python"}
 _COLOURS = [
     (Token.Comment.Preproc, PURPLE),
     (Token.Comment, GREY),
@@ -38,7 +38,7 @@ _REMOVED, _ADDED = "rgba(221,75,75,.16)", "rgba(43,145,80,.18)"
 
 
 def listing(source: str, language: str) -> Markup:
-    """`language` is "opencl", "cuda" or "python"."""
+    """`language` is "opencl", "cuda", "c" or "python"."""
     lines = source.splitlines()
     return _block(_highlighted(lines[:_MOST_LINES], language)) + _rest(len(lines) - _MOST_LINES)
 

@@ -21,12 +21,12 @@ from loopwright.transforms.schedule import Schedule
 from loopwright.transforms.step import STEPS
 from loopwright.wording import settings, shortened
 
-PARTS = ("steps", "loops", "launches", "opencl", "cuda")
-LANGUAGES = {"opencl": "OpenCL", "cuda": "CUDA"}
+PARTS = ("steps", "loops", "launches", "opencl", "cuda", "c")
+LANGUAGES = {"opencl": "OpenCL", "cuda": "CUDA", "c": "C"}
 
 
 def show(schedule: Schedule | Trial, *parts: str) -> m.View:
-    """Some parts of what a Schedule displays: "steps", "loops", "launches", "opencl" and "cuda". By default all."""
+    """Some parts of what a Schedule displays: "steps", "loops", "launches", "opencl", "cuda", "c". By default all."""
     s = _as_schedule(schedule)
     shown = [_part(s, part, is_folded=not parts) for part in _checked(parts) or PARTS]
     return m.View(m.panel(m.title(s._knl.name, setting(s.sizes, s.device)), *shown))

@@ -6,13 +6,14 @@ numbers and barriers are written here, once for every target.
 
 from __future__ import annotations
 
+from collections.abc import Callable, Collection
 from typing import Any
 
 import loopy as lp
 from loopy.kernel.array import SeparateArrayArrayDimTag
 
+from loopwright.backends.codegen.c_entry import CWriter
 from loopwright.backends.codegen.cuda import Cuda
-from loopwright.backends.codegen.dialect import Dialect
 from loopwright.backends.codegen.expressions import Unsupported
 from loopwright.backends.codegen.launches import Writer
 from loopwright.backends.codegen.opencl import OpenCL
@@ -24,13 +25,17 @@ from loopwright.backends.errors import BuildError, InputError, unknown
 from loopwright.backends.loops import Lanes
 from loopwright.backends.program import Program
 
-_DIALECTS: dict[str, type[Dialect]] = {"opencl": OpenCL, "cuda": Cuda}
+_WRITERS: dict[str, Callable[[Any, Collection[str]], Writer]] = {
+    "opencl": lambda unit, accumulators: Writer(unit, OpenCL(), accumulators),
+    "cuda": lambda unit, accumulators: Writer(unit, Cuda(), accumulators),
+    "c": CWriter,
+}
 
 
 def generate(knl: Any, target: str = "opencl") -> Program:
     """Raises `InputError` where a dtype is missing, and `BuildError` for whatever else stands in the way."""
-    if target not in _DIALECTS:
-        raise InputError(unknown("target", target, _DIALECTS))
+    if target not in _WRITERS:
+        raise InputError(unknown("target", target, _WRITERS))
     unit = as_unit(knl)
     with quiet_loopy():
         _check_arguments(unit.default_entrypoint)
@@ -39,7 +44,7 @@ def generate(knl: Any, target: str = "opencl") -> Program:
             _check_features(prepared.default_entrypoint)
             totals = accumulators(prepared, unit)
             prepared = prepared.with_kernel(with_pipelines(prepared.default_entrypoint))
-            return Writer(prepared, _DIALECTS[target](), totals).program()
+            return _WRITERS[target](prepared, totals).program()
         except Unsupported as error:
             if target != "opencl":
                 raise BuildError(f"{error} in {target} code") from None

@@ -8,7 +8,7 @@ the code is emitted twice: without tests for whole tiles, and with them for the 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -30,6 +30,9 @@ from loopwright.backends.polyhedra import Condition, Region
 
 _UNROLLED = (Kind.UNROLLED, Kind.TILE, Kind.LANES)
 
+Frame = Callable[[Sequence[Node], list[str]], list[str]]
+"""Takes a stretch of code between barriers and its lines, and gives the lines that run it for all work-items."""
+
 
 @dataclass(frozen=True)
 class Scope:
@@ -45,6 +48,8 @@ class Scope:
     copy_for: tuple[bool, ...] = (True, False)
     """Which edges are still worth a second copy: of vectors (True), and of other tiles (False)."""
     lanes: LaneLoop | None = None
+    frame: Frame | None = None
+    """Set outside the loops over work-items, on a target that has them."""
     _remaining: dict[int, list[Condition]] = field(default_factory=dict, init=False)
 
     def remaining(self, region: Region) -> list[Condition]:
@@ -62,9 +67,10 @@ class Control:
         self.knl, self.domains, self.grid, self.symbols, self.guards = knl, domains, grid, symbols, guards
         self.kinds = {iname: kind_of(knl, iname) for iname in domains.inames}
 
-    def body(self, nodes: Sequence[Node], host_loops: frozenset[str]) -> list[str]:
+    def body(self, nodes: Sequence[Node], host_loops: frozenset[str], frame: Frame | None = None) -> list[str]:
         inames = frozenset(self.grid.axes)
-        return self._block(nodes, Scope(self.grid.context, inames | host_loops, slabs=self._with_slabs(inames)))
+        scope = Scope(self.grid.context, inames | host_loops, slabs=self._with_slabs(inames), frame=frame)
+        return self._block(nodes, scope)
 
     def _with_slabs(self, inames: frozenset[str]) -> frozenset[str]:
         return frozenset(iname for iname in inames if any(self.knl.iname_slab_increments.get(iname, ())))
@@ -74,7 +80,10 @@ class Control:
         for is_synchronised, group in itertools.groupby(nodes, key=has_barrier):
             run = list(group)
             if not is_synchronised:
-                lines += self._copies(run, scope)
+                if scope.frame:
+                    lines += scope.frame(run, self._copies(run, replace(scope, frame=None)))
+                else:
+                    lines += self._copies(run, scope)
                 continue
             for node in run:
                 is_barrier = isinstance(node, Barrier)
@@ -210,9 +219,8 @@ class Control:
             return ["{", *indented(lines), "}"]
         inner = inner.given(lower + upper)
         hints = self.knl.iname_tags_of_type(iname, UnrollHintTag)
-        pragma = [f"#pragma unroll {hint.value or ''}".strip() for hint in hints] or ["#pragma unroll"] * (
-            kind in _UNROLLED
-        )
+        counts = [hint.value for hint in hints] or [None] * (kind in _UNROLLED)
+        pragma = [line for count in counts for line in self.symbols.dialect.unroll(count, self.domains.length(iname))]
         if end := self._end_of_whole_vectors(loop, inner):
             last = replace(inner, copy_for=()).given([Condition.at_least_zero(end.slack * -1 - 1)])
             bulk, rest = self._block(loop.body, inner.given([end])), self._block(loop.body, last)

@@ -39,6 +39,7 @@ _BITS = {
 class Cuda(Dialect):
     target = "cuda"
     has_shuffles = True
+    has_vector_registers = False
     inline = "__device__ inline"
 
     def __init__(self) -> None:

@@ -43,6 +43,10 @@ class Dialect(ABC):
 
     target: Target
     has_shuffles = False
+    has_vector_registers = True
+    """Whether the order of a register tile matters, and lanes can be picked from whole vectors at little cost."""
+    division_traps = False
+    """Whether dividing an integer by zero ends the process."""
 
     def __init__(self) -> None:
         self._helpers: dict[str, str] = {}
@@ -51,6 +55,9 @@ class Dialect(ABC):
         """Put a definition at the top of the file, once, and return its name."""
         self._helpers.setdefault(name, definition.strip("\n"))
         return name
+
+    def preamble(self, tag: str, text: str) -> None:
+        self.helper(f"preamble {tag}", text)
 
     def helpers(self) -> list[str]:
         return list(self._helpers.values())
@@ -65,6 +72,10 @@ class Dialect(ABC):
     def assumed(self, conditions: Sequence[str]) -> list[str]:
         """Statements that tell the compiler what holds."""
         return []
+
+    def unroll(self, count: int | None, length: int | None) -> list[str]:
+        """Ask for `count` copies of a loop's body, or with None for all. It has at most `length` iterations."""
+        return [f"#pragma unroll {count or ''}".strip()]
 
     def local_bytes(self, variables: Sequence[Storage]) -> int:
         return sum(variable.nbytes for variable in variables if variable.space == "local")

@@ -47,17 +47,20 @@ class Writer:
     def program(self) -> Program:
         knl, dialect = self.knl, self.dialect
         for tag, text in sorted(knl.preambles):
-            dialect.helper(f"preamble {tag}", textwrap.dedent(text))
+            dialect.preamble(tag, textwrap.dedent(text))
         launches = self._plan(nest(knl), ())
         return Program(
             name=knl.name,
             target=dialect.target,
-            source=f"{self._index_type()}\n\n{dialect.source(self.functions)}",
+            source=self._source(launches),
             arguments=tuple(interface.argument(knl, arg.name) for arg in knl.args),
             temporaries=interface.global_temporaries(knl),
             launches=launches,
             assumptions=interface.assumptions(knl),
         )
+
+    def _source(self, launches: Sequence[Launch | HostLoop]) -> str:
+        return f"{self._index_type()}\n\n{self.dialect.source(self.functions)}"
 
     def _index_type(self) -> str:
         narrow, wide = (f"typedef {self.dialect.type(dtype)} {INDEX};" for dtype in (INT32, INT64))
@@ -87,7 +90,7 @@ class Writer:
         insns = instructions(nodes)
         grid = Grid(knl, domains, insns)
         nodes = with_tiles(with_fewer_barriers(knl, with_barriers(knl, domains, grid, nodes)))
-        if dialect.target == "opencl":  # NVIDIA's compiler schedules a tile by itself.
+        if dialect.has_vector_registers:  # NVIDIA's compiler schedules a tile by itself.
             nodes = with_thrifty_tiles(knl, domains, nodes)
         storage = with_second_buffers(knl, lay_out(knl, domains, nodes))
         resident = resident_groups(knl) if dialect.target == "cuda" else 0
@@ -102,8 +105,7 @@ class Writer:
             callables=self.callables,
         )
         guards = {insn.id: guard_of(knl, insn, domains, grid, symbols, self.accumulators) for insn in insns}
-        body = Control(knl, domains, grid, symbols, guards).body(nodes, frozenset(counters))
-        body = self._limits(grid, symbols) + self._positions(grid, symbols, body) + self._declarations(storage) + body
+        body, further = self._body(Control(knl, domains, grid, symbols, guards), nodes, counters, storage)
 
         passed = [s for s in storage.values() if s.name in knl.arg_dict or s.space == "global"]
         passed += [Storage(name=counter, dtype=INT32, space="value") for counter in counters]
@@ -121,7 +123,7 @@ class Writer:
         # The suffix keeps a kernel called `dot` or `step` apart from the built-in function of that name.
         name = knl.name if knl.name.endswith("_kernel") else f"{knl.name}_kernel"
         name += f"_{len(self.functions)}" if self.functions else ""
-        self.functions.append(dialect.kernel(name, parameters, grid.items, indented(widened + body)))
+        self.functions.append(dialect.kernel(name, parameters + further, grid.items, indented(widened + body)))
         return Launch(
             name=name,
             arguments=tuple(variable.name for variable in passed),
@@ -132,6 +134,17 @@ class Writer:
             has_barrier=any(map(has_barrier, nodes)),
             resident_groups=resident,
         )
+
+    def _body(
+        self, control: Control, nodes: Sequence[Node], counters: tuple[str, ...], storage: dict[str, Storage]
+    ) -> tuple[list[str], list[str]]:
+        """The lines of a device function, and the parameters that it needs besides the launch's arguments."""
+        grid, symbols = control.grid, control.symbols
+        body = control.body(nodes, frozenset(counters))
+        opening = self._limits(grid, symbols) + self._positions(grid, symbols, body, Kind.GROUP, Kind.ITEM)
+        for name, initial in self._own_variables(storage).items():
+            opening.append(self.dialect.declare(storage[name], identifier(name), initial))
+        return opening + body, []
 
     def _limits(self, grid: Grid, symbols: Symbols) -> list[str]:
         code, used = Translator(symbols, self.domains.assumptions), set(grid.axes.values())
@@ -146,7 +159,7 @@ class Writer:
             ]
         )
 
-    def _positions(self, grid: Grid, symbols: Symbols, body: list[str]) -> list[str]:
+    def _positions(self, grid: Grid, symbols: Symbols, body: list[str], *kinds: Kind) -> list[str]:
         code, mentioned = Translator(symbols, self.domains.assumptions), _words(body)
         values = {id_name(axis): (axis, 0) for axis in grid.axes.values()}
         values |= {identifier(iname): (axis, grid.bases[iname]) for iname, axis in grid.axes.items()}
@@ -154,11 +167,12 @@ class Writer:
             f"const {INDEX} {name} = ({INDEX}) {self.dialect.position(*axis)}"
             + (f" + ({code.index(base)});" if Linear.of(base) != Linear() else ";")
             for name, (axis, base) in values.items()
-            if name in mentioned
+            if name in mentioned and axis[0] in kinds
         ]
 
-    def _declarations(self, storage: dict[str, Storage]) -> list[str]:
-        lines = []
+    def _own_variables(self, storage: dict[str, Storage]) -> dict[str, str | None]:
+        """The private and local variables, with their initial values. Constant tables go to the dialect."""
+        own = {}
         for variable in storage.values():
             if variable.name in self.knl.arg_dict or variable.space == "global":
                 continue
@@ -166,8 +180,8 @@ class Writer:
             if variable.space == "constant":
                 self.dialect.table(variable, identifier(variable.name), initial)
             else:
-                lines.append(self.dialect.declare(variable, identifier(variable.name), initial))
-        return lines
+                own[variable.name] = initial
+        return own
 
 
 def _table(variable: Storage, declared: Storage) -> str:

@@ -82,7 +82,7 @@ class Memory:
                 self.dialect.load(place.named, place.at(reals.width - 1, 0), reals.width), place.dtype, True
             )
             return self._shuffled([reals.bind(backwards)], range(reals.width - 1, -1, -1))
-        if self.dialect.target == "opencl" and not mask and (shuffled := self._load_spaced(place)):
+        if self.dialect.has_vector_registers and not mask and (shuffled := self._load_spaced(place)):
             return shuffled
         mask = mask and reals.bind(mask)
 

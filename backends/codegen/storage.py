@@ -126,18 +126,19 @@ def _strides(variable: Any) -> tuple[Expr, ...] | None:
     return tuple(int(stride) if is_integer(stride) else stride for stride in strides)
 
 
+def mentioned_in(knl: Any, domains: Domains, insn: Any) -> frozenset[str]:
+    """The names that a statement uses, with the temporaries that bound its loops."""
+    has_bounds = not domains.parameters.isdisjoint(knl.temporary_variables)
+    return frozenset(insn.dependency_names() | (domains.region(insn.within_inames).names if has_bounds else set()))
+
+
 def lay_out(knl: Any, domains: Domains, nodes: Sequence[Node]) -> dict[str, Storage]:
     """The arguments, and the temporaries that one launch uses, with a copy for each jammed iteration that needs one."""
-
-    def mentioned(insn: Any) -> frozenset[str]:
-        has_bounds = not domains.parameters.isdisjoint(knl.temporary_variables)
-        return frozenset(insn.dependency_names() | (domains.region(insn.within_inames).names if has_bounds else set()))
-
     insns = instructions(nodes)
     entries: dict[tuple[str, str], int] = defaultdict(int)
     for loop in walk(nodes):
         if isinstance(loop, Loop):
-            for name in frozenset().union(*map(mentioned, instructions(loop.body))):
+            for name in frozenset().union(*(mentioned_in(knl, domains, insn) for insn in instructions(loop.body))):
                 entries[name, loop.iname] += 1
     written = {name for insn in insns for name in insn.assignee_var_names()}
     inames = frozenset().union(*(insn.within_inames for insn in insns))

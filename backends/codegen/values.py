@@ -180,12 +180,14 @@ class Arithmetic:
 
     def floor_divide(self, left: Value, right: Value, *, remainder: bool = False) -> Value:
         """Python's ``//`` or ``%``."""
+        may_trap = self.dialect.division_traps and (right.number or 0) <= 0
+        divided = self._without_traps if may_trap else self.binary
         left, right = map(self.bind, self.alike([left, right], self.common([left, right])))
         if left.dtype.kind == "u":
-            return self.binary("%" if remainder else "/", left, right)
+            return divided("%" if remainder else "/", left, right)
         zero, is_float = Value.plain(0), left.dtype.kind == "f"
         # Only fmod is exact: a - floor(a / b) * b can fall outside 0 to b.
-        rest = self.bind(self.call("fmod", [left, right]) if is_float else self.binary("%", left, right))
+        rest = self.bind(self.call("fmod", [left, right]) if is_float else divided("%", left, right))
         signs = self.call("copysign", [right, rest]) if is_float else self.binary("^", left, right)
         signs_differ = self.compare("!=", signs, right) if is_float else self.compare("<", signs, zero)
         short = self.logical("&&", self.compare("!=", rest, zero), signs_differ)
@@ -194,8 +196,17 @@ class Arithmetic:
         if is_float:
             quotient = self.call("rint", [self.binary("/", self.binary("-", left, rest), right)])
         else:
-            quotient = self.binary("/", left, right)
+            quotient = divided("/", left, right)
         return self.binary("-", quotient, self.cast(short, left.dtype))
+
+    def _without_traps(self, symbol: str, left: Value, right: Value) -> Value:
+        """C's ``/`` or ``%`` on integers, with NumPy's results where the processor would stop."""
+        kind, result = self.dialect.type(left.dtype), f"a {symbol} b"
+        if left.dtype.kind == "i":
+            result = f"b == -1 ? {f'({kind}) -(unsigned {kind}) a' if symbol == '/' else 0} : {result}"
+        name = f"lw_{'quotient' if symbol == '/' else 'remainder'}_{kind.replace(' ', '_')}"
+        self.dialect.function(name, kind, f"{kind} a, {kind} b", f"return b == 0 ? 0 : {result};")
+        return self.by_lane(lambda a, b: Value(f"{name}({a.text}, {b.text})", left.dtype), [left, right])
 
     def compare(self, symbol: str, left: Value, right: Value) -> Value:
         left, right = self.alike([left, right], self.common([left, right], exact=True))

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from importlib import resources
 from typing import Any
 
+from loopwright.backends.c_formulas import in_c
 from loopwright.backends.errors import InputError
-from loopwright.backends.export.c_formulas import in_c
 from loopwright.backends.export.outline import nbytes, outline, preface
 from loopwright.backends.portfolio import Portfolio
 from loopwright.backends.program import ALIGN_MACRO, Array, Scalar

@@ -17,7 +17,7 @@ from loopwright.backends.files import as_path, write_text
 from loopwright.backends.portfolio import Portfolio
 from loopwright.backends.program import STATIC_SHARED_BYTES, Array
 
-SOURCE_SUFFIXES = {"opencl": ".cl", "cuda": ".cu"}
+SOURCE_SUFFIXES = {"opencl": ".cl", "cuda": ".cu", "c": ".c"}
 
 _PYTHON_USAGE = """\
 Call `run` with the arguments by name. It returns a dict of the outputs, and infers sizes from the arrays' shapes.

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from loopwright.backends.call import Compiled
-from loopwright.backends.device import Device
+from loopwright.backends.device import NATIVE, Device
 from loopwright.backends.devices import resolve
 from loopwright.backends.errors import InputError, Rejected, unknown
 from loopwright.backends.files import read_bytes, write_text
@@ -219,7 +219,7 @@ def _differences(portfolios: Sequence[Portfolio]) -> str:
 
 def _default_device(trained: Device) -> Device:
     best = resolve(None)
-    return best if best.target == trained.target else resolve(trained.target)
+    return best if best.target == trained.target else resolve(NATIVE if trained.target == "c" else trained.target)
 
 
 @functools.lru_cache(maxsize=64)

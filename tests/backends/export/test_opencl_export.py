@@ -18,7 +18,7 @@ import pytest
 from handmade import AXPY, FLIPS, ROWS, TYPES
 
 import loopwright as lw
-from loopwright.backends.export.c_formulas import in_c
+from loopwright.backends.c_formulas import in_c
 from loopwright.backends.export.formats import render, write
 from loopwright.backends.portfolio import Portfolio
 from loopwright.backends.sizes import evaluate

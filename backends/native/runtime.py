@@ -1,0 +1,95 @@
+"""The native device's description, and its Runtime."""
+
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from loopwright.backends.device import NATIVE, Device
+from loopwright.backends.native import compiler, library, machine
+from loopwright.backends.plan import sizes_among, to_scalar
+from loopwright.backends.program import Program, Scalar
+from loopwright.backends.runtime import Buffer, buffers_for
+
+_GROUP_ITEMS = 4096
+_GROUP_BYTES = 16 << 20
+"""Of local memory, and of private. Large arrays lie in scratch memory, so this only stops what can be of no use."""
+
+
+def describe() -> Device:
+    """Raises `DeviceError` where no compiler works."""
+    found, (second_level, last_level), memory = compiler.find(), machine.cache_sizes(), machine.memory_bytes()
+    return Device(
+        id=NATIVE,
+        name=machine.cpu_name(),
+        vendor=machine.cpu_vendor(),
+        driver=found.title,
+        target="c",
+        kind="cpu",
+        arch=found.arch,
+        compute_units=machine.thread_count(),
+        vector_bytes=found.vector_bytes,
+        vector_registers=found.vector_registers,
+        max_group_size=_GROUP_ITEMS,
+        max_group_shape=(_GROUP_ITEMS,) * 3,
+        local_bytes=_GROUP_BYTES,
+        private_bytes=_GROUP_BYTES,
+        constant_bytes=memory,
+        core_cache_bytes=second_level or 512 << 10,
+        cache_bytes=last_level or Device.cache_bytes,
+        max_array_bytes=memory,
+        global_bytes=memory,
+    )
+
+
+class NativeRuntime:
+    """See `Runtime`. A buffer is a NumPy array of bytes, and runs are timed by the host's clock."""
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
+
+    def allocate(self, nbytes: int) -> Buffer:
+        return library.Memory(nbytes).bytes
+
+    def borrow(self, host: np.ndarray, is_written: bool) -> Buffer | None:
+        return _bytes(host)
+
+    def view(self, buffer: Buffer, offset: int, nbytes: int) -> Buffer:
+        return buffer[offset : offset + nbytes]
+
+    def write(self, buffer: Buffer, host: np.ndarray, offset: int = 0) -> None:
+        buffer[offset : offset + host.nbytes] = _bytes(host)
+
+    def read(self, buffer: Buffer, host: np.ndarray, offset: int = 0) -> None:
+        _bytes(host)[:] = buffer[offset : offset + host.nbytes]
+
+    def copy(self, destination: Buffer, source: Buffer, nbytes: int) -> None:
+        destination[:nbytes] = source[:nbytes]
+
+    def build(self, program: Program, sizes: Mapping[str, int]) -> bytes:
+        library.check_target(program)
+        return compiler.find().build(program.source)
+
+    def bind(self, program: Program, values: Mapping[str, Any], binary: bytes | None = None) -> Callable[[], float]:
+        buffers = buffers_for(self, program, values, sizes_among(program, values))
+        built, pack = library.loaded(binary) if binary else library.library_of(program), library.packer(program).pack
+        fields: list[Any] = []
+        for each in (*program.arguments, *program.temporaries):
+            if isinstance(each, Scalar):
+                fields += library.fields_of(to_scalar(each, values[each.name]))
+            else:
+                fields.append(buffers[each.name].ctypes.data)
+
+        def run(held: Any = buffers) -> float:
+            threads = machine.thread_count()
+            memory = library.scratch(threads * built.scratch_bytes)
+            arguments, start = pack(*fields, memory.address, threads), time.perf_counter()
+            built.run(arguments)
+            return time.perf_counter() - start
+
+        return run
+
+
+def _bytes(host: np.ndarray) -> np.ndarray:
+    return host.ravel("A").view(np.uint8)
