@@ -12,12 +12,11 @@ from typing import Any
 
 import derived_numba
 import numpy as np
-import pyopencl.array as cla
 from derived_kernels import CASES, Case
-from timing import alternate, waited
+from placement import Place
+from timing import alternate
 
 import loopwright as lw
-from loopwright.backends.devices import open_runtime
 
 LIBRARY = {
     "gemm": {"m": 1001, "n": 1003, "k": 999},
@@ -34,12 +33,12 @@ def verify(label: str, found: Arrays, expected: Arrays) -> None:
         np.testing.assert_allclose(found[name], values, rtol=0, atol=tolerance, err_msg=f"{label}: {name}")
 
 
-def on_device(queue: Any, label: str, function: Any, arrays: Arrays, expected: Arrays) -> Callable[[], None]:
+def on_device(place: Place, label: str, function: Any, arrays: Arrays, expected: Arrays) -> Callable[[], Any]:
     """A call on device arrays that waits for its work, and whose first result has been checked."""
-    resident = {name: cla.to_device(queue, values) for name, values in arrays.items()}
-    call = waited(queue, function, resident)
+    resident = place.put(arrays)
+    call = place.call(function, resident)
     call()
-    verify(label, {name: resident[name].get() for name in expected}, expected)
+    verify(label, {name: place.get(resident[name]) for name in expected}, expected)
     return call
 
 
@@ -55,7 +54,7 @@ def summary(result: Any) -> str:
     return f"{len(result.trials)} | {result.best.label}"
 
 
-def plain_row(name: str, queue: Any, search: dict[str, Any]) -> tuple[str, dict[str, float]]:
+def plain_row(name: str, place: Place, search: dict[str, Any]) -> tuple[str, dict[str, float]]:
     case = CASES[name]
     kernel, inputs = case.kernel(name), case.inputs(case.sizes)
     expected = case.expected(inputs)
@@ -69,8 +68,8 @@ def plain_row(name: str, queue: Any, search: dict[str, Any]) -> tuple[str, dict[
     verify("Numba", own, expected)
     seconds = alternate(
         {
-            "derived": on_device(queue, "derived", result.best, arrays, expected),
-            "plain": on_device(queue, "plain", plainly(kernel, case).compile(queue), arrays, expected),
+            "derived": on_device(place, "derived", result.best, arrays, expected),
+            "plain": on_device(place, "plain", plainly(kernel, case).compile(place.spec), arrays, expected),
             "Numba": lambda: peer(**own),
         },
         rounds=9,
@@ -82,7 +81,7 @@ def plain_row(name: str, queue: Any, search: dict[str, Any]) -> tuple[str, dict[
     return f"| {name} | {seconds['derived'] * 1e3:.2f} ms | {' | '.join(cells)} | {summary(result)} |", ratios
 
 
-def library_row(name: str, queue: Any, search: dict[str, Any]) -> str:
+def library_row(name: str, place: Place, search: dict[str, Any]) -> str:
     problem = lw.kernels.get(name, **LIBRARY[name])
     inputs = problem.inputs()
     expected = problem.reference(**inputs)
@@ -90,7 +89,7 @@ def library_row(name: str, queue: Any, search: dict[str, Any]) -> str:
     written = lw.tune(problem, **search)
     arrays = inputs | {key: np.zeros(values.shape, np.float32) for key, values in expected.items()}
     winners = {"derived": derived.best, "written": written.best}
-    seconds = alternate({key: on_device(queue, key, best, arrays, expected) for key, best in winners.items()}, rounds=5)
+    seconds = alternate({key: on_device(place, key, best, arrays, expected) for key, best in winners.items()}, rounds=5)
     cells = [f"{seconds[key] * 1e3:.2f} ms" for key in winners]
     return f"| {name} | {' | '.join(cells)} | {seconds['written'] / seconds['derived']:.2f} | {summary(derived)} |"
 
@@ -100,19 +99,19 @@ def main() -> None:
     parser.add_argument("rows", nargs="*", metavar="ROW", help=f"any of {', '.join([*CASES, *LIBRARY])}")
     parser.add_argument("--time-limit", type=float, default=60, help="seconds for each search")
     parser.add_argument("--budget", type=int, help="the most candidates in each search")
-    parser.add_argument("--device")
+    parser.add_argument("--device", default="native")
     options = parser.parse_args()
     if strangers := sorted(set(options.rows) - {*CASES, *LIBRARY}):
         parser.error(f"no row {strangers[0]!r}. The rows are {', '.join([*CASES, *LIBRARY])}.")
-    runtime: Any = open_runtime(options.device)
-    search = {"time_limit": options.time_limit, "budget": options.budget, "device": runtime.queue, "store": False}
-    print(f"{runtime.device.name}, Numba {derived_numba.numba.__version__}")
+    place = Place(options.device)
+    search = {"time_limit": options.time_limit, "budget": options.budget, "device": place.spec, "store": False}
+    print(f"{place}, Numba {derived_numba.numba.__version__}")
 
     if names := [name for name in CASES if name in options.rows or not options.rows]:
         print("\n| Kernel | Derived | Plain (speed-up) | Numba (speed-up) | Trials | Winner |\n" + "|---" * 6 + "|")
         rows = []
         for name in names:
-            line, ratios = plain_row(name, runtime.queue, search)
+            line, ratios = plain_row(name, place, search)
             rows.append(ratios)
             print(line, flush=True)
         print()
@@ -122,7 +121,7 @@ def main() -> None:
     if names := [name for name in LIBRARY if name in options.rows or not options.rows]:
         print("\n| Kernel | Derived | Written | Speed over written | Trials | Winner |\n" + "|---" * 6 + "|")
         for name in names:
-            print(library_row(name, runtime.queue, search), flush=True)
+            print(library_row(name, place, search), flush=True)
 
 
 if __name__ == "__main__":

@@ -15,12 +15,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pyopencl.array as cla
-from timing import alternate, waited
+from placement import Place
+from timing import alternate
 
 import loopwright as lw
 from loopwright.backends.call import Compiled
-from loopwright.backends.devices import open_runtime
 
 TRAINING = [
     *((896, 896, 896), (256, 256, 256), (1760, 1760, 1760), (896, 896, 32), (2048, 2048, 128)),
@@ -37,29 +36,26 @@ def named(shape: tuple[int, ...], shrink: int) -> dict[str, int]:
     return {name: max(1, length // shrink) for name, length in zip("mnk", shape, strict=True)}
 
 
-def time_all(queue: Any, problem: Any, functions: dict[str, Callable[..., Any]]) -> dict[str, float]:
+def time_all(place: Place, problem: Any, functions: dict[str, Callable[..., Any]]) -> dict[str, float]:
     """Seconds for each function and for OpenBLAS, once each has given the right product."""
     inputs = problem.inputs()
     expected = problem.reference(**inputs)["c"]
     out = np.empty(expected.shape, np.float32)
-    arrays = {name: cla.to_device(queue, value) for name, value in (inputs | {"c": out}).items()}
     contenders: dict[str, Callable[[], object]] = {}
     for name, function in functions.items():
-        contenders[name] = waited(queue, function, arrays)
-        arrays["c"].set(np.full_like(out, np.nan))
-        contenders[name]()
-        if not np.abs(arrays["c"].get() - expected).max() <= 1e-4 * np.abs(expected).max():
+        contenders[name], found = place.checked(function, inputs, {"c": expected}, np.float32)
+        if not np.abs(found["c"] - expected).max() <= 1e-4 * np.abs(expected).max():
             sys.exit(f"{name} is wrong at {problem.sizes}")
     contenders["OpenBLAS"] = lambda: np.matmul(inputs["a"], inputs["b"], out=out)
     contenders["OpenBLAS"]()
     return alternate(contenders, rounds=4, seconds=0.03, patience=0.3)
 
 
-def overhead(queue: Any, dispatcher: Any) -> tuple[float, float]:
+def overhead(place: Place, dispatcher: Any) -> tuple[float, float]:
     """Median microseconds of a repeated call and a wait, through the dispatcher and straight to its variant."""
-    arrays = {name: cla.to_device(queue, np.ones((4, 4), np.float32)) for name in "abc"}
-    direct = Compiled(dispatcher.select(m=4, n=4, k=4).program, queue)
-    calls = [waited(queue, function, arrays) for function in (dispatcher, direct)]
+    arrays = place.put({name: np.ones((4, 4), np.float32) for name in "abc"})
+    direct = Compiled(dispatcher.select(m=4, n=4, k=4).program, place.spec)
+    calls = [place.call(function, arrays) for function in (dispatcher, direct)]
     samples: list[list[float]] = [[], []]
     for _ in range(3000):
         for call, times in zip(calls, samples, strict=True):
@@ -75,34 +71,36 @@ def main() -> None:
     parser.add_argument("--alone-limit", type=float, default=60, help="seconds to tune each unseen size alone")
     parser.add_argument("--dispatcher", type=Path, help="a file to save it in, or to load it from if that exists")
     parser.add_argument("--shrink", type=int, default=1, help="divide every size by this, for a trial run")
+    parser.add_argument("--device", default="native")
     options = parser.parse_args()
-    runtime: Any = open_runtime(None)
-    queue = runtime.queue
-    print(f"{runtime.device.name}, {runtime.device.compute_units} compute units, {runtime.device.driver}")
+    place = Place(options.device)
+    print(place)
 
     def show(news: Any) -> None:
         print(f"{news.elapsed:5.1f} s {news.trial}", file=sys.stderr)
 
     if options.dispatcher and options.dispatcher.exists():
-        dispatcher = lw.Dispatcher.load(options.dispatcher, queue)
+        dispatcher = lw.Dispatcher.load(options.dispatcher, place.spec)
     else:
         began, sizes = time.monotonic(), [named(shape, options.shrink) for shape in TRAINING]
         limit = options.time_limit
-        dispatcher = lw.tune_sizes("gemm", sizes=sizes, time_limit=limit, device=queue, store=False, progress=show)
+        dispatcher = lw.tune_sizes("gemm", sizes=sizes, time_limit=limit, device=place.spec, store=False, progress=show)
         print(f"Trained in {time.monotonic() - began:.0f} s.")
         if options.dispatcher:
             dispatcher.save(options.dispatcher)
     print(f"{dispatcher}. Held out, it reaches {dispatcher.held_out or 0:.2f} of the best known.")
-    through, direct = overhead(queue, dispatcher)
+    through, direct = overhead(place, dispatcher)
     print(f"A repeated call takes {through:.1f} us, and {direct:.1f} us straight to the variant.\n")
 
-    singles = {f"variant {n}": Compiled(variant.program, queue) for n, variant in enumerate(dispatcher.variants[:-1])}
+    singles = {
+        f"variant {n}": Compiled(variant.program, place.spec) for n, variant in enumerate(dispatcher.variants[:-1])
+    }
     print("| m, n, k | variant | GFLOP/s | of alone | of OpenBLAS | candidates alone |\n|---|---|---|---|---|---|")
     rows = []
     for shape in UNSEEN:
         problem = lw.kernels.get("gemm", **named(shape, options.shrink))
-        alone = lw.tune(problem, time_limit=options.alone_limit, device=queue, store=False)
-        rows.append(seconds := time_all(queue, problem, {"dispatcher": dispatcher, "alone": alone.best, **singles}))
+        alone = lw.tune(problem, time_limit=options.alone_limit, device=place.spec, store=False)
+        rows.append(seconds := time_all(place, problem, {"dispatcher": dispatcher, "alone": alone.best, **singles}))
         if alone.best is alone.baseline:
             print(f"Nothing was found alone at {problem.sizes}, so it is left out of that mean.", file=sys.stderr)
             seconds["alone"] = math.nan

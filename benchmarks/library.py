@@ -3,7 +3,7 @@
     python benchmarks/library.py                          # every row, with 60 s of search each
     python benchmarks/library.py cauchy 'gemm.*tn' --budget 4
 
-What is timed is the user's call on device arrays, until the queue is finished. Every contender is first checked
+What is timed is the user's call with its outputs given, until they are written. Every contender is first checked
 against the double-precision reference. `pip install ".[bench]"` brings PyTorch, and Debian's libclblast-dev
 brings CLBlast. Peers that are missing are left out.
 """
@@ -20,13 +20,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pyopencl.array as cl_array
-from library_table import BANDWIDTH, GROUPS, Group, Row, verdicts
-from timing import alternate, waited
+from library_table import BANDWIDTH, BESIDE, GROUPS, Group, Row, verdicts
+from placement import Place
+from timing import alternate
 
 import loopwright as lw
-from loopwright.backends.devices import open_runtime, resolve
-from loopwright.backends.opencl_devices import open_queue
+from loopwright.backends.devices import open_runtime
 from loopwright.kernels import peaks
 
 RECORD_VERSION = 1
@@ -40,7 +39,8 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     add("--list", action="store_true", help="print the rows and stop")
     add("--time-limit", type=float, default=60, metavar="S", help="seconds of search for each row (60)")
     add("--budget", type=int, metavar="N", help="candidates for each row; 0 takes the first start with no search")
-    add("--device", help="an OpenCL device")
+    add("--device", default="native", help="native, or an OpenCL device")
+    add("--beside", metavar="DEVICE", help="tune on this device too, and time its winner as one more peer")
     add("--store", metavar="PATH", help="keep measurements, and reuse them; by default every search starts afresh")
     add("--without", type=pattern, metavar="PEERS", help="a regular expression for peers to leave out")
     add("--rounds", type=int, default=3, help="turns for each contender (3)")
@@ -61,7 +61,7 @@ def tuned(problem: Any, device: Any, args: argparse.Namespace) -> tuple[Callable
     if args.budget == 0:
         plain, recipe = problem.schedule(device), problem.recipes(device)[0]
         params = recipe.starts(plain)[0]
-        return recipe.schedule(plain, **params).compile(), {"winner": recipe.describe(params), "candidates": 0}
+        return recipe.schedule(plain, **params).compile(device), {"winner": recipe.describe(params), "candidates": 0}
     result = lw.tune(problem, device=device, budget=args.budget, time_limit=args.time_limit, store=args.store or False)
     search = {"candidates": len(result.trials), "failures": result.failures, "search_seconds": result.elapsed}
     return result.best, {"winner": result.best.label, **search}
@@ -76,21 +76,27 @@ def verify(name: str, outputs: Iterable[Any], reference: Mapping[str, np.ndarray
             raise lw.Error(f"{name} is wrong in {key}, by {error:.1e} of its largest value")
 
 
-def measure(group: Group, row: Row, device: Any, args: argparse.Namespace) -> dict[str, Any]:
+def contender(
+    problem: Any, inputs: Mapping[str, Any], reference: Mapping[str, np.ndarray], place: Place, args: argparse.Namespace
+) -> tuple[Callable[[], Any], dict[str, Any]]:
+    """A checked call of the winner on one device, and how that was found."""
+    best, search = tuned(problem, place.device, args)
+    call, outputs = place.checked(best, inputs, reference, problem.settings["dtype"])
+    verify(f"{OURS} on {place.device.id}", outputs.values(), reference)
+    return call, search
+
+
+def measure(group: Group, row: Row, place: Place, args: argparse.Namespace) -> dict[str, Any]:
     import library_peers
 
-    problem, queue = lw.kernels.get(row.kernel, **row.settings), open_queue(device)
-    best, search = tuned(problem, device, args)
+    problem, device = lw.kernels.get(row.kernel, **row.settings), place.device
     inputs = problem.inputs(seed=1)
     reference = problem.reference(**inputs)
-    on_device = {name: cl_array.to_device(queue, x) if np.ndim(x) else x for name, x in inputs.items()}
-    outputs = best(**on_device)
-    verify(OURS, [outputs[name].get() for name in reference], reference)
-    ours = waited(queue, best, on_device | outputs)
+    ours, search = contender(problem, inputs, reference, place, args)
 
     peers = list(library_peers.peers_of(problem, inputs))
-    if any("CLBlast" in target.peers for target in group.targets):
-        peers += library_peers.clblast_gemm(problem, queue, **on_device)
+    if place.queue and group.name == "gemm-square":
+        peers += library_peers.clblast_gemm(problem, place.queue, **place.put(inputs))
     peers = [peer for peer in peers if not (args.without and args.without.search(peer.name))]
     firsts = {}
     for peer in peers:
@@ -106,6 +112,9 @@ def measure(group: Group, row: Row, device: Any, args: argparse.Namespace) -> di
         and any(first > 10 * other for rival, other in firsts.items() if rival.split()[0] == name.split()[0])
     }
     calls = {peer.name: peer.call for peer in peers if peer.name not in hopeless}
+    if args.beside:
+        calls[BESIDE], other = contender(problem, inputs, reference, Place(args.beside), args)
+        search["beside"] = other
     if any(BANDWIDTH in target.peers for target in group.targets):
         # A shared host's bandwidth moves from minute to minute, so the roofline's own kernels take turns too.
         for name, way in peaks.passes(open_runtime(device), problem.bytes).items():
@@ -119,7 +128,7 @@ def measure(group: Group, row: Row, device: Any, args: argparse.Namespace) -> di
     return {
         "version": RECORD_VERSION,
         "when": time.strftime("%Y-%m-%dT%H:%M:%S%z"),
-        "device": f"{device.name}, {device.compute_units} units, {device.driver}",
+        "device": str(place),
         "group": group.name,
         "row": row.label,
         "seconds": seconds,
@@ -143,7 +152,7 @@ def print_heading(*names: str) -> None:
 
 
 def print_record(group: Group, record: Mapping[str, Any]) -> None:
-    ratios = [target.ratio(record) for target in group.targets]
+    ratios = [target.ratio(record) for target in group.all_targets]
     print_row(
         f"`{record['row']}`",
         f"{1e3 * record['seconds']:.3g}",
@@ -171,14 +180,14 @@ def measured(rows: list[tuple[Group, Row]], args: argparse.Namespace) -> Iterabl
     import library_peers
 
     library_peers.keep_freed_memory()
-    device = resolve(args.device)
+    place = Place(args.device)
     with args.out.open("a", encoding="utf-8") as out:
-        roof = lw.kernels.roofline(device, again=True)
+        roof = lw.kernels.roofline(place.device, again=True)
         rates = ", ".join(f"{rate / 1e9:.0f} GFLOP/s in {dtype}" for dtype, rate in roof.flops.items())
-        print(f"{device.name} ({device.driver}): {rates}, {roof.bandwidth() / 1e9:.1f} GB/s", file=sys.stderr)
+        print(f"{place}: {rates}, {roof.bandwidth() / 1e9:.1f} GB/s", file=sys.stderr)
         for group, row in rows:
             try:
-                record = measure(group, row, device, args)
+                record = measure(group, row, place, args)
             except lw.Error as error:
                 print(f"{row.label} failed: {error}", file=sys.stderr)
                 continue

@@ -132,6 +132,11 @@ def _mix(weights: Any, fields: Any) -> Any:
     return weights[:, 0, None] * fields[0] + weights[:, 1, None] * fields[1] + weights[:, 2, None] * fields[2]
 
 
+def dg_diff(problem: Any, mat: np.ndarray, vec: np.ndarray) -> Iterator[Peer]:
+    result = np.empty((len(mat), vec.shape[1]), vec.dtype)
+    yield Peer("NumPy", lambda: np.matmul(mat, vec, out=result))
+
+
 def dg_grad(problem: Any, jac: np.ndarray, mat: np.ndarray, vec: np.ndarray) -> Iterator[Peer]:
     stacked = mat.reshape(-1, len(vec))
     local, result = (np.empty((3, *vec.shape), vec.dtype) for _ in range(2))
@@ -251,6 +256,6 @@ def depthwise(problem: Any, **inputs: Any) -> Iterator[Peer]:
 def peers_of(problem: Any, inputs: dict[str, Any]) -> Iterator[Peer]:
     """The peers that run on the host."""
     family = problem.name.partition("-")[0]
-    functions = (gemm, axpy, dot, matrix_add, ger, gemv, dg_grad, dg_div, dg_lift, cauchy, depthwise)
+    functions = (gemm, axpy, dot, matrix_add, ger, gemv, dg_diff, dg_grad, dg_div, dg_lift, cauchy, depthwise)
     by_name: dict[str, Any] = {function.__name__.replace("_", "-"): function for function in functions}
     return (by_name.get(problem.name) or by_name[family])(problem, **inputs)

@@ -11,34 +11,31 @@ import sys
 from typing import Any
 
 import numpy as np
-import pyopencl.array as cl_array
-from timing import alternate, waited
+from placement import Place
+from timing import alternate
 
 import loopwright as lw
-from loopwright.backends.devices import resolve
-from loopwright.backends.opencl_devices import open_queue
 from loopwright.backends.plan import temporary_bytes
 from loopwright.backends.program import Array
 from loopwright.backends.sizes import shape_of
 
 
-def runner(function: Any, sizes: dict[str, int], queue: Any) -> Any:
+def runner(function: Any, sizes: dict[str, int], place: Place) -> Any:
     """A call on arrays of constants, a different one in each, so that no Cauchy term divides by zero."""
     values: dict[str, Any] = {}
     for number, argument in enumerate(function.program.arguments, 1):
         if isinstance(argument, Array):
-            values[argument.name] = cl_array.to_device(
-                queue, np.full(shape_of(argument, sizes), number, argument.dtype)
-            )
+            values[argument.name] = np.full(shape_of(argument, sizes), number, argument.dtype)
         else:
             values[argument.name] = sizes.get(argument.name, number)
-    call = waited(queue, function, values)
+    call = place.call(function, place.put(values))
     call()
     return call
 
 
 def main(names: list[str]) -> None:
-    device = resolve(None)
+    place = Place("native")
+    device = place.device
     print(
         "| Kernel | Tenfold | ms | ms at tenfold | Time over work | Scratch bytes | At tenfold |\n" + "| --- " * 7 + "|"
     )
@@ -49,7 +46,7 @@ def main(names: list[str]) -> None:
         plain, recipe = usual.schedule(device), usual.recipes(device)[0]
         function = recipe.schedule(plain, **recipe.starts(plain)[0]).compile()
         problems = {"usual": usual, "large": large}
-        times = alternate({key: runner(function, dict(p.sizes), open_queue(device)) for key, p in problems.items()})
+        times = alternate({key: runner(function, dict(p.sizes), place) for key, p in problems.items()})
         growth = times["large"] / times["usual"] * usual.flops / large.flops
         scratch = (str(sum(temporary_bytes(function.program, p.sizes).values())) for p in problems.values())
         cells = [f"`{name}`", axis, *(f"{1e3 * seconds:.3g}" for seconds in times.values()), f"{growth:.2f}", *scratch]

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 REALS = ("float32", "float64")
-BANDWIDTH = "Bandwidth"
+BANDWIDTH, BESIDE = "Bandwidth", "Other device"
 
 
 class Row(NamedTuple):
@@ -37,6 +37,11 @@ class Group(NamedTuple):
     rows: list[Row]
     targets: list[Target]
 
+    @property
+    def all_targets(self) -> list[Target]:
+        """No row may be slower than on the other device by more than the noise between turns."""
+        return [*self.targets, Target((BESIDE,), mean=1.0, least=0.9)]
+
 
 def _rows(kernels: Iterable[str], shapes: Iterable[Mapping[str, Any]] = ({},), **axes: Iterable[Any]) -> list[Row]:
     options = [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
@@ -53,23 +58,34 @@ GROUPS = [
         _rows(
             ["gemm"], _products(*((n,) * 3 for n in (1024, 1760, 1013))), layout=("nn", "nt", "tn", "tt"), dtype=REALS
         ),
-        [Target(("NumPy",), mean=0.95, least=0.85), Target(("CLBlast",), mean=5)],
+        [Target(("NumPy",), mean=1.0, least=0.9), Target(("CLBlast",), mean=5)],
     ),
     Group(
         "gemm-skinny",
         _rows(["gemm"], _products((2560, 16, 2560), (35, 8457, 1760), (64, 64, 64000), (2048, 2048, 32))),
-        [Target(("NumPy",), mean=1.1)],
+        [Target(("NumPy",), mean=1.4)],
+    ),
+    Group(
+        "matrix-vector",
+        [*_rows(["gemv"], m=[8000], n=[8000], layout="nt"), *_rows(["ger"], m=[5500], n=[5500])],
+        [Target(("NumPy",), least=1.0), Target((BANDWIDTH,), least=0.9)],
     ),
     Group(
         "streaming",
         [
-            *_rows(["gemv"], m=[8000], n=[8000], layout="nt"),
             *_rows(["dot"], n=[32_000_000]),
             *_rows(["axpy"], n=[20_000_000]),
             *_rows(["matrix-add"], m=[4500], n=[4500]),
-            *_rows(["ger"], m=[5500], n=[5500]),
         ],
         [Target(("NumPy",), least=1.0), Target((BANDWIDTH,), least=0.85)],
+    ),
+    Group(
+        "dg-diff",
+        [
+            *_rows(["dg-diff"], elements=(100_000, 100_003, 10_000, 1_000_000)),
+            *_rows(["dg-diff"], elements=[100_000], nodes_in=[56], nodes_out=[20]),
+        ],
+        [Target(("NumPy",), least=1.3)],
     ),
     Group(
         "dg",
@@ -79,11 +95,16 @@ GROUPS = [
     Group(
         "cauchy",
         _rows(["cauchy", "cauchy-sym", "cauchy-backward", "cauchy-sym-backward"], length=(16384, 8193)),
-        [Target(("torch.compile",), least=1.2)],
+        [Target(("torch.compile",), mean=2, least=1.2)],
     ),
     Group(
-        "depthwise",
-        _rows(["depthwise-fprop", "depthwise-bprop", "depthwise-update"], filter=(3, 7, 15), stride=(1, 2)),
+        "depthwise-forward",
+        _rows(["depthwise-fprop"], filter=(3, 5, 7, 15), stride=(1, 2)),
+        [Target(("PyTorch",), mean=2, least=1.5)],
+    ),
+    Group(
+        "depthwise-backward",
+        _rows(["depthwise-bprop", "depthwise-update"], filter=(3, 7, 15), stride=(1, 2)),
         [Target(("PyTorch",), mean=2)],
     ),
 ]
@@ -93,7 +114,7 @@ def verdicts(records: Mapping[str, Mapping[str, Any]]) -> Iterator[list[str]]:
     """For each target with a measured row: the group, peer, rows, geometric mean, least, the target and the verdict."""
     for group in GROUPS:
         measured = [records[row.label] for row in group.rows if row.label in records]
-        for target in group.targets:
+        for target in group.all_targets:
             if not (ratios := [ratio for ratio in map(target.ratio, measured) if ratio is not None]):
                 continue
             mean, least = statistics.geometric_mean(ratios), min(ratios)

@@ -6,7 +6,6 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Mapping
-from typing import Any
 
 _GLANCE = 0.02
 _LONGEST_PAUSE = 1.0
@@ -20,16 +19,6 @@ def pause() -> None:
         time.sleep(_GLANCE)
         if time.process_time() - before < 0.1 * _GLANCE:
             return
-
-
-def waited(queue: Any, function: Callable[..., Any], arguments: Mapping[str, Any]) -> Callable[[], None]:
-    """A call on device arrays that waits for its work."""
-
-    def call() -> None:
-        function(**arguments)
-        queue.finish()
-
-    return call
 
 
 def alternate(

@@ -183,6 +183,8 @@ class C(Dialect):
     def declare(self, storage: Storage, name: str, initial: str | None) -> str:
         length = f"[{storage.count * storage.parts}]" if storage.is_array else ""
         aligned = " __attribute__((aligned(64)))" if storage.nbytes >= 256 and storage.width == 1 else ""
+        # A masked store passes the other lanes through, and Clang takes reading what was never written for unreachable.
+        initial = initial or "{0}" * (storage.width > 1)
         return f"{self.type(storage.real, storage.width)} {name}{length}{aligned}{f' = {initial}' if initial else ''};"
 
     def kernel(self, name: str, parameters: Sequence[str], items: Sequence[int], body: Sequence[str]) -> str:

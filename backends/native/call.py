@@ -116,7 +116,7 @@ class _Prepared:
         self._fields: list[Any] = []
         self._given: list[tuple[str, int, int, bool]] = []
         self._new: list[tuple[str, int, Any]] = []
-        self._numbers: list[tuple[str, int, Scalar, bool]] = []
+        self._numbers: list[tuple[str, int, Scalar, type | None, float]] = []
         places = {}
         for argument in program.arguments:
             name = argument.name
@@ -128,7 +128,9 @@ class _Prepared:
                 self._fields.append(sizes[name])
             else:
                 self._fields += library.fields_of(to_scalar(argument, 0))
-                self._numbers.append((name, at, argument, argument.dtype == "float64"))
+                dtype = np.dtype(argument.dtype)  # Values that need no check are packed as they are.
+                largest = float(np.finfo(dtype).max) if dtype in (np.float32, np.float64) else 0.0
+                self._numbers.append((name, at, argument, None if dtype.kind == "c" else dtype.type, largest))
         # Each output that was passed in, paired with every other array: the distances at which they may collide.
         spans = {name: self.layouts[name].nbytes for name, *_ in self._given if self.layouts[name].nbytes}
         self._pairs = [
@@ -169,11 +171,12 @@ class _Prepared:
         for output, other, low, high in () if is_checked else self._pairs:
             if low < fields[other] - fields[output] < high:
                 return None
-        for name, at, scalar, is_double in self._numbers:
-            if is_double and type(args[name]) is float:
-                fields[at] = args[name]
+        for name, at, scalar, own_type, largest in self._numbers:
+            value = args[name]
+            if type(value) is own_type or (type(value) is float and -largest < value < largest):
+                fields[at] = value
             else:
-                parts = library.fields_of(to_scalar(scalar, args[name]))
+                parts = library.fields_of(to_scalar(scalar, value))
                 fields[at : at + len(parts)] = parts
         for name, at, new in self._new:
             outputs[name] = array = new()
