@@ -1,4 +1,4 @@
-"""What the search asks of an open device. OpenCL and CUDA each implement it."""
+"""What the search asks of an open device. The native device, OpenCL and CUDA each implement it."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
