@@ -23,7 +23,7 @@ _FLAGS = "-O2 -w -fPIC -shared -pipe -fwrapv -fno-strict-aliasing -fno-math-errn
 _UNSAFE_FLAGS = ("-Ofast", "-ffast-math", "-funsafe-math-optimizations", "-ffinite-math-only", "-mdaz-ftz")
 """Dropped from CC. They change results, and some make the whole process flush denormals once a library is loaded."""
 
-_THREADS = {
+_THREADS: dict[str, list[tuple[str, ...]]] = {
     "gcc": [("-fopenmp",)],
     # GNU's runtime is PyTorch's too. LLVM's would be a second pool, whose threads spin for 0.2 s after each call.
     "clang": [("-DLW_GNU_OPENMP", "-l:libgomp.so.1"), ("-fopenmp",)],
