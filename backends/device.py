@@ -25,6 +25,8 @@ class Device:
     compute_units: int = 4
     vector_bytes: int = 32
     """Width of a vector register on a CPU, and of the widest load on a GPU."""
+    sound_vector_bytes: int = 0
+    """The widest vector on which an OpenCL driver's built-in functions are right, if wider ones were found wrong."""
     warp_size: int = 1
     max_group_size: int = 1024
     max_group_shape: tuple[int, ...] = (1024, 1024, 64)

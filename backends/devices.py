@@ -7,6 +7,7 @@ from typing import Any
 
 from loopwright.backends.device import Device
 from loopwright.backends.errors import DeviceError, InputError
+from loopwright.backends.opencl_probe import probed
 from loopwright.backends.probe import diagnose, install_driver_advice
 from loopwright.backends.profiles import EMULATOR, PROFILES
 from loopwright.backends.runtime import Runtime
@@ -32,7 +33,7 @@ def _cuda_devices() -> list[Device]:
 
 
 def list_devices() -> list[Device]:
-    """Every device that a driver reports. `diagnose` says whether one works."""
+    """Every device that a driver reports. `diagnose` says whether one works, and `probed` what it really is."""
     devices = []
     with contextlib.suppress(DeviceError):  # Asking for CUDA by name says what it lacks.
         devices += _cuda_devices()
@@ -46,7 +47,7 @@ def resolve(spec: Any = None) -> Device:
     With None it is the choice of ``PYOPENCL_CTX`` if that is set, and else the best device that works.
     """
     if isinstance(spec, Device):
-        return spec
+        return probed(spec)
     if isinstance(spec, str):
         return {**PROFILES, EMULATOR.id: EMULATOR}.get(spec.strip().lower()) or _best(_matches(spec))
     opencl = _opencl()
@@ -81,7 +82,7 @@ def _check_is_real(device: Device) -> None:
 
 def open_runtime(device: Any) -> Runtime:
     """Open anything that `resolve` takes. A pyopencl queue or context is used as it is."""
-    described = resolve(device)
+    described = device if isinstance(device, Device) else resolve(device)
     _check_is_real(described)
     if described.id == EMULATOR.id:
         from loopwright.backends.cuda.emulator import EmulatedRuntime
@@ -130,7 +131,10 @@ def _best(devices: list[Device]) -> Device:
     for device in sorted(devices, key=_rank, reverse=True):
         fault = diagnose(device)
         if fault is None:
-            return device
+            try:
+                return probed(device)
+            except DeviceError as error:
+                fault = str(error)
         faults.append(f"{device.id} ({device.name}) does not work: {fault}")
     raise DeviceError("\n".join(faults))
 

@@ -13,9 +13,13 @@ import pyopencl as cl
 from loopwright.backends import pocl
 from loopwright.backends.device import Device
 from loopwright.backends.errors import BuildError, InputError
+from loopwright.backends.opencl_probe import made_safe
 from loopwright.backends.plan import fits_narrow_index, to_scalar
 from loopwright.backends.program import NARROW_INDEX_MACRO, Program, Scalar
 from loopwright.backends.sizes import Sizes, Step, walk
+
+# Without a version PoCL reads the much longer headers of OpenCL C 3.0, for every candidate.
+OPTIONS = ("-w", "-cl-std=CL1.2")
 
 _BUILD_LOCK = threading.RLock()  # Warning filters and the environment belong to the whole process.
 
@@ -26,11 +30,9 @@ _set_number = getattr(cl.Kernel, "_set_arg_buf", cl.Kernel.set_arg)
 def build_options(program: Program, device: Device, sizes: Sizes) -> tuple[str, ...]:
     if program.target != "opencl":
         raise InputError(f"{program.name} was generated for {program.target}, and {device.id} runs opencl.")
-    # Without a version PoCL reads the much longer headers of OpenCL C 3.0, for every candidate.
-    options = ("-w", "-cl-std=CL1.2")
     if device.kind == "gpu" and fits_narrow_index(program, sizes):
-        return (*options, f"-D{NARROW_INDEX_MACRO}")
-    return options
+        return (*OPTIONS, f"-D{NARROW_INDEX_MACRO}")
+    return OPTIONS
 
 
 def build(context: cl.Context, handle: cl.Device, code: str | bytes, options: tuple[str, ...]) -> cl.Program:
@@ -54,7 +56,7 @@ def build_ahead(queue: cl.CommandQueue, program: Program, device: Device, sizes:
     """Leave nothing to compile for the launches at `sizes`. The binary is empty if the driver's cache has it all."""
     handle, steps = queue.device, list(walk(program, sizes))
     source, options = source_for(program, device), build_options(program, device, sizes)
-    if source != program.source and pocl.keeps_builds():
+    if _can_idle(program, device) and pocl.keeps_builds():
         _launch_idly(queue, build(queue.context, handle, source, options), program, steps)
         return b""
     built = build(queue.context, handle, source, options + pocl.distinguishing_options(steps))
@@ -84,15 +86,20 @@ def _pointer_names(program: Program) -> set[str]:
     return {array.name for array in (*program.arrays, *program.temporaries)}
 
 
+def _can_idle(program: Program, device: Device) -> bool:
+    is_pocl, every = device.driver.startswith("PoCL") and device.kind == "cpu", _pointer_names(program)
+    has_pointers = all(every.intersection(launch.arguments) for launch in program.functions)
+    return is_pocl and has_pointers and "barrier" not in program.source
+
+
 def source_for(program: Program, device: Device, *, with_offsets: bool = False) -> str:
-    """The source as it is built.
+    """The source as it is built. Raises `Rejected` if the driver would get its vectors wrong.
 
     `with_offsets` adds a parameter for each array argument of a function: where in its buffer it starts. On PoCL a
     function returns at once if all its pointers are null, unless it has barriers, which PoCL miscompiles after that.
     """
     source, arrays, every = program.source, {array.name for array in program.arrays}, _pointer_names(program)
-    can_idle = device.driver.startswith("PoCL") and device.kind == "cpu" and "barrier" not in source
-    can_idle &= all(every.intersection(launch.arguments) for launch in program.functions)
+    can_idle = _can_idle(program, device)
     for launch in {launch.name: launch for launch in program.functions if with_offsets or can_idle}.values():
         found = re.search(rf"\b{re.escape(launch.name)}\(([^()]*)\)\s*\{{", source)
         if found is None:
@@ -104,7 +111,7 @@ def source_for(program: Program, device: Device, *, with_offsets: bool = False) 
         start = f" if (!{' && !'.join(pointers.values())}) return;" * can_idle
         start += "".join(f" {pointer} += lw_offset_{pointer};" for pointer in moved)
         source = f"{source[: found.end(1)]}{added})\n{{{start}{source[found.end() :]}"
-    return source
+    return made_safe(source, device)
 
 
 class Launches:

@@ -65,13 +65,20 @@ def open_queue(device: Device, spec: Any = None) -> cl.CommandQueue:
         raise DeviceError(f"{device.id} ({device.name}) cannot be opened: {error}") from None
 
 
-def _handle(device: Device) -> cl.Device:
-    """Ids can shift between processes, when their drivers differ, so the name and driver must match as well."""
+def counterpart(device: Device) -> Device | None:
+    """What this process's drivers report for `device`, if they have it.
+
+    Ids can shift between processes, when their drivers differ, so the name and driver must match as well.
+    """
     alike = [known for known in discover() if (known.name, known.driver) == (device.name, device.driver)]
-    if not alike:
+    return next((known for known in alike if known.id == device.id), alike[0] if alike else None)
+
+
+def _handle(device: Device) -> cl.Device:
+    if (found := counterpart(device)) is None:
         here = ", ".join(f"{known.id} ({known.name})" for known in discover()) or "none"
         raise DeviceError(f"no device {device.id} ({device.name}) on this machine. The devices are {here}.")
-    return discover()[next((known for known in alike if known.id == device.id), alike[0])]
+    return discover()[found]
 
 
 @functools.cache

@@ -133,7 +133,7 @@ def _describer(spec: str | None) -> Callable[[], Any]:
 
 def _model(device: Device) -> tuple[Any, ...]:
     """Equal for devices whose timings may be ranked together."""
-    return device.target, device.name, device.vendor, device.driver, device.compute_units
+    return device.target, device.name, device.vendor, device.driver, device.compute_units, device.sound_vector_bytes
 
 
 def _label(device: Device) -> str:

@@ -15,6 +15,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+from loopwright.backends import opencl_probe
 from loopwright.backends.errors import Error
 
 STARTUP_SECONDS = 180.0
@@ -62,7 +63,7 @@ class Worker:
 
     def begin(self, *arguments: Any) -> None:
         """The first answer says that the object is ready."""
-        self.send("its start", *arguments)
+        self.send("its start", dict(opencl_probe.known), *arguments)
         self._log_start = 0  # It may have died while importing.
 
     def send(self, method: str, *arguments: Any) -> None:

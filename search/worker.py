@@ -15,13 +15,14 @@ import traceback
 from multiprocessing.connection import Connection
 from typing import Any
 
+from loopwright.backends import opencl_probe
 from loopwright.backends.errors import Error
 
 _PR_SET_PDEATHSIG = 1
 
 
 def main(channel: int, parent: int, maker: str) -> None:
-    """The first request holds the arguments of `maker`, whose module is imported without waiting for them."""
+    """The first request holds what probes found and the arguments of `maker`, whose module is imported meanwhile."""
     _die_with(parent)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # Candidates crash as a matter of course.
     os.set_inheritable(channel, False)
@@ -39,7 +40,8 @@ def main(channel: int, parent: int, maker: str) -> None:
         reply: tuple[Any, Error | None]
         try:
             if service is None:
-                service, reply = make(*arguments), (None, None)
+                opencl_probe.known.update(arguments[0])
+                service, reply = make(*arguments[1:]), (None, None)
             else:
                 reply = getattr(service, method)(*arguments), None
         except Error as error:

@@ -14,10 +14,17 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> Report:
     from loopwright.backends.devices import list_devices, resolve
+    from loopwright.backends.opencl_probe import findings, probed
     from loopwright.backends.probe import diagnose
 
-    devices = list_devices()
-    faults = {device: diagnose(device) for device in devices}
+    devices, faults = list_devices(), {}
+    for device in devices:
+        try:
+            fault = diagnose(device)
+            faults[device if fault else probed(device)] = fault
+        except DeviceError as error:
+            faults[device] = str(error)
+    vectors = {device: found for device, fault in faults.items() if not fault and (found := findings(device))}
     remarks = [f"{device.id} does not work: {fault}" for device, fault in faults.items() if fault]
     try:
         default = resolve(None)
@@ -33,6 +40,9 @@ def run(args: argparse.Namespace) -> Report:
         state = "broken" if fault else usable
         rows.append([device.id, device.name, device.kind, str(device.compute_units), memory, device.driver, state])
     listed = [{**asdict(d), "is_default": d == default, "works": not f, "fault": f} for d, f in faults.items()]
+    for entry, device in zip(listed, faults, strict=True):
+        entry["vector_probe"] = asdict(vectors[device]) if device in vectors else None
+    remarks += [f"{device.id}: {found}" for device, found in vectors.items()]
     return Report(
         {"devices": listed},
         table(["device", "name", "kind", "units", "memory", "driver", "state"], rows, right=["units", "memory"]),
