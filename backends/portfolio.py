@@ -12,6 +12,7 @@ from typing import Any
 from loopwright.backends.device import Device
 from loopwright.backends.errors import DeviceError, InputError, Rejected
 from loopwright.backends.limits import check_limits, check_memory
+from loopwright.backends.opencl_halves import prelude
 from loopwright.backends.program import Array, HostLoop, Launch, Program
 from loopwright.backends.selector import rank
 from loopwright.backends.sizes import Sizes, check_assumptions, describe, evaluate, names
@@ -83,6 +84,15 @@ class Portfolio:
             f"no variant of {self.name} can run on {device.name} at {describe(sizes, sizes)}: {refusals[max(refusals)]}"
         )
 
+    def with_prelude(self) -> Portfolio:
+        """For export: each source preceded by what the driver needs to get its wide vectors right, if anything."""
+
+        def cured(variant: Variant) -> Variant:
+            source = prelude(variant.program.source, self.device.sound_vector_bytes) + variant.program.source
+            return dataclasses.replace(variant, program=dataclasses.replace(variant.program, source=source))
+
+        return dataclasses.replace(self, variants=tuple(map(cured, self.variants)))
+
     def to_dict(self) -> dict[str, Any]:
         variants = [
             {
@@ -134,6 +144,7 @@ class Portfolio:
             _need(same_interface(variant.program, self.interface), "the variants take different arguments")
             _need(_are_whole(variant.sizes.values()), "a size is not a whole number")
         _need(_are_whole([*self.defaults.values(), self.device.compute_units]), "a size is not a whole number")
+        _need(_are_whole([self.device.sound_vector_bytes]), "a vector width is not a whole number")
         _need(_is_selector(self.selector, sizes, len(self.variants)), "the selector does not fit the variants")
 
 

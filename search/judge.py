@@ -66,6 +66,8 @@ class Judge:
             device.driver,
             device.compute_units,
             task.cold_cache,
+            # What was measured before the driver's fault was known is not reused.
+            *([device.sound_vector_bytes] if device.sound_vector_bytes else []),
         )
         self.key = hashlib.sha256(repr(identity).encode()).hexdigest()
         store.add_program(task.program)

@@ -10,12 +10,14 @@ from loopwright.backends.call import Compiled
 from loopwright.backends.device import Device
 from loopwright.backends.devices import resolve
 from loopwright.backends.errors import Error, InputError
+from loopwright.backends.opencl_probe import is_in_doubt, present
 from loopwright.backends.portfolio import Variant, is_alike, spell_device
 from loopwright.kernels.problem import Problem
 from loopwright.search import driver
 from loopwright.search.archive import Archive, Tuned, exists
 from loopwright.search.builder import kernel_key
 from loopwright.search.dispatch.learning import distance
+from loopwright.search.rechecking import first_right
 from loopwright.search.result import BASELINE, Trial, as_params, home_of, pack_program
 from loopwright.search.store import default_path
 from loopwright.search.task import make_task
@@ -39,6 +41,8 @@ def lookup(
     **options: Any,
 ) -> Trial:
     """The stored winner for a kernel at these sizes on this device. Nothing is searched or timed.
+
+    A winner stored before its driver was found to get wide vectors wrong is first checked and timed again, once.
 
     :param knl: a library kernel's name, a Problem or a loopy kernel.
     :param sizes: as for `tune`. With a library kernel's name, its sizes and options.
@@ -103,8 +107,18 @@ def find(
         if found := [tuned for tuned in same if device is None or is_alike(tuned.device, device)]:
             if not all(is_alike(tuned.device, found[0].device) for tuned in found):
                 raise InputError(f"{name} has winners on several devices. Choose from {_devices(found)}.")
-            best = min(found, key=lambda tuned: (tuned.seconds, tuned.key))
-            return best, archive.variant(best), plain
+            found.sort(key=lambda tuned: (tuned.seconds, tuned.key))
+            here = device or present(found[0].device)
+            if here is None or not all(is_in_doubt(tuned.device, here) for tuned in found):
+                best = next(tuned for tuned in found if here is None or not is_in_doubt(tuned.device, here))
+                return best, archive.variant(best), plain
+            outcome = first_right(make_task(knl, sizes, inputs, None, here), found, archive)
+            if not isinstance(outcome, str):
+                return *outcome, plain
+            raise NotTuned(
+                f"the winner for {name}{_spell(settings)} was stored before {here.driver} was found to get wide "
+                f"vectors wrong on {here.name}, and fails when checked again: {outcome.rstrip('.')}. {cure}"
+            )
     if same:
         raise NotTuned(f"{wanted}. There is one on {_devices(same)}. {cure}")
     near = sorted(filter(is_this_kernel, named), key=lambda tuned: distance(plain.sizes, tuned.sizes))

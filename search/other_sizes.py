@@ -29,13 +29,13 @@ def other_sizes(task: Task, program: Program) -> Iterator[dict[str, int]]:
     assumptions = (*baseline.assumptions, *program.assumptions)
     seen = [task.sizes]
     for pattern in _PATTERNS:
-        sizes = _nearest(task.sizes, dict(zip(order, itertools.cycle(pattern))), assumptions)
+        sizes = nearest(task.sizes, dict(zip(order, itertools.cycle(pattern))), assumptions)
         if sizes not in seen and _is_usable(task, program, sizes):
             seen.append(sizes)
             yield sizes
 
 
-def _nearest(tuned: dict[str, int], wanted: dict[str, int], assumptions: tuple[str, ...]) -> dict[str, int]:
+def nearest(tuned: dict[str, int], wanted: dict[str, int], assumptions: tuple[str, ...]) -> dict[str, int]:
     """Move from the `tuned` sizes towards those `wanted`, as far as the assumptions allow."""
 
     def holds(sizes: dict[str, int]) -> bool:

@@ -51,7 +51,9 @@ def run(args: argparse.Namespace) -> Report:
 
 
 def _saved(args: argparse.Namespace) -> Portfolio:
+    from loopwright.backends.opencl_probe import present
     from loopwright.search.dispatch.dispatcher import read, with_settings
+    from loopwright.search.dispatch.rechecking import rechecked
 
     portfolios, _ = read(args.kernel)
     settings = values.settings(args.settings)
@@ -59,7 +61,8 @@ def _saved(args: argparse.Namespace) -> Portfolio:
         raise InputError(
             f"a dispatcher serves every size, and has {unknown('setting', min(strays), portfolios[0].settings)}"
         )
-    return with_settings(portfolios, settings)
+    portfolio = with_settings(portfolios, settings)
+    return rechecked([portfolio], here)[0] if (here := present(portfolio.device)) else portfolio
 
 
 def _winner(args: argparse.Namespace) -> Portfolio:

@@ -114,7 +114,7 @@ def render(portfolio: Portfolio, suffix: str, name: str | None = None) -> str:
             f".py (a Python module) or .h (a C header), not {suffix!r}"
         )
     portfolio.validate()
-    return forms[suffix.lower()](portfolio)
+    return forms[suffix.lower()](portfolio.with_prelude())
 
 
 def write(portfolio: Portfolio, path: Any, name: str | None = None) -> None:

@@ -24,6 +24,7 @@ from loopwright.backends.program import Scalar
 from loopwright.backends.sizes import check_assumptions, infer_sizes, row_major
 from loopwright.backends.views import Displayed
 from loopwright.search.dispatch.learning import geometric_mean
+from loopwright.search.dispatch.rechecking import rechecked
 from loopwright.search.result import home_of
 
 FORMAT, VERSION = "loopwright-dispatcher", 1
@@ -136,7 +137,7 @@ class Dispatcher(Displayed):
                 "It may be slow, and has not been checked there. Tune again on this device.",
                 stacklevel=2,
             )
-        return cls(portfolios, timed, home_of(device, here))
+        return cls(rechecked(portfolios, here), timed, home_of(device, here))
 
     def _read(self, args: Mapping[str, Any]) -> tuple[Portfolio, dict[str, int]]:
         """The kernel that takes these arguments, and their sizes."""

@@ -1,0 +1,115 @@
+"""A saved dispatcher, checked again on a driver that was found, after it was tuned, to get wide vectors wrong.
+
+The file holds no kernel and no reference. So each variant with wide vectors is compared with a witness that the fault
+cannot touch: a variant with none, or else the most general one with its built-in functions called two lanes at a time.
+"""
+
+import contextlib
+import dataclasses
+import hashlib
+import os
+import shutil
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from loopwright.backends.device import Device
+from loopwright.backends.errors import Error, InputError
+from loopwright.backends.opencl_halves import prelude, widest_vector
+from loopwright.backends.opencl_probe import is_in_doubt, probe_path
+from loopwright.backends.portfolio import Portfolio, Variant
+from loopwright.backends.program import Program
+from loopwright.backends.sizes import check_assumptions
+from loopwright.search.bench import Code
+from loopwright.search.checking import Case, Expected, compare
+from loopwright.search.inputs import DRAWS, layouts_at, make_case
+from loopwright.search.process import STARTUP_SECONDS, Worker, make_scratch
+
+_TIMEOUT_SECONDS = 120.0
+_TWO_FLOATS_BYTES = 8
+_SMALL = 67  # Some whole vectors and a tail.
+
+
+def rechecked(portfolios: Sequence[Portfolio], device: Device) -> list[Portfolio]:
+    """`portfolios` as they may be served on `device`. Raises `NotTuned` if one fails. Success is remembered."""
+    return [_rechecked(each, device) if is_in_doubt(each.device, device) else each for each in portfolios]
+
+
+def _rechecked(portfolio: Portfolio, device: Device) -> Portfolio:
+    wide = [each for each in portfolio.variants if widest_vector(each.program.source) > device.sound_vector_bytes]
+    digest = hashlib.sha256(" ".join(each.program.digest() for each in portfolio.variants).encode()).hexdigest()
+    marker = probe_path(device).with_suffix(f".{digest[:32]}.checked")
+    if wide and not os.path.exists(marker):
+        if fault := _first_fault(portfolio, wide, device):
+            from loopwright.search.lookup import NotTuned
+
+            raise NotTuned(
+                f"{portfolio.name} was tuned before {device.driver} was found to get wide vectors wrong on "
+                f"{device.name}, and fails when checked again: {fault.rstrip('.')}. Tune again on this device."
+            )
+        with contextlib.suppress(OSError):
+            marker.touch()
+    trained = dataclasses.replace(portfolio.device, sound_vector_bytes=device.sound_vector_bytes)
+    return dataclasses.replace(portfolio, device=trained)
+
+
+def _first_fault(portfolio: Portfolio, wide: Sequence[Variant], device: Device) -> str:
+    with contextlib.ExitStack() as stack:
+        scratch = make_scratch()
+        stack.callback(shutil.rmtree, scratch, ignore_errors=True)
+        worker = Worker("loopwright.search.bench.Bench", scratch, runs_kernels=True)
+        stack.callback(worker.kill)
+        worker.begin(device)
+        worker.receive(STARTUP_SECONDS)
+        for variant in wide:
+            sizes = _small_sizes(portfolio, variant)
+            witness, program = _witness(portfolio, wide, sizes), variant.program
+            try:
+                for case in _cases(portfolio.interface, sizes):
+                    ours, theirs = (
+                        worker.call("run", Code(each), case, timeout=_TIMEOUT_SECONDS) for each in (program, witness)
+                    )
+                    faults = (
+                        _difference(name, ours.outputs[name], theirs.outputs[name], case) for name in case.outputs
+                    )
+                    if fault := ours.fault or theirs.fault or next(filter(None, faults), ""):
+                        return f"{variant.label}: {fault}"
+            except Error as error:
+                return f"{variant.label}: {error}"
+    return ""
+
+
+def _small_sizes(portfolio: Portfolio, variant: Variant) -> dict[str, int]:
+    """The witness may well be the untransformed kernel, which is too slow for those that `variant` was tuned at."""
+    from loopwright.search.other_sizes import nearest
+
+    tuned = {**portfolio.defaults, **variant.sizes}
+    wanted = {name: _SMALL for name, size in tuned.items() if size > _SMALL}
+    return nearest(tuned, wanted, (*portfolio.interface.assumptions, *variant.program.assumptions))
+
+
+def _witness(portfolio: Portfolio, wide: Sequence[Variant], sizes: dict[str, int]) -> Program:
+    for variant in reversed(portfolio.variants):
+        with contextlib.suppress(InputError):
+            check_assumptions(variant.program, sizes)
+            if variant not in wide:
+                return variant.program
+    source = portfolio.interface.source
+    return dataclasses.replace(portfolio.interface, source=prelude(source, _TWO_FLOATS_BYTES) + source)
+
+
+def _cases(program: Program, sizes: dict[str, int]) -> Iterator[Case]:
+    """Numbers of both signs, then positive ones for logarithms. Integers may be indices, so they are 1 or 2."""
+    rng, layouts = np.random.default_rng(0), layouts_at(program, sizes, {})
+    given = {name: rng.integers(1, 3, layout.shape) for name, layout in layouts.items() if layout.dtype.kind in "iu"}
+    return (make_case(program, sizes, given, draw, zeros=False) for draw in DRAWS[:2])
+
+
+def _difference(name: str, got: np.ndarray, witnessed: np.ndarray, case: Case) -> str:
+    """Variants add in different orders, so half the digits of the coarsest type must agree."""
+    tolerance = None
+    if got.dtype.kind in "fc":
+        epsilon = max(float(np.finfo(each.dtype).eps) for each in case.layouts.values() if each.dtype.kind in "fc")
+        size = np.nan_to_num(np.abs(witnessed), posinf=0).astype(np.float64)
+        tolerance = 4 * epsilon**0.5 * (size + size.sum() / max(size.size, 1))
+    return compare(name, got, Expected(witnessed, tolerance), case.layouts[name])
