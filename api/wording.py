@@ -58,8 +58,14 @@ def rates(result: Result) -> list[str]:
     """The winner's rate and its share of the roofline, where they are known."""
     facts = [] if (rate := result.rate()) is None else [f"{figure(rate)} {result.metric}"]
     if limit := result.limit():
-        facts.append(f"{result.fraction():.0%} of the {limit[1]} limit")
+        facts.append(share(result, f"{limit[1]} limit"))
     return facts
+
+
+def share(result: Result, limit: str) -> str:
+    """How the winner stands to the roofline, which must be known. A limit that it beats is no measure of it."""
+    fraction = result.fraction() or 0.0
+    return f"{fraction:.0%} of the {limit}" if fraction <= 1 else f"above the {limit}, even as measured again"
 
 
 def ties(result: Result) -> str:
@@ -82,6 +88,6 @@ def standing(result: Result, rank: int, trial: Trial, micro: str = "us") -> dict
         "spread": f"{trial.spread:.1%}" if trial.runs > 1 else "-",
         str(result.metric): None if rate is None else figure(rate),
         "speed-up": None if speedup is None else f"{figure(speedup)}x",
-        "roofline": None if fraction is None else f"{fraction:.0%}",
+        "roofline": None if fraction is None else f"{fraction:.0%}" if fraction <= 1 else "above",
     }
     return {heading: cell for heading, cell in cells.items() if cell is not None}

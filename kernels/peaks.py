@@ -28,12 +28,13 @@ from loopwright.kernels.blocks import blocks_of, registers
 from loopwright.kernels.common import maths
 from loopwright.transforms.schedule import Schedule
 
-ROOFLINE_VERSION = 1
+ROOFLINE_VERSION = 2
 
 _SMALLEST_BYTES = 1 << 20
 _STREAM_BYTES = 32 << 10
 _RUN_SECONDS = 0.005
 _PATIENCE_SECONDS = 0.15
+_FRESH_SECONDS = 60.0
 
 
 @dataclass(frozen=True)
@@ -85,6 +86,18 @@ def roofline(device: Any = None, *, again: bool = False) -> Roofline:
 
 _unsaved: dict[Device, Roofline] = {}
 """Where the cache cannot be written, a process still measures only once."""
+
+
+def measured_again(device: Device) -> Roofline:
+    """For a kernel that beat the roofline. Those that are reported together share one new measurement."""
+    if time.monotonic() - _measured_again_at.get(device, -math.inf) < _FRESH_SECONDS:
+        return roofline(device)
+    found = roofline(device, again=True)
+    _measured_again_at[device] = time.monotonic()
+    return found
+
+
+_measured_again_at: dict[Device, float] = {}
 
 
 def stored(device: Device) -> Roofline | None:

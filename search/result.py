@@ -201,25 +201,36 @@ class Result(Displayed):
     def limit(self) -> tuple[float, str] | None:
         """The least seconds that the device's roofline allows, and what sets that: ``arithmetic`` or ``memory``.
 
-        Its first use on a device measures the roofline. None where that cannot be done, as for a cluster's device.
+        Its first use on a device measures the roofline, and a trial that beats it has it measured again. None where
+        that cannot be done, as for a cluster's device.
         """
         return self._limit
 
     @functools.cached_property
     def _limit(self) -> tuple[float, str] | None:
         from loopwright.backends.devices import list_devices
-        from loopwright.kernels.peaks import roofline, stored
+        from loopwright.backends.portfolio import is_alike
+        from loopwright.kernels.peaks import measured_again, roofline, stored
+
+        def is_here() -> bool:
+            return any(is_alike(self.device, device) for device in list_devices())
 
         if self.bytes is None or self.device.kind == "simulator":
             return None
+        work = self.flops or 0, self.bytes, self.dtype
         try:
-            peaks = stored(self.device) or (roofline(self.device) if self.device in list_devices() else None)
-            return peaks.limit(self.flops or 0, self.bytes, self.dtype) if peaks else None
+            peaks = stored(self.device) or (roofline(self.device) if is_here() else None)
+            if peaks and any(trial.seconds < peaks.limit(*work)[0] for trial in self.ranking):
+                peaks = measured_again(self.device) if is_here() else None
+            return peaks.limit(*work) if peaks else None
         except Error:
             return None
 
     def fraction(self, trial: Trial | None = None) -> float | None:
-        """The speed of `trial` (by default the winner) as a fraction of the roofline."""
+        """The speed of `trial` (by default the winner) as a fraction of the roofline.
+
+        It is over 1 only if the roofline, measured again, is still no limit for this kernel.
+        """
         trial, limit = trial or self.best, self.limit()
         return limit[0] / trial.seconds if limit and trial.status == "ok" else None
 

@@ -16,6 +16,7 @@ from loopwright.kernels import peaks
 from loopwright.search.minimize import Minimum
 from loopwright.search.result import Result
 from loopwright.wording import figure as rounded
+from loopwright.wording import share
 
 __all__ = ["choices", "effects", "heat_map", "progress", "roofline"]
 
@@ -148,7 +149,7 @@ def roofline(*results: Result, ax: Any = None) -> Any:
     work = [(result, result.flops, result.bytes) for result in results if result.flops and result.bytes]
     if len(work) < len(results):
         raise InputError("a roofline needs the counts of flops and bytes, which only a Problem has")
-    if results[0].limit() is None or (limits := peaks.stored(device)) is None:
+    if any(result.limit() is None for result in results) or (limits := peaks.stored(device)) is None:
         raise InputError(f"the roofline of {device.name} is not known here")
     peak, memory = 1 / limits.limit(10**9, 0, dtype)[0], limits.bandwidth() / 1e9
     caches = max(limits.bandwidth(nbytes) for _, _, nbytes in work) / 1e9
@@ -166,7 +167,7 @@ def roofline(*results: Result, ax: Any = None) -> Any:
         ax.scatter([intensity] * len(rates), rates, c=colour, marker="_", s=50, lw=1, alpha=0.8)
         if result.baseline.status == "ok":
             ax.scatter(intensity, flops / result.baseline.seconds / 1e9, facecolors="none", edgecolors=colour, s=60)
-        label = f"{words(result.name, 20)}: {rounded(rates[0])} GFLOP/s, {result.fraction():.0%} of the limit"
+        label = f"{words(result.name, 20)}: {rounded(rates[0])} GFLOP/s, {share(result, 'limit')}"
         entries.append((ax.scatter(intensity, rates[0], c=colour, marker="*", s=170, zorder=3), label))
         lowest, highest = min(lowest, *rates), max(highest, *rates)
     entries.append((ax.scatter([], [], c=GREY, marker="_", s=50, lw=1), "other candidates"))
