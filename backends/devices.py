@@ -7,6 +7,7 @@ from typing import Any
 
 from loopwright.backends.device import NATIVE, Device
 from loopwright.backends.errors import DeviceError, InputError
+from loopwright.backends.opencl_probe import probed
 from loopwright.backends.probe import diagnose, install_driver_advice
 from loopwright.backends.profiles import EMULATOR, PROFILES
 from loopwright.backends.runtime import Runtime
@@ -39,7 +40,7 @@ def native_device() -> Device:
 
 
 def list_devices() -> list[Device]:
-    """Every device that a driver reports, and the native one. `diagnose` says whether one works."""
+    """Every device that a driver reports, and the native one. See `diagnose` and `probed` for what each really does."""
     devices = _driven_devices()
     with contextlib.suppress(DeviceError):  # Asking for it by name says what it lacks.
         devices.append(native_device())
@@ -61,7 +62,7 @@ def resolve(spec: Any = None) -> Device:
     device is the default, and the ``"cpu"``, only where no other works.
     """
     if isinstance(spec, Device):
-        return spec
+        return probed(spec)
     if isinstance(spec, str):
         if (wanted := spec.strip().lower()) == NATIVE:
             return native_device()
@@ -100,7 +101,7 @@ def _check_is_real(device: Device) -> None:
 
 def open_runtime(device: Any) -> Runtime:
     """Open anything that `resolve` takes. A pyopencl queue or context is used as it is."""
-    described = resolve(device)
+    described = device if isinstance(device, Device) else resolve(device)
     _check_is_real(described)
     if described.id == EMULATOR.id:
         from loopwright.backends.cuda.emulator import EmulatedRuntime
@@ -163,7 +164,10 @@ def _best(devices: list[Device]) -> Device:
     for device in sorted(devices, key=_rank, reverse=True):
         fault = diagnose(device)
         if fault is None:
-            return device
+            try:
+                return probed(device)
+            except DeviceError as error:
+                fault = str(error)
         faults.append(f"{device.id} ({device.name}) does not work: {fault}")
     raise DeviceError("\n".join(faults))
 
