@@ -2,8 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-typedef struct { float re, im; } ${name}_complex64;
-typedef struct { double re, im; } ${name}_complex128;
+${complex_types}
 
 typedef struct {
   int is_gpu, has_double, units;
@@ -25,17 +24,7 @@ typedef struct {
   size_t items[3], local_bytes;
 } ${name}_step;
 
-/* A fork of the selector's trees, or with a negative `size` a leaf, whose `then` is a row of speeds. */
-typedef struct {
-  int size;
-  long long at_most;
-  int then, otherwise;
-} ${name}_node;
-
-static inline long long ${name}_min(long long a, long long b) { return a < b ? a : b; }
-static inline long long ${name}_max(long long a, long long b) { return a > b ? a : b; }
-static inline long long ${name}_div(long long a, long long b) { return b ? a / b - (a % b && (a < 0) != (b < 0)) : 0; }
-static inline long long ${name}_mod(long long a, long long b) { return a - b * ${name}_div(a, b); }
+${selector_basics}
 
 /* The pieces of a source as one string, which the caller frees. */
 static inline char *${name}_join(const char *const *pieces)

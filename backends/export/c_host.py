@@ -1,0 +1,157 @@
+"""What all exported C has in common: its names and types, the selector, and the steps of a launch."""
+
+import re
+import string
+import textwrap
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from importlib import resources
+from typing import Any
+
+from loopwright.backends.c_formulas import in_c
+from loopwright.backends.errors import InputError
+from loopwright.backends.export.outline import nbytes, outline
+from loopwright.backends.portfolio import Portfolio
+from loopwright.backends.program import Array, Scalar
+
+_TYPES = {"bool": "signed char", "float16": "uint16_t", "float32": "float", "float64": "double"}
+
+
+def indented(lines: Iterable[str]) -> list[str]:
+    return [f"  {line}" for line in lines]
+
+
+class HostCode(ABC):
+    """The kernel's names all get a trailing underscore, which keeps them apart from C's macros and from ours.
+
+    A target's text defines NAME_limits, NAME_check, NAME_NO_VARIANT and, for each variant, NAME_run_N.
+    """
+
+    def __init__(self, portfolio: Portfolio, name: str | None) -> None:
+        if name is None:
+            name = re.sub(r"^(?![A-Za-z])", "lw_", re.sub(r"[^A-Za-z0-9]", "_", portfolio.name))
+        if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]*", name):
+            raise InputError(f"the name must be a C identifier that starts with a letter, not {name!r}")
+        self._portfolio, self._name = portfolio, name
+        self._interface = portfolio.interface
+        self._sizes = list(self._interface.size_names)
+        self._outlines = [outline(variant.program, portfolio.device) for variant in portfolio.variants]
+
+    @abstractmethod
+    def _array_type(self, array: Array) -> str: ...
+
+    @abstractmethod
+    def _within_limits(self, needs: Mapping[str, Any]) -> list[str]:
+        """The tests of `limits` that a variant with this outline must pass."""
+
+    def _c(self, formula: str) -> str:
+        def variable(name: str) -> str:
+            return f"s[{self._sizes.index(name)}]" if name in self._sizes else f"(long long) {name}_"
+
+        return in_c(formula, self._name, variable)
+
+    def _template(self, file: str, **values: Any) -> str:
+        text = (resources.files("loopwright.backends.export") / file).read_text("utf-8")
+        values |= {"name": self._name, "variants": len(self._outlines), "sizes": max(1, len(self._sizes))}
+        return string.Template(text).substitute(values).rstrip()
+
+    def _listed(self) -> dict[str, str]:
+        """What the calls in a comment pass."""
+        arguments = ", ".join(argument.name for argument in self._interface.arguments)
+        return {"arguments": arguments, "sizes": "".join(f", {size}" for size in self._sizes)}
+
+    def _function(self, returns: str, name: str, body: Iterable[str], parameters: str, declared: str = "") -> str:
+        """The parameters before those `declared` for the kernel are ours."""
+        parameters = parameters.replace("NAME", self._name) + declared
+        lines = list(body)
+        used = {*re.findall(r"\w+", "\n".join(lines))}
+        idle = [f"(void) {word};" for word in re.findall(r"(\w+)(?=,|$)", parameters) if word not in used]
+        return "\n".join(
+            [f"static inline {returns} {self._name}_{name}({parameters})", "{", *indented(idle + lines), "}"]
+        )
+
+    def _number_type(self, dtype: str) -> str:
+        return f"{self._name}_{dtype}" if dtype.startswith("complex") else _TYPES.get(dtype, f"{dtype}_t")
+
+    def _type(self, argument: Array | Scalar) -> str:
+        return self._array_type(argument) if isinstance(argument, Array) else self._number_type(argument.dtype)
+
+    def _parameters(self) -> str:
+        declared = (f", {self._type(argument)} {argument.name}_" for argument in self._interface.arguments)
+        return "".join(declared).replace("* ", "*")
+
+    def _size_parameters(self) -> str:
+        return "".join(f", long long {size}_" for size in self._sizes)
+
+    def _selector(self) -> list[str]:
+        """Defines NAME_choose. It needs selector_basics.h."""
+        return [
+            self._tables(),
+            self._function("int", "fits", self._fits(), "const NAME_limits *limits, int variant, const long long *s"),
+            self._function("void", "grid", self._grid(), "int variant, const long long *s, long long *groups"),
+            self._function("int", "known", self._known(), "int units, const long long *s"),
+            self._template("selector.h"),
+        ]
+
+    def _tables(self) -> str:
+        """All trees in one table, after an empty leaf, since C has no empty arrays."""
+        count = len(self._outlines)
+        nodes, speeds, roots = [(-1, 0, 0, 0)], [[0] * count], [0]
+        for tree in self._portfolio.selector["trees"]:
+            roots.append(root := len(nodes))
+            for node in tree:
+                if "speeds" in node:
+                    nodes.append((-1, 0, len(speeds), 0))
+                    speeds.append(node["speeds"])
+                else:
+                    size = self._sizes.index(node["size"])
+                    nodes.append((size, node["at_most"], root + node["then"], root + node["else"]))
+
+        def table(declaration: str, rows: Sequence[Any]) -> str:
+            cells = (str(row) if isinstance(row, int) else f"{{{','.join(map(str, row))}}}" for row in rows)
+            text = textwrap.fill(", ".join(cells), 118, break_on_hyphens=False, break_long_words=False)
+            return f"static const {declaration} = {{\n{textwrap.indent(text, '  ')}\n}};"
+
+        name = self._name
+        return "\n".join(
+            [
+                table(f"{name}_node {name}_nodes[]", nodes),
+                table(f"int {name}_speeds[][{count}]", speeds),
+                table(f"int {name}_roots[]", roots),
+            ]
+        )
+
+    def _fits(self) -> Iterator[str]:
+        for number, needs in enumerate(self._outlines):
+            tests = [f"{self._c(condition)} != 0" for condition in needs["conditions"]] + self._within_limits(needs)
+            yield f"if (variant == {number})"
+            yield "  return " + "\n      && ".join(tests or ["1"]) + ";"
+        yield "return 0;"
+
+    def _grid(self) -> Iterator[str]:
+        for number, grid in enumerate(self._portfolio.selector["grids"]):
+            for axis, count in enumerate(grid):
+                yield f"if (variant == {number}) groups[{axis}] = {self._c(count)};"
+
+    def _known(self) -> Iterator[str]:
+        selector = self._portfolio.selector
+        for known in selector["known"]:
+            tests = [f" && {self._c(name)} == {value}LL" for name, value in sorted(known["sizes"].items())]
+            yield f"if (units == {selector['units']}{''.join(tests)}) return {known['variant']};"
+        yield "return -1;"
+
+    def _size_list(self) -> str:
+        return f"const long long s[] = {{{', '.join(f'(long long) {size}_' for size in self._sizes) or '0'}}};"
+
+    def _select(self, plan: str) -> list[str]:
+        """The body of NAME_select. `plan` points at what holds the limits."""
+        return [self._size_list(), f"return {self._name}_choose(&{plan}->limits, s);"]
+
+    def _launch(self, plan: str) -> list[str]:
+        name = self._name
+        body = [self._size_list(), f"int variant = {name}_choose(&{plan}->limits, s), status;"]
+        for array in self._interface.arrays:
+            body.append(f"if ((status = {name}_check({array.name}_, {self._c(nbytes(array))}))) return status;")
+        passed = "".join(f", {argument.name}_" for argument in self._interface.arguments)
+        body += (f"if (variant == {n}) return {name}_run_{n}({plan}, s{passed});" for n in range(len(self._outlines)))
+        return [*body, f"return {name}_NO_VARIANT;"]

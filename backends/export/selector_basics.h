@@ -1,0 +1,11 @@
+/* A fork of the selector's trees, or with a negative `size` a leaf, whose `then` is a row of speeds. */
+typedef struct {
+  int size;
+  long long at_most;
+  int then, otherwise;
+} ${name}_node;
+
+static inline long long ${name}_min(long long a, long long b) { return a < b ? a : b; }
+static inline long long ${name}_max(long long a, long long b) { return a > b ? a : b; }
+static inline long long ${name}_div(long long a, long long b) { return b ? a / b - (a % b && (a < 0) != (b < 0)) : 0; }
+static inline long long ${name}_mod(long long a, long long b) { return a - b * ${name}_div(a, b); }
