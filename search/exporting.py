@@ -1,4 +1,4 @@
-"""`export`: write a winner or a dispatcher as a file that needs no Loopwright."""
+"""`export`: write a winner or a dispatcher as code that needs no Loopwright."""
 
 import os
 from collections.abc import Mapping
@@ -21,7 +21,9 @@ def export(
 ) -> None:
     """Write device source (``.cl``, ``.cu``), a Python module (``.py``) or a C header (``.h``), as `path` ends.
 
-    :param name: the prefix of a header's functions. By default the kernel's name.
+    For the native device, ``.c`` and ``.h`` each write both: a C file, and its header beside it.
+
+    :param name: the prefix of the C functions. By default the kernel's name.
     :param settings: which kernel, of a dispatcher that holds several, such as ``{"order": 4}``.
     """
     if isinstance(winner, Dispatcher):

@@ -23,16 +23,16 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("kernel", metavar="WHAT", help="a saved dispatcher, or a kernel with a stored winner: a name or file.py:name")
     add("settings", nargs="*", default=[], metavar="size=value", help="those that it was tuned at")
-    add("--out", metavar="FILE", help="ends in .cl or .cu, .py or .h (default: standard output)")
+    add("--out", metavar="FILE", help="ends in .cl, .cu or .c, .py or .h (default: standard output)")
     add("--format", choices=list(_FORMATS), help="default: as --out ends, or source")
-    add("--name", metavar="PREFIX", help="of a C header's functions (default: the kernel's name)")
+    add("--name", metavar="PREFIX", help="of the C functions (default: the kernel's name)")
     add("--device", metavar="D", help="where the store holds winners of several")
     add("--inputs", metavar="I", help="as for tune, where they gave the sizes or dtypes")
     add("--store", metavar="PATH", help="where the winner is kept")
 
 
 def run(args: argparse.Namespace) -> Report:
-    from loopwright.backends.export.formats import SOURCE_SUFFIXES, render
+    from loopwright.backends.export.formats import SOURCE_SUFFIXES, destinations, is_pair, render, write
 
     is_saved = args.kernel.lower().endswith(".json") or (
         Path(args.kernel).is_file() and not args.kernel.endswith(".py")
@@ -41,13 +41,20 @@ def run(args: argparse.Namespace) -> Report:
     suffix = _FORMATS[args.format or "source"] or SOURCE_SUFFIXES[portfolio.device.target]
     if args.out is not None and args.format is None:
         suffix = Path(args.out).suffix
-    text = render(portfolio, suffix, args.name)
+    has_header = is_pair(portfolio, suffix)
+    text = render(portfolio, ".c" if has_header else suffix, args.name)  # Of a pair, the file that stands alone.
     data = {"name": portfolio.name, "variants": len(portfolio.variants)}
     if args.out is None:
-        return Report({**data, "text": text}, text)
-    files.check_spared(args.kernel if is_saved else files.split(args.kernel)[0], args.out)
-    write_text(args.out, text)
-    return Report({**data, "file": args.out}, "", printable(f"wrote {args.out}\n"))
+        header = {"header": render(portfolio, ".h", args.name)} if has_header else {}
+        return Report({**data, "text": text, **header}, text)
+    written = destinations(portfolio, args.out) if has_header else [args.out]
+    for path in written:
+        files.check_spared(args.kernel if is_saved else files.split(args.kernel)[0], path)
+    if len(written) > 1:
+        write(portfolio, args.out, args.name)
+    else:
+        write_text(args.out, text)
+    return Report({**data, "file": args.out, "files": written}, "", printable(f"wrote {' and '.join(written)}\n"))
 
 
 def _saved(args: argparse.Namespace) -> Portfolio:

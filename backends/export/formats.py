@@ -1,9 +1,10 @@
-"""The three forms of export."""
+"""The forms of export."""
 
 import ast
 import inspect
 import itertools
 import json
+import os
 import pprint
 from collections.abc import Callable, Iterable
 from importlib import resources
@@ -12,8 +13,11 @@ from typing import Any
 from loopwright.backends import selector
 from loopwright.backends.errors import InputError
 from loopwright.backends.export.c_header import comment, header
+from loopwright.backends.export.c_pair import FLAGS, pair
 from loopwright.backends.export.outline import outline, preface, strides
+from loopwright.backends.export.pair_files import paths_of, write_pair
 from loopwright.backends.files import as_path, write_text
+from loopwright.backends.native import machine
 from loopwright.backends.portfolio import Portfolio
 from loopwright.backends.program import STATIC_SHARED_BYTES, Array
 
@@ -21,7 +25,12 @@ SOURCE_SUFFIXES = {"opencl": ".cl", "cuda": ".cu", "c": ".c"}
 
 _PYTHON_USAGE = """\
 Call `run` with the arguments by name. It returns a dict of the outputs, and infers sizes from the arrays' shapes.
-`Kernel({})` is the same function on a device of your choice."""
+`Kernel({})` is the same function {}."""
+_KERNEL_CLASS = {
+    "opencl": ("queue", "on a device of your choice"),
+    "cuda": ("ordinal, stream", "on a device of your choice"),
+    "c": ("threads", "on that many threads. A C compiler builds each variant at its first call"),
+}
 
 
 def source(portfolio: Portfolio) -> str:
@@ -43,7 +52,9 @@ def source(portfolio: Portfolio) -> str:
 def module(portfolio: Portfolio) -> str:
     """One Python file: the selector, the launcher for the target, and the portfolio as data."""
     target, folder = portfolio.device.target, resources.files("loopwright.backends.export.standalone")
-    parts = [inspect.getsource(selector), *((folder / f"{name}.py").read_text("utf-8") for name in ("calls", target))]
+    shared, launcher = ([selector, machine], "native") if target == "c" else ([selector], target)
+    parts = [*map(inspect.getsource, shared)]
+    parts += ((folder / f"{name}.py").read_text("utf-8") for name in ("calls", launcher))
     imports, bodies = zip(*map(_taken_apart, parts), strict=True)
     arguments = {
         argument.name: {"dtype": argument.dtype}
@@ -55,15 +66,21 @@ def module(portfolio: Portfolio) -> str:
         )
         for argument in portfolio.interface.arguments
     }
-    data = {
+    data: dict[str, Any] = {
         "name": portfolio.name,
         "device": portfolio.device.name,
         "arguments": arguments,
         "defaults": dict(sorted(portfolio.defaults.items())),
         "variants": [outline(variant.program, portfolio.device) for variant in portfolio.variants],
     }
-    sources = "".join(f'    """\\\n{_escaped(variant.program.source)}""",\n' for variant in portfolio.variants)
-    usage = _PYTHON_USAGE.format("ordinal, stream" if target == "cuda" else "queue")
+    texts = [variant.program.source for variant in portfolio.variants]
+    if target == "c":
+        data["flags"] = FLAGS.split()
+        for number, variant in enumerate(portfolio.variants):
+            texts[number] = pair(Portfolio.of_one(portfolio.name, portfolio.device, variant), "tuned")[".c"]
+            data["variants"][number]["arguments"] = [argument.name for argument in variant.program.arguments]
+    sources = "".join(f'    """\\\n{_escaped(text)}""",\n' for text in texts)
+    usage = _PYTHON_USAGE.format(*_KERNEL_CLASS[target])
     sections = [
         '"""' + _escaped("\n".join([*preface(portfolio), "", usage])) + '\n"""\n\n' + _merged(imports),
         *bodies,
@@ -108,14 +125,27 @@ def render(portfolio: Portfolio, suffix: str, name: str | None = None) -> str:
     target = portfolio.device.target
     forms: dict[str, Callable[[Portfolio], str]] = {SOURCE_SUFFIXES[target]: source, ".py": module}
     forms[".h"] = lambda portfolio: header(portfolio, name)
+    known = f"{SOURCE_SUFFIXES[target]} (source), .py (a Python module) or .h (a C header)"
+    if target == "c":
+        forms[".c"] = forms[".h"] = lambda portfolio: pair(portfolio, name)[suffix.lower()]
+        known = ".c or .h (a C file and its header) or .py (a Python module)"
     if suffix.lower() not in forms:
-        raise InputError(
-            f"{portfolio.name} was tuned for {target}, so the file must end in {SOURCE_SUFFIXES[target]} (source), "
-            f".py (a Python module) or .h (a C header), not {suffix!r}"
-        )
+        raise InputError(f"{portfolio.name} was tuned for {target}, so the file must end in {known}, not {suffix!r}")
     portfolio.validate()
     return forms[suffix.lower()](portfolio)
 
 
+def is_pair(portfolio: Portfolio, suffix: str) -> bool:
+    return portfolio.device.target == "c" and suffix.lower() in (".c", ".h")
+
+
+def destinations(portfolio: Portfolio, path: Any) -> list[str]:
+    """The files that `write` writes."""
+    return list(paths_of(path).values()) if is_pair(portfolio, as_path(path).suffix) else [os.fspath(path)]
+
+
 def write(portfolio: Portfolio, path: Any, name: str | None = None) -> None:
-    write_text(path, render(portfolio, as_path(path).suffix, name))
+    if is_pair(portfolio, as_path(path).suffix):
+        write_pair(path, {suffix: render(portfolio, suffix, name) for suffix in (".c", ".h")})
+    else:
+        write_text(path, render(portfolio, as_path(path).suffix, name))

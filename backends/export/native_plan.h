@@ -1,0 +1,63 @@
+#include <stdlib.h>
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
+
+#if defined(_OPENMP) || defined(LW_GNU_OPENMP)
+int omp_get_max_threads(void);
+#endif
+
+typedef struct { int units; } ${name}_limits;
+
+/* The first slot is the threads' scratch memory. The others are temporaries. */
+struct ${name}_state {
+  ${name}_limits limits;
+  void *memory[${slots}];
+  long long bytes[${slots}];
+};
+
+int ${name}_create(${name}_plan *plan, int threads)
+{
+  if (!plan) return ${name}_BAD_ARGUMENT;
+  *plan = NULL;
+  if (threads < 0) return ${name}_BAD_ARGUMENT;
+  if (!(*plan = calloc(1, sizeof **plan))) return ${name}_NO_MEMORY;
+#if defined(_OPENMP) || defined(LW_GNU_OPENMP)
+  (*plan)->limits.units = threads ? threads : omp_get_max_threads();
+#else
+  (*plan)->limits.units = 1;
+#endif
+  return 0;
+}
+
+void ${name}_destroy(${name}_plan *plan)
+{
+  if (!plan || !*plan) return;
+  for (int slot = 0; slot < ${slots}; ++slot) free((*plan)->memory[slot]);
+  free(*plan);
+  *plan = NULL;
+}
+
+static inline int ${name}_check(const void *array, long long bytes)
+{
+  return !array && bytes > 0 ? ${name}_BAD_ARGUMENT : 0;
+}
+
+/* A slot starts on a page. Large ones get huge pages, so that a packed block lies evenly in the caches. */
+static int ${name}_reserve(${name}_plan plan, int slot, long long bytes)
+{
+  const long long huge = 2 << 20;
+  if (plan->memory[slot] && plan->bytes[slot] >= bytes) return 0;
+  const int is_large = bytes >= huge / 16;
+  void *memory = NULL;
+  bytes = is_large ? (bytes + huge - 1) / huge * huge : bytes > 0 ? bytes : 1;
+  free(plan->memory[slot]);
+  plan->memory[slot] = NULL;
+  if (posix_memalign(&memory, is_large ? (size_t) huge : 4096, (size_t) bytes)) return ${name}_NO_MEMORY;
+#ifdef MADV_HUGEPAGE
+  if (is_large) (void) madvise(memory, (size_t) bytes, MADV_HUGEPAGE);
+#endif
+  plan->memory[slot] = memory;
+  plan->bytes[slot] = bytes;
+  return 0;
+}

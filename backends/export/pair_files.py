@@ -1,0 +1,59 @@
+"""Writing a C file and its header side by side."""
+
+import contextlib
+import os
+import uuid
+from collections.abc import Mapping
+from typing import Any
+
+from loopwright.backends.errors import InputError
+from loopwright.backends.export.outline import SIGNATURE
+from loopwright.backends.files import as_path, check_writable
+
+
+def paths_of(path: Any) -> dict[str, str]:
+    """By suffix. `path` ends in one of the two, and is kept as it is spelled."""
+    given, suffix = os.fspath(path), as_path(path).suffix
+    stem = given[: given.rindex(suffix)]
+    return {each: given if each == suffix.lower() else stem + each for each in (".c", ".h")}
+
+
+def write_pair(path: Any, texts: Mapping[str, str]) -> None:
+    """Neither file is replaced until both are complete."""
+    paths, drafts = paths_of(path), {}
+    for each in paths.values():
+        check_writable(each)
+    try:
+        for suffix, each in paths.items():
+            _check_replaceable(each, is_named=each == os.fspath(path))
+            file = as_path(each).resolve()
+            if file in drafts:
+                raise InputError(f"cannot write {' and '.join(map(repr, paths.values()))}: they are one file")
+            file.parent.mkdir(parents=True, exist_ok=True)
+            drafts[file] = file.with_name(f".{uuid.uuid4().hex}.part")
+            drafts[file].write_bytes(texts[suffix].encode(errors="backslashreplace"))
+        for file, draft in drafts.items():
+            draft.replace(file)
+    except OSError as error:
+        raise InputError(f"cannot write {' and '.join(map(repr, paths.values()))}: {error.strerror}") from None
+    finally:
+        for draft in drafts.values():
+            with contextlib.suppress(OSError):
+                draft.unlink()
+
+
+def _check_replaceable(path: str, is_named: bool) -> None:
+    """Whoever asks for sim.h may have a sim.c of their own."""
+    file = as_path(path)
+    if not file.exists():
+        return
+    if not file.is_file():
+        raise InputError(f"cannot write {path!r}: it is not an ordinary file")
+    if not is_named:
+        with file.open("rb") as stream:
+            opening = stream.read(1 << 16).splitlines()[:2]
+        if opening and not opening[-1].endswith(SIGNATURE.encode()):
+            raise InputError(
+                f"the export is a .c and a .h file, and would write over {path}, which Loopwright did not export. "
+                "Move it, or choose another name."
+            )
