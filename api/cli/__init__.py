@@ -26,7 +26,7 @@ COMMANDS = {
     "check": ("check", "Look for races and overruns in a small run under Oclgrind."),
     "report": ("page", "Write stored results, with their plots and winners, as one HTML file."),
     "replay": ("replay", "Compare search strategies on recorded timings. Needs no device."),
-    "export": ("export", "Write a winner or a dispatcher as source, a Python module or a C header."),
+    "export": ("export", "Write a winner or a dispatcher as source, a Python module or C."),
     "results": ("results", "List, merge, prune or export what stores hold."),
     "dump": ("dump", "Print the source generated for a kernel. Needs no device."),
 }
