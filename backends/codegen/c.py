@@ -28,6 +28,7 @@ class C(Dialect):
     target = "c"
     inline = "LW_INLINE"
     division_traps = True
+    size_prefix = "lw_given_"  # A size may be called `groups` or `g0`.
 
     def __init__(self) -> None:
         super().__init__()

@@ -21,7 +21,7 @@ _RESERVED = re.compile(
     |sizeof|static|struct|switch|typedef|union|unsigned|void|volatile|while|true|false|size_t|complex|imaginary|quad
     |global|local|constant|private|generic|kernel|pipe|uniform|read_only|write_only|read_write|barrier|select|any|all
     |class|new|delete|this|template|typename|namespace|operator|public|protected|friend|virtual|using|try|catch|throw
-    |and|or|not|xor|asm|explicit|export|mutable|threadIdx|blockIdx|blockDim|gridDim|warpSize|NAN|NULL|linux|unix
+    |and|or|not|xor|asm|explicit|export|mutable|threadIdx|blockIdx|blockDim|gridDim|warpSize|NAN|INFINITY|NULL|linux|unix
     |f?(min|max|abs)f?|(a?(sin|cos|tan)h?|atan2|exp|log|log10|r?sqrt|pow|floor|ceil|erfc?|hypot|copysign|fma)f?
     |(cbrt|exp(2|10|m1)|log(2|1p)|[lt]gamma|rint|round|trunc|fdim|fmod)f?
     |isnan|clamp|alignas|alignof|constexpr|decltype|noexcept|nullptr|typeid|typeof|concept|requires|compl|bitand|bitor
@@ -47,6 +47,8 @@ class Dialect(ABC):
     """Whether the order of a register tile matters, and lanes can be picked from whole vectors at little cost."""
     division_traps = False
     """Whether dividing an integer by zero ends the process."""
+    size_prefix = "lw_"
+    """Goes before a size's name to name its parameter."""
 
     def __init__(self) -> None:
         self._helpers: dict[str, str] = {}

@@ -114,10 +114,11 @@ class Writer:
         for variable in passed:
             name = identifier(variable.name)
             if variable.name in symbols.indices:
+                given = dialect.size_prefix + name
                 if name in mentioned:
-                    value = dialect.size(variable.name, f"lw_{name}") if variable.name in self.sizes else f"lw_{name}"
+                    value = dialect.size(variable.name, given) if variable.name in self.sizes else given
                     widened.append(f"const {INDEX} {name} = {value};")
-                name = f"lw_{name}"
+                name = given
             parameters.append(dialect.parameter(variable, name, variable.name in written))
 
         # The suffix keeps a kernel called `dot` or `step` apart from the built-in function of that name.
