@@ -68,7 +68,7 @@ class HostCall:
             if type(value) is np.ndarray and name in arrays:
                 key += name, value.shape, value.strides, value.dtype
             else:
-                key += name, value if name in sizes else None
+                key += (name, type(value), value) if name in sizes else (name,)
         return tuple(key)
 
     def _prepared(self, args: dict[str, Any]) -> "_Prepared":
