@@ -19,7 +19,10 @@ from loopwright.backends.probe import cache_dir, install_compiler_advice
 _COMPILERS = ("clang", "gcc", "cc")
 _OLDEST_GCC = 9
 
-_FLAGS = "-O2 -w -fPIC -shared -pipe -fwrapv -fno-strict-aliasing -fno-math-errno -fno-trapping-math -ffp-contract=fast"
+_FLAGS = (
+    "-O2 -w -fPIC -shared -pipe -fwrapv -fno-strict-aliasing "
+    "-fno-fast-math -fno-math-errno -fno-trapping-math -ffp-contract=fast"
+)
 _UNSAFE_FLAGS = ("-Ofast", "-ffast-math", "-funsafe-math-optimizations", "-ffinite-math-only", "-mdaz-ftz")
 """Dropped from CC. They change results, and some make the whole process flush denormals once a library is loaded."""
 
