@@ -1,9 +1,10 @@
 """Apply random steps to random kernels, run the generated code, and compare it with plain Python.
 
     python tests/random_sequences.py --count 2000
+    python tests/random_sequences.py --count 300 --device native
 
-Code runs under Oclgrind where that is installed, so a race or an overrun counts as a failure too. A step that is
-refused is left out, and the sequence goes on. Each seed gives the same kernel and steps on every machine.
+By default code runs under Oclgrind where that is installed, so a race or an overrun counts as a failure too. A step
+that is refused is left out, and the sequence goes on. Each seed gives the same kernel and steps on every machine.
 """
 
 import argparse
@@ -91,8 +92,9 @@ def attempt(action):
 
 
 class Runner:
-    def __init__(self, device, log, with_loopy):
+    def __init__(self, device, log, with_loopy=False, build=None):
         self.device, self.log, self.with_loopy = device, log, with_loopy
+        self.build = build or (lambda s: s.compile(device))
         self.counts, self.steps, self.refusals = Counter(), Counter(), Counter()
         self.told, self.seed = "", 0
 
@@ -117,10 +119,10 @@ class Runner:
         self.told = f"{case.text}\n{s}"
         if not s.steps:
             return "every step refused"
-        if isinstance(program := attempt(lambda: s.program("opencl")), lw.Error):
+        if isinstance(program := attempt(lambda: s.program(self.device.target)), lw.Error):
             self.refusals[f"{str(program)[:110]} (seed {seed}: {s})"] += 1
             return "refused by the generator"
-        call = s.compile(self.device)
+        call = self.build(s)
         for values in ([5, 7, 9], [0, 1, 2, 3])[: 1 + bool(case.sizes)]:
             sizes = {name: rng.choice(values) for name in case.sizes}
             inputs = case.inputs(sizes, seed)
@@ -170,6 +172,8 @@ def main():
             device = resolve(args.device) if args.device else oclgrind.simulator()
         except DeviceError:
             device = resolve(args.device)
+        if args.loopy and device.target != "opencl":
+            parser.error(f"--loopy needs an OpenCL device, not {device.id}")
         runner = Runner(device, log, args.loopy)
         for seed in range(args.first, args.first + args.count):
             try:
