@@ -1,4 +1,4 @@
-"""Keeps tests out of the user's own cache and store, and hands them a real device."""
+"""Keeps tests out of the user's own cache and store, and hands them real devices."""
 
 import compileall
 import glob
@@ -24,16 +24,65 @@ def pytest_configure(config):
     os.environ.pop("PYOPENCL_CTX", None)
 
 
+def pytest_generate_tests(metafunc):
+    mark = metafunc.definition.get_closest_marker("devices")
+    if mark and "device" in metafunc.fixturenames:
+        metafunc.parametrize("device", mark.args, indirect=True)
+
+
+@pytest.fixture
+def device(request):
+    """The native device, or in turn each that the mark `devices` names."""
+    return request.getfixturevalue(getattr(request, "param", "native"))
+
+
 @pytest.fixture(scope="session")
-def device():
-    """The best working device, which is never a simulator."""
+def native():
     from loopwright.backends.devices import resolve
 
-    return resolve(None)
+    return resolve("native")
 
 
 @pytest.fixture(scope="session")
-def queue(device):
+def opencl():
+    """The best OpenCL device that works, which is never a simulator."""
+    from loopwright.backends.devices import resolve
+
+    try:
+        found = resolve("opencl")
+    except loopwright.Error as error:
+        pytest.skip(f"needs OpenCL: {error}")
+    if found.kind == "simulator":
+        pytest.skip("needs OpenCL: the only device is a simulator")
+    return found
+
+
+@pytest.fixture(scope="session")
+def simulator():
+    from loopwright.backends import oclgrind
+
+    try:
+        return oclgrind.simulator()
+    except loopwright.Error as error:
+        pytest.skip(str(error))
+
+
+@pytest.fixture(scope="session")
+def emulator():
+    from loopwright.backends.profiles import EMULATOR
+
+    return EMULATOR
+
+
+@pytest.fixture(scope="session")
+def queue(opencl):
     from loopwright.backends.opencl_devices import open_queue
 
-    return open_queue(device)
+    return open_queue(opencl)
+
+
+@pytest.fixture
+def as_default(device, monkeypatch):
+    from stepping import make_default
+
+    make_default(device, monkeypatch)

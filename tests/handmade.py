@@ -1,6 +1,10 @@
 """Small Programs written by hand, so that the runtime is tested apart from the code generator."""
 
-from loopwright.backends.program import Array, HostLoop, Launch, Program, Scalar
+import dataclasses
+
+from loopwright.backends.c_formulas import in_c
+from loopwright.backends.codegen.c_helpers import BASICS, HALF
+from loopwright.backends.program import C_TYPES, Array, HostLoop, Launch, Program, Scalar
 
 
 def vector(name, dtype="float32", length="n", **roles):
@@ -113,3 +117,52 @@ __kernel void types(float2 const w, char const keep_all, __global float const *r
     ),
     launches=(Launch(name="types", arguments=("w", "keep_all", "z", "h", "keep", "out"), groups=("n",), items=(1,)),),
 )
+
+_OPENCL_IN_C = """
+#define __kernel static
+#define __global
+#define __constant const
+#define reqd_work_group_size(x, y, z)
+#define get_group_id(axis) group
+#define get_local_id(axis) item
+#define get_global_id(axis) (group * items + item)
+#define half lw_half
+#define vload_half(at, halves) lw_from_half((halves)[at])
+typedef struct { float x, y; } float2;
+static _Thread_local long group, item, items;
+static long formula_div(long a, long b) { return a / b; }
+"""
+
+
+def on(device, program):
+    """One of these Programs for the device's target. In C, a plain loop runs its work-items in turn."""
+    if device.target == "opencl":
+        return program
+    fields = "".join(f"  {_c_type(each)} {each.name};\n" for each in (*program.arguments, *program.temporaries))
+    entry = f"""
+typedef struct {{\n{fields}}} lw_arguments;
+const long lw_scratch_bytes = 128;
+void lw_run(const lw_arguments *given)\n{{\n{_launches(program.launches)}}}
+"""
+    return dataclasses.replace(program, target="c", source=f"{BASICS}{HALF}{_OPENCL_IN_C}{program.source}{entry}")
+
+
+def _c_type(argument):
+    return (
+        "void *" if isinstance(argument, Array) else {**C_TYPES, "complex64": "float2", "bool": "char"}[argument.dtype]
+    )
+
+
+def _launches(body, counters=()):
+    def number(formula):
+        return in_c(formula, "formula", lambda name: name if name in counters else f"given->{name}")
+
+    text = ""
+    for node in body:
+        if isinstance(node, HostLoop):
+            text += f"for (int {node.counter} = {number(node.start)}; {node.counter} < {number(node.stop)}; "
+            text += f"++{node.counter}) {{\n{_launches(node.body, (*counters, node.counter))}}}\n"
+        else:
+            text += f"for (group = 0, items = {node.items[0]}; group < {number(node.groups[0])}; ++group)\n"
+            text += f"  for (item = 0; item < items; ++item) {node.name}({', '.join(map(number, node.arguments))});\n"
+    return text

@@ -78,4 +78,5 @@ def without(folder, *modules):
     hidden.mkdir(exist_ok=True)
     for name in modules:
         (hidden / f"{name}.py").write_text(f"raise ModuleNotFoundError('No module named {name}', name={name!r})")
-    return {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, (hidden, folder)))}
+    inherited = filter(None, [os.environ.get("PYTHONPATH")])
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, (hidden, folder, *inherited)))}

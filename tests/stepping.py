@@ -6,6 +6,7 @@ import loopy as lp
 import numpy as np
 
 import loopwright as lw
+from loopwright.backends import devices
 from loopwright.backends.oclgrind import simulator
 
 
@@ -25,11 +26,22 @@ def numbers(*shape, dtype=np.float32):
 
 @functools.cache
 def quickest(device):
-    """Oclgrind where it is installed, since it builds a small kernel far faster than a real device does."""
+    """For an OpenCL device Oclgrind, where that is installed, since it builds a small kernel far faster."""
     try:
-        return simulator()
+        return simulator() if device.target == "opencl" else device
     except lw.Error:
         return device
+
+
+def make_default(device, monkeypatch):
+    """Has calls that name no device get this one, in this process and its children."""
+    if device.target == "opencl":
+        monkeypatch.setenv("PYOPENCL_CTX", device.id.removeprefix("opencl:"))
+        return
+    devices.list_devices()  # OpenCL's loader reads its environment once, and later tests need its drivers.
+    monkeypatch.setattr(devices, "_driven_devices", list)
+    monkeypatch.setenv("OCL_ICD_VENDORS", "none")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
 
 
 def agrees(s, device, *cases):

@@ -8,6 +8,7 @@ import operator
 import re
 import shlex
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -27,6 +28,7 @@ ROOT = Path(__file__).parents[1]
 README, DOCS = ROOT / "README.md", sorted((ROOT / "docs").glob("*.md"))
 PAGES = [README, *DOCS, *sorted((ROOT / "notebooks").glob("*.ipynb"))]
 NOT_RUN = ("# Needs a GPU.\n", "# Needs a cluster with GPUs.\n", "# Needs Slurm.\n")
+NEEDS_OPENCL, NEEDS_PYTORCH = "# Needs OpenCL.\n", "# Needs PyTorch.\n"
 LARGEST_SIZE = 4
 
 
@@ -50,7 +52,7 @@ def examples(page):
 
 
 @pytest.fixture
-def run(tmp_path, monkeypatch):
+def run(tmp_path, monkeypatch, device, as_default):
     """Runs a page in an empty folder with an empty store. Searches try one candidate, and library kernels are small."""
     get, size_set = lw.kernels.get, lw.kernels.size_set
 
@@ -71,10 +73,11 @@ def run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", [str(tmp_path), *sys.path])
     library = lw.kernels.catalog()
+    not_run = NOT_RUN + (NEEDS_OPENCL,) * (device.target != "opencl") + (NEEDS_PYTORCH,) * (not find_spec("torch"))
 
     def run(page, **names):
         for example in examples(page):
-            if example.lstrip().startswith(NOT_RUN):
+            if example.lstrip().startswith(not_run):
                 check_calls(example)
             else:
                 exec(compile(example, page, "exec"), names)
@@ -97,10 +100,16 @@ def test_the_examples_run(page, run):
     run(page, __name__="__main__", lw=lw, lp=lp, np=np)
 
 
+@pytest.mark.devices("opencl")
+@each(page for page in DOCS if any(example.lstrip().startswith(NEEDS_OPENCL) for example in examples(page)))
+def test_the_examples_that_need_opencl_run(page, run):
+    run(page, __name__="__main__", lw=lw, lp=lp, np=np)
+
+
 def test_the_readme_needs_nothing_else_and_prints_its_winner(run, capsys):
     result = run(README)["result"]
     exec(capsys.readouterr().out, printed := {})
-    assert printed["tuned"].schedule(result.baseline.schedule).code() == result.best.source
+    assert printed["tuned"].schedule(result.baseline.schedule).code("c") == result.best.source
 
 
 def command_lines(page):

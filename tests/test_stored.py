@@ -24,6 +24,7 @@ def assert_multiplies(function):
     np.testing.assert_allclose(function(**inputs)["c"], problem.reference(**inputs)["c"], atol=1e-4)
 
 
+@pytest.mark.devices("native", "opencl")
 def test_steps(device):
     text = (STORED / "steps-1.json").read_text(encoding="utf-8")
     s = lw.Schedule.from_json(lw.kernels.get("gemm").kernel, text)
@@ -32,12 +33,14 @@ def test_steps(device):
 
 
 @pytest.mark.filterwarnings("ignore:axpy was tuned on")
+@pytest.mark.devices("opencl")
 def test_a_dispatcher(device):
     dispatcher, x = lw.Dispatcher.load(STORED / "dispatcher-1.json", device), np.arange(77, dtype=np.float32)
     assert len(dispatcher.variants) > 1
     np.testing.assert_array_equal(dispatcher(alpha=2, x=x, y=x)["out"], 3 * x)
 
 
+@pytest.mark.devices("opencl")
 def test_a_store(device, tmp_path):
     path = shutil.copy(STORED / "store-1.sqlite", tmp_path)
     assert main(["results", "--store", path]) == 0

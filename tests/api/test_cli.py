@@ -57,7 +57,7 @@ USER_FILE = """
 
 
 @pytest.fixture
-def cli(capsys, tmp_path, monkeypatch):
+def cli(capsys, tmp_path, monkeypatch, as_default):
     """Runs a command line in a folder that holds `my.py`, saved as some editors do."""
     (tmp_path / "my.py").write_text(textwrap.dedent(USER_FILE), encoding="utf-8-sig", newline="\r\n")
     (tmp_path / "sizes.csv").write_text("n\n100\n")
@@ -79,7 +79,9 @@ def test_help_names_every_command(cli):
     assert cli("--version") == f"loopwright {lw.__version__}\n"
 
 
+@pytest.mark.devices("native", "opencl")
 def test_devices_marks_the_default(cli, device):
+    assert [d["works"] for d in cli("devices --json")["devices"] if d["id"] == "native"] == [True]
     assert [d["id"] for d in cli("devices --json")["devices"] if d["is_default"] and d["works"]] == [device.id]
     assert [line.split()[0] for line in cli("devices").splitlines() if line.endswith("default")] == [device.id]
 
@@ -96,6 +98,16 @@ def test_dump_prints_the_first_recipe_and_nothing_else(cli):
     problem = lw.kernels.get("dg-diff", elements=1000, nodes_in=4, nodes_out=5)
     expected = problem.recipes(Device())[0].schedule(problem.schedule(Device()), **cli(f"{line} --json")["params"])
     assert cli(line).strip() == expected.code("opencl").strip()
+
+
+def test_dump_writes_c_for_any_cpu_or_for_this_one(cli, tmp_path, device):
+    problem = lw.kernels.get("axpy", n=1000)
+    for words, planned in [("--target c", Device()), ("--device native", device)]:
+        dumped = cli(f"dump axpy n=1000 {words} --json")
+        expected = problem.recipes(planned)[0].schedule(problem.schedule(planned), **dumped["params"])
+        assert dumped["source"].strip() == expected.code("c").strip()
+    assert cli("dump my.py:knl --target c --out .") == ""
+    assert (tmp_path / "scale.c").read_text() == cli("dump my.py:knl --target c")
 
 
 def test_dump_takes_the_first_start_that_the_recipe_accepts(cli):
@@ -135,7 +147,7 @@ def test_dump_writes_a_folder(cli, tmp_path):
         ("tune dg-diff elements=1.5", 1, "elements"),
         ("tune dg-diff 100", 1, "expected name=value"),
         ("tune dg-diff --recipe clasic", 1, "Did you mean 'classic'?"),
-        ("tune dg-diff --device nonesuch", 1, "The devices are opencl:"),
+        ("tune dg-diff --device nonesuch", 1, "The devices are native ("),
         ("tune dg-diff --strategy best", 1, "exhaustive"),
         ("tune dg-diff --inputs my.py:number", 1, "not a dict of inputs"),
         ("tune dg-diff --inputs missing.npz", 1, "No such file"),
@@ -174,13 +186,14 @@ def test_a_bug_in_the_users_file_shows_their_own_frames(cli, tmp_path):
     assert error["type"] == "SyntaxError" and error["traceback"].count("  File ") == 1
 
 
-def test_tune_runs_a_users_recipe_and_its_dump_command_gives_the_winner(cli, tmp_path, monkeypatch):
+@pytest.mark.devices("native", "opencl")
+def test_tune_runs_a_users_recipe_and_its_dump_command_gives_the_winner(cli, device, tmp_path, monkeypatch):
     results = []
     real = driver.tune
     monkeypatch.setattr(driver, "tune", lambda *a, **k: results.append(real(*a, **k)) or results[0])
     np.savez(tmp_path / "in.npz", a=np.arange(1001, dtype=np.float32))
     line = "tune my.py:knl n=1,001 alpha=0.5 --recipe my.py:grouped --space my.py:space --inputs in.npz --no-store"
-    data = cli(f"{line} --json")
+    data = cli(f"{line} --device {device.id} --json")
     assert {t["params"]["wg"]: t["status"] for t in data["trials"]} == {16: "ok", 32: "ok", 4096: "rejected"}
     assert (data["sizes"], data["failures"]) == ({"n": 1001}, {"rejected": 1})
     assert cli(data["dump_command"].removeprefix("loopwright")).strip() == results[0].best.source.strip()
@@ -263,8 +276,8 @@ def test_the_dump_command_gives_a_derived_winner(cli, finished, device, monkeypa
     monkeypatch.setattr(driver, "tune", tune)
     np.savez("in.npz", a=np.ones(4096, np.float32))
     command = cli(f"tune my.py:{words} --json")["dump_command"]
-    assert cli(command.removeprefix("loopwright")).strip() == winners[0].code().strip()
-    assert "double" not in winners[0].code()
+    assert cli(command.removeprefix("loopwright")).strip() == winners[0].code(device.target).strip()
+    assert "double" not in winners[0].code("opencl")
 
 
 def test_export_gives_the_source_where_only_the_inputs_give_the_dtypes(cli, finished):

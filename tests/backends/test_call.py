@@ -7,11 +7,12 @@ import pyopencl as cl
 import pyopencl.array as cla
 import pyopencl.tools
 import pytest
-from handmade import AXPY, FLIPS, ROWS, TYPES, size, vector
+from handmade import AXPY, FLIPS, ROWS, TYPES, on, size, vector
 from numpy.testing import assert_allclose, assert_array_equal
 
 from loopwright.backends import opencl_call
 from loopwright.backends.call import Compiled
+from loopwright.backends.devices import resolve
 from loopwright.backends.errors import InputError, Rejected
 from loopwright.backends.program import Array, Launch, Program
 
@@ -19,15 +20,33 @@ X = np.arange(11, dtype=np.float32)
 Y = X**2
 A = np.arange(12, dtype=np.float32).reshape(3, 4)
 
+with_numpy_arrays = pytest.mark.parametrize("route", ["native", "opencl-numpy"])
+with_opencl_arrays = pytest.mark.parametrize("route", ["opencl-arrays"])
+
+
+@pytest.fixture(params=["native", "opencl-numpy", "opencl-arrays"])
+def route(request):
+    return request.param
+
 
 @pytest.fixture
-def axpy(queue):
-    return Compiled(AXPY, queue)
+def where(route, request):
+    return request.getfixturevalue("native" if route == "native" else "queue")
 
 
-@pytest.fixture(params=["numpy", "device"])
-def put(request, queue):
-    return np.copy if request.param == "numpy" else lambda array: cla.to_device(queue, array)
+@pytest.fixture
+def compiled(where):
+    return lambda program, **options: Compiled(on(resolve(where), program), where, **options)
+
+
+@pytest.fixture
+def axpy(compiled):
+    return compiled(AXPY)
+
+
+@pytest.fixture
+def put(route, where):
+    return (lambda array: cla.to_device(where, array)) if route == "opencl-arrays" else np.copy
 
 
 def get(array):
@@ -58,20 +77,22 @@ def test_outputs_are_the_kind_of_array_that_went_in(axpy, put, n):
 @pytest.mark.parametrize(
     "store", [misaligned, lambda a: a.astype(">f4"), lambda a: a[::-1].copy()[::-1], lambda a: a.repeat(3)[::3]]
 )
+@with_numpy_arrays
 def test_numpy_arrays_may_lie_in_any_way(axpy, store):
     out = store(np.zeros_like(X))
     assert axpy(alpha=2, x=store(X), y=np.broadcast_to(np.float32(5), X.shape), out=out)["out"] is out
     assert_array_equal(out, 2 * X + 5)
 
 
+@with_numpy_arrays
 def test_lists_take_the_kernels_dtype(axpy):
     assert_array_equal(axpy(alpha=np.float64(0.5), x=[2, 4], y=[0.5, 1])["out"], [1.5, 3])
 
 
 @pytest.mark.parametrize("order", "CF")
-def test_in_place_arguments_are_updated_and_skipped_elements_kept(queue, put, order):
+def test_in_place_arguments_are_updated_and_skipped_elements_kept(compiled, put, order):
     sums, upper = put(np.ones(3, np.float32)), put(np.full((3, 4), -1, np.float32, order=order))
-    outputs = Compiled(ROWS, queue)(a=put(A.copy(order)), sums=sums, upper=upper)
+    outputs = compiled(ROWS)(a=put(A.copy(order)), sums=sums, upper=upper)
     assert outputs["sums"] is sums
     assert outputs["upper"] is upper
     assert_array_equal(get(sums), 1 + A.sum(axis=1))
@@ -79,20 +100,21 @@ def test_in_place_arguments_are_updated_and_skipped_elements_kept(queue, put, or
 
 
 @pytest.mark.parametrize("padding", [{}, {"lda": 9}])
-def test_new_numpy_outputs_start_at_zero(queue, padding):
-    assert_array_equal(Compiled(ROWS, queue)(a=A, sums=np.zeros(3, np.float32), **padding)["upper"], np.triu(A))
+@with_numpy_arrays
+def test_new_numpy_outputs_start_at_zero(compiled, padding):
+    assert_array_equal(compiled(ROWS)(a=A, sums=np.zeros(3, np.float32), **padding)["upper"], np.triu(A))
 
 
-def test_complex_half_and_bool(queue, put):
+def test_complex_half_and_bool(compiled, put):
     z, h, keep = (X + 1j * Y).astype(np.complex64), (X / 4).astype(np.float16), X % 3 == 0
-    call = Compiled(TYPES, queue)
+    call = compiled(TYPES)
     for keep_all in (False, True):
         out = call(w=2 - 1j, keep_all=keep_all, z=put(z)[1:], h=put(h)[1:], keep=put(keep)[1:])["out"]
         assert_allclose(get(out), ((2 - 1j) * z * h * (keep | keep_all))[1:])
 
 
-def test_host_loops_temporaries_and_default_sizes(queue, put):
-    call = Compiled(FLIPS, queue, sizes={"n": 999, "steps": 3})
+def test_host_loops_temporaries_and_default_sizes(compiled, put):
+    call = compiled(FLIPS, sizes={"n": 999, "steps": 3})
     for n, given, steps in [(5, {}, 3), (50, {"steps": 4}, 4), (5, {"steps": 0}, 0)]:
         u = np.arange(n, dtype=np.int32)
         assert_array_equal(get(call(u=put(u), **given)["u"]), flipped(u, steps))
@@ -124,7 +146,7 @@ def test_bad_arguments(axpy, put, change, message):
         axpy(**good | {name: put(v) if isinstance(v, np.ndarray) else v for name, v in change.items()})
 
 
-def test_missing_arguments_and_unusable_arrays(axpy, queue, put):
+def test_missing_arguments_and_unusable_arrays(axpy, compiled, put):
     with pytest.raises(InputError, match="axpy needs 'alpha', 'y'"):
         axpy(x=put(X))
     with pytest.raises(InputError, match="read-only"):
@@ -132,15 +154,15 @@ def test_missing_arguments_and_unusable_arrays(axpy, queue, put):
     with pytest.raises(InputError, match="masked values"):
         axpy(alpha=1, x=put(X), y=np.ma.masked_less(Y, 3))
     with pytest.raises(InputError, match="size 'steps' cannot be inferred"):
-        Compiled(FLIPS, queue)(u=put(np.zeros(3, np.int32)))
+        compiled(FLIPS)(u=put(np.zeros(3, np.int32)))
     with pytest.raises(InputError, match=r"strides \(2, 1\), which cannot hold shape \(3, 4\)"):
-        Compiled(ROWS, queue)(a=put(A), sums=put(X[:3]), lda=2)
+        compiled(ROWS)(a=put(A), sums=put(X[:3]), lda=2)
 
 
-def test_limits_are_checked_at_the_call(queue, put):
+def test_limits_are_checked_at_the_call(compiled, put):
     huge = dataclasses.replace(AXPY, launches=(dataclasses.replace(AXPY.launches[0], local_bytes=1 << 40),))
     with pytest.raises(Rejected, match="local memory needs"):
-        Compiled(huge, queue)(alpha=1, x=put(X), y=Y)
+        compiled(huge)(alpha=1, x=put(X), y=Y)
 
 
 def test_an_output_may_overlap_an_input(axpy, put):
@@ -150,14 +172,15 @@ def test_an_output_may_overlap_an_input(axpy, put):
     assert_array_equal(get(both)[1:], 2 * values[:-1] + values[1:])
 
 
-def test_outputs_may_interleave_but_not_overlap(queue, put):
-    call, memory = Compiled(ROWS, queue), put(np.zeros((3, 5), np.float32))
+def test_outputs_may_interleave_but_not_overlap(compiled, put):
+    call, memory = compiled(ROWS), put(np.zeros((3, 5), np.float32))
     with pytest.raises(InputError, match="outputs 'sums' and 'upper' overlap"):
         call(a=A, sums=memory[:, 3], upper=memory[:, :4])
     call(a=A, sums=memory[:, 4], upper=memory[:, :4])
     assert_array_equal(get(memory), np.column_stack([np.triu(A), A.sum(axis=1)]))
 
 
+@with_opencl_arrays
 def test_overlap_is_seen_through_sub_buffers(axpy, queue):
     values = np.arange(4096, dtype=np.float32)
     whole = cla.to_device(queue, values)
@@ -166,15 +189,17 @@ def test_overlap_is_seen_through_sub_buffers(axpy, queue):
     assert_array_equal(tail.get(), 2 * values[:3072])
 
 
-def test_offsets_and_padded_rows_need_no_copy(axpy, queue, monkeypatch):
+@with_opencl_arrays
+def test_offsets_and_padded_rows_need_no_copy(axpy, compiled, queue, monkeypatch):
     monkeypatch.delattr(opencl_call.opencl_arrays, "copy")
     x, out = cla.to_device(queue, X), cla.to_device(queue, np.zeros_like(X))
     axpy(alpha=3, x=x[1:-2], y=x[3:], out=out[2:-1])
     assert_array_equal(out.get(), [0, 0, *(3 * X[1:-2] + X[3:]), 0])
-    sums = Compiled(ROWS, queue)(a=cla.to_device(queue, A)[1:, 1:3], sums=cla.to_device(queue, X[:2]))["sums"]
+    sums = compiled(ROWS)(a=cla.to_device(queue, A)[1:, 1:3], sums=cla.to_device(queue, X[:2]))["sums"]
     assert_array_equal(sums.get(), X[:2] + A[1:, 1:3].sum(axis=1))
 
 
+@with_opencl_arrays
 def test_device_arrays_with_other_strides(axpy, queue):
     x = cla.to_device(queue, X)
     odd = cla.to_device(queue, np.insert(Y[:6].view(np.uint8), 0, 0))
@@ -182,6 +207,7 @@ def test_device_arrays_with_other_strides(axpy, queue):
     assert_array_equal(axpy(alpha=1, x=x[::-2], y=y)["out"].get(), X[::-2] + Y[:6])
 
 
+@with_opencl_arrays
 def test_numpy_and_device_arrays_mix(axpy, queue):
     x, out = cla.to_device(queue, X), np.zeros(22, np.float32)
     assert_array_equal(axpy(alpha=1, x=x, y=Y[::-1])["out"].get(), X + Y[::-1])
@@ -189,6 +215,7 @@ def test_numpy_and_device_arrays_mix(axpy, queue):
     assert_array_equal(out.reshape(11, 2).T, [X + Y, 0 * X])
 
 
+@with_opencl_arrays
 def test_the_call_is_asynchronous_and_follows_events(axpy, queue):
     mine, other = cl.CommandQueue(queue.context), cl.CommandQueue(queue.context)
     x, y, source = cla.to_device(mine, 0 * X), cla.to_device(mine, Y), cla.to_device(mine, X)
@@ -206,6 +233,7 @@ def test_the_call_is_asynchronous_and_follows_events(axpy, queue):
     assert_array_equal(out.get(), X + Y)
 
 
+@with_opencl_arrays
 def test_other_contexts_pools_and_arrays_without_a_queue(axpy, queue):
     foreign = cl.CommandQueue(cl.Context([queue.device]))
     pool = cl.tools.MemoryPool(cl.tools.ImmediateAllocator(foreign))
@@ -230,6 +258,7 @@ def test_temporaries_are_safe_across_queues_and_threads(queue):
         list(threads.map(work, range(48)))
 
 
+@with_opencl_arrays
 def test_plans_are_kept_but_not_without_limit(axpy, queue, monkeypatch):
     planned, make_plan = [], opencl_call.make_plan
     monkeypatch.setattr(opencl_call, "MAX_PLANS", 2)
@@ -247,7 +276,7 @@ def test_it_pickles_after_use(axpy, put):
 
 
 @pytest.mark.parametrize("n", [0, 11])
-def test_an_output_with_no_axes(queue, put, n):
+def test_an_output_with_no_axes(compiled, put, n):
     source = """
 __kernel void total(__global float const *x, __global float *out, int const n)
 {
@@ -258,12 +287,13 @@ __kernel void total(__global float const *x, __global float *out, int const n)
     launch = Launch(name="total", arguments=("x", "out", "n"), groups=("1",), items=(1,))
     arguments = (vector("x", is_input=True), out, size("n"))
     program = Program(name="total", target="opencl", source=source, arguments=arguments, launches=(launch,))
-    call = Compiled(program, queue)
+    call = compiled(program)
     total = get(call(x=put(X[:n]))["out"])
     assert (total.shape, total) == ((), X[:n].sum())
     assert get(call(x=put(Y), out=put(total))["out"]) == Y.sum()
 
 
+@with_opencl_arrays
 def test_a_repeated_call_notices_every_change(axpy, queue):
     values = np.arange(8000, dtype=np.float32)
     other = cl.CommandQueue(queue.context)
@@ -281,3 +311,13 @@ def test_a_repeated_call_notices_every_change(axpy, queue):
         assert_array_equal(got, alpha * (values[a] + int(i)) + values[b] + int(j))
     with pytest.raises(InputError, match="n=3999 from the call"):
         axpy(alpha=1, x=memories[i][a], y=memories[j][b], n=3999)
+
+
+def test_code_for_the_native_device_refuses_pyopencls_arrays(native, queue):
+    with pytest.raises(InputError, match="generated for the native device, and cannot take pyopencl's arrays"):
+        Compiled(on(native, AXPY))(alpha=1, x=cla.to_device(queue, X), y=Y)
+
+
+def test_the_native_device_refuses_other_code():
+    with pytest.raises(InputError, match="axpy was generated for opencl, and native runs c"):
+        Compiled(AXPY, "native")(alpha=1, x=X, y=Y)

@@ -13,7 +13,10 @@ from stepping import agrees, numbers, quickest, schedule
 import loopwright as lw
 from loopwright.backends.program import HostLoop
 
-pytestmark = pytest.mark.filterwarnings("ignore::loopy.diagnostic.LoopyWarning")
+pytestmark = [
+    pytest.mark.devices("native", "opencl"),
+    pytest.mark.filterwarnings("ignore::loopy.diagnostic.LoopyWarning"),
+]
 
 
 def product(m="m", n="n", k="l"):
@@ -47,7 +50,7 @@ def test_a_work_group_reduces_inside_a_sequential_loop(device):
 
 def test_memory_is_counted_from_the_kernel(device):
     s = product(k=2048).split("i", 1024, outer="g.0", inner="l.0").pack("a", "k").prefetch("b", "k")
-    (launch,) = s.program().launches
+    (launch,) = s.program(device.target).launches
     assert launch.has_barrier
     assert (launch.local_bytes, launch.private_bytes) == (8192, 8196)
     huge = product(k=1 << 24).split("j", 4, inner="l.0").prefetch("a", "k")
@@ -55,11 +58,10 @@ def test_memory_is_counted_from_the_kernel(device):
         huge.compile(device)(a=np.zeros((0, 1 << 24), "f4"), b=np.zeros((1 << 24, 0), "f4"))
 
 
-@pytest.mark.parametrize("target", ["opencl", "cuda"])
-def test_items_reduce_over_loops_that_do_not_start_at_zero(device, target):
+@pytest.mark.devices("native", "opencl", "emulator")
+def test_items_reduce_over_loops_that_do_not_start_at_zero(device):
     s = schedule("{[i,k]: 1<=i<3 and -2<=k<2}", "y[i] = sum(k, i*x[k + 2])", {"x": "4", "y": "3"}).tag(k="l.0", i="l.1")
-    where = quickest(device) if target == "opencl" else "cuda-cpu"
-    agrees(s, where, ({"x": np.arange(1, 5, dtype="f4")}, {"y": [0, 10, 20]}))
+    agrees(s, quickest(device), ({"x": np.arange(1, 5, dtype="f4")}, {"y": [0, 10, 20]}))
 
 
 def test_items_reduce_in_a_triangle_that_is_split_many_times(device):
@@ -157,7 +159,7 @@ def test_global_barriers_make_launches_and_host_loops(device):
     shapes = {"a": "n", "b": "n", "last": "1"}
     s = schedule("{[t,i]: 0<=t<steps and 0<=i<n}", statements, shapes, seq_dependencies=True)
     s = s.split("i", 4, outer="g.0", inner="l.0")
-    loop, _ = s.program().launches
+    loop, _ = s.program(device.target).launches
     assert isinstance(loop, HostLoop)
     assert len(loop.body) == 2
     expected = a = numbers(7)
@@ -186,6 +188,7 @@ def test_a_kernel_may_have_the_name_of_a_function(device):
     agrees(s.split("i", 4), quickest(device), ({"x": numbers(7)}, {"out": [numbers(7) @ numbers(7)]}))
 
 
+@pytest.mark.devices("opencl")
 def test_what_our_generator_lacks_goes_to_loopys(device):
     statements = "for i\nbest[i], at[i] = argmax(j, a[i,j], j)\nend\n... gbarrier\nout[0] = n"
     shapes = {"a": "n,5", "best": "n", "at": ("n", np.int32), "out": "1"}
@@ -228,6 +231,7 @@ s = lw.kernels.get("dg-diff", elements=100, nodes_in=6, nodes_out=6).schedule()
 tile = s.register_tile(i=2).split("k", 32, outer="g.0").split("k_inner", 8, outer="ilp", inner="vec")
 shared = s.split("k", 8, outer="g.0", inner="l.0").split("j", 2, inner="l.1").prefetch("vec", "j_outer")
 print(tile.pack("vec", "j,k_inner_outer,k_inner_inner").code(), shared.decouple().code())
+print(tile.code("c"), shared.code("c"))
 """
     runs = [
         subprocess.run([sys.executable, "-c", script], env=os.environ | {"PYTHONHASHSEED": seed}, capture_output=True)

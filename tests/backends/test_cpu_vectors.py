@@ -4,7 +4,10 @@ import numpy as np
 import pytest
 from stepping import agrees, numbers, quickest, schedule
 
-pytestmark = pytest.mark.filterwarnings("ignore::loopy.diagnostic.LoopyWarning")
+pytestmark = [
+    pytest.mark.devices("native", "opencl"),
+    pytest.mark.filterwarnings("ignore::loopy.diagnostic.LoopyWarning"),
+]
 
 
 @pytest.mark.parametrize(("dtype", "width"), [(np.float32, 8), (np.float64, 4), (np.float32, 1)])

@@ -4,11 +4,14 @@ import sys
 from dataclasses import replace
 
 import pytest
+from stepping import make_default
 
 from loopwright.backends import devices, pocl, probe
 from loopwright.backends.device import Device
 from loopwright.backends.devices import open_runtime, resolve
 from loopwright.backends.errors import DeviceError, InputError
+
+pytestmark = pytest.mark.devices("opencl")
 
 SIMULATOR = Device(id="opencl:0:0", name="Oclgrind Simulator", kind="simulator", compute_units=99)
 CPU = Device(id="opencl:1:0", name="Xeon", driver="PoCL 3.0", compute_units=64)
@@ -16,7 +19,7 @@ GPU = Device(id="opencl:2:0", name="Radeon", kind="gpu")
 
 
 def pretend(monkeypatch, found, broken=()):
-    monkeypatch.setattr(devices, "list_devices", lambda: found)
+    monkeypatch.setattr(devices, "_driven_devices", lambda: found)
     monkeypatch.setattr(devices, "diagnose", lambda device: "it is broken" if device in broken else None)
 
 
@@ -53,6 +56,7 @@ def test_the_default_is_the_best_that_works_and_never_a_simulator(monkeypatch):
     with pytest.raises(DeviceError, match=r"opencl:2:0 \(Radeon\) does not work: it is broken"):
         resolve("radeon")
     pretend(monkeypatch, [SIMULATOR])
+    monkeypatch.setenv("CC", "false")
     with pytest.raises(DeviceError, match=r"no OpenCL device was found\. Install .* with: .*pocl"):
         resolve(None)
 
@@ -84,7 +88,10 @@ def test_only_success_is_remembered(device, monkeypatch, tmp_path):
     assert (diagnose(replace(device, driver="newer")), statuses) == (None, [])
 
 
+@pytest.mark.devices("native", "opencl")
 def test_unwritable_caches_break_nothing(device, tmp_path, monkeypatch):
+    if device.id == "native":
+        make_default(device, monkeypatch)
     (tmp_path / "file").touch()
     blocked = str(tmp_path / "file" / "folder")
     monkeypatch.delenv("POCL_CACHE_DIR", raising=False)

@@ -8,7 +8,7 @@ from stepping import agrees, quickest, schedule
 
 import loopwright as lw
 
-pytestmark = pytest.mark.filterwarnings("error:the domain of")
+pytestmark = [pytest.mark.devices("native", "opencl"), pytest.mark.filterwarnings("error:the domain of")]
 
 LOST = "{[i,k,j]: 1<=i<n and 0<=k<i and 0<=j<2}"
 ROWS = {"x": "n", "y": "n,2"}

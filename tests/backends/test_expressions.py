@@ -10,6 +10,8 @@ from stepping import agrees, numbers, quickest, schedule
 import loopwright as lw
 from loopwright.backends.oclgrind import simulate
 
+pytestmark = pytest.mark.devices("native", "opencl")
+
 TYPES = {
     "x": "f4", "y": "f4", "d": "f8", "h": "f2", "z": "c8", "w": "c16",
     "k": "i4", "m": "i4", "u": "u4", "c": "i1", "b": "u1", "s": "i2", "q": "i8", "t": "?", "at": "i4",
@@ -139,8 +141,8 @@ CALLS = {
 }
 
 
-@pytest.mark.parametrize("target", ["opencl", "cuda"])
-def test_a_temporary_takes_the_type_of_its_function(device, target):
+@pytest.mark.devices("native", "opencl", "emulator")
+def test_a_temporary_takes_the_type_of_its_function(device):
     x, i = np.array([1.3, 2.6, 5.2], "f4"), np.arange(3)
     expected = {text: getattr(np, name)(*(x, i + 2)[: 1 + ("," in text)]) for name, text in CALLS.items()}
     expected |= {"rsqrt(i + 1)": (i + 1) ** -0.5, "atan2(i, 2)": np.arctan2(i, 2), "pow(i, 2)": i**2}
@@ -148,7 +150,7 @@ def test_a_temporary_takes_the_type_of_its_function(device, target):
     expected |= {"fdim(x[i], 2)": [0, 0.6, 3.2], "tgamma(i + 2)": [1, 2, 6], "lgamma(i + 2)": np.log([1, 2, 6])}
     lines = [f"<>t{at} = 1 + {text}\ny[{at}, i] = t{at} - 1" for at, text in enumerate(expected)]
     s = schedule("{[i]: 0<=i<3}", "\n".join(lines), {"x": "3", "y": f"{len(lines)},3"})
-    agrees(s, quickest(device) if target == "opencl" else "cuda-cpu", ({"x": x}, {"y": list(expected.values())}))
+    agrees(s, quickest(device), ({"x": x}, {"y": list(expected.values())}))
 
 
 def test_functions_in_conditions_subscripts_and_reductions(device):
@@ -162,7 +164,11 @@ def test_functions_in_conditions_subscripts_and_reductions(device):
     s = schedule("{[i,j]: 0<=i,j<4}", statements, {"x": "4", "y": "10", "total": ""})
     expected = {"y": np.isin(range(10), [0, 4]), "total": np.sum(1 + np.hypot(x, 0.5))}
     agrees(s, quickest(device), ({"x": x}, expected))
-    # argmax takes the kernel to loopy's own generator.
+
+
+@pytest.mark.devices("opencl")
+def test_functions_in_a_kernel_that_goes_to_loopys_generator(device):
+    x = np.array([-3, 0.5, 2, 4], "f4")
     shapes = {"x": "4", "most": "", "at": ("", "i4")}
     s = schedule("{[i]: 0<=i<4}", "most, at = argmax(i, fma(x[i], x[i], hypot(x[i], 1)), i)", shapes)
     agrees(s, quickest(device), ({"x": x}, {"at": 3}))
@@ -203,9 +209,7 @@ def test_an_integer_total_cuts_off_each_fraction(device):
             s.vectorize("i", width=4)
 
 
-def test_idle_lanes_touch_nothing_outside_their_arrays():
-    if quickest(None) is None:
-        pytest.skip("needs Oclgrind")
+def test_idle_lanes_touch_nothing_outside_their_arrays(simulator):
     s, _, used = group_case("accesses", 8)
     _, faults = simulate(s.program("opencl"), {name: value for name, value in inputs(11).items() if name in used}, 200)
     assert faults == []

@@ -2,6 +2,8 @@ import numpy as np
 import pytest
 from stepping import agrees, numbers, schedule
 
+pytestmark = pytest.mark.devices("native", "opencl")
+
 
 @pytest.mark.parametrize("width", [4, 8, 16])
 def test_a_partial_vector_touches_only_its_own_lanes(device, width):

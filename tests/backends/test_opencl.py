@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pyopencl.array as cla
 import pytest
-from handmade import AXPY, FLIPS, vector
+from handmade import AXPY, FLIPS, on, vector
 from numpy.testing import assert_array_equal
 
 from loopwright.backends.call import Compiled
@@ -23,24 +23,30 @@ def runtime(device):
     return open_runtime(device)
 
 
+@pytest.mark.devices("native", "opencl")
 def test_a_bound_program_runs_on_views_and_is_timed(runtime):
     whole, copied = runtime.allocate(2 * VIEW_ALIGNMENT), runtime.allocate(20)
     u = np.arange(5, dtype=np.int32)
     runtime.write(whole, u, VIEW_ALIGNMENT)
     sizes, view = {"n": 5, "steps": 3}, runtime.view(whole, VIEW_ALIGNMENT, 20)
-    run = runtime.bind(FLIPS, {"u": view, **sizes}, runtime.build(FLIPS, sizes))
+    flips = on(runtime.device, FLIPS)
+    run = runtime.bind(flips, {"u": view, **sizes}, runtime.build(flips, sizes))
     assert 0 < run() < 60
     runtime.copy(copied, view, 20)
     runtime.read(copied, u[:4], 4)
     assert_array_equal(u[:4], [6, 5, 4, 3])
 
 
+@pytest.mark.devices("native", "opencl")
 def test_empty_and_oversized_buffers(runtime):
     empty = runtime.view(runtime.allocate(VIEW_ALIGNMENT), VIEW_ALIGNMENT, 0)
     runtime.write(empty, np.zeros(0))
     runtime.read(empty, np.zeros(0))
-    assert runtime.bind(FLIPS, {"u": empty, "n": 0, "steps": 1})() == 0
-    with pytest.raises(DeviceError, match=f"needs {1 << 60} bytes, the limit"):
+    is_native = runtime.device.target == "c"  # Its launches are inside the function that is timed.
+    seconds = runtime.bind(on(runtime.device, FLIPS), {"u": empty, "n": 0, "steps": 1})()
+    assert 0 <= seconds < 60 if is_native else seconds == 0
+    message = f"{1 << 60} bytes cannot be allocated" if is_native else f"needs {1 << 60} bytes, the limit"
+    with pytest.raises(DeviceError, match=message):
         runtime.allocate(1 << 60)
 
 
@@ -56,6 +62,8 @@ from pathlib import Path
 from loopwright.backends.device import Device
 from loopwright.backends.devices import open_runtime
 from loopwright.backends.program import Program
+
+pytestmark = pytest.mark.devices("opencl")
 runtime, program = open_runtime({runtime.device!r}), Program.from_json({program.to_json()!r})
 for n in (5, 70000):  # PoCL has separate code for large grids.
 """
@@ -74,13 +82,14 @@ for n in (5, 70000):  # PoCL has separate code for large grids.
     assert has_barrier or not any((tmp_path / "cache").rglob("0-0-0"))
 
 
+@pytest.mark.devices("native", "opencl")
 def test_a_cpu_works_in_the_memory_of_numpy_arrays(runtime):
     u = np.arange(6, dtype=np.int32)
     borrowed = runtime.borrow(u[1:].view(np.uint8), True)
     if runtime.device.kind != "cpu":
         assert borrowed is None
         return
-    runtime.bind(FLIPS, {"u": borrowed, "n": 5, "steps": 1})()
+    runtime.bind(on(runtime.device, FLIPS), {"u": borrowed, "n": 5, "steps": 1})()
     assert_array_equal(u, [0, 5, 4, 3, 2, 1])
 
 
@@ -89,11 +98,14 @@ def test_a_large_new_output_holds_its_values(runtime):
     assert_array_equal(Compiled(AXPY)(alpha=2, x=x, y=x)["out"].get(), 3 * x.get())
 
 
+@pytest.mark.devices("native", "opencl")
 def test_warnings_are_silent_and_errors_name_the_fault(runtime, capfd, recwarn):
-    runtime.build(replace(AXPY, source=f"#warning loud {os.urandom(8).hex()}\n{AXPY.source}"), {"n": 1})
+    axpy = on(runtime.device, AXPY)
+    runtime.build(replace(axpy, source=f"#warning loud {os.urandom(8).hex()}\n{axpy.source}"), {"n": 1})
     assert (capfd.readouterr().err, list(recwarn)) == ("", [])
-    with pytest.raises(BuildError, match=r"compiler refused the code: .*undeclared identifier 'beta'"):
-        runtime.build(replace(AXPY, source=AXPY.source.replace("alpha *", "beta *")), {"n": 1})
+    fault = ".beta. undeclared" if runtime.device.driver.startswith("gcc") else "undeclared identifier 'beta'"
+    with pytest.raises(BuildError, match=f"compiler refused the code: .*{fault}"):
+        runtime.build(replace(axpy, source=axpy.source.replace("alpha *", "beta *")), {"n": 1})
 
 
 def test_narrow_indices_are_for_gpus_and_small_arrays():

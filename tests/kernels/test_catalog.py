@@ -1,7 +1,7 @@
 """What must hold for every kernel of the library.
 
 LOOPWRIGHT_SWEEP=N draws N configurations of each family of each kernel, in place of one, and runs them on
-the real device.
+both back ends' real devices.
 """
 
 import dataclasses
@@ -101,9 +101,16 @@ def assert_scales(problem, program):
         assert all(new <= 11 * old for old, new in zip(before, after, strict=True)), name
 
 
-@pytest.mark.parametrize("draw", DRAWS)
-@pytest.mark.parametrize("family", ["cpu", "gpu"])
-@pytest.mark.parametrize("name", NAMES)
+def drawn_cases():
+    """The first draw takes every CPU recipe to the native device and every GPU recipe to OpenCL, and some across."""
+    for draw, (number, name), family in itertools.product(DRAWS, enumerate(NAMES), ("cpu", "gpu")):
+        own, other = ("native", "opencl") if family == "cpu" else ("opencl", "native")
+        yield name, family, draw, own
+        if draw or number % 3 == (family == "gpu") * 2:
+            yield name, family, draw, other
+
+
+@pytest.mark.parametrize(("name", "family", "draw", "device"), list(drawn_cases()), indirect=["device"])
 def test_a_drawn_configuration_is_right_at_awkward_sizes(name, family, draw, device):
     rng = random.Random(f"{name} {family} {draw}")
     options = drawn_options(name, rng)
@@ -115,7 +122,7 @@ def test_a_drawn_configuration_is_right_at_awkward_sizes(name, family, draw, dev
     s = drawn_schedule(planned, recipes, planned_for, GPU if family == "gpu" else device, rng)
     assert_scales(usual, s.program())
 
-    # Oclgrind builds several times faster, so the first draw sends only some kernels to the real device.
+    # Oclgrind builds several times faster, so the first draw sends only some kernels to a real OpenCL device.
     runs_on = device if draw or NAMES.index(name) % 6 == (family == "gpu") * 3 else quickest(device)
     function, small = s.compile(runs_on), at_primes(name, options, rng, 3e4)
     for problem in [ones, few] + ([primes] if runs_on is device else [small] * (family == "cpu")):

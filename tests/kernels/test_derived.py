@@ -7,11 +7,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 from hard_kernels import HARD, inputs_of, kernel, sizes_of
+from stepping import quickest
 
 import loopwright as lw
 from loopwright.backends.call import Compiled
 from loopwright.backends.device import Device
-from loopwright.backends.oclgrind import simulator
 from loopwright.kernels.derived import derive
 from loopwright.kernels.derived.attempt import Attempt
 
@@ -19,15 +19,6 @@ sys.path.insert(0, str(Path(__file__).parents[2] / "benchmarks"))
 from derived_kernels import CASES
 
 CPU = Device(compute_units=2)
-
-
-@pytest.fixture(scope="module")
-def checker(device):
-    """Oclgrind builds far faster than a real driver."""
-    try:
-        return simulator()
-    except lw.Error:
-        return device
 
 
 def first(s, number=0):
@@ -43,30 +34,35 @@ def steps(s):
     return [step.name for step in s.steps]
 
 
-def agrees(program, device, inputs, expected, sizes):
+def agrees(s, device, inputs, expected, sizes):
+    program = s.program(device.target)
     blank = {a.name: np.zeros(expected[a.name].shape, a.dtype) for a in program.arrays if a.name not in inputs}
-    found = Compiled(program, device)(**{name: values.copy() for name, values in inputs.items()}, **blank, **sizes)
+    found = Compiled(program, quickest(device))(
+        **{name: values.copy() for name, values in inputs.items()}, **blank, **sizes
+    )
     for name, values in expected.items():
         np.testing.assert_allclose(found[name], values, rtol=1e-4, atol=1e-4, err_msg=name)
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_plain_kernels_get_groups_and_stay_right_on_a_cpu(name, checker):
+@pytest.mark.devices("native", "opencl")
+def test_plain_kernels_get_groups_and_stay_right_on_a_cpu(name, device):
     case = CASES[name]
     s = first(lw.Schedule(case.kernel(name), case.sizes, CPU))
     assert "get_group_id" in s.code()
     assert name in ("histogram", "prefix_sum", "csr_matvec") or "float8" in s.code()
     inputs = case.inputs(case.small)
-    agrees(s.program(), checker, inputs, case.expected(inputs), case.small)
+    agrees(s, device, inputs, case.expected(inputs), case.small)
 
 
 @pytest.mark.parametrize("name", HARD)
-def test_hard_kernels_stay_right(name, checker):
+@pytest.mark.devices("native", "opencl")
+def test_hard_kernels_stay_right(name, device):
     knl, reference = HARD[name]
     inputs = inputs_of(knl, reference)
     expected = reference(**{key: values.copy() for key, values in inputs.items()})
     s = first(lw.Schedule(knl, sizes_of(knl, 1501, 2003 if len(sizes_of(knl)) > 1 else 40_003), CPU))
-    agrees(s.program(), checker, inputs, expected, sizes_of(knl))
+    agrees(s, device, inputs, expected, sizes_of(knl))
 
 
 def planned(name, device=CPU):
@@ -88,11 +84,12 @@ def test_the_form_is_changed_where_that_frees_loops(name, needed):
 
 
 @pytest.mark.parametrize("layout", ["nn", "tt"])
-def test_a_large_product_has_vectors_along_its_result(layout, checker):
+@pytest.mark.devices("native", "opencl")
+def test_a_large_product_has_vectors_along_its_result(layout, device):
     problem, small = (lw.kernels.get("gemm", m=m, n=n, k=k, layout=layout) for m, n, k in [(1001,) * 3, (19, 37, 21)])
     s = first(lw.Schedule(problem.kernel, problem.sizes, CPU))
     assert {"j_lane", "i_stack"} <= s.kernel.default_entrypoint.all_inames()
-    agrees(s.program(), checker, small.inputs(), small.reference(**small.inputs()), {})
+    agrees(s, device, small.inputs(), small.reference(**small.inputs()), {})
 
 
 def test_lanes_follow_strides_and_not_names():
@@ -138,12 +135,13 @@ def test_a_refused_step_is_left_out_with_its_reason():
 
 
 @pytest.mark.parametrize("name", ["softmax", "covariance", "transpose"])
-def test_points_drawn_from_a_space_are_right(name, checker):
+@pytest.mark.devices("native", "opencl")
+def test_points_drawn_from_a_space_are_right(name, device):
     case = CASES[name]
     s, inputs = lw.Schedule(case.kernel(name), case.sizes, CPU), case.inputs(case.small)
     recipe = derive(s)[0]
     (params,) = recipe.space(s).sample(1, seed=1)
-    agrees(recipe.schedule(s, **params).program(), checker, inputs, case.expected(inputs), case.small)
+    agrees(recipe.schedule(s, **params), device, inputs, case.expected(inputs), case.small)
 
 
 def test_tune_needs_no_recipe_and_its_python_gives_the_same_source(device, tmp_path):

@@ -1,19 +1,10 @@
 import numpy as np
 import pytest
-from stepping import numbers
+from stepping import numbers, quickest
 
 import loopwright as lw
 from loopwright.backends.device import Device
-from loopwright.backends.oclgrind import simulator
 from loopwright.kernels.derived import derive
-
-
-@pytest.fixture(scope="module")
-def checker(device):
-    try:
-        return simulator()
-    except lw.Error:
-        return device
 
 
 @pytest.mark.parametrize(
@@ -29,7 +20,8 @@ def checker(device):
         ("xre,rij,je->xie", [numbers(3, 3, 65), numbers(3, 6, 6), numbers(6, 65)]),
     ],
 )
-def test_it_computes_what_numpy_does(subscripts, operands, checker):
+@pytest.mark.devices("native", "opencl")
+def test_it_computes_what_numpy_does(subscripts, operands, device):
     problem, expected = lw.einsum(subscripts, *operands), np.einsum(subscripts, *operands)
     inputs = dict(zip("abc", operands, strict=False))
     np.testing.assert_array_equal(problem.reference(**inputs)["out"], expected)
@@ -37,7 +29,7 @@ def test_it_computes_what_numpy_does(subscripts, operands, checker):
     assert all((drawn[key].shape, drawn[key].dtype) == (x.shape, x.dtype) for key, x in inputs.items())
     plain = problem.schedule(Device(compute_units=2))
     recipe = derive(plain)[0]
-    found = recipe.schedule(plain, **recipe.starts(plain)[0]).compile(checker)(**inputs)["out"]
+    found = recipe.schedule(plain, **recipe.starts(plain)[0]).compile(quickest(device))(**inputs)["out"]
     assert found.dtype == expected.dtype
     np.testing.assert_array_equal(found, expected)
 

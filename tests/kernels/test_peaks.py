@@ -20,6 +20,7 @@ def test_the_limit_is_the_longer_of_arithmetic_and_memory():
 
 
 @pytest.mark.parametrize("kind", ["cpu", "gpu"])
+@pytest.mark.devices("native", "opencl")
 def test_the_probes_do_the_work_that_is_counted(kind, device):
     described = Device(kind=kind, compute_units=1, vector_bytes=16, max_group_size=8)
     s, count = peaks.multiply_adds(described, "float32")
@@ -33,6 +34,7 @@ def test_the_probes_do_the_work_that_is_counted(kind, device):
         assert s.compile(quickest(device))(x=x, y=x + 1)["out"].sum() == total * x.size
 
 
+@pytest.mark.devices("native", "opencl")
 def test_a_real_device_is_measured(device):
     roof = lw.kernels.roofline(device)
     assert 0 < roof.flops["float32"] < 1e16

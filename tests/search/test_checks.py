@@ -55,7 +55,7 @@ def court(device):
             assert judge.measure_baseline()[0].status == ("timeout" if slow_baseline else "ok")
 
             def verdict(candidate, takes_the_lead=False):
-                program = generate(candidate)  # A Schedule would refuse the candidates that leave their arrays.
+                program = generate(candidate, device.target)  # A Schedule would refuse those that leave their arrays.
                 task.admit(program)
                 found = judge.confirm(program, UNBEATABLE) if takes_the_lead else judge.measure(Code(program))
                 return found.reason or found.status
@@ -77,6 +77,7 @@ def vector(code, dtype=np.float32, domain="{[i]: 0<=i<n}"):
     return kernel(domain, code, dtype, x=("n",), out=("n",))
 
 
+@pytest.mark.devices("native", "opencl")
 def test_each_way_of_being_wrong_is_named(court):
     verdict = court(vector("out[i] = 2*x[i]"), {"n": 100_003})
     assert verdict(vector("out[i] = x[i] + x[i]")) == "ok"
@@ -88,6 +89,7 @@ def test_each_way_of_being_wrong_is_named(court):
     assert verdict(vector("out[i] = 2*x[i]*(1.0001 if i == 77777 else 1)")).startswith("out[77777] is")
 
 
+@pytest.mark.devices("native", "opencl")
 def test_global_temporaries_are_guarded_and_start_as_nans(court):
     def staged(written, more=""):
         code = f"held[j] = x[j % n] {{id=hold}}\nout[i] = 2*held[i] {more} {{dep=hold}}"
@@ -177,6 +179,7 @@ def test_generated_inputs_suit_the_kernel(court):
     assert "(64 of 64 values" in verdict(vector("out[i] = 2*sqrt(log(x[i]))"))
 
 
+@pytest.mark.devices("native", "opencl")
 def test_nan_and_infinity_must_match(court):
     verdict = court(vector("out[i] = 1/x[i]"), inputs={"x": np.array([np.nan, 0, np.inf, 2], np.float32)})
     assert verdict(vector("out[i] = 2/(2*x[i])")) == "ok"
@@ -184,6 +187,7 @@ def test_nan_and_infinity_must_match(court):
     assert verdict(vector("out[i] = (-1 if i == 1 else 1)/x[i]")).startswith("out[1] is -inf, not inf")
 
 
+@pytest.mark.devices("native", "opencl")
 def test_in_place_arguments_are_restored_and_the_users_arrays_untouched(court):
     def reference(x, out):
         out += x

@@ -18,7 +18,7 @@ GPU = Device(id="cuda:0", name="a GPU", kind="gpu", target="cuda")
 
 
 @pytest.fixture
-def client(request):
+def client(request, as_default):
     # Without a dashboard, Dask still serves a health page, and by default on every interface.
     options = {"host": "127.0.0.1", "protocol": "tcp://", "dashboard_address": None}
     options["scheduler_kwargs"] = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}

@@ -22,8 +22,9 @@ from loopwright.search.testbed import Testbed
 
 needs_proc = pytest.mark.skipif(not Path("/proc/self/stat").exists(), reason="reads /proc")
 
-SEGFAULT = "((volatile __global float *) out)[-(1L << 44)] = 1;"
-FOREVER = "while (((volatile __global float *) out)[0] != 12345.0f) {}"
+VOLATILE = "((volatile __typeof__(out[0]) *) out)"  # Which keeps OpenCL's address space.
+SEGFAULT = f"{VOLATILE}[-(1L << 44)] = 1;"
+FOREVER = f"while ({VOLATILE}[0] != 12345.0f) {{}}"
 
 
 def doubling(code="out[i] = 2*x[i]", text=None, domain="{[i]: 0<=i<n}"):
@@ -82,6 +83,7 @@ def wait_until(condition):
         time.sleep(0.05)
 
 
+@pytest.mark.devices("native", "opencl")
 def test_each_failure_gets_its_status_while_the_search_goes_on(tmp_path):
     statuses = {
         "hangs": "timeout",
@@ -118,7 +120,8 @@ def test_each_failure_gets_its_status_while_the_search_goes_on(tmp_path):
         lw.tune(doubling(), moody, lw.Space(mood=["hangs"]), **options | {"timeout": 1})  # Known, so not run for 1 s.
 
 
-def test_ctrl_c_returns_the_best_so_far_and_later_runs_resume(tmp_path, monkeypatch):
+@pytest.mark.devices("native", "opencl")
+def test_ctrl_c_returns_the_best_so_far_and_later_runs_resume(device, tmp_path, monkeypatch):
     def press_ctrl_c(progress):
         if progress.done:
             signal.raise_signal(signal.SIGINT)
@@ -143,7 +146,7 @@ def test_ctrl_c_returns_the_best_so_far_and_later_runs_resume(tmp_path, monkeypa
         assert sorted(row.seconds for row in recording.rows) == sorted(trial.seconds for trial in second.ranking)
     trial = second.trials[0]
     assert trial.line == f"knl = spread(knl, size={trial.params['size']})"
-    assert trial.schedule.code("opencl") == trial.source
+    assert trial.schedule.code(device.target) == trial.source
     assert trial(x=x[:7])["out"].tolist() == (2 * x[:7]).tolist()
 
     monkeypatch.setattr(Testbed, "call", lambda *args, **kwargs: pytest.fail("the device was used again"))
@@ -234,6 +237,8 @@ SCRIPT = """
 import pathlib, sys, time
 import loopy as lp, numpy as np, loopwright as lw
 from loopwright.search.testbed import Testbed
+
+pytestmark = pytest.mark.usefixtures("as_default")
 
 def doubling(*extra):
     arguments = [lp.GlobalArg("x,out", np.float32, shape=("n",)), lp.ValueArg("n", np.int32)]

@@ -12,14 +12,6 @@ from loopwright.backends import oclgrind
 from loopwright.cli import main
 
 
-@pytest.fixture
-def simulator():
-    try:
-        return oclgrind.simulator()
-    except lw.Error as error:
-        pytest.skip(str(error))
-
-
 def scatter():
     s = schedule("{[i]: 0<=i<n}", "y[to[i]] = i", {"y": "n", "to": ("n", np.int32)})
     return s.assume_independent("y").split("i", 2, outer="g.0", inner="l.0")

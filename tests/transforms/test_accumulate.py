@@ -4,6 +4,8 @@ from stepping import agrees, numbers, quickest, schedule
 
 import loopwright as lw
 
+pytestmark = pytest.mark.devices("native", "opencl")
+
 
 def product(statement="c[i,j] = sum(l, a[i,l] * b[l,j])", **shapes):
     shapes = {"a": "m,k", "b": "k,n", "c": "m,n"} | shapes

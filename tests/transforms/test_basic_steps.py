@@ -8,6 +8,8 @@ from stepping import agrees, numbers, quickest, schedule
 import loopwright as lw
 from loopwright.backends.polyhedra import domain_inames, domain_parameters
 
+pytestmark = pytest.mark.devices("native", "opencl")
+
 
 def product():
     shapes = {"a": "m,l", "b": "l,n", "c": "m,n"}

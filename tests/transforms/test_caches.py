@@ -8,6 +8,8 @@ from stepping import agrees, numbers, schedule
 
 import loopwright as lw
 
+pytestmark = pytest.mark.devices("native", "opencl")
+
 
 def tiled(rows=5, depth=3):
     shapes = {"a": f"{rows},{depth}", "b": f"{depth},n", "c": f"{rows},n"}

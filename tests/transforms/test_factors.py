@@ -4,6 +4,8 @@ from stepping import agrees, numbers, quickest, schedule
 
 import loopwright as lw
 
+pytestmark = pytest.mark.devices("native", "opencl")
+
 LOOPS = "{[x,r,i,j,e]: 0<=x,r<3 and 0<=i,j<5 and 0<=e<n}"
 
 

@@ -5,6 +5,8 @@ from stepping import quickest
 
 import loopwright as lw
 
+pytestmark = pytest.mark.devices("native", "opencl")
+
 
 def blur(read):
     arguments = [lp.GlobalArg("x, y", np.float32, shape="n"), ...]

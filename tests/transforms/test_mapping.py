@@ -4,6 +4,8 @@ from stepping import agrees, numbers, schedule
 
 import loopwright as lw
 
+pytestmark = pytest.mark.devices("native", "opencl")
+
 SIZES = (0, 1, 7, 131, 1009)
 
 

@@ -4,6 +4,8 @@ from stepping import agrees, numbers, quickest, schedule
 
 import loopwright as lw
 
+pytestmark = pytest.mark.devices("native", "opencl")
+
 CUBE = "{[i,j,k]: 0<=i<m and 0<=j<n and 0<=k<l}"
 MATRICES = {"a": "m,l", "b": "l,n", "c": "m,n"}
 

@@ -5,6 +5,8 @@ from stepping import agrees, numbers, schedule
 
 import loopwright as lw
 
+pytestmark = pytest.mark.devices("native", "opencl")
+
 
 def product(first=0, width=None):
     s = schedule(
@@ -32,7 +34,7 @@ def test_values_stay_and_a_second_buffer_saves_a_barrier(buffers, first, width):
     agrees(s, "cuda-cpu", *cases(first))
 
 
-def test_it_is_right_in_opencl(device):
+def test_it_is_right_on_a_cpu(device):
     agrees(product(width=2).pipeline("slab"), device, *cases())
 
 

@@ -12,6 +12,8 @@ import loopwright as lw
 from loopwright.transforms.step import STEPS
 from loopwright.transforms.user_steps import USER_STEPS
 
+pytestmark = pytest.mark.devices("native", "opencl")
+
 PAGE = (Path(__file__).parents[2] / "docs" / "recipes.md").read_text(encoding="utf-8")
 SETUP, *EXAMPLES = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
 

@@ -6,6 +6,8 @@ from stepping import agrees, numbers, schedule
 
 import loopwright as lw
 
+pytestmark = pytest.mark.devices("native", "opencl")
+
 LINE = "{[i]: 0<=i<n}"
 
 

@@ -99,7 +99,11 @@ finder.load_nvidia_dynamic_lib = load
         ),
         (without_library("nvrtc"), "nvrtc.version()", "'nvidia-cuda-nvrtc==13.*'"),
         (without_library("cuda"), "resolve('cuda:0')", "libcuda.so.1 was not found. Install it from"),
-        ("sys.modules['cuda'] = sys.modules['pyopencl'] = None", "resolve()", "Install it with: pip install pyopencl"),
+        (
+            "import os; os.environ['CC'] = 'false'; sys.modules['cuda'] = sys.modules['pyopencl'] = None",
+            "resolve()",
+            "Install it with: pip install pyopencl",
+        ),
         ("import os; os.environ['PATH'] = ''", "emulator.Module('', (), 0)", "cuda-cpu needs g++. Install it with: "),
     ],
     ids=["extra", "nvrtc", "driver", "everything", "g++"],

@@ -29,6 +29,8 @@ USER = """
 import glob, importlib, sys
 import numpy as np
 
+pytestmark = pytest.mark.devices("opencl")
+
 for path in glob.glob("*-in.npz"):
     module = importlib.import_module(path.split("-")[0] + "_tuned")
     np.savez(path.replace("-in", "-out"), **module.run(**np.load(path)))

@@ -1,5 +1,6 @@
 import dataclasses
 import json
+import pickle
 import sys
 
 import c_programs
@@ -7,9 +8,10 @@ import numpy as np
 import portfolios
 import pyopencl.array as cla
 import pytest
-from handmade import AXPY
+from handmade import AXPY, on
 
 import loopwright as lw
+from loopwright.backends.opencl_devices import open_queue
 from loopwright.backends.portfolio import Portfolio
 
 X = np.arange(8, dtype=np.float32)
@@ -31,12 +33,15 @@ def saved(device, tmp_path):
     return tmp_path / "gemm.json"
 
 
-def test_a_loaded_dispatcher_is_right_at_every_size(saved, queue):
+@pytest.mark.devices("native", "opencl")
+def test_a_loaded_dispatcher_is_right_at_every_size(saved, device):
+    queue = open_queue(device) if device.target == "opencl" else None
     dispatcher = lw.Dispatcher.load(saved, queue)
     for problem in [*portfolios.cases("gemm"), lw.kernels.get("gemm", m=1, n=1, k=1)] * 2:
         portfolios.assert_right(problem, dispatcher(**problem.inputs()))
-        arrays = {name: cla.to_device(queue, value) for name, value in problem.inputs().items()}
-        portfolios.assert_right(problem, {"c": dispatcher(**arrays)["c"].get()})
+        if queue is not None:
+            arrays = {name: cla.to_device(queue, value) for name, value in problem.inputs().items()}
+            portfolios.assert_right(problem, {"c": dispatcher(**arrays)["c"].get()})
     assert dispatcher(a=[[1, 2]], b=[[3], [4]])["c"].tolist() == [[11]]
     assert dispatcher(a=np.ones((2, 0), "f"), b=np.ones((0, 1), "f"))["c"].tolist() == [[0], [0]]
     assert dispatcher.select(m=2, n=2, k=3000).recipe == "split"
@@ -46,8 +51,10 @@ def test_a_loaded_dispatcher_is_right_at_every_size(saved, queue):
         dispatcher.select(m=2, n=2, kk=3)
     dispatcher.save(saved.with_name("again.json"))
     assert saved.with_name("again.json").read_bytes() == saved.read_bytes()
+    portfolios.assert_right(problem, pickle.loads(pickle.dumps(dispatcher))(**problem.inputs()))
 
 
+@pytest.mark.devices("native", "opencl")
 def test_loading_needs_no_pickle_loopy_or_scikit_learn(saved, tmp_path):
     script = (
         "import sys, loopwright as lw\n"
@@ -58,20 +65,23 @@ def test_loading_needs_no_pickle_loopy_or_scikit_learn(saved, tmp_path):
     assert c_programs.run(tmp_path, sys.executable, "-c", script, env=environment) == "rows\n"
 
 
+@pytest.mark.devices("native", "opencl")
 def test_a_variant_runs_only_where_its_assumptions_hold(device):
-    dispatcher = lw.Dispatcher([portfolios.in_order(device, marked(1, assumptions=("n % 4 == 0",)), AXPY)], [])
+    programs = on(device, marked(1, assumptions=("n % 4 == 0",))), on(device, AXPY)
+    dispatcher = lw.Dispatcher([portfolios.in_order(device, *programs)], [])
     assert [mark_of(dispatcher, X[:n]) for n in (8, 7, 4, 7)] == [1, 0, 1, 0]
 
 
-def test_on_another_device_it_warns_and_keeps_within_the_limits(device, queue, tmp_path):
+@pytest.mark.devices("native", "opencl")
+def test_on_another_device_it_warns_and_keeps_within_the_limits(device, tmp_path):
     giant = dataclasses.replace(device, name="giant", local_bytes=1 << 41, max_group_size=1 << 20)
     giant = dataclasses.replace(giant, max_group_shape=(1 << 20,) * 3, private_bytes=1 << 41)
     limits = [{"local_bytes": 1 << 40}, {"items": (1 << 20,)}, {"private_bytes": 1 << 38}]
-    greedy = [portfolios.relaunched(marked(1), **changes) for changes in limits]
-    trained = lw.Dispatcher([portfolios.in_order(giant, *greedy, AXPY)], [])
+    greedy = [portfolios.relaunched(on(device, marked(1)), **changes) for changes in limits]
+    trained = lw.Dispatcher([portfolios.in_order(giant, *greedy, on(device, AXPY))], [])
     assert trained.select(n=8) is trained.variants[0]
-    # Its own device could run them, and that of these arrays cannot.
-    assert trained(alpha=0, x=cla.to_device(queue, X), y=0 * X)["out"].get()[0] == 0
+    if device.target == "opencl":  # Its own device could run them, and that of these arrays cannot.
+        assert trained(alpha=0, x=cla.to_device(open_queue(device), X), y=0 * X)["out"].get()[0] == 0
 
     trained.save(tmp_path / "giant.json")
     with pytest.warns(UserWarning, match=r"was tuned on giant .* will run on"):
@@ -79,7 +89,7 @@ def test_on_another_device_it_warns_and_keeps_within_the_limits(device, queue, t
     assert mark_of(loaded, X) == 0
     with pytest.raises(lw.Error, match=r"no variant of axpy can run on .* local memory needs"):
         lw.Dispatcher([portfolios.in_order(giant, greedy[0])], [], device)(alpha=0, x=X, y=X)
-    with pytest.raises(lw.Error, match="holds opencl code, and sm_90 runs cuda"):
+    with pytest.raises(lw.Error, match=f"holds {device.target} code, and sm_90 runs cuda"):
         lw.Dispatcher.load(tmp_path / "giant.json", "sm_90")
 
 
@@ -114,6 +124,6 @@ def test_other_files(saved, device):
         lw.Dispatcher.load(saved)
     with pytest.raises(lw.Error, match="cannot read"):
         lw.Dispatcher.load(saved.with_name("missing"))
-    smuggled = portfolios.in_order(device, portfolios.relaunched(AXPY, name='x"); system("'))
+    smuggled = portfolios.in_order(device, portfolios.relaunched(on(device, AXPY), name='x"); system("'))
     with pytest.raises(lw.Error, match="is not a name"):
         Portfolio.from_dict(smuggled.to_dict())

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from stepping import make_default
 
 import loopwright as lw
 from loopwright.cli import files, main
@@ -52,8 +53,15 @@ def error(*words):
     return report["error"]["message"]
 
 
+@pytest.fixture(scope="module", params=["native", "opencl"])
+def default(request):
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        make_default(device := request.getfixturevalue(request.param), monkeypatch)
+        yield device
+
+
 @pytest.fixture(scope="module")
-def run(tmp_path_factory):
+def run(default, tmp_path_factory):
     folder = tmp_path_factory.mktemp("sizes")
     (folder / "mine.py").write_text(KERNEL)
     (folder / "sizes.csv").write_text("\ufeffOur sizes;\r\n\r\nN;Width\r\n1e5;3\r\n2e5;3\r\n1e5;3\r\n5e4;2\r\n")
@@ -92,11 +100,11 @@ def test_only_the_first_size_may_go_over_the_time_limit(run):
     assert dispatcher(a=np.ones((3, 5), np.float32))["out"].tolist() == [6] * 5
 
 
-def test_lookup_gives_the_stored_winner_or_says_what_there_is(run, tmp_path):
+def test_lookup_gives_the_stored_winner_or_says_what_there_is(run, default, tmp_path):
     winner = lw.lookup(run.make(), sizes={"n": 200_000}, store=run.store)
     assert winner.is_reused and winner.seconds == run.report["timed"][1]["best_seconds"]
     assert winner(a=np.ones((3, 5), np.float32))["out"].tolist() == [6] * 5
-    assert winner.schedule.code() == winner.source
+    assert winner.schedule.code(default.target) == winner.source
     with pytest.raises(lw.NotTuned, match=r"no winner is stored for rows n=90000 on .* nearest are at n=100000; n=2"):
         lw.lookup(run.make(), sizes={"n": 90_000}, store=run.store)
     with pytest.raises(lw.NotTuned, match="for other dtypes, options or versions"):
@@ -118,6 +126,7 @@ def test_lookup_tunes_only_when_it_must(run, monkeypatch):
     assert [(options["sizes"], options["budget"], options["store"]) for options in asked] == [({"n": 9}, 3, run.store)]
 
 
+@pytest.mark.parametrize("default", ["opencl"], indirect=True)
 def test_export_from_the_command_line_and_from_python(run, tmp_path):
     assert "several kernels. Name one: width=3; width=2" in error("export", run.saved)
     command("export", run.saved, "width=3", "--out", tmp_path / "one.h")

@@ -12,7 +12,10 @@ import pytest
 from stepping import agrees, numbers, quickest, schedule
 
 import loopwright as lw
+from loopwright.backends.opencl_devices import open_queue
 from loopwright.backends.polyhedra import Region
+
+pytestmark = pytest.mark.devices("native", "opencl")
 
 
 def prefix_sum():
@@ -41,7 +44,8 @@ def carried():
     return schedule("{[i,k]: 0<=i<4 and 0<=k<5}", statements, {"a": "4,5", "b": "4,5"}, seq_dependencies=True)
 
 
-def by_loopy(s, queue, **inputs):
+def by_loopy(s, device, **inputs):
+    queue = open_queue(device)
     unit = lp.set_options(s.kernel, return_dict=True)
     with lp.CacheMode(False):
         return unit.executor(queue.context)(queue, **inputs)[1]
@@ -143,11 +147,11 @@ def test_updates_may_be_reordered_but_not_raced(device):
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_a_running_total_can_be_reordered_and_vectorised(device, queue):
+def test_a_running_total_can_be_reordered_and_vectorised(device):
     x = numbers(23)
     s = total().split("i", 3).reorder("i_inner", "i_outer").vectorize("i_outer", width=4)
     agrees(s, quickest(device), ({"x": x}, {"out": [x.sum()]}))
-    assert by_loopy(s, queue, x=x)["out"] == x.sum()
+    assert device.target != "opencl" or by_loopy(s, device, x=x)["out"] == x.sum()
     with pytest.raises(lw.IllegalStep, match="different copies"):
         total().split("i", 4, inner="l.0")
 
@@ -216,7 +220,7 @@ def test_a_prefetch_must_see_every_earlier_write(device):
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_two_nests_of_different_lengths_share_an_axis(device, queue):
+def test_two_nests_of_different_lengths_share_an_axis(device):
     domains, shapes = ["{[i]: 0<=i<n}", "{[j]: 0<=j<m}"], {"x": "n", "y": "n", "z": "m"}
 
     def both(second):
@@ -229,13 +233,13 @@ def test_two_nests_of_different_lengths_share_an_axis(device, queue):
     agrees(chained, quickest(device), ({"x": x, "y": x, "m": 21}, {"z": 2 * x[-1] + np.arange(21)}))
 
     half = schedule(domains, "y[i] = 2*x[i]\nz[j] = j", shapes).assume("n >= 1").split("i", 4, outer="g.0", inner="l.0")
-    outputs = by_loopy(half, queue, x=x, m=5)
+    outputs = by_loopy(half, device, x=x, m=5) if device.target == "opencl" else half.compile(device)(x=x, m=5)
     np.testing.assert_array_equal(np.append(outputs["y"], outputs["z"]), np.append(2 * x, np.arange(5)))
 
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(("outer", "kinds"), [("g.0", {"global"}), (None, {"local"})])
-def test_a_time_loop_gets_its_barriers(device, queue, outer, kinds):
+def test_a_time_loop_gets_its_barriers(device, outer, kinds):
     statements = "for t\nb[i] = a[i-1] + a[i+1]\na[j] = b[j]\nend"
     s = schedule(["{[t]: 0<=t<3}", "{[i,j]: 1<=i,j<11}"], statements, {"a": "12", "b": "12"}, seq_dependencies=True)
     s = s.split("i", 4, outer=outer, inner="l.0").split("j", 4, outer=outer, inner="l.0")
@@ -244,7 +248,8 @@ def test_a_time_loop_gets_its_barriers(device, queue, outer, kinds):
         expected[1:11] = expected[:10] + expected[2:]
     assert set(barriers(s)) == kinds
     agrees(s, device, ({"a": a, "b": a}, {"a": expected}))
-    np.testing.assert_array_equal(by_loopy(s, queue, a=a.copy(), b=np.zeros_like(a))["a"], expected)
+    if device.target == "opencl":
+        np.testing.assert_array_equal(by_loopy(s, device, a=a.copy(), b=np.zeros_like(a))["a"], expected)
 
 
 def test_groups_may_meet_in_different_steps_of_a_time_loop(device):
@@ -284,9 +289,10 @@ def test_a_tiled_product_needs_no_dependence_test(monkeypatch):
     assert len(s.steps) == 4
 
 
-def test_random_steps_on_random_kernels_keep_their_meaning():
+def test_random_steps_on_random_kernels_keep_their_meaning(device):
     script = Path(__file__).parents[2] / "random_sequences.py"
-    done = subprocess.run([sys.executable, script, "--count", "60"], capture_output=True, text=True, check=False)
+    command = [sys.executable, script, "--count", "60", "--device", quickest(device).id]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
     summary = json.loads(done.stdout)
     assert summary["steps accepted"] > 90
