@@ -23,7 +23,8 @@ BASICS = """
 // Left alone, Clang splits 64-byte vectors in two on Intel's processors.
 #define LW_KERNEL static __attribute__((noinline, min_vector_width(512)))
 #else
-#define LW_KERNEL static __attribute__((noinline))
+// GCC's loop optimiser may count an address from null. Looking in from outside, GCC then drops the call as useless.
+#define LW_KERNEL static __attribute__((noipa))
 #endif
 #ifndef INFINITY
 #define INFINITY __builtin_inff()

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from native_kernels import KINDS, WIDTHS, moves
 from numpy.testing import assert_array_equal
+from stepping import numbers, schedule
 from toolchains import COMPILERS, each
 
 pytestmark = pytest.mark.filterwarnings("ignore::loopy.diagnostic.LoopyWarning")
@@ -52,3 +53,14 @@ def test_with_other_instructions(build, width, is_uncached):
     function = build(moves(width, is_uncached))
     for first in range(4):
         check(function, is_uncached, 19, first, 19 - first)
+
+
+@each(*COMPILERS)
+def test_stores_that_run_backwards_beside_loads_that_run_forwards(build):
+    """GCC 12 takes this kernel for one with no effect, unless it is kept from looking."""
+    statement = "b[n+m+2-j] = b[n+m+2-j] + 0.5*x[j+2] + x[j+j]*x[j]"
+    s = schedule("{[j]: 1<=j<m}", statement, {"b": "2*n + 2*m + 8", "x": "2*m"}, np.float64)
+    b, x, j = numbers(28, dtype="f8"), numbers(10, dtype="f8"), np.arange(1, 5)
+    found = build(s.tile(j=2).reorder("j_inner", "j_outer"))(b=b.copy(), x=x, n=5)["b"]
+    b[12 - j] += 0.5 * x[j + 2] + x[2 * j] * x[j]
+    assert_array_equal(found, b)
