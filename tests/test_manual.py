@@ -90,7 +90,7 @@ def run(tmp_path, monkeypatch, device, as_default):
 
 def check_calls(example):
     for call in ast.walk(ast.parse(example)):
-        if isinstance(call, ast.Call) and (name := ast.unparse(call.func)).startswith("lw."):
+        if isinstance(call, ast.Call) and re.fullmatch(r"lw(\.\w+)+", name := ast.unparse(call.func)):
             signature = inspect.signature(operator.attrgetter(name.removeprefix("lw."))(lw))
             signature.bind(*call.args, **{keyword.arg: None for keyword in call.keywords})
 

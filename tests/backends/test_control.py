@@ -200,6 +200,12 @@ def test_what_our_generator_lacks_goes_to_loopys(device):
     agrees(s, device, ({"a": a}, {"best": a.max(1), "at": a.argmax(1), "out": [3]}))
 
 
+def test_what_our_generator_lacks_gives_no_c():
+    s = schedule("{[j]: 0<=j<5}", "best, at = argmax(j, a[j], j)", {"a": "5", "best": "", "at": ("", np.int32)})
+    with pytest.raises(lw.Error, match="is not supported here in c code"):
+        s.code("c")
+
+
 def test_a_plain_loopy_function_with_vector_axes_runs_unchanged(device):
     def vector_tile(knl):
         knl = lp.tag_array_axes(lp.split_array_axis(knl, "b,c", 1, 4), "b,c", "N1,N0,vec")

@@ -17,6 +17,8 @@ from loopwright.backends.opencl_build import build_options
 from loopwright.backends.program import NARROW_INDEX_MACRO, Launch, Program
 from loopwright.backends.runtime import VIEW_ALIGNMENT
 
+pytestmark = pytest.mark.devices("opencl")
+
 
 @pytest.fixture
 def runtime(device):
@@ -62,8 +64,6 @@ from pathlib import Path
 from loopwright.backends.device import Device
 from loopwright.backends.devices import open_runtime
 from loopwright.backends.program import Program
-
-pytestmark = pytest.mark.devices("opencl")
 runtime, program = open_runtime({runtime.device!r}), Program.from_json({program.to_json()!r})
 for n in (5, 70000):  # PoCL has separate code for large grids.
 """

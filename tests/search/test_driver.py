@@ -20,6 +20,8 @@ from loopwright.search.pool import BuildPool
 from loopwright.search.process import Worker, WorkerTimedOut
 from loopwright.search.testbed import Testbed
 
+pytestmark = pytest.mark.usefixtures("as_default")
+
 needs_proc = pytest.mark.skipif(not Path("/proc/self/stat").exists(), reason="reads /proc")
 
 VOLATILE = "((volatile __typeof__(out[0]) *) out)"  # Which keeps OpenCL's address space.
@@ -237,8 +239,6 @@ SCRIPT = """
 import pathlib, sys, time
 import loopy as lp, numpy as np, loopwright as lw
 from loopwright.search.testbed import Testbed
-
-pytestmark = pytest.mark.usefixtures("as_default")
 
 def doubling(*extra):
     arguments = [lp.GlobalArg("x,out", np.float32, shape=("n",)), lp.ValueArg("n", np.int32)]

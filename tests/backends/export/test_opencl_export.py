@@ -23,13 +23,13 @@ from loopwright.backends.export.formats import render, write
 from loopwright.backends.portfolio import Portfolio
 from loopwright.backends.sizes import evaluate
 
+pytestmark = pytest.mark.devices("opencl")
+
 NAMES = ("gemm", "dot", "cauchy")
 
 USER = """
 import glob, importlib, sys
 import numpy as np
-
-pytestmark = pytest.mark.devices("opencl")
 
 for path in glob.glob("*-in.npz"):
     module = importlib.import_module(path.split("-")[0] + "_tuned")
