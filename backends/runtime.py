@@ -26,7 +26,7 @@ class Runtime(Protocol):
         """A buffer that is the memory of a contiguous array itself, if the device can work there."""
 
     def view(self, buffer: Buffer, offset: int, nbytes: int) -> Buffer:
-        """Part of `buffer`, from a byte `offset` that is a multiple of `VIEW_ALIGNMENT`."""
+        """Part of `buffer`, from a byte `offset` that is a multiple of `VIEW_ALIGNMENT`, or on the host any."""
 
     def write(self, buffer: Buffer, host: np.ndarray, offset: int = 0) -> None:
         """Copy the bytes of a contiguous array to the device."""

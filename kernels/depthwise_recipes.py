@@ -10,6 +10,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from loopwright.backends.linear import Linear
+from loopwright.backends.loops import Kind, kind_of
 from loopwright.backends.statements import accesses
 from loopwright.kernels.blocks import (
     Knobs,
@@ -33,6 +34,8 @@ _MOST_TESTED_TAPS = 25
 """Beyond this, testing the image's edges for each tap costs more than staging it, and builds slowly."""
 
 _MOST_UNROLLED_PHASES = 4
+
+_MOST_UNROLLED_VECTORS = 8
 
 _UNROLLED_TAPS = 25
 
@@ -63,6 +66,13 @@ def _halo_bytes(s: Schedule) -> Callable[[int, int, int], int]:
 def _batch_in_vectors(s: Schedule, width: int) -> Schedule:
     vectors = blocks_of(min(s.extent("n"), _BATCH_BLOCK), width)
     return in_vectors(s, "n", width).split("n_vector", vectors, names="n_block,n_step")
+
+
+def _staged(s: Schedule, array: str, sweep: str) -> Schedule:
+    """The copy's loop over the few vectors of a pixel becomes a tile, so that their tests are made once."""
+    s, before = s.prefetch_halo(array, sweep), s._knl.all_inames()
+    plain = [iname for iname in s._order if iname not in before and kind_of(s._knl, iname) is Kind.PLAIN]
+    return s.tag(**{plain[-1]: "ilp"}) if plain and s.extent(plain[-1]) <= _MOST_UNROLLED_VECTORS else s
 
 
 def _block_space(s: Schedule, **tile: Sequence[int]) -> Space:
@@ -99,8 +109,9 @@ def _vector_knobs(s: Schedule) -> Knobs:
     space = _block_space(s, **tile, bypass=[False, True][: 1 + is_large])
     space = space.where(lambda rows, columns: rows * columns <= registers(s.device) // 2)
     is_small = _taps(s) <= 9
-    usual = {"width": 16, "rows": 1, "columns": 8, "down": 16 if _taps(s) <= 49 else 32, "across": 64}
+    usual = {"width": 16, "rows": 1, "columns": 8 if is_small else registers(s.device) // 2, "down": 32, "across": 64}
     others = [{"columns": 4, "bypass": True}] * is_small + [{"rows": 2, "columns": 4 if is_small else 8}]
+    others += [{"down": 16, "columns": 8}, {"down": 64}]
     return space, [usual | {"stage": not is_small, "bypass": False}, *others, {"stage": is_small}]
 
 
@@ -119,7 +130,7 @@ def vector(
     s = s.reorder("q_block", "n_block", "p_step", *phases[:1], "q_step", "n_step", *phases[1:], "r", "s")
     s = s.tag(c="g.1", p_block="g.0", s="unr", **_unrolled(s, phases[1:]))
     s = s.bypass_cache(_output(s)) if bypass else s
-    return s.prefetch_halo(source, "p_step,p_tile,q_step,q_tile,n_step,n_lane,r,s") if stage else s
+    return _staged(s, source, "p_step,p_tile,q_step,q_tile,n_step,n_lane,r,s") if stage else s
 
 
 def _vector_taps_knobs(s: Schedule) -> Knobs:
@@ -147,7 +158,7 @@ def vector_taps(s: Schedule, *, width: int, rows: int, columns: int, down: int, 
     s = in_tiles(_batch_in_vectors(s, width), "q", columns, blocks_of(across, columns), tag="unr")
     s = s.partial_sums(blocks).reorder(*blocks, "r_outer", "s_outer", "p_step", "q_step", "n_step", "q_tile")
     sweep = "p_step,q_step,q_tile,n_step,n_lane,r_outer,r_inner,s_outer,s_inner"
-    return s.prefetch_halo("image", sweep) if stage else s
+    return _staged(s, "image", sweep) if stage else s
 
 
 def _tile_space(s: Schedule, **axes: list[int]) -> Space:

@@ -21,6 +21,10 @@ GUARD_BYTES = 16 * VIEW_ALIGNMENT
 SLOW_RUN = 0.5
 """Seconds. A run this long is its own warm-up."""
 
+_NUMPY_OFFSET = 16
+"""Bytes into a cache line at which NumPy's large arrays start. The native device is called on those, so it is timed
+there: some candidates that win on aligned arrays take twice as long."""
+
 _SHORTEST_RUN = 1e-9  # An event clock may report 0.
 
 
@@ -32,22 +36,23 @@ class Code(NamedTuple):
 class _GuardedArray:
     """An array on the device, with a zone of known bytes on either side."""
 
-    def __init__(self, runtime: Runtime, layout: Layout, fill: int) -> None:
+    def __init__(self, runtime: Runtime, layout: Layout, fill: int, offset: int = 0) -> None:
         self._runtime = runtime
         self._host = np.empty(layout.count, layout.dtype)
         self._guard = np.full(GUARD_BYTES, fill, np.uint8)
-        self._whole = runtime.allocate(self._host.nbytes + 2 * GUARD_BYTES)
-        self.buffer = runtime.view(self._whole, GUARD_BYTES, max(self._host.nbytes, 1))
-        self._zones = {"before the start": 0, "past the end": GUARD_BYTES + self._host.nbytes}
+        self._start = offset + GUARD_BYTES
+        self._whole = runtime.allocate(self._start + self._host.nbytes + GUARD_BYTES)
+        self.buffer = runtime.view(self._whole, self._start, max(self._host.nbytes, 1))
+        self._zones = {"before the start": offset, "past the end": self._start + self._host.nbytes}
 
     def write(self, flat: np.ndarray) -> None:
         if flat.size:
-            self._runtime.write(self._whole, flat, GUARD_BYTES)
+            self._runtime.write(self._whole, flat, self._start)
 
     def read(self) -> np.ndarray:
         """The contents, valid until the next `read`."""
         if self._host.size:
-            self._runtime.read(self._whole, self._host, GUARD_BYTES)
+            self._runtime.read(self._whole, self._host, self._start)
         return self._host
 
     def set_guards(self) -> None:
@@ -68,10 +73,11 @@ class _Stage:
 
     def __init__(self, runtime: Runtime, case: Case) -> None:
         self._runtime = runtime
+        offset = _NUMPY_OFFSET if runtime.device.target == "c" else 0
         # Around inputs lie NaNs, which spoil what is computed from a stray read. Around each output lies a finite
         # pattern of its own, which a stray copy or `+=` cannot leave as it was.
         self.arrays = {
-            name: _GuardedArray(runtime, layout, 0x30 + number % 12 if name in case.outputs else 0xFF)
+            name: _GuardedArray(runtime, layout, 0x30 + number % 12 if name in case.outputs else 0xFF, offset)
             for number, (name, layout) in enumerate(case.layouts.items())
         }
         self._temporaries: dict[str, _GuardedArray] = {}

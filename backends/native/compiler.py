@@ -147,6 +147,7 @@ def _tuning(family: str, macros: dict[str, str]) -> list[str]:
     if family == "gcc":
         # Its tuning for some CPUs takes multiply-adds apart in sums, and splits unaligned vectors in two.
         flags += ["-ftree-vectorize", "--param=avoid-fma-max-bits=0"]
+        flags += ["-fno-delete-null-pointer-checks"]  # Its loop optimiser may count an address from null.
         flags += ["-mno-avx256-split-unaligned-load", "-mno-avx256-split-unaligned-store"] * ("__AVX__" in macros)
     else:
         # Recipes say what to unroll. Left to itself it unrolls every tile's loop again, in twice the time.

@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 
 from loopwright.backends.device import NATIVE, Device
+from loopwright.backends.errors import DeviceError
+from loopwright.backends.host import zeros
 from loopwright.backends.native import compiler, library, machine
 from loopwright.backends.plan import sizes_among, to_scalar
 from loopwright.backends.program import Program, Scalar
@@ -50,7 +52,11 @@ class NativeRuntime:
         self.device = device
 
     def allocate(self, nbytes: int) -> Buffer:
-        return library.Memory(nbytes).bytes
+        """From NumPy, as the user's arrays are. On huge pages of their own, all would meet in the same cache sets."""
+        try:
+            return zeros(nbytes)
+        except MemoryError:
+            raise DeviceError(f"the machine is out of memory: {nbytes} bytes cannot be allocated.") from None
 
     def borrow(self, host: np.ndarray, is_written: bool) -> Buffer | None:
         return _bytes(host)
