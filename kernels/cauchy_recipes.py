@@ -43,17 +43,26 @@ def _vector_poles_knobs(s: Schedule) -> Knobs:
         width=widths(s, "z", "l"),
         poles=up_to([1, 2, 4], s.extent("j")),
         parts=up_to([1, 4, 16], min(s.extent("l") // 256, blocks_of(4 * s.device.compute_units, s.extent("b")))),
+        across=[False, True],
     )
-    return space, [{"width": 16, "poles": 4, "parts": 1}, {"poles": 2}, {"parts": 16}]
+    width = space.axes["width"][-1]
+    fills_lanes = 5 * s.extent("j") >= 4 * width * blocks_of(s.extent("j"), width)
+    along, across = {"poles": 4, "across": False}, {"poles": 1, "across": True}
+    first, second = (across, along) if fills_lanes else (along, across)
+    return space, [first | {"width": 16, "parts": 1}, second, {"poles": 2}, {"parts": 16}]
 
 
 @tunable(_vector_poles_knobs)
-def vector_poles(s: Schedule, *, width: int, poles: int, parts: int) -> Schedule:
-    """A group sums for `poles` poles at once, with vectors along the points, which `parts` groups may share."""
-    s = in_vectors(s, "l", width).split("j", poles, outer="g.0", inner="ilp").tag(b="g.1")
+def vector_poles(s: Schedule, *, width: int, poles: int, parts: int, across: bool = False) -> Schedule:
+    """A group sums for `poles` poles at once, with vectors along the points, which `parts` groups may share.
+
+    Vectors that lie `across` the poles need no shuffles in the sum. `poles` then counts vectors.
+    """
+    tiled, summed = ("j_vector", "l") if across else ("j", "l_vector")
+    s = in_vectors(s, "j" if across else "l", width).split(tiled, poles, outer="g.0", inner="ilp").tag(b="g.1")
     if parts > 1:
-        s = on_groups(s.split("l_vector", blocks_of(s.extent("l_vector"), parts)), "l_vector_outer", 2)
-    return s.precompute("z").precompute("g")
+        s = on_groups(s.split(summed, blocks_of(s.extent(summed), parts)), f"{summed}_outer", 2)
+    return s.precompute("w") if across else s.precompute("z").precompute("g")
 
 
 def _grouped_knobs(s: Schedule) -> Knobs:
