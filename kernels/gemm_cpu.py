@@ -64,9 +64,9 @@ def packed(
         s = s.reorder("strip", "layer") if stack > 1 else s
 
     if pack_b and plain_b:
-        s = s.pack("b", "strip,step,column,lane", name="bp", order="step,strip,column,lane")
+        s = s.pack("b", "strip,step,column,lane", name="bp", order="step,strip,column,lane", trim=True)
     elif pack_b:
-        s = s.pack("b", "strip,step,column,lane", name="bp").tag(bp_lane=None, bp_column=None)
+        s = s.pack("b", "strip,step,column,lane", name="bp", trim=True).tag(bp_lane=None, bp_column=None)
         s = s.split("bp_step", width, inner="vec").reorder("bp_column", "bp_step_outer", "bp_lane")
     if pack_a and plain_a:
         s = s.pack("a", [*layers, "row", "step"], name="ap").tag(ap_row=None).split("ap_step", width, inner="vec")

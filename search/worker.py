@@ -31,6 +31,7 @@ def main(channel: int, parent: int, maker: str) -> None:
     gc.disable()  # What imports make lives for good, so collections would search it in vain, now and later.
     make, service = getattr(importlib.import_module(module), name), None
     gc.freeze()
+    gc.set_threshold(50_000)  # Steps make many small objects and few cycles.
     gc.enable()
     while True:
         try:

@@ -54,7 +54,7 @@ def random_step(rng, s, case):
         (3, "vectorize", (loop,), rng.choice([{}, {"width": 2}, {"width": 4}])),
         (2, "register_tile", (), {loop: n}),
         (4, "prefetch", (read, few), rng.choice([{}, {}, {"transpose": True, "pad": 1}, {"width": 2}])),
-        (2, "pack", (read, few), {}),
+        (2, "pack", (read, few), {"trim": n % 2 == 0}),
         (1, "decouple", rng.choice([(), (few,), (few[:1], some[1:])]), {}),
         (1, "partial_sums", (summed,), {}),
         (1, "apply", (lp.split_iname, loop, n), {"inner_tag": rng.choice([None, "l.0", "unr"])}),

@@ -48,8 +48,8 @@ class CWriter(Writer):
             lines = items.each(run, written, positions + lines)
             return ["{", *indented(lines), "}"] if positions and max(grid.items) == 1 else lines
 
-        initial = self._own_variables(storage)
-        items = Items(self.dialect, grid.items, {name: storage[name] for name in initial}, initial, nodes, uses)
+        # loopy gives initial values only to read-only temporaries, and those are tables.
+        items = Items(self.dialect, grid.items, {n: storage[n] for n in self._own_variables(storage)}, nodes, uses)
         self._items.append(items)
         body = control.body(nodes, frozenset(counters), for_each_item)
         parameters = [f"{slot.type} *restrict {slot.name}" for slot in items.slots]

@@ -37,19 +37,18 @@ class Slot(NamedTuple):
 
 
 class Items:
-    """`uses(nodes)` names the variables that some code mentions, and `initial` has the values that some start with."""
+    """`uses(nodes)` names the variables that some code mentions."""
 
     def __init__(
         self,
         dialect: C,
         shape: Sequence[int],
         variables: Mapping[str, Storage],
-        initial: Mapping[str, str | None],
         nodes: Sequence[Node],
         uses: Callable[[Sequence[Node]], frozenset[str]],
     ) -> None:
         self._dialect, self._shape, self._uses = dialect, shape, uses
-        self._variables, self._initial = variables, initial
+        self._variables = variables
         self._count = math.prod(shape)
         self._private = {name for name, v in variables.items() if v.space == "private" and self._count > 1}
         stretches = Counter(name for run in _stretches(nodes) for name in uses(run))
@@ -75,11 +74,7 @@ class Items:
     def opening(self) -> list[str]:
         """The lines that start a group."""
         lines = [f"const {INDEX} {self._id(axis)} = 0;" for axis, length in enumerate(self._shape) if length == 1]
-        lines += [line for name in self._variables if name not in self._private for line in self._declared(name)]
-        for name in sorted(self._kept):
-            if self._initial[name]:
-                lines += self._for_each(self._filled(name, self._copy(name)))
-        return lines
+        return lines + [line for name in self._variables if name not in self._private for line in self._declared(name)]
 
     def each(self, run: Sequence[Node], written: frozenset[str], lines: list[str]) -> list[str]:
         """Have every item run the `lines` of one stretch."""
@@ -102,13 +97,7 @@ class Items:
         return self._dialect.position(Kind.ITEM, axis)
 
     def _declared(self, name: str) -> list[str]:
-        if name in self._on_stack:
-            return [self._dialect.declare(self._variables[name], identifier(name), self._initial[name])]
-        return self._filled(name, identifier(name)) if self._initial[name] else []
-
-    def _filled(self, name: str, pointer: str) -> list[str]:
-        values = self._dialect.declare(self._variables[name], "lw_values", self._initial[name])
-        return ["{", f"  static const {values}", f"  __builtin_memcpy({pointer}, &lw_values, sizeof lw_values);", "}"]
+        return [self._dialect.declare(self._variables[name], identifier(name), None)] * (name in self._on_stack)
 
     def _copy(self, name: str) -> str:
         """A pointer to the current item's copy."""

@@ -39,6 +39,13 @@ RECIPES = {
     ),
     "vector prefetch": lambda s: tiled(s).prefetch("b", "k_inner,j_inner", width=2),
     "private prefetch": lambda s: s.split("k", 4).prefetch("a", "k_inner"),
+    "pack, trimmed": lambda s: (
+        s.vectorize("j", width=4)
+        .split("j_outer", 16, names="block,strip")
+        .reorder("block", "i", "strip")
+        .split("k", 4)
+        .pack("b", "strip,k_inner,j_inner", trim=True)
+    ),
     "pack": lambda s: s.vectorize("j", width=4).split("k", 4).register_tile(i=2).pack("b", "k_inner,j_inner"),
     "decouple": lambda s: tiled(s).decouple(),
     "apply": lambda s: tiled(s).apply(lp.add_prefetch, "a", "i_inner,k_inner", default_tag="l.auto"),
@@ -145,3 +152,10 @@ def test_decouple_domain_keeps_the_sizes_and_returns_the_type_it_was_given():
     assert (type(whole), type(single)) == (lp.TranslationUnit, lp.LoopKernel)
     assert domains(whole.default_entrypoint) == domains(single) == expected
     assert domains(product().split("i", 4).decouple()._knl).keys() == {("i_outer", "i_inner"), ("j",), ("k",)}
+
+
+def test_a_trimmed_panel_is_filled_only_as_far_as_the_loop_goes():
+    s = schedule("{[i,j]: 0<=i<m and 0<=j<n}", "out[i,j] = b[j]", {"b": "n", "out": "m,n"})
+    s = s.vectorize("j", width=4).split("j_outer", 16, names="block,strip").reorder("block", "i", "strip")
+    assert "b_panel_strip < 16;" in s.pack("b", "strip,j_inner").code("c")
+    assert "b_panel_strip < 16;" not in s.pack("b", "strip,j_inner", trim=True).code("c")

@@ -21,7 +21,9 @@ if TYPE_CHECKING:
     from loopwright.transforms.schedule import Schedule
 
 
-def pack(s: Schedule, array: str, sweep: Names, *, name: str | None = None, order: Names | None = None) -> Schedule:
+def pack(
+    s: Schedule, array: str, sweep: Names, *, name: str | None = None, order: Names | None = None, trim: bool = False
+) -> Schedule:
     """Copy what the loops `sweep` read of `array` into a private panel that has one axis for each of those loops.
 
         for j_outer:                        for j_outer:
@@ -29,7 +31,8 @@ def pack(s: Schedule, array: str, sweep: Names, *, name: str | None = None, orde
                 f(b[k, j])                      for i, k, j_inner: f(panel[k, j_inner])
 
     Name the loops in the order in which they run, and the panel is read straight through, whatever the array's
-    layout. Partial tiles are filled with zeros. `order` nests the copy's own loops; by default it is `sweep`.
+    layout. Partial tiles are filled with zeros, and so are those wholly past the end unless `trim` leaves them out.
+    `order` nests the copy's own loops; by default it is `sweep`.
     """
     variable, swept = array_of(s._flat, array), loops_of(s._knl, sweep)
     reads: dict[tuple[Expr, ...], list[tuple[Any, frozenset[str]]]] = {}
@@ -45,7 +48,8 @@ def pack(s: Schedule, array: str, sweep: Names, *, name: str | None = None, orde
             e for e in parts if isinstance(e, p.Subscript) and (e.aggregate.name, e.index_tuple) == (array, index)
         )
         temporary = new_name(s._flat, None if number else name, name or f"{array}_panel")
-        s = s._with(tabulated(s, source, uses, swept, temporary, variable.dtype, loops_of(s._knl, order) or swept))
+        nest = loops_of(s._knl, order) or swept
+        s = s._with(tabulated(s, source, uses, swept, temporary, variable.dtype, nest, trim))
     return s
 
 
@@ -57,6 +61,7 @@ def tabulated(
     name: str,
     dtype: Any,
     order: Sequence[str],
+    trim: bool = False,
 ) -> Any:
     """Compute `source` ahead for every iteration of `sweep`. `uses` pair instructions with the loops around it."""
     knl = s._flat
@@ -88,6 +93,9 @@ def tabulated(
     element = p.Subscript(p.Variable(name), tuple((Linear.of(iname) - bounds[iname][0]).expr for iname in sweep))
     element = element if sweep else element.aggregate
     predicates = frozenset(renamed(condition) for condition in conditions if not names_in(condition) & tiles)
+    if trim:
+        reached = s._domains.region(known).without(tiles).conditions(s._domains.region(site.inames))
+        predicates |= {renamed(condition.expr) for condition in reached}
     shape = tuple(bounds[iname][1] - bounds[iname][0] + 1 for iname in sweep)
     temporary = lp.TemporaryVariable(
         name, None if dtype is lp.auto else dtype, shape=shape, address_space=lp.AddressSpace.PRIVATE
