@@ -52,14 +52,17 @@ class Blocking:
         m, n, k, width, panel = self.m, self.n, self.k, self.width, self._panel
         tiles = best_tiles(self.device, m, blocks_of(n, width))
         tile, depth, is_narrow = tiles[0], 256 // self.terms, n <= 4 * width
-        wishes = []
+        flat, wishes = max(tiles[:4], key=lambda each: each[1]), []
         if self.can_split and max(m, n) <= 256 and k * self.passes >= 8 * max(m, n, 256):
             whole = {"block_rows": m, "block_columns": n, "split_k": True, "pack_b": not (self.plain_b and is_narrow)}
             wishes += [self._wish(tile, panel // max(n, 64) // 2, ahead=each, unroll=1, **whole) for each in ("", "a")]
         if is_narrow and m > 256:
             wishes += [self._wish(tile, panel // max(n, 32), turns=8, ahead="", pack_b=not self.plain_b)]
         if m <= 128 and not is_narrow and self.plain_b:
-            wishes += [self._wish(each, 32, widest=48 * width, turns=4, ahead="b", unroll=1) for each in tiles[:2]]
+            wishes += [self._wish(tile, 32, widest=48 * width, turns=4, ahead="b", unroll=1), self._wish(tile, depth)]
+            wishes += [self._wish(flat, 64, widest=128 * width, turns=4, ahead="")]
+        if k * self.passes <= 64 and not is_narrow:  # Writing the result takes the time, so touch few rows of it.
+            wishes += [self._wish(flat, depth, ahead="")]
         usual = [self._wish(tile, depth), self._wish(tile, depth * 2 // 3), self._wish(tile, depth, turns=4)]
         usual += [self._wish(tile, 2 * depth), *(self._wish(each, depth) for each in tiles[1:3])]
         if m > 128 and n * min(k, depth) > panel * self.cores // 2 and k >= 64 and self.in_place:
