@@ -156,6 +156,8 @@ class _Outcome(NamedTuple):
 def _probe(device: Device) -> Findings | str:
     widths = [width for width in _WIDTHS if width <= MAX_LANES * (8 if device.has_double else 4)]
     plain = halved = _try(device, widths, 0)
+    if not plain.is_lasting:  # What is found decides the default device, and which stored winners count.
+        plain = halved = _try(device, widths, 0)
     if not plain.passed:
         advice = install_driver_advice() if device.kind == "cpu" else "Check its driver, or choose another device."
         return f"{plain.fault}. {advice}"

@@ -17,6 +17,7 @@ from loopwright.backends import host
 from loopwright.backends.device import Device
 from loopwright.backends.devices import resolve
 from loopwright.backends.native import compiler, library, machine
+from loopwright.backends.native.flags import library_flags
 from loopwright.backends.plan import make_plan, temporary_bytes, to_scalar
 from loopwright.backends.program import Scalar
 
@@ -72,7 +73,7 @@ def _harness(name):
     if name == "neon":
         libc = subprocess.check_output([_CROSS, "-print-file-name=libc.so.6"], text=True).strip()
         launcher = ["qemu-aarch64", "-L", Path(libc).resolve().parents[1]] if IS_X86 else []
-        return Harness([_CROSS], [*compiler._FLAGS.split(), *compiler._tuning("gcc", {}), "-fopenmp"], [], launcher)
+        return Harness([_CROSS], [*library_flags(())[0]], [], launcher)
     found = compiler.find()
     return Harness(found.command, found.flags, _SANITIZE, [])
 

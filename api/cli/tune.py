@@ -88,7 +88,7 @@ def _python(args: argparse.Namespace, subject: subjects.Subject, result: Result)
     if subject.problem is None or files.is_file_spec(args.kernel):
         return f"{steps}\n{line}" if steps else line
     settings = "".join(f", {name}={value!r}" for name, value in subject.problem.settings.items())
-    device = repr(result.device.id) if result.device.kind == "gpu" else ""
+    device = repr(result.device.id) if result.device.kind == "gpu" or result.device.target == "c" else ""
     return f"{steps or head}\nknl = lw.kernels.get({args.kernel!r}{settings}).schedule({device})\n{line}"
 
 

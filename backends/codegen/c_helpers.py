@@ -108,7 +108,7 @@ LAUNCH = """
 LW_INLINE long lw_size_min(long a, long b) { return a < b ? a : b; }
 LW_INLINE long lw_size_max(long a, long b) { return a > b ? a : b; }
 LW_INLINE long lw_size_div(long a, long b) { return b ? a / b - (a % b && (a < 0) != (b < 0)) : 0; }
-LW_INLINE long lw_size_mod(long a, long b) { return a - b * lw_size_div(a, b); }
+LW_INLINE long lw_size_mod(long a, long b) { return b ? a - b * lw_size_div(a, b) : 0; }
 
 // The work-groups from `first` to below `last`, counted along axis 0 first. Axes 0 and 1 have `across` and `down`.
 typedef struct { long first, last, across, down; } lw_groups;

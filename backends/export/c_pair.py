@@ -9,11 +9,9 @@ from loopwright.backends.errors import InputError
 from loopwright.backends.export.c_header import comment
 from loopwright.backends.export.c_host import HostCode, indented
 from loopwright.backends.export.outline import preface
+from loopwright.backends.native.flags import ARITHMETIC
 from loopwright.backends.portfolio import Portfolio
 from loopwright.backends.program import C_ARGUMENTS, C_ENTRY, C_SCRATCH_BYTES, Array, Scalar
-
-FLAGS = "-fwrapv -fno-strict-aliasing -fno-math-errno -fno-trapping-math -ffp-contract=fast"
-"""Those of the tuner that GCC and Clang both take on every CPU."""
 
 _TAKEN = ("lw", "lw_size")
 """With these prefixes, the export's functions would have the names of the kernels' helpers."""
@@ -48,7 +46,7 @@ class _Pair(HostCode):
         name, numbers = self._name, range(len(self._outlines))
         if name in _TAKEN:
             raise InputError(f"the generated code has functions that start with {name}_. Choose another name.")
-        usage = _USAGE.format(name=name, flags=FLAGS, **self._listed())
+        usage = _USAGE.format(name=name, flags=" ".join(ARITHMETIC), **self._listed())
         opening = comment([*preface(self._portfolio), *usage.splitlines()]).rstrip()
         select = f"int {name}_select(const {name}_plan *plan{self._size_parameters()})"
         launch = f"int {name}_launch({name}_plan *plan{self._parameters()})"

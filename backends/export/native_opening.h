@@ -9,7 +9,7 @@
 
 /* The kernels were tested with these options. Clang takes them from the command line only. */
 #ifndef __clang__
-#pragma GCC optimize("wrapv", "no-strict-aliasing", "fp-contract=fast", "tree-vectorize")
+#pragma GCC optimize("wrapv", "no-strict-aliasing", "fp-contract=fast", "tree-vectorize", "no-delete-null-pointer-checks")
 #endif
 
 /* Generated code repeats types, compares as its kernel did, and has branches that are never taken. */

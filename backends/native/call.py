@@ -54,8 +54,9 @@ class HostCall:
         program = self._program
         check_names(program, args)
         given = {name: host.as_host_array(array, args[name]) for name, array in self._arrays.items() if name in args}
-        stated = {name: to_scalar(size, args[name]) for name, size in self._sizes.items() if name in args}
-        plain = args | given | stated
+        # A size stays as it is given where it can, so that `repeat` finds the plan.
+        odd = [name for name in self._sizes if name in args and not isinstance(args[name], int | np.integer)]
+        plain = args | given | {name: to_scalar(self._sizes[name], args[name]) for name in odd}
         outputs = self._prepared(plain).run(plain)
         if outputs is None:
             outputs = self._with_copies(plain, given)

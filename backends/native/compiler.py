@@ -14,23 +14,11 @@ from pathlib import Path
 
 from loopwright.backends.errors import BuildError, DeviceError
 from loopwright.backends.native import machine
+from loopwright.backends.native.flags import library_flags, without_unsafe
 from loopwright.backends.probe import cache_dir, install_compiler_advice
 
 _COMPILERS = ("clang", "gcc", "cc")
 _OLDEST_GCC = 9
-
-_FLAGS = (
-    "-O2 -w -fPIC -shared -pipe -fwrapv -fno-strict-aliasing "
-    "-fno-fast-math -fno-math-errno -fno-trapping-math -ffp-contract=fast"
-)
-_UNSAFE_FLAGS = ("-Ofast", "-ffast-math", "-funsafe-math-optimizations", "-ffinite-math-only", "-mdaz-ftz")
-"""Dropped from CC. They change results, and some make the whole process flush denormals once a library is loaded."""
-
-_THREADS: dict[str, list[tuple[str, ...]]] = {
-    "gcc": [("-fopenmp",)],
-    # GNU's runtime is PyTorch's too. LLVM's would be a second pool, whose threads spin for 0.2 s after each call.
-    "clang": [("-DLW_GNU_OPENMP", "-l:libgomp.so.1"), ("-fopenmp",)],
-}
 
 _INSTRUCTION_SETS = [
     ("__AVX512F__", "avx512", 64, 32),
@@ -94,7 +82,7 @@ def _find(chosen: str, path: str | None) -> Compiler:
     faults = []
     for command in commands:
         try:
-            return _described([word for word in command if word not in _UNSAFE_FLAGS])
+            return _described(without_unsafe(command))
         except (BuildError, DeviceError) as error:
             faults.append(f"{'CC=' * bool(chosen)}{shlex.join(command)} cannot be used: {str(error).rstrip('.')}.")
     cure = f"{'Set CC to GCC or Clang, or unset it. ' * bool(chosen)}{install_compiler_advice()}"
@@ -114,8 +102,7 @@ def _described(command: list[str]) -> Compiler:
     _, arch, width, count = next(entry for entry in _INSTRUCTION_SETS if entry[0] in macros)
     target = hashlib.sha256(repr(sorted(macros.items())).encode()).hexdigest()[:8]
     title = " ".join([family, version, *(word for word in command if word.startswith("-")), f"({arch} {target})"])
-    for threads in _THREADS[family]:
-        flags = (*_FLAGS.split(), *_tuning(family, macros), *threads)
+    for flags in library_flags(macros):
         found = Compiler(
             command=tuple(command), flags=flags, title=title, arch=arch, vector_bytes=width, vector_registers=count
         )
@@ -140,19 +127,6 @@ def _for_this_cpu(command: list[str]) -> tuple[list[str], dict[str, str]]:
 def _macros(command: list[str]) -> dict[str, str]:
     lines = _run([*command, "-dM", "-E", "-x", "c", "-"], "").splitlines()
     return {name: value for name, _, value in (line.removeprefix("#define ").partition(" ") for line in lines)}
-
-
-def _tuning(family: str, macros: dict[str, str]) -> list[str]:
-    flags = ["-mprefer-vector-width=512"] * ("__AVX512F__" in macros)
-    if family == "gcc":
-        # Its tuning for some CPUs takes multiply-adds apart in sums, and splits unaligned vectors in two.
-        flags += ["-ftree-vectorize", "--param=avoid-fma-max-bits=0"]
-        flags += ["-fno-delete-null-pointer-checks"]  # Its loop optimiser may count an address from null.
-        flags += ["-mno-avx256-split-unaligned-load", "-mno-avx256-split-unaligned-store"] * ("__AVX__" in macros)
-    else:
-        # Recipes say what to unroll. Left to itself it unrolls every tile's loop again, in twice the time.
-        flags += ["-mllvm", "-unroll-runtime=false", "-mllvm", "-unroll-allow-partial=false"]
-    return flags
 
 
 def _compile(command: list[str], source: str) -> bytes:

@@ -81,7 +81,8 @@ def _inherits_threads(process: int) -> bool:
     with contextlib.suppress(OSError):  # The fork may have come before this module was imported.
         flags = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6])
         is_forked |= bool(flags & _FORKED_WITHOUT_EXEC)
-    return is_forked and any(map(_is_loaded, _RUNTIMES))
+    # Wheels rename the runtime that they bring, but PyTorch makes its symbols global.
+    return is_forked and (any(map(_is_loaded, _RUNTIMES)) or hasattr(ctypes.CDLL(None), "GOMP_parallel"))
 
 
 def _is_loaded(library: str) -> bool:

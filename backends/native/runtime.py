@@ -88,7 +88,7 @@ class NativeRuntime:
                 fields.append(buffers[each.name].ctypes.data)
 
         def run(held: Any = buffers) -> float:
-            threads = machine.thread_count()
+            threads = min(self.device.compute_units, machine.thread_count())  # Timings are stored under the first.
             memory = library.scratch(threads * built.scratch_bytes)
             arguments, start = pack(*fields, memory.address, threads), time.perf_counter()
             built.run(arguments)

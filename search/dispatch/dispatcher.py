@@ -219,8 +219,11 @@ def _differences(portfolios: Sequence[Portfolio]) -> str:
 
 
 def _default_device(trained: Device) -> Device:
+    if trained.target == "c":
+        return resolve(NATIVE)
     best = resolve(None)
-    return best if best.target == trained.target else resolve(NATIVE if trained.target == "c" else trained.target)
+    own = best if best.target == trained.target else resolve(trained.target)
+    return best if own.kind == "simulator" else own
 
 
 @functools.lru_cache(maxsize=64)

@@ -9,12 +9,14 @@ import shlex
 import shutil
 import subprocess
 import tempfile
+import threading
 import weakref
 from typing import Any
 
 import numpy as np
 
 from loopwright.backends.export.standalone.calls import Launcher, Layout, Limits, Plan
+from loopwright.backends.native.flags import library_flags, without_unsafe
 from loopwright.backends.native.machine import _inherits_threads, thread_count, usable_cpus
 
 # An exported module sets these at its end.
@@ -52,27 +54,28 @@ def _for_c(value: Any) -> Any:
 @functools.cache
 def _library(variant: int) -> ctypes.CDLL:
     """Built by CC, or else by the system's compiler."""
-    command = shlex.split(os.environ.get("CC", "")) or [next(filter(shutil.which, ("clang", "gcc")), "cc")]
+    command = without_unsafe(shlex.split(os.environ.get("CC", "")))
+    command = command or [next(filter(shutil.which, ("clang", "gcc")), "cc")]
     if not any(word.startswith(("-march=", "-mcpu=")) for word in command):
         command.append("-march=native" if platform.machine() == "x86_64" else "-mcpu=native")
-    command += ["-O2", "-w", "-fPIC", "-shared", *PORTFOLIO["flags"], "-x", "c", "-", "-lm"]
     cure, cpus = "Install GCC or Clang, or set CC to one.", usable_cpus()
+
+    def compiled(source: str, *options: str) -> subprocess.CompletedProcess[str]:
+        try:
+            words = [*command, "-x", "c", "-", *options]
+            return subprocess.run(words, input=source, capture_output=True, encoding="utf-8", errors="replace")
+        except OSError as error:
+            raise RuntimeError(f"the C compiler {command[0]} cannot be run ({error.strerror}). {cure}") from None
+
     with tempfile.TemporaryDirectory() as folder:
         path = f"{folder}/{os.urandom(8).hex()}.so"  # The loader knows libraries by their paths.
-        # GNU's runtime first, since Clang's own is often not installed, and would be a second pool beside PyTorch's.
-        for threads in (["-DLW_GNU_OPENMP", "-l:libgomp.so.1"], ["-fopenmp"]):
-            try:
-                done = subprocess.run(
-                    [*command, *threads, "-o", path], input=SOURCES[variant].encode(), capture_output=True
-                )
-            except OSError as error:
-                raise RuntimeError(f"the C compiler {command[0]} cannot be run ({error.strerror}). {cure}") from None
-            if done.returncode == 0:
+        for flags in library_flags(compiled("", "-dM", "-E").stdout.split()):
+            if (done := compiled(SOURCES[variant], *flags, "-lm", "-o", path)).returncode == 0:
                 library = ctypes.CDLL(path)
                 if usable_cpus() != cpus:  # Under OMP_PROC_BIND, OpenMP pins the thread that loads it.
                     os.sched_setaffinity(0, cpus)
                 return library
-    raise RuntimeError(f"{command[0]} cannot build with OpenMP. {cure}\n{done.stderr.decode(errors='replace')[:2000]}")
+    raise RuntimeError(f"{command[0]} cannot build with OpenMP. {cure}\n{done.stderr[:2000]}")
 
 
 class Kernel(Launcher):
@@ -82,9 +85,12 @@ class Kernel(Launcher):
         limits = Limits(False, threads or thread_count(), _UNLIMITED, (), _UNLIMITED, _UNLIMITED, True)
         super().__init__(PORTFOLIO, SELECTOR, limits)
         self._states: dict[tuple[int, int], Any] = {}
+        self._process = os.getpid()
 
     def __call__(self, /, **args: Any) -> dict[str, Any]:
         """Contiguous arrays are used where they lie. If one has the wrong order or overlaps an output, none is."""
+        if self._process != os.getpid():  # Another thread may have held the lock at the fork.
+            self._lock, self._process = threading.Lock(), os.getpid()
         marked = {name: _InPlace(value) for name, value in args.items() if self._can_stay(name, value)}
         with contextlib.suppress(ValueError):  # Nothing has run by then. A call that is at fault fails again.
             outputs = super().__call__(**args | marked)

@@ -398,3 +398,21 @@ def test_a_module_passes_scalars_of_every_kind(tmp_path):
     scalars = dict(zip(ODD, (-3, 1 + 2j, 60000, 0.5, 10 + 20j, True, 1 << 40), strict=True))
     out = imported(odd(), tmp_path).run(free=np.array([1, 2], np.float16), **scalars)["RAND_MAX"]
     assert out.tolist() == [2**40 + 60009.5 + 22j, 2**40 + 60010 + 22j]
+
+
+def test_a_module_leaves_denormals_alone_and_outlives_a_fork_during_a_call(cc, tmp_path):
+    write(flips(), tmp_path / "flips.py")
+    script = """
+import os, signal, numpy as np, flips
+kernel, u = flips.Kernel(), np.arange(3, dtype=np.int32)
+kernel(u=u, v=u.copy(), steps=1)
+kernel._lock.acquire()
+if not os.fork():
+    signal.alarm(20)
+    os._exit(int(kernel(u=u, v=u.copy(), steps=1)["u"].tolist() != [0, 1, 2]))
+print(os.wait()[1], np.float32(1e-38) * np.float32(0.01) > 0)
+"""
+    assert run(tmp_path, sys.executable, "-c", script, env={**os.environ, "CC": f"{cc} -ffast-math"}).split() == [
+        "0",
+        "True",
+    ]

@@ -199,3 +199,14 @@ def test_plans_are_kept_but_not_without_limit(axpy, monkeypatch):
     for alpha, n in enumerate([1, 1, 2, 1, 3, 1]):
         assert_array_equal(axpy(alpha=alpha, x=Y[-n:], y=Y[-n:])["out"], (alpha + 1) * Y[-n:])
     assert planned == [1, 2, 3, 1]
+
+
+def test_a_call_that_states_a_size_is_repeated_without_its_checks(axpy, monkeypatch):
+    axpy(alpha=2.0, x=X, y=Y, n=4000)
+    monkeypatch.setattr(call, "check_names", None)
+    assert_array_equal(axpy(alpha=2.0, x=X, y=Y, n=4000)["out"], 2 * X + Y)
+
+
+def test_an_index_modulo_zero_is_zero_as_in_numpy():
+    s = schedule("{[i]: 0<=i<n}", "y[i] = x[i % m]", {"x": "m + 1", "y": "n"})
+    assert_array_equal(s.compile("native")(x=np.float32([7]), n=5)["y"], [7] * 5)

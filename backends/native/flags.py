@@ -1,0 +1,32 @@
+"""The C compiler's options. Exported modules carry a copy of this file, so it imports nothing of ours."""
+
+from collections.abc import Container, Iterable
+
+ARITHMETIC = (
+    *("-fwrapv", "-fno-strict-aliasing", "-fno-fast-math"),
+    *("-fno-math-errno", "-fno-trapping-math", "-ffp-contract=fast"),
+)
+"""GCC and Clang both take these on every CPU."""
+
+_UNSAFE = ("-Ofast", "-ffast-math", "-funsafe-math-optimizations", "-ffinite-math-only", "-mdaz-ftz")
+
+
+def without_unsafe(command: Iterable[str]) -> list[str]:
+    """Those options change results, and some make the whole process flush denormals once a library is loaded."""
+    return [word for word in command if word not in _UNSAFE]
+
+
+def library_flags(macros: Container[str]) -> list[tuple[str, ...]]:
+    """For a shared library, given the macros that the compiler defines: one choice for each way to get OpenMP."""
+    flags = ["-O2", "-w", "-fPIC", "-shared", "-pipe", *ARITHMETIC]
+    flags += ["-mprefer-vector-width=512"] * ("__AVX512F__" in macros)
+    if "__clang__" in macros:
+        # Recipes say what to unroll. Left to itself it unrolls every tile's loop again, in twice the time.
+        flags += ["-mllvm", "-unroll-runtime=false", "-mllvm", "-unroll-allow-partial=false"]
+        # GNU's runtime is PyTorch's too. LLVM's would be a second pool, whose threads spin for 0.2 s after each call.
+        return [(*flags, "-DLW_GNU_OPENMP", "-l:libgomp.so.1"), (*flags, "-fopenmp")]
+    # GCC's tuning for some CPUs takes multiply-adds apart in sums, and splits unaligned vectors in two.
+    flags += ["-ftree-vectorize", "--param=avoid-fma-max-bits=0"]
+    flags += ["-mno-avx256-split-unaligned-load", "-mno-avx256-split-unaligned-store"] * ("__AVX__" in macros)
+    flags += ["-fno-delete-null-pointer-checks"]  # Its loop optimiser may count an address from null.
+    return [(*flags, "-fopenmp")]
