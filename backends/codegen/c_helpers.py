@@ -35,7 +35,8 @@ typedef struct { double x, y; } lw_complex_double;
 """
 
 LOOK_AHEAD = """
-#define LW_LOOK_AHEAD(array, byte) __builtin_prefetch((const void *) ((unsigned long) (array) + (byte)), 0, 2)
+// Where 64 bytes straddle two cache lines, the first has come with those before them.
+#define LW_LOOK_AHEAD(array, byte) __builtin_prefetch((const void *) ((unsigned long) (array) + (byte) + 63), 0, 2)
 """
 
 HALF = """

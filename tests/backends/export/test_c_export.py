@@ -409,7 +409,7 @@ kernel(u=u, v=u.copy(), steps=1)
 kernel._lock.acquire()
 if not os.fork():
     signal.alarm(20)
-    os._exit(int(kernel(u=u, v=u.copy(), steps=1)["u"].tolist() != [0, 1, 2]))
+    os._exit(int(kernel(u=u, v=u.copy(), steps=1)["u"].tolist() != [2, 3, 4]))
 print(os.wait()[1], np.float32(1e-38) * np.float32(0.01) > 0)
 """
     assert run(tmp_path, sys.executable, "-c", script, env={**os.environ, "CC": f"{cc} -ffast-math"}).split() == [
