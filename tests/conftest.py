@@ -11,6 +11,10 @@ import pytest
 import loopwright
 
 
+def pytest_addoption(parser):
+    parser.addoption("--renew-golden", action="store_true", help="write tests/codegen/golden from the generator")
+
+
 def pytest_configure(config):
     # Set before collection, since drivers read their environment once. Parallel workers inherit the cache.
     folder = tempfile.mkdtemp(prefix="loopwright-tests-")

@@ -6,22 +6,43 @@ from pathlib import Path
 import loopy as lp
 import numpy as np
 import pytest
+from pinned import library_pins, library_schedule
 
 import loopwright as lw
 from loopwright.backends.device import Device
+from loopwright.backends.devices import resolve
+from loopwright.search.clock import Clock
+from loopwright.search.judge import Judge
 from loopwright.search.oracle import Oracle
+from loopwright.search.store import Store
 from loopwright.search.task import make_task
 
-PINNED = json.loads((Path(__file__).parent / "stored" / "digests-1.json").read_bytes())
+TASKS = json.loads((Path(__file__).parent / "stored" / "task-keys-1.json").read_bytes())
 
 
-@pytest.mark.parametrize("pin", PINNED, ids=lambda pin: f"{pin['kernel']}-{pin['device']}")
+def named(pin):
+    return f"{pin['kernel']}-{pin['device']}"
+
+
+@pytest.mark.parametrize("pin", library_pins(), ids=named)
 def test_saved_steps_give_the_same_programs(pin):
-    s = lw.Schedule.from_json(lw.kernels.get(pin["kernel"], **pin["settings"]).schedule(), json.dumps(pin["steps"]))
+    s = library_schedule(pin)
     assert {target: s.program(target).digest() for target in pin["digests"]} == pin["digests"]
 
 
-def test_a_task_keeps_its_key():
+def test_what_candidates_are_checked_against_keeps_its_hash():
     knl = lp.make_kernel("{[i]: 0<=i<n}", "y[i] = 2*x[i]", lang_version=(2018, 2))
     task = make_task(knl, None, {"x": np.arange(100, dtype="f4")}, None, Device())
     assert Oracle(task, None).identity() == "832349c2422598d150d0c6b343f5c6d29e563dcd83df110fa81a70e26eb580e9"
+
+
+@pytest.mark.parametrize("pin", TASKS, ids=named)
+def test_a_task_keeps_its_key(pin):
+    problem = lw.kernels.get(pin["kernel"], **pin["settings"])
+    inputs = {
+        name: (np.arange(np.size(value)).reshape(np.shape(value)) % 7).astype(np.asarray(value).dtype)
+        for name, value in problem.inputs().items()
+    }
+    device = Device() if pin["device"] == "generic" else resolve(pin["device"])
+    task = make_task(problem.kernel, problem.sizes, inputs, None, device)
+    assert Judge(task, None, Store(False), Clock(None, 30)).key == pin["key"]

@@ -3,15 +3,18 @@
 import contextlib
 import dataclasses
 import json
+import pickle
 import shutil
 import sqlite3
 from pathlib import Path
 
 import numpy as np
 import pytest
+from pinned import SCHEDULES
 from stepping import quickest
 
 import loopwright as lw
+from loopwright.backends.call import Compiled
 from loopwright.cli import main
 
 STORED = Path(__file__).parent / "stored"
@@ -47,3 +50,32 @@ def test_a_store(device, tmp_path):
     with contextlib.closing(sqlite3.connect(path)) as connection, connection:  # Make it this device's.
         connection.execute("UPDATE tasks SET device = ?", [json.dumps(dataclasses.asdict(device))])
     assert_multiplies(lw.lookup(lw.kernels.get("gemm", **GEMM), store=path, device=device))
+
+
+@pytest.fixture(scope="module")
+def unpickled():
+    return pickle.loads((STORED / "objects-1.pickle").read_bytes())
+
+
+@pytest.mark.parametrize("name", ["register_tile", "pipelined", "masks"])
+def test_a_pickled_schedule(unpickled, name):
+    old, fresh = unpickled[name], SCHEDULES[name]()
+    assert old.steps == fresh.steps
+    for target in ("opencl", "cuda", "c"):
+        assert old.code(target) == fresh.code(target)
+
+
+def test_a_pickled_result_and_error(unpickled):
+    best = unpickled["result"].best
+    assert (best.status, best.schedule.steps) == ("ok", ())
+    assert best.schedule.program("opencl").digest() == best.program.digest()
+    assert isinstance(unpickled["error"], lw.IllegalStep)
+
+
+@pytest.mark.devices("opencl")
+def test_pickled_programs_run(unpickled, device):
+    """On this device: the one that the pickles name is another machine's."""
+    a, x = np.ones((3, 5), "f4"), np.arange(1000, dtype="f4")
+    np.testing.assert_array_equal(Compiled(unpickled["compiled"].program, device)(a=a, b=a.T)["c"], a @ a.T)
+    for holder in (unpickled["result"].best, *unpickled["dispatcher"].variants):
+        np.testing.assert_array_equal(Compiled(holder.program, device)(alpha=2, x=x, y=x)["out"], 3 * x)
