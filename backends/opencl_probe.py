@@ -198,6 +198,8 @@ def _try(device: Device, widths: list[int], sound_bytes: int) -> _Outcome:
 
 
 def _ending(done: subprocess.CompletedProcess[bytes]) -> str:
+    if -done.returncode == getattr(signal, "SIGPROF", None):
+        return "ran on and on"
     if done.returncode < 0:
         return f"crashed ({signal.strsignal(-done.returncode)})"
     said = done.stderr.decode(errors="replace").strip().splitlines() or [f"exit status {done.returncode}"]

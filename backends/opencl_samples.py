@@ -1,7 +1,9 @@
 """The probe's other process: it runs a sample of OpenCL's functions on vectors of one width after another."""
 
 import json
+import signal
 import sys
+import time
 from collections.abc import Iterator
 
 import numpy as np
@@ -13,6 +15,7 @@ from loopwright.backends.opencl_devices import discover, open_queue
 from loopwright.backends.opencl_halves import prelude
 
 _MOST_LANES = 16
+_PATIENCE = 5  # A width may take this many times the processor time of the first.
 _TOLERANCE = 1e-3  # The faults looked for give other numbers altogether.
 
 # Every lane differs, and each comparison falls both ways within any two neighbours.
@@ -109,7 +112,12 @@ def serve(request: str) -> None:
     device_id, widths, sound_bytes = json.loads(request)
     device = {device.id: device for device in discover()}[device_id]
     queue, kinds = open_queue(device), {"float": 4} | ({"double": 8} if device.has_double else {})
+    allowance = 0.0
     for nbytes in widths:
+        # PoCL 3.0 on Zen 4 can loop for ever. Unlike the clock, processor time tells that from a busy machine.
+        if device.kind == "cpu" and sys.platform != "win32":
+            signal.setitimer(signal.ITIMER_PROF, allowance)
+        start = time.process_time()
         try:
             fault, lacks_avx512 = _faults(queue, kinds, nbytes, sound_bytes)
         except BuildError as error:
@@ -117,3 +125,4 @@ def serve(request: str) -> None:
         print("\nprobed", json.dumps([fault, lacks_avx512]), flush=True)
         if fault:
             return
+        allowance = allowance or _PATIENCE * max(time.process_time() - start, 1.0)

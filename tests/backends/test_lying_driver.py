@@ -105,6 +105,16 @@ def store(old_store, tmp_path):
     return shutil.copy(old_store, tmp_path)
 
 
+def test_a_driver_that_never_returns_is_found_out_for_good(opencl, monkeypatch):
+    if opencl.kind != "cpu":
+        pytest.skip("needs a driver for the CPU")
+    monkeypatch.setenv("PYTHONPATH", str(STAND_IN), prepend=os.pathsep)
+    monkeypatch.setenv("LYING_DRIVER_SPINS", "1")
+    outcome = opencl_probe._try(opencl, [16, 32], 0)
+    assert (outcome.passed, outcome.is_lasting) == (1, True)
+    assert outcome.fault == "a kernel on vectors of 32 bytes ran on and on"
+
+
 def test_a_sound_driver_is_left_alone(honest, store, monkeypatch):
     source = lanes(lw.Schedule(kernel()), 16).code()
     assert opencl_probe.made_safe(source, honest) == source

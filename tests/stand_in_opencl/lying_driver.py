@@ -8,6 +8,7 @@ import os
 import pyopencl as cl
 
 INCURABLE = "LYING_DRIVER_IS_INCURABLE"
+SPINS = "LYING_DRIVER_SPINS"
 
 _FAULTS = """
 #pragma OPENCL EXTENSION cl_khr_fp64 : enable
@@ -29,6 +30,8 @@ def install(assign=setattr):
 
     def with_faults(self, context, source=None, binaries=None):
         if isinstance(source, str):
+            while os.environ.get(SPINS) and "float8 x" in source:
+                pass
             # The cure is for CPUs that the compiler names. This one's probe gives wrong numbers and does not crash.
             last = "#undef __x86_64__\n#undef __aarch64__\n" if os.environ.get(INCURABLE) else _CRASH
             source = _FAULTS + last + source
