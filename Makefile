@@ -8,7 +8,7 @@ GPU_PYTHON := PYTHONPATH=$(CURDIR)/$(GPU_SITE)$${PYTHONPATH:+:$$PYTHONPATH} $(PY
 GPU_TESTS := tests/backends/cuda $(wildcard tests/backends/export/test_cuda*.py)
 
 # The install is a tree of links to these files, which lets mypy and editors resolve `loopwright`.
-SOURCES := $(sort $(shell find api backends kernels search transforms -type f ! -name '*.pyc' ! -name '.*'))
+SOURCES := $(sort $(shell find api backends codegen common ir kernels search transforms -type f ! -name '*.pyc' ! -name '.*'))
 INSTALLED := $(CURDIR) $(SOURCES)
 
 .PHONY: demo test gpu-check lint format install clean

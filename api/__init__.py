@@ -6,12 +6,12 @@ The public names load on first use, so that a device worker need not import loop
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from loopwright.backends import views as _views
+from loopwright.common import views as _views
 
 if TYPE_CHECKING:
     from loopwright import kernels as kernels
-    from loopwright.backends.errors import Error as Error
-    from loopwright.backends.errors import IllegalStep as IllegalStep
+    from loopwright.common.errors import Error as Error
+    from loopwright.common.errors import IllegalStep as IllegalStep
     from loopwright.display import plot as plot
     from loopwright.display.explorer import explore as explore
     from loopwright.display.page import report as report
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from loopwright.search.lookup import NotTuned as NotTuned
     from loopwright.search.lookup import lookup as lookup
     from loopwright.search.minimize import minimize as minimize
-    from loopwright.search.safety import check as check
+    from loopwright.search.checks.races import check as check
     from loopwright.transforms.idle import IdleStepWarning as IdleStepWarning
     from loopwright.transforms.plain import decouple_domain as decouple_domain
     from loopwright.transforms.recipe import recipe as recipe

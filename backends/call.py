@@ -6,19 +6,19 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from loopwright.backends import host
+from loopwright.backends import numpy_arrays
 from loopwright.backends.cuda import call as cuda_call
 from loopwright.backends.cuda.arrays import Library, library_of
 from loopwright.backends.device import Device
 from loopwright.backends.devices import open_runtime, resolve
-from loopwright.backends.errors import InputError
-from loopwright.backends.plan import check_names, make_plan, to_scalar
+from loopwright.common.errors import InputError
+from loopwright.backends.arguments import check_names, make_plan, to_scalar
 from loopwright.backends.program import Program, Scalar
 from loopwright.backends.runtime import Runtime
 
 if TYPE_CHECKING:
     from loopwright.backends.native.call import HostCall
-    from loopwright.backends.opencl_call import DeviceCall
+    from loopwright.backends.opencl.call import DeviceCall
 
 
 class Compiled:
@@ -69,9 +69,9 @@ class Compiled:
                 "Pass NumPy arrays, or compile or tune it with device=queue."
             )
         if self._on_opencl_arrays is None:
-            from loopwright.backends import opencl_call
+            from loopwright.backends.opencl import call
 
-            self._on_opencl_arrays = opencl_call.DeviceCall(self.program, self._device, self._sizes)
+            self._on_opencl_arrays = call.DeviceCall(self.program, self._device, self._sizes)
         return self._on_opencl_arrays(args, first)
 
     def _natively(self) -> "HostCall":
@@ -90,9 +90,9 @@ class Compiled:
         program = self.program
         check_names(program, args)
         given = {
-            array.name: host.as_host_array(array, args[array.name]) for array in program.arrays if array.name in args
+            array.name: numpy_arrays.as_host_array(array, args[array.name]) for array in program.arrays if array.name in args
         }
-        host.check_outputs_apart(program, given)
+        numpy_arrays.check_outputs_apart(program, given)
         runtime = self._runtime = self._runtime or open_runtime(self._device)
         sizes, layouts = make_plan(program, runtime.device, args | given, self._sizes)
 
@@ -106,7 +106,7 @@ class Compiled:
                 continue
             # Outputs go to the device too, so that elements which the kernel skips keep their values.
             layout = layouts[name]
-            memory = host.pack(given[name], layout) if name in given else host.zeros(layout.nbytes)
+            memory = numpy_arrays.pack(given[name], layout) if name in given else numpy_arrays.zeros(layout.nbytes)
             is_overwritten = not argument.is_output and any(np.may_share_memory(memory, each) for each in written)
             can_borrow = not is_overwritten and memory.ctypes.data % program.alignment(argument) == 0
             values[name] = runtime.borrow(memory, argument.is_output) if can_borrow else None
@@ -123,9 +123,9 @@ class Compiled:
         for name, memory in memories.items():
             runtime.read(values[name], memory)
             if name in given:
-                host.unpack(memory, layouts[name], given[name])
-            outputs[name] = host.view_as(memory, layouts[name])
-        return host.as_given(outputs, args, is_alike=False)
+                numpy_arrays.unpack(memory, layouts[name], given[name])
+            outputs[name] = numpy_arrays.view_as(memory, layouts[name])
+        return numpy_arrays.as_given(outputs, args, is_alike=False)
 
     def __reduce__(self) -> tuple[Any, ...]:
         is_plain = self._device is None or isinstance(self._device, str | Device)

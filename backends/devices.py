@@ -6,8 +6,8 @@ from types import ModuleType
 from typing import Any
 
 from loopwright.backends.device import NATIVE, Device
-from loopwright.backends.errors import DeviceError, InputError
-from loopwright.backends.opencl_probe import probed
+from loopwright.common.errors import DeviceError, InputError
+from loopwright.backends.opencl.width_probe import probed
 from loopwright.backends.probe import diagnose, install_driver_advice
 from loopwright.backends.profiles import EMULATOR, PROFILES
 from loopwright.backends.runtime import Runtime
@@ -18,7 +18,7 @@ _NO_PYOPENCL = "OpenCL needs the package pyopencl. Install it with: pip install 
 def _opencl() -> ModuleType | None:
     """None without pyopencl, which CUDA does not need."""
     try:
-        from loopwright.backends import opencl_devices
+        from loopwright.backends.opencl import devices as opencl_devices
     except ModuleNotFoundError as error:
         if error.name != "pyopencl":
             raise
@@ -117,7 +117,7 @@ def open_runtime(device: Any) -> Runtime:
         return CudaRuntime(described)
     if (opencl := _opencl()) is None:
         raise DeviceError(_NO_PYOPENCL)
-    from loopwright.backends.opencl import OpenCLRuntime
+    from loopwright.backends.opencl.runtime import OpenCLRuntime
 
     return OpenCLRuntime(described, opencl.open_queue(described, device))
 

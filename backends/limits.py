@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from loopwright.backends.device import Device
-from loopwright.backends.errors import DeviceError, Rejected
+from loopwright.common.errors import DeviceError, Rejected
 from loopwright.backends.program import Launch, Program
 from loopwright.backends.resources import occupancy
 from loopwright.backends.sizes import Sizes, bytes_of, evaluate, names

@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from loopwright.backends.device import Device
-from loopwright.backends.errors import DeviceError, InputError, Rejected
+from loopwright.common.errors import DeviceError, InputError, Rejected
 from loopwright.backends.limits import check_limits, check_memory
-from loopwright.backends.opencl_halves import prelude
+from loopwright.backends.opencl.halves import prelude
 from loopwright.backends.program import Array, HostLoop, Launch, Program
 from loopwright.backends.selector import rank
 from loopwright.backends.sizes import Sizes, check_assumptions, describe, evaluate, names

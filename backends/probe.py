@@ -9,13 +9,12 @@ import secrets
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
-import platformdirs
 
 from loopwright.backends.device import Device
 from loopwright.backends.program import Array, Launch, Program
+from loopwright.common.files import cache_dir
 
 _TIMEOUT_SECONDS = 120
 _LINKER_SIGNS = ("final linking", "linker", "cannot find -l", "crti.o", "crtbegin")
@@ -33,9 +32,6 @@ _PACKAGES = {
 }
 
 
-def cache_dir() -> Path:
-    """Where Loopwright keeps what it can work out again. The folder may be missing or unwritable."""
-    return Path(os.environ.get("LOOPWRIGHT_CACHE_DIR") or platformdirs.user_cache_dir("loopwright"))
 
 
 @functools.cache

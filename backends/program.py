@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from loopwright.backends.device import Target
-from loopwright.backends.errors import InputError
+from loopwright.common.errors import InputError
 
 Formula = str
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
 
 from loopwright.backends.device import Device
-from loopwright.backends.errors import Rejected
+from loopwright.common.errors import Rejected
 
 MAX_SPILL_BYTES = 512
 """For one thread. A search does not run a candidate that spills more."""

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from loopwright.backends.device import Device
-from loopwright.backends.plan import temporary_bytes
+from loopwright.backends.arguments import temporary_bytes
 from loopwright.backends.program import Program
 
 Buffer = Any

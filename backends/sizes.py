@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from loopwright.backends.errors import InputError
+from loopwright.common.errors import InputError
 from loopwright.backends.program import Array, Formula, HostLoop, Launch, Program
 
 Sizes = Mapping[str, int]

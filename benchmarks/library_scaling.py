@@ -15,7 +15,7 @@ from placement import Place
 from timing import alternate
 
 import loopwright as lw
-from loopwright.backends.plan import temporary_bytes
+from loopwright.backends.arguments import temporary_bytes
 from loopwright.backends.program import Array
 from loopwright.backends.sizes import shape_of
 

@@ -18,8 +18,8 @@ from pathlib import Path
 
 import numpy as np
 
-from loopwright.search import recordings
-from loopwright.search.replay import Replay
+from loopwright.search.recordings import reading
+from loopwright.search.recordings.replay import Replay
 
 MARKS = (50, 100)
 CONTENDERS = "auto,auto/6,local,genetic,random,kernel_tuner:genetic_algorithm,kernel_tuner:pso,optuna:tpe"
@@ -116,7 +116,7 @@ def main() -> None:
     if not paths:
         parser.error(f"{args.folder} holds no .json or .json.gz file")
     warnings.simplefilter("ignore")
-    replays = [Replay(recording) for path in paths for recording in recordings.read(path)]
+    replays = [Replay(recording) for path in paths for recording in reading.read(path)]
     print("Spaces:", ", ".join(path.name for path in paths))
     print(f"{'':32}seeds  {'  '.join(f'{mark:5}' for mark in MARKS)}  CPU s  each space after {max(MARKS)}")
     for contender in args.contenders.split(","):

@@ -18,7 +18,7 @@ import loopy as lp
 import numpy as np
 
 import loopwright as lw
-from loopwright.backends.codegen.prepare import without_cache
+from loopwright.ir.prepare import without_cache
 from loopwright.kernels.common import maths
 from loopwright.transforms import step
 

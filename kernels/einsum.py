@@ -14,7 +14,7 @@ import numpy as np
 import pymbolic.primitives as p
 from loopy.symbolic import Reduction, TypeCast
 
-from loopwright.backends.errors import InputError
+from loopwright.common.errors import InputError
 from loopwright.kernels.common import normal
 from loopwright.kernels.problem import Problem
 

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import numpy as np
 
 from loopwright.backends.device import Device
-from loopwright.backends.errors import InputError
+from loopwright.common.errors import InputError
 from loopwright.transforms.recipe import Recipe
 from loopwright.transforms.schedule import Schedule
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from loopwright.backends.errors import InputError, unknown
+from loopwright.common.errors import InputError, unknown
 from loopwright.kernels.problem import Problem
 
 MAX_SIZE = 2**31 - 1

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from loopwright.backends.errors import InputError, unknown
+from loopwright.common.errors import InputError, unknown
 
 Sizes = dict[str, int]
 

@@ -9,26 +9,26 @@ from collections import Counter, deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from loopwright.backends.errors import InputError
-from loopwright.backends.views import live_progress
-from loopwright.kernels.derived import Derived
+from loopwright.common.errors import InputError
+from loopwright.common.views import live_progress
+from loopwright.kernels.planning.derived import Derived
 from loopwright.search.clock import Clock
-from loopwright.search.cluster import Cluster
-from loopwright.search.crew import ClusterLost
+from loopwright.search.cluster.client import Cluster
+from loopwright.search.cluster.members import ClusterLost
 from loopwright.search.evaluator import Evaluator
 from loopwright.search.failures import OutOfTime
 from loopwright.search.finals import hold_finals, is_local_optimum, ties
-from loopwright.search.judge import Judge
-from loopwright.search.ledger import BASELINE_NUMBER, Ledger
+from loopwright.search.measurer import Judge
+from loopwright.search.trial_log import BASELINE_NUMBER, Ledger
 from loopwright.search.plan import Plan, check_limits, check_progress, check_search, make_plan
 from loopwright.search.result import Progress, ProgressCallback, Result, Trial, by_reason, home_of
-from loopwright.search.shipping import ship
-from loopwright.search.site import LocalSite, Order, Site
-from loopwright.search.store import Store
+from loopwright.search.workers.pickling import ship
+from loopwright.search.placement import LocalSite, Order, Site
+from loopwright.search.store.database import Store
 from loopwright.search.strategies import Point, Strategy, make_strategy
 from loopwright.search.strategies.base import total_size
 from loopwright.search.task import Task, make_task
-from loopwright.search.warm import warm_starts
+from loopwright.search.warm_start import warm_starts
 
 _STARVED_SECONDS = 1.0
 _ENOUGH_FAILURES = 20

@@ -7,20 +7,20 @@ from collections import deque
 from dataclasses import dataclass
 from typing import NoReturn
 
-from loopwright.backends.errors import Error, InputError, Rejected
+from loopwright.common.errors import Error, InputError, Rejected
 from loopwright.backends.program import Program
-from loopwright.search.bench import Code
-from loopwright.search.builder import RecipeBug, generator_version
+from loopwright.search.workers.device_service import Code
+from loopwright.search.workers.build_service import RecipeBug, generator_version
 from loopwright.search.clock import Clock
 from loopwright.search.failures import CandidateFault, OutOfTime, as_failure, is_lasting
-from loopwright.search.judge import Judge
+from loopwright.search.measurer import Judge
 from loopwright.search.measurement import Measurement
 from loopwright.search.plan import Plan
-from loopwright.search.pool import Job
-from loopwright.search.process import WorkerLost
-from loopwright.search.shipping import fingerprint, ship
-from loopwright.search.site import Pool
-from loopwright.search.store import Store
+from loopwright.search.workers.build_pool import Job
+from loopwright.search.workers.process import WorkerLost
+from loopwright.search.workers.pickling import fingerprint, ship
+from loopwright.search.placement import Pool
+from loopwright.search.store.database import Store
 from loopwright.search.strategies import Point
 from loopwright.search.task import Task
 

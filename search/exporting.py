@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from loopwright.backends.devices import resolve
-from loopwright.backends.errors import InputError
+from loopwright.common.errors import InputError
 from loopwright.backends.export.formats import write
 from loopwright.backends.portfolio import Portfolio, Variant
 from loopwright.search.dispatch.dispatcher import Dispatcher, with_settings

@@ -1,9 +1,9 @@
 """How the errors that a candidate causes become measurements."""
 
-from loopwright.backends.errors import BuildError, DeviceError, Rejected
+from loopwright.common.errors import BuildError, DeviceError, Rejected
 from loopwright.search.measurement import Measurement
-from loopwright.search.process import WorkerDied, WorkerLost, WorkerTimedOut
-from loopwright.search.testbed import NoWorker
+from loopwright.search.workers.process import WorkerDied, WorkerLost, WorkerTimedOut
+from loopwright.search.workers.device_client import NoWorker
 
 CandidateFault = (WorkerLost, BuildError, DeviceError, Rejected)
 

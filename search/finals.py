@@ -4,8 +4,8 @@ import math
 from collections.abc import Mapping, Sequence
 
 from loopwright.search.clock import Clock
-from loopwright.search.judge import Judge
-from loopwright.search.ledger import BASELINE_NUMBER, Entry, Ledger
+from loopwright.search.measurer import Judge
+from loopwright.search.trial_log import BASELINE_NUMBER, Entry, Ledger
 from loopwright.search.result import Trial
 from loopwright.search.strategies.base import TOLERANCE, Point
 from loopwright.transforms.space import Space

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from loopwright.backends.errors import InputError
+from loopwright.common.errors import InputError
 from loopwright.search.strategies import Point, make_strategy
 from loopwright.transforms.axis import plain
 from loopwright.transforms.space import Space, grid_of

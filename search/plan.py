@@ -7,8 +7,8 @@ import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from loopwright.backends.errors import InputError, unknown
-from loopwright.kernels.derived import derive
+from loopwright.common.errors import InputError, unknown
+from loopwright.kernels.planning.derived import derive
 from loopwright.search.strategies import NAMES, Point, make_strategy
 from loopwright.search.task import Task
 from loopwright.transforms.recipe import Recipe, as_recipe

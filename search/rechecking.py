@@ -5,15 +5,15 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from loopwright.backends.errors import InputError, StoreError
+from loopwright.common.errors import InputError, StoreError
 from loopwright.backends.portfolio import Variant
-from loopwright.search.archive import Archive, Tuned
+from loopwright.search.store.archive import Archive, Tuned
 from loopwright.search.clock import Clock
 from loopwright.search.failures import CandidateFault, as_failure
-from loopwright.search.judge import Judge
+from loopwright.search.measurer import Judge
 from loopwright.search.measurement import Measurement
 from loopwright.search.result import Trial
-from loopwright.search.site import LocalSite
+from loopwright.search.placement import LocalSite
 from loopwright.search.task import Task
 
 _TIMEOUT_SECONDS = 30.0

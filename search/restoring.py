@@ -7,9 +7,9 @@ import math
 from typing import Any
 
 from loopwright import kernels
-from loopwright.backends.errors import Error
-from loopwright.search.archive import Archive, Tuned
-from loopwright.search.judge import RUN
+from loopwright.common.errors import Error
+from loopwright.search.store.archive import Archive, Tuned
+from loopwright.search.measurer import RUN
 from loopwright.search.result import BASELINE, Result, Trial, as_params, pack_program
 from loopwright.transforms.schedule import Schedule
 

@@ -63,7 +63,7 @@ def opencl():
 
 @pytest.fixture(scope="session")
 def simulator():
-    from loopwright.backends import oclgrind
+    from loopwright.backends.opencl import oclgrind
 
     try:
         return oclgrind.simulator()
@@ -80,7 +80,7 @@ def emulator():
 
 @pytest.fixture(scope="session")
 def queue(opencl):
-    from loopwright.backends.opencl_devices import open_queue
+    from loopwright.backends.opencl.devices import open_queue
 
     return open_queue(opencl)
 

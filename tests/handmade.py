@@ -3,7 +3,7 @@
 import dataclasses
 
 from loopwright.backends.c_formulas import in_c
-from loopwright.backends.codegen.c_helpers import BASICS, HALF
+from loopwright.codegen.printers.c_prelude import BASICS, HALF
 from loopwright.backends.program import C_TYPES, Array, HostLoop, Launch, Program, Scalar
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 import loopwright as lw
 from loopwright.backends import devices
-from loopwright.backends.oclgrind import simulator
+from loopwright.backends.opencl.oclgrind import simulator
 
 
 def schedule(domains, statements, shapes, dtype=np.float32, sizes=None, **options):

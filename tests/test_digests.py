@@ -12,9 +12,9 @@ import loopwright as lw
 from loopwright.backends.device import Device
 from loopwright.backends.devices import resolve
 from loopwright.search.clock import Clock
-from loopwright.search.judge import Judge
-from loopwright.search.oracle import Oracle
-from loopwright.search.store import Store
+from loopwright.search.measurer import Judge
+from loopwright.search.checks.oracle import Oracle
+from loopwright.search.store.database import Store
 from loopwright.search.task import make_task
 
 TASKS = json.loads((Path(__file__).parent / "stored" / "task-keys-1.json").read_bytes())

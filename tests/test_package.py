@@ -50,7 +50,7 @@ def test_the_wheel_holds_every_source_file(tmp_path):
     [
         ("loopwright", {"loopy", "pyopencl"}),
         ("loopwright.backends.call", {"loopy", "pyopencl"}),
-        ("loopwright.backends.opencl, loopwright.backends.opencl_call", {"loopy", "islpy"}),
+        ("loopwright.backends.opencl.runtime, loopwright.backends.opencl.call", {"loopy", "islpy"}),
     ],
 )
 def test_heavy_libraries_load_only_when_needed(modules, unwanted):

@@ -13,12 +13,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from loopwright.backends import host
+from loopwright.backends import numpy_arrays
 from loopwright.backends.device import Device
 from loopwright.backends.devices import resolve
-from loopwright.backends.native import compiler, library, machine
-from loopwright.backends.native.flags import library_flags
-from loopwright.backends.plan import make_plan, temporary_bytes, to_scalar
+from loopwright.backends.native import compiler
+from loopwright.backends.native import library
+from loopwright.backends import cpu
+from loopwright.backends.c_flags import library_flags
+from loopwright.backends.arguments import make_plan, temporary_bytes, to_scalar
 from loopwright.backends.program import Scalar
 
 IS_X86 = platform.machine() == "x86_64"
@@ -40,7 +42,7 @@ def needs(*programs):
 
 
 def needs_x86(*features):
-    if not IS_X86 or not machine.cpu_features() >= set(features):
+    if not IS_X86 or not cpu.cpu_features() >= set(features):
         pytest.skip(" with ".join(["needs an x86-64 CPU", *features]))
 
 
@@ -104,7 +106,7 @@ class Harness:
         sizes, layouts = make_plan(program, resolve("native"), args, defaults)
         memories = {name: np.full(count, 0xFF, np.uint8) for name, count in temporary_bytes(program, sizes).items()}
         for name, layout in layouts.items():
-            memories[name] = host.pack(args[name], layout) if name in args else host.zeros(layout.nbytes)
+            memories[name] = numpy_arrays.pack(args[name], layout) if name in args else numpy_arrays.zeros(layout.nbytes)
         codes, fields, places = library.packer(program).format, [], {}
         for each in (*program.arguments, *program.temporaries):
             if isinstance(each, Scalar):
@@ -112,7 +114,7 @@ class Harness:
             else:
                 fields.append(0)
                 places[each.name] = struct.calcsize(codes[: len(fields)]) - struct.calcsize("P")
-        block = struct.pack(codes, *fields, 0, machine.thread_count())
+        block = struct.pack(codes, *fields, 0, cpu.thread_count())
         parts = [struct.pack("l", len(block)), block]
         for name, place in places.items():
             parts += [struct.pack("ll", place, memories[name].nbytes), memories[name].tobytes()]
@@ -123,4 +125,4 @@ class Harness:
         assert (done.returncode, done.stderr) == (0, b""), done.stderr.decode(errors="replace")[:3000]
         ends = np.cumsum([memories[name].nbytes for name in places])
         after = dict(zip(places, np.split(np.frombuffer(done.stdout, np.uint8), ends[:-1]), strict=True))
-        return {a.name: host.view_as(after[a.name].copy(), layouts[a.name]) for a in program.arrays if a.is_output}
+        return {a.name: numpy_arrays.view_as(after[a.name].copy(), layouts[a.name]) for a in program.arrays if a.is_output}

@@ -14,7 +14,7 @@ from typing import Any
 
 import loopy as lp
 
-from loopwright.backends.errors import InputError
+from loopwright.common.errors import InputError
 
 _NAMES = """
     add_and_infer_dtypes add_barrier add_dependency add_dtypes add_inames_for_unused_hw_axes add_inames_to_insn

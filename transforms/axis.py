@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from loopwright.backends.errors import InputError
+from loopwright.common.errors import InputError
 
 MAX_LISTED = 1_000_000
 _SHORT = 20

@@ -13,7 +13,7 @@ import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from loopwright.backends.errors import InputError, unknown
+from loopwright.common.errors import InputError, unknown
 from loopwright.transforms.axis import ABSENT, Axis
 
 Index = tuple[int, ...]

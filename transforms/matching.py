@@ -11,9 +11,9 @@ import numpy as np
 import pymbolic.primitives as p
 from loopy.symbolic import Reduction, SubstitutionRuleExpander, parse
 
-from loopwright.backends.errors import StepError
-from loopwright.backends.linear import Expr, Linear, substituted
-from loopwright.backends.statements import operands, subexpressions
+from loopwright.common.errors import StepError
+from loopwright.ir.linear import Expr, Linear, substituted
+from loopwright.ir.statements import operands, subexpressions
 from loopwright.transforms.kernel import rewritten, summed_loops
 
 

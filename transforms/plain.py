@@ -4,7 +4,7 @@ from typing import Any
 
 import loopy as lp
 
-from loopwright.backends.errors import StepError
+from loopwright.common.errors import StepError
 from loopwright.transforms.kernel import Names
 from loopwright.transforms.schedule import Schedule
 

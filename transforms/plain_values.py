@@ -9,7 +9,7 @@ from typing import Any
 import loopy as lp
 import numpy as np
 
-from loopwright.backends.errors import InputError
+from loopwright.common.errors import InputError
 
 MAX_DEPTH = 8
 MAX_TEXT = 1000

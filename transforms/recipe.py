@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, overload
 
-from loopwright.backends.errors import InputError, Rejected, StepError
+from loopwright.common.errors import InputError, Rejected, StepError
 from loopwright.transforms.idle import silently
 from loopwright.transforms.schedule import Schedule
 from loopwright.transforms.user_steps import steps_called_by

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import loopy as lp
 
-from loopwright.backends.errors import Error, InputError, unknown
+from loopwright.common.errors import Error, InputError, unknown
 from loopwright.transforms import allowed
 from loopwright.transforms.idle import silently
 from loopwright.transforms.plain_values import decoded, encoded, source

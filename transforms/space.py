@@ -11,7 +11,7 @@ import reprlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from loopwright.backends.errors import InputError
+from loopwright.common.errors import InputError
 from loopwright.transforms.axis import ABSENT, Axis
 from loopwright.transforms.constraints import Constraint, Index
 from loopwright.transforms.grid import Grid

@@ -9,9 +9,13 @@ from typing import TYPE_CHECKING, Any
 import loopy as lp
 import pymbolic.primitives as p
 
-from loopwright.backends.errors import IllegalStep
-from loopwright.backends.linear import Expr, Interval, names_in
-from loopwright.backends.loops import Kind, Staged, kind_of, loop_order, members
+from loopwright.common.errors import IllegalStep
+from loopwright.ir.linear import Expr, Interval, names_in
+from loopwright.ir.loops import Kind
+from loopwright.ir.tags import Staged
+from loopwright.ir.loops import kind_of
+from loopwright.ir.loops import loop_order
+from loopwright.ir.loops import members
 from loopwright.transforms.kernel import pinned, retagged, rewritten, summed_loops
 
 if TYPE_CHECKING:

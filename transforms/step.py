@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec
 
 import numpy as np
 
-from loopwright.backends.errors import StepError
+from loopwright.common.errors import StepError
 from loopwright.transforms.idle import noticing
 from loopwright.transforms.legality.review import moved as moved
 from loopwright.transforms.legality.review import reviewed, watched

@@ -8,9 +8,9 @@ from typing import Any
 import pymbolic.primitives as p
 from loopy.symbolic import Reduction
 
-from loopwright.backends.domains import Domains
-from loopwright.backends.linear import Expr
-from loopwright.backends.polyhedra import Region, domain_inames, domain_parameters
+from loopwright.ir.domains import Domains
+from loopwright.ir.linear import Expr
+from loopwright.ir.polyhedra import Region, domain_inames, domain_parameters
 from loopwright.transforms.kernel import rewritten
 
 

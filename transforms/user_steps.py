@@ -8,7 +8,7 @@ import types
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from loopwright.backends.errors import InputError, StepError
+from loopwright.common.errors import InputError, StepError
 from loopwright.transforms.step import STEPS, as_method
 
 if TYPE_CHECKING:

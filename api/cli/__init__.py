@@ -16,7 +16,7 @@ from types import ModuleType
 from typing import NoReturn
 
 from loopwright import __version__
-from loopwright.backends.errors import Error, InputError, unknown
+from loopwright.common.errors import Error, InputError, unknown
 from loopwright.cli.report import INTERRUPTED, Report, failure
 
 COMMANDS = {

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from loopwright.backends.device import Device
-from loopwright.backends.errors import Error, InputError, Rejected, unknown
+from loopwright.common.errors import Error, InputError, Rejected, unknown
 from loopwright.cli import subject as subjects
 from loopwright.cli import values
 from loopwright.cli.subject import Subject
@@ -38,7 +38,8 @@ class Candidate:
     schedule: Schedule
 
     def to_dict(self, target: str) -> dict[str, Any]:
-        from loopwright.search.result import BASELINE, plain
+        from loopwright.search.trial import BASELINE
+        from loopwright.search.trial import plain
 
         return {
             "name": (self.subject.problem or self.schedule.program(target)).name,
@@ -50,7 +51,7 @@ class Candidate:
 def load(args: argparse.Namespace, named: str | None) -> Candidate:
     """For the device `named`, or else for a generic one."""
     from loopwright.backends.devices import resolve
-    from loopwright.search.result import BASELINE
+    from loopwright.search.trial import BASELINE
 
     overrides = values.pairs(args.set, "wg=64")
     is_plain = args.recipe == BASELINE

@@ -3,7 +3,7 @@
 import argparse
 from dataclasses import asdict
 
-from loopwright.backends.errors import DeviceError
+from loopwright.common.errors import DeviceError
 from loopwright.cli.report import Report, table
 from loopwright.wording import printable
 
@@ -14,7 +14,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> Report:
     from loopwright.backends.devices import list_devices, native_device, resolve
-    from loopwright.backends.opencl_probe import findings, probed
+    from loopwright.backends.opencl.width_probe import findings, probed
     from loopwright.backends.probe import diagnose
 
     devices, faults = list_devices(), {}

@@ -3,8 +3,8 @@
 import argparse
 import contextlib
 
-from loopwright.backends.errors import Error
-from loopwright.backends.files import as_path, write_text
+from loopwright.common.errors import Error
+from loopwright.common.files import as_path, write_text
 from loopwright.backends.profiles import PROFILES
 from loopwright.cli import candidate, dump_cuda, dump_series, files
 from loopwright.cli.report import Report

@@ -6,7 +6,7 @@ import json
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
-from loopwright.backends.errors import DeviceError, InputError
+from loopwright.common.errors import DeviceError, InputError
 
 if TYPE_CHECKING:
     from loopwright.transforms.schedule import Schedule

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from loopwright.backends.errors import BuildError, IllegalStep, InputError, Rejected
+from loopwright.common.errors import BuildError, IllegalStep, InputError, Rejected
 
 if TYPE_CHECKING:
     from loopwright.cli.candidate import Candidate
@@ -33,7 +33,7 @@ def check(args: argparse.Namespace) -> None:
 def texts(args: argparse.Namespace, chosen: Candidate, target: str, suffix: str) -> dict[str, str]:
     """The further files, by how their names end."""
     from loopwright.backends.export.c_header import comment
-    from loopwright.search.result import plain
+    from loopwright.search.trial import plain
     from loopwright.transforms.idle import silently
     from loopwright.transforms.step import STEPS
 
@@ -79,7 +79,7 @@ def _same(schedule: Schedule) -> Schedule:
 
 def _points(chosen: Candidate, start: Schedule) -> list[dict[str, Any]]:
     """The space, with the parameters of `--set` held at their values."""
-    from loopwright.search.result import plain
+    from loopwright.search.trial import plain
 
     fixed, space = chosen.fixed, chosen.recipe and (chosen.subject.space or chosen.recipe.space(start))
     if not space:

@@ -6,8 +6,8 @@ import argparse
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from loopwright.backends.errors import InputError, unknown
-from loopwright.backends.files import write_text
+from loopwright.common.errors import InputError, unknown
+from loopwright.common.files import write_text
 from loopwright.cli import files, values
 from loopwright.cli import subject as subjects
 from loopwright.cli.report import Report
@@ -58,7 +58,7 @@ def run(args: argparse.Namespace) -> Report:
 
 
 def _saved(args: argparse.Namespace) -> Portfolio:
-    from loopwright.backends.opencl_probe import present
+    from loopwright.backends.opencl.width_probe import present
     from loopwright.search.dispatch.dispatcher import read, with_settings
     from loopwright.search.dispatch.rechecking import rechecked
 

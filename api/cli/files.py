@@ -9,8 +9,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from loopwright.backends.errors import InputError, unknown
-from loopwright.backends.files import as_path
+from loopwright.common.errors import InputError, unknown
+from loopwright.common.files import as_path
 
 
 def is_file_spec(spec: str) -> bool:

@@ -11,7 +11,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> Report:
     from loopwright import kernels
-    from loopwright.search.result import plain
+    from loopwright.search.trial import plain
 
     listed = [
         {

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from loopwright import wording
-from loopwright.backends.errors import InputError
-from loopwright.backends.files import check_writable
+from loopwright.common.errors import InputError
+from loopwright.common.files import check_writable
 from loopwright.cli import files, progress, values
 from loopwright.cli.report import INTERRUPTED, Report, table
 from loopwright.wording import duration, printable

@@ -6,13 +6,13 @@ import argparse
 import math
 from typing import TYPE_CHECKING, Any
 
-from loopwright.backends.errors import InputError
+from loopwright.common.errors import InputError
 from loopwright.cli import files, values
 from loopwright.cli.report import Report, table
 from loopwright.wording import counted, duration, keywords, printable
 
 if TYPE_CHECKING:
-    from loopwright.search.recordings import Recording
+    from loopwright.search.recordings.reading import Recording
 
 _STRATEGIES = ("auto", "local", "genetic", "random")
 _MOST_EVALUATIONS = 10_000_000
@@ -30,15 +30,16 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> Report:
-    from loopwright.search import recordings, tables
-    from loopwright.search.result import BASELINE
+    from loopwright.search.recordings import reading
+    from loopwright.search.recordings import writing
+    from loopwright.search.trial import BASELINE
 
-    found = recordings.read(args.file)
+    found = reading.read(args.file)
     chosen = values.picked(found, [each.title for each in found], args.words, args.file)
     remarks = printable(f"{args.file} is cut off. Its whole entries are used.\n" * any(e.is_cut_off for e in chosen))
     if args.export is not None and chosen:
         files.check_spared(args.file, args.export)
-        tables.write(chosen, args.export)
+        writing.write(chosen, args.export)
         count = sum(len(each.rows) for each in chosen)
         return Report(
             {"file": args.export, "trials": count}, printable(f"{args.export}: {counted(count, 'trial')}\n"), remarks
@@ -57,7 +58,7 @@ def run(args: argparse.Namespace) -> Report:
 
 
 def _replay(recording: Recording, strategies: dict[str, Any], args: argparse.Namespace) -> dict[str, Any]:
-    from loopwright.search.replay import Replay
+    from loopwright.search.recordings.replay import Replay
 
     replay = Replay(recording)
     most = min(args.budget, len(replay.times))

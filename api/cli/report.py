@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from loopwright.backends.errors import Error
+from loopwright.common.errors import Error
 from loopwright.wording import printable
 
 JSON_VERSION = 1

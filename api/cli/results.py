@@ -9,13 +9,13 @@ import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from loopwright.backends.errors import InputError, unknown
+from loopwright.common.errors import InputError, unknown
 from loopwright.cli import files, values
 from loopwright.cli.report import Report, table
 from loopwright.wording import counted, duration, keywords, printable, settings
 
 if TYPE_CHECKING:
-    from loopwright.search.archive import Archive, Tuned
+    from loopwright.search.store.archive import Archive, Tuned
 
 _ACTIONS = ("list", "merge", "prune", "export")
 _ONLY_FOR = {"all": "prune", "dry_run": "prune", "out": "export", "format": "export"}
@@ -39,7 +39,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> Report:
-    from loopwright.search.archive import Archive, exists
+    from loopwright.search.store.archive import Archive, exists
 
     words = list(args.words)
     action = words.pop(0) if words and words[0] in _ACTIONS else "list"
@@ -114,7 +114,7 @@ def _listing(tasks: list[Tuned]) -> Report:
 
 
 def _merge(args: argparse.Namespace, paths: list[str]) -> Report:
-    from loopwright.search.archive import Archive, exists
+    from loopwright.search.store.archive import Archive, exists
 
     if not paths or args.device is not None or args.older_than is not None:
         raise InputError("merge takes whole stores, as in `loopwright results merge theirs.sqlite --store ours.sqlite`")
@@ -133,15 +133,16 @@ def _merge(args: argparse.Namespace, paths: list[str]) -> Report:
 
 
 def _export(archive: Archive, tasks: list[Tuned], args: argparse.Namespace) -> Report:
-    from loopwright.search import recordings, tables
+    from loopwright.search.recordings import reading
+    from loopwright.search.recordings import writing
 
     if not tasks:
         raise InputError("no results match. See `loopwright results`.")
-    recorded = recordings.of_store(archive, [task.key for task in tasks])
+    recorded = reading.of_store(archive, [task.key for task in tasks])
     if args.out is None:
-        text = tables.text(recorded, args.format or "csv")
+        text = writing.text(recorded, args.format or "csv")
         return Report({"text": text}, text)
     if archive.path:
         files.check_spared(archive.path, args.out)
-    tables.write(recorded, args.out, args.format)
+    writing.write(recorded, args.out, args.format)
     return Report({"file": args.out}, "", printable(f"wrote {args.out}\n"))

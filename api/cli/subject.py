@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from loopwright.backends.errors import InputError, unknown
+from loopwright.common.errors import InputError, unknown
 from loopwright.cli import files
 
 if TYPE_CHECKING:
@@ -78,7 +78,7 @@ def load(spec: str, settings: dict[str, Any]) -> Subject:
     import loopy as lp
 
     from loopwright import kernels
-    from loopwright.backends.codegen.interface import size_names
+    from loopwright.ir.interface import size_names
     from loopwright.kernels.problem import Problem
     from loopwright.transforms.schedule import Schedule
 
@@ -135,7 +135,7 @@ def _call(function: Callable[..., Any], spec: str, settings: dict[str, Any]) -> 
 
 
 def _recipe(spec: str, subject: Subject, device: Device | None) -> Recipe:
-    from loopwright.kernels.derived import derive
+    from loopwright.kernels.planning.derived import derive
     from loopwright.transforms.recipe import Recipe, as_recipe
 
     if files.is_file_spec(spec):

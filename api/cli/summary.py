@@ -9,7 +9,8 @@ from loopwright.cli.report import table
 from loopwright.wording import duration, figure, printable, shortened
 
 if TYPE_CHECKING:
-    from loopwright.search.result import Result, Trial
+    from loopwright.search.result import Result
+    from loopwright.search.trial import Trial
 
 _REASON = 160
 

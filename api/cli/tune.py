@@ -9,7 +9,7 @@ import textwrap
 from typing import TYPE_CHECKING, Any
 
 from loopwright import wording
-from loopwright.backends.errors import Error
+from loopwright.common.errors import Error
 from loopwright.cli import files, many_sizes, progress, values
 from loopwright.cli import subject as subjects
 from loopwright.cli.report import INTERRUPTED, Report

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from decimal import Decimal, InvalidOperation
 from typing import Any, TypeVar
 
-from loopwright.backends.errors import InputError
+from loopwright.common.errors import InputError
 
 T = TypeVar("T")
 

@@ -7,13 +7,14 @@ from typing import Any
 from markupsafe import Markup
 
 from loopwright.backends.devices import resolve
-from loopwright.backends.errors import Error, InputError, Rejected
-from loopwright.backends.views import from_extra
+from loopwright.common.errors import Error, InputError, Rejected
+from loopwright.common.views import from_extra
 from loopwright.display import markup as m
 from loopwright.display.schedules import LANGUAGES, PARTS, show
 from loopwright.search.driver import tune
 from loopwright.search.plan import make_plan
-from loopwright.search.result import Result, Trial
+from loopwright.search.result import Result
+from loopwright.search.trial import Trial
 from loopwright.search.task import make_task
 from loopwright.transforms.axis import ABSENT
 from loopwright.transforms.schedule import Schedule

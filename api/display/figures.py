@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from loopwright.backends.views import from_extra
+from loopwright.common.views import from_extra
 from loopwright.display.markup import MICRO
 from loopwright.wording import printable, shortened
 

@@ -2,7 +2,7 @@
 
 from markupsafe import Markup
 
-from loopwright.backends.errors import InputError
+from loopwright.common.errors import InputError
 from loopwright.display import choices, results, schedules
 from loopwright.display.live import progress_bar as progress_bar
 from loopwright.search.dispatch.dispatcher import Dispatcher

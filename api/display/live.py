@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from loopwright.backends.views import from_extra
+from loopwright.common.views import from_extra
 from loopwright.display import markup as m
 from loopwright.search.result import Progress, ProgressCallback
 from loopwright.wording import shortened

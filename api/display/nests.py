@@ -9,15 +9,15 @@ import loopy as lp
 import pymbolic.primitives as p
 from loopy.kernel.data import AutoLocalInameTagBase, UnrollHintTag
 
-from loopwright.backends.codegen.barriers import with_barriers
-from loopwright.backends.codegen.grid import Grid
-from loopwright.backends.codegen.nest import Barrier, Loop, Node, has_barrier, instructions, nest, with_tiles
-from loopwright.backends.codegen.prepare import flattened, prepare, quiet_loopy
-from loopwright.backends.domains import Domains, limit, sides
-from loopwright.backends.errors import InputError
-from loopwright.backends.linear import Linear
-from loopwright.backends.loops import Kind, axis_of, kind_of, loop_order, private_along
-from loopwright.backends.polyhedra import Region
+from loopwright.codegen.passes.barriers import with_barriers
+from loopwright.ir.grid import Grid
+from loopwright.ir.nest import Barrier, Loop, Node, has_barrier, instructions, nest, with_tiles
+from loopwright.ir.prepare import flattened, prepare, quiet_loopy
+from loopwright.ir.domains import Domains, limit, sides
+from loopwright.common.errors import InputError
+from loopwright.ir.linear import Linear
+from loopwright.ir.loops import Kind, axis_of, kind_of, loop_order, private_along
+from loopwright.ir.polyhedra import Region
 from loopwright.transforms.schedule import Schedule
 
 _INDENT = "  "

@@ -10,9 +10,9 @@ from typing import Any
 
 from markupsafe import Markup
 
-from loopwright.backends.errors import Error, InputError
-from loopwright.backends.files import as_path, write_text
-from loopwright.backends.views import from_extra
+from loopwright.common.errors import Error, InputError
+from loopwright.common.files import as_path, write_text
+from loopwright.common.views import from_extra
 from loopwright.display import listings, plot, schedules
 from loopwright.display import markup as m
 from loopwright.display.hooks import html

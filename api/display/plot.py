@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from loopwright.backends.errors import InputError, unknown
-from loopwright.backends.views import from_extra
+from loopwright.common.errors import InputError, unknown
+from loopwright.common.views import from_extra
 from loopwright.display import figures
 from loopwright.display.choices import choices
 from loopwright.display.figures import words

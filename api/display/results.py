@@ -7,11 +7,13 @@ from collections.abc import Sequence
 from markupsafe import Markup
 
 from loopwright import wording
-from loopwright.backends.errors import Error
+from loopwright.common.errors import Error
 from loopwright.display import listings
 from loopwright.display import markup as m
 from loopwright.display.schedules import setting
-from loopwright.search.result import Result, Trial, by_reason
+from loopwright.search.result import Result
+from loopwright.search.trial import Trial
+from loopwright.search.trial import by_reason
 from loopwright.wording import counted, figure, shortened
 
 _TOP = 8

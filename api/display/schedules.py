@@ -8,14 +8,14 @@ from markupsafe import Markup
 
 from loopwright.backends.cuda import nvrtc
 from loopwright.backends.device import Device
-from loopwright.backends.errors import DeviceError, Error, InputError, Rejected, unknown
+from loopwright.common.errors import DeviceError, Error, InputError, Rejected, unknown
 from loopwright.backends.limits import check_limits
 from loopwright.backends.program import Array, Launch, Program
 from loopwright.backends.sizes import Sizes, bytes_of, evaluate, names
 from loopwright.display import listings
 from loopwright.display import markup as m
 from loopwright.display.nests import loop_nest
-from loopwright.search.result import Trial
+from loopwright.search.trial import Trial
 from loopwright.transforms.idle import silently
 from loopwright.transforms.schedule import Schedule
 from loopwright.transforms.step import STEPS

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from loopwright.backends.errors import InputError
-from loopwright.backends.plan import Layout
+from loopwright.common.errors import InputError
+from loopwright.backends.arguments import Layout
 
 
 class Library(Protocol):

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from loopwright.backends import host
+from loopwright.backends import numpy_arrays
 from loopwright.backends.cuda import driver, nvrtc
 from loopwright.backends.cuda.arrays import Library, library_of
 from loopwright.backends.cuda.launches import Launches
-from loopwright.backends.errors import InputError
-from loopwright.backends.plan import Layout, make_plan, share_elements, temporary_bytes, to_scalar
+from loopwright.common.errors import InputError
+from loopwright.backends.arguments import Layout, make_plan, share_elements, temporary_bytes, to_scalar
 from loopwright.backends.program import WIDEST_ACCESS, Program, Scalar
 from loopwright.backends.sizes import Sizes
 
@@ -48,9 +48,9 @@ class DeviceCall:
             if name in self._arrays and (library := library_of(value)) is not self._library:
                 if library is not None:
                     raise InputError(f"{name!r} is {library.name}'s and others are {self._library.name}'s. Use one.")
-                given[name] = host.as_host_array(self._arrays[name], value)
+                given[name] = numpy_arrays.as_host_array(self._arrays[name], value)
         hosts = {name: value for name, value in given.items() if isinstance(value, np.ndarray) and name in self._arrays}
-        host.check_outputs_apart(self._program, hosts)
+        numpy_arrays.check_outputs_apart(self._program, hosts)
         key = self._key(given)
         with self._lock:
             prepared = self._plans.get(key) or _Prepared(self._program, self._library, given, self._defaults)

@@ -9,7 +9,7 @@ from typing import Any
 from loopwright.backends.cuda import nvrtc
 from loopwright.backends.cuda.launches import Launches
 from loopwright.backends.device import Device
-from loopwright.backends.errors import DeviceError, DeviceLost
+from loopwright.common.errors import DeviceError, DeviceLost
 from loopwright.backends.profiles import nvidia_gpu
 
 LEGACY_STREAM = 1

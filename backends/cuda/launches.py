@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from loopwright.backends.device import Device
-from loopwright.backends.errors import InputError
-from loopwright.backends.plan import fits_narrow_index, to_scalar
+from loopwright.common.errors import InputError
+from loopwright.backends.arguments import fits_narrow_index, to_scalar
 from loopwright.backends.program import (
     ALIGN_MACRO,
     NARROW_INDEX_MACRO,

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from loopwright.backends.cuda.launches import build_options
 from loopwright.backends.device import Device
-from loopwright.backends.errors import BuildError, DeviceError
+from loopwright.common.errors import BuildError, DeviceError
 from loopwright.backends.program import Program
 from loopwright.backends.resources import Resources, occupancy
 from loopwright.backends.sizes import Sizes

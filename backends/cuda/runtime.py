@@ -12,8 +12,8 @@ from loopwright.backends.cuda import driver, nvrtc
 from loopwright.backends.cuda.driver import LEGACY_STREAM, call, entered
 from loopwright.backends.cuda.launches import Launches, options_to_bind
 from loopwright.backends.device import Device
-from loopwright.backends.errors import DeviceError, DeviceLost
-from loopwright.backends.plan import sizes_among
+from loopwright.common.errors import DeviceError, DeviceLost
+from loopwright.backends.arguments import sizes_among
 from loopwright.backends.program import Launch, Program, Scalar
 from loopwright.backends.runtime import Buffer, buffers_for
 

@@ -9,7 +9,7 @@ from importlib import resources
 from typing import Any
 
 from loopwright.backends.c_formulas import in_c
-from loopwright.backends.errors import InputError
+from loopwright.common.errors import InputError
 from loopwright.backends.export.outline import nbytes, outline
 from loopwright.backends.portfolio import Portfolio
 from loopwright.backends.program import Array, Scalar

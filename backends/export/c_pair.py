@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from loopwright.backends.errors import InputError
+from loopwright.common.errors import InputError
 from loopwright.backends.export.c_header import comment
 from loopwright.backends.export.c_host import HostCode, indented
 from loopwright.backends.export.outline import preface
-from loopwright.backends.native.flags import ARITHMETIC
+from loopwright.backends.c_flags import ARITHMETIC
 from loopwright.backends.portfolio import Portfolio
 from loopwright.backends.program import C_ARGUMENTS, C_ENTRY, C_SCRATCH_BYTES, Array, Scalar
 

@@ -11,13 +11,14 @@ from importlib import resources
 from typing import Any
 
 from loopwright.backends import selector
-from loopwright.backends.errors import InputError
+from loopwright.common.errors import InputError
 from loopwright.backends.export.c_header import comment, header
 from loopwright.backends.export.c_pair import pair
 from loopwright.backends.export.outline import outline, preface, strides
 from loopwright.backends.export.pair_files import paths_of, write_pair
-from loopwright.backends.files import as_path, write_text
-from loopwright.backends.native import flags, machine
+from loopwright.common.files import as_path, write_text
+from loopwright.backends import c_flags
+from loopwright.backends import cpu
 from loopwright.backends.portfolio import Portfolio
 from loopwright.backends.program import STATIC_SHARED_BYTES, Array
 
@@ -52,7 +53,7 @@ def source(portfolio: Portfolio) -> str:
 def module(portfolio: Portfolio) -> str:
     """One Python file: the selector, the launcher for the target, and the portfolio as data."""
     target, folder = portfolio.device.target, resources.files("loopwright.backends.export.standalone")
-    shared, launcher = ([selector, machine, flags], "native") if target == "c" else ([selector], target)
+    shared, launcher = ([selector, cpu, c_flags], "native") if target == "c" else ([selector], target)
     parts = [*map(inspect.getsource, shared)]
     parts += ((folder / f"{name}.py").read_text("utf-8") for name in ("calls", launcher))
     imports, bodies = zip(*map(_taken_apart, parts), strict=True)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from loopwright.backends.device import Device
-from loopwright.backends.errors import InputError
+from loopwright.common.errors import InputError
 from loopwright.backends.portfolio import Portfolio, spell_device
 from loopwright.backends.profiles import GPU_ITEM_PRIVATE_BYTES
 from loopwright.backends.program import ALIGN_MACRO, NARROW_LIMIT, Array, Formula, HostLoop, Launch, Program

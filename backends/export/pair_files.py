@@ -6,9 +6,9 @@ import uuid
 from collections.abc import Mapping
 from typing import Any
 
-from loopwright.backends.errors import InputError
+from loopwright.common.errors import InputError
 from loopwright.backends.export.outline import SIGNATURE
-from loopwright.backends.files import as_path, check_writable
+from loopwright.common.files import as_path, check_writable
 
 
 def paths_of(path: Any) -> dict[str, str]:

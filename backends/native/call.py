@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from loopwright.backends import host
-from loopwright.backends.errors import InputError
-from loopwright.backends.native import library, machine
+from loopwright.backends import numpy_arrays
+from loopwright.common.errors import InputError
+from loopwright.backends.native import library
+from loopwright.backends import cpu
 from loopwright.backends.native.runtime import describe
-from loopwright.backends.plan import Layout, check_names, layout_of, make_plan, temporary_bytes, to_scalar
+from loopwright.backends.arguments import Layout, check_names, layout_of, make_plan, temporary_bytes, to_scalar
 from loopwright.backends.program import Array, Program, Scalar
 from loopwright.backends.sizes import Sizes
 
@@ -53,14 +54,14 @@ class HostCall:
     def __call__(self, args: dict[str, Any]) -> dict[str, Any]:
         program = self._program
         check_names(program, args)
-        given = {name: host.as_host_array(array, args[name]) for name, array in self._arrays.items() if name in args}
+        given = {name: numpy_arrays.as_host_array(array, args[name]) for name, array in self._arrays.items() if name in args}
         # A size stays as it is given where it can, so that `repeat` finds the plan.
         odd = [name for name in self._sizes if name in args and not isinstance(args[name], int | np.integer)]
         plain = args | given | {name: to_scalar(self._sizes[name], args[name]) for name in odd}
         outputs = self._prepared(plain).run(plain)
         if outputs is None:
             outputs = self._with_copies(plain, given)
-        return host.as_given(outputs, args, is_alike=True)
+        return numpy_arrays.as_given(outputs, args, is_alike=True)
 
     def _key(self, args: dict[str, Any]) -> tuple[Any, ...]:
         key: list[Any] = [_forks]
@@ -83,7 +84,7 @@ class HostCall:
 
     def _with_copies(self, args: dict[str, Any], given: dict[str, np.ndarray]) -> dict[str, Any]:
         """For arrays that do not lie as the kernel needs, and inputs that overlap an output."""
-        host.check_outputs_apart(self._program, given)
+        numpy_arrays.check_outputs_apart(self._program, given)
         prepared, copies = self._prepared(args), {}
         written = {name: value for name, value in given.items() if self._arrays[name].is_output}
         for name, value in given.items():
@@ -99,7 +100,7 @@ class HostCall:
 
 
 def _new(layout: Layout) -> np.ndarray:
-    return host.view_as(host.zeros(layout.nbytes), layout)
+    return numpy_arrays.view_as(numpy_arrays.zeros(layout.nbytes), layout)
 
 
 class _Prepared:
@@ -108,7 +109,7 @@ class _Prepared:
     def __init__(self, program: Program, args: Mapping[str, Any], defaults: Sizes) -> None:
         sizes, self.layouts = make_plan(program, describe(), args, defaults)
         self._library, self._pack = library.library_of(program), library.packer(program).pack
-        self._threads = machine.thread_count()
+        self._threads = cpu.thread_count()
         self._temporaries, self._scratch_bytes = library.offsets(
             temporary_bytes(program, sizes), self._threads * self._library.scratch_bytes
         )

@@ -12,10 +12,11 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from loopwright.backends.errors import BuildError, DeviceError
-from loopwright.backends.native import machine
-from loopwright.backends.native.flags import library_flags, without_unsafe
-from loopwright.backends.probe import cache_dir, install_compiler_advice
+from loopwright.common.errors import BuildError, DeviceError
+from loopwright.backends import cpu
+from loopwright.backends.c_flags import library_flags, without_unsafe
+from loopwright.common.files import cache_dir
+from loopwright.backends.probe import install_compiler_advice
 
 _COMPILERS = ("clang", "gcc", "cc")
 _OLDEST_GCC = 9
@@ -64,7 +65,7 @@ class Compiler:
         return binary
 
     def _cached(self, source: str) -> Path:
-        identity = (self, machine.cpu_name(), sorted(machine.cpu_features()), platform.libc_ver(), source)
+        identity = (self, cpu.cpu_name(), sorted(cpu.cpu_features()), platform.libc_ver(), source)
         return cache_dir() / "native-v1" / hashlib.sha256(repr(identity).encode()).hexdigest()
 
 
@@ -96,7 +97,7 @@ def _described(command: list[str]) -> Compiler:
     version = ".".join(macros.get(f"__{part}__", "0") for part in parts)
     if family == "gcc" and int(macros.get("__GNUC__", 0)) < _OLDEST_GCC:
         raise DeviceError(f"it is neither Clang nor GCC {_OLDEST_GCC} or later")
-    here = machine.cpu_features()
+    here = cpu.cpu_features()
     if lacking := [name for name in _X86_FEATURES if here and f"__{name.upper()}__" in macros and name not in here]:
         raise DeviceError(f"it writes {lacking[0]} instructions, which this CPU lacks")
     _, arch, width, count = next(entry for entry in _INSTRUCTION_SETS if entry[0] in macros)

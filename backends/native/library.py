@@ -12,8 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from loopwright.backends.errors import BuildError, DeviceError, InputError
-from loopwright.backends.native import compiler, machine
+from loopwright.common.errors import BuildError, DeviceError, InputError
+from loopwright.backends.native import compiler
+from loopwright.backends import cpu
 from loopwright.backends.program import C_ENTRY, C_SCRATCH_BYTES, Array, Program, Scalar
 
 _HUGE_PAGE = 2 << 20
@@ -24,8 +25,8 @@ class Library:
     """It is never unloaded, since OpenMP's threads may still be on their way out of it."""
 
     def __init__(self, binary: bytes) -> None:
-        cpus = machine.usable_cpus()
-        machine.thread_count()  # Settles whether OpenMP was in this process before we brought it.
+        cpus = cpu.usable_cpus()
+        cpu.thread_count()  # Settles whether OpenMP was in this process before we brought it.
         try:
             with tempfile.TemporaryDirectory(prefix="loopwright-") as folder:
                 # The loader knows libraries by their paths, so no two may ever have the same.
@@ -39,7 +40,7 @@ class Library:
                 f"built code cannot be loaded ({error}). Set TMPDIR to a folder from which programs may run."
             ) from None
         if (
-            machine.usable_cpus() != cpus
+            cpu.usable_cpus() != cpus
         ):  # Under OMP_PROC_BIND, OpenMP pins the thread that loads it, and its children.
             os.sched_setaffinity(0, cpus)
         self.run = handle[C_ENTRY]

@@ -7,10 +7,12 @@ from typing import Any
 import numpy as np
 
 from loopwright.backends.device import NATIVE, Device
-from loopwright.backends.errors import DeviceError
-from loopwright.backends.host import zeros
-from loopwright.backends.native import compiler, library, machine
-from loopwright.backends.plan import sizes_among, to_scalar
+from loopwright.common.errors import DeviceError
+from loopwright.backends.numpy_arrays import zeros
+from loopwright.backends.native import compiler
+from loopwright.backends.native import library
+from loopwright.backends import cpu
+from loopwright.backends.arguments import sizes_among, to_scalar
 from loopwright.backends.program import Program, Scalar
 from loopwright.backends.runtime import Buffer, buffers_for
 
@@ -21,16 +23,16 @@ _GROUP_BYTES = 16 << 20
 
 def describe() -> Device:
     """Raises `DeviceError` where no compiler works."""
-    found, (second_level, last_level), memory = compiler.find(), machine.cache_sizes(), machine.memory_bytes()
+    found, (second_level, last_level), memory = compiler.find(), cpu.cache_sizes(), cpu.memory_bytes()
     return Device(
         id=NATIVE,
-        name=machine.cpu_name(),
-        vendor=machine.cpu_vendor(),
+        name=cpu.cpu_name(),
+        vendor=cpu.cpu_vendor(),
         driver=found.title,
         target="c",
         kind="cpu",
         arch=found.arch,
-        compute_units=machine.thread_count(),
+        compute_units=cpu.thread_count(),
         vector_bytes=found.vector_bytes,
         vector_registers=found.vector_registers,
         max_group_size=_GROUP_ITEMS,
@@ -88,7 +90,7 @@ class NativeRuntime:
                 fields.append(buffers[each.name].ctypes.data)
 
         def run(held: Any = buffers) -> float:
-            threads = min(self.device.compute_units, machine.thread_count())  # Timings are stored under the first.
+            threads = min(self.device.compute_units, cpu.thread_count())  # Timings are stored under the first.
             memory = library.scratch(threads * built.scratch_bytes)
             arguments, start = pack(*fields, memory.address, threads), time.perf_counter()
             built.run(arguments)

@@ -12,12 +12,12 @@ from typing import Any
 import loopy as lp
 
 from loopwright import kernels
-from loopwright.backends.errors import InputError
+from loopwright.common.errors import InputError
 from loopwright.backends.program import Program
 from loopwright.kernels.problem import Problem
 from loopwright.kernels.size_sets import SIZE_SETS
 from loopwright.search.dispatch.size_lists import MAX_ROWS, read_sizes
-from loopwright.search.result import plain
+from loopwright.search.trial import plain
 from loopwright.transforms.schedule import Schedule
 
 KERNELS = (lp.TranslationUnit, lp.LoopKernel, Schedule)

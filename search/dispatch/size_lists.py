@@ -9,8 +9,8 @@ from collections.abc import Callable, Sequence
 from decimal import Decimal, InvalidOperation
 from typing import Any
 
-from loopwright.backends.errors import InputError, unknown
-from loopwright.backends.files import read_bytes
+from loopwright.common.errors import InputError, unknown
+from loopwright.common.files import read_bytes
 
 MAX_BYTES = 1 << 20
 MAX_ROWS = 1000

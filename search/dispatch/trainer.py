@@ -11,18 +11,21 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from loopwright.backends.call import Compiled
-from loopwright.backends.errors import InputError
+from loopwright.common.errors import InputError
 from loopwright.backends.portfolio import Variant, same_interface
 from loopwright.backends.sizes import Sizes
 from loopwright.search.clock import Clock
 from loopwright.search.dispatch.learning import Learner, Timings, distance, shares
 from loopwright.search.dispatch.one_size import Options, Search, first_points
-from loopwright.search.dispatch.workshop import Post, Share, Workshop
+from loopwright.search.dispatch.shared_workers import Post, Share, Workshop
 from loopwright.search.evaluator import Outcome
 from loopwright.search.failures import OutOfTime
 from loopwright.search.measurement import Measurement
 from loopwright.search.plan import Plan
-from loopwright.search.result import BASELINE, Trial, pack_program, plain
+from loopwright.search.trial import BASELINE
+from loopwright.search.trial import Trial
+from loopwright.search.trial import pack_program
+from loopwright.search.trial import plain
 from loopwright.search.strategies.base import TOLERANCE
 from loopwright.search.task import Task
 

@@ -11,9 +11,9 @@ from typing import Any
 
 from loopwright.backends.device import Device
 from loopwright.backends.devices import check_can_time, resolve
-from loopwright.backends.errors import InputError
+from loopwright.common.errors import InputError
 from loopwright.backends.portfolio import Portfolio, Variant
-from loopwright.backends.views import live_progress
+from loopwright.common.views import live_progress
 from loopwright.kernels.problem import Problem
 from loopwright.search.clock import Clock
 from loopwright.search.dispatch.dispatcher import Dispatcher, Timed
@@ -21,12 +21,16 @@ from loopwright.search.dispatch.families import Family, check_apart, families_of
 from loopwright.search.dispatch.learning import Learner
 from loopwright.search.dispatch.one_size import Options
 from loopwright.search.dispatch.trainer import Trainer
-from loopwright.search.dispatch.workshop import Workshop
+from loopwright.search.dispatch.shared_workers import Workshop
 from loopwright.search.measurement import Measurement
 from loopwright.search.plan import Plan, check_limits, check_progress, check_search, make_plan
-from loopwright.search.result import Progress, ProgressCallback, Trial, home_of, plain
-from loopwright.search.site import LocalSite
-from loopwright.search.store import Store
+from loopwright.search.result import Progress
+from loopwright.search.result import ProgressCallback
+from loopwright.search.trial import Trial
+from loopwright.search.result import home_of
+from loopwright.search.trial import plain
+from loopwright.search.placement import LocalSite
+from loopwright.search.store.database import Store
 from loopwright.search.task import Task, make_task
 
 SECONDS_PER_SIZE = 25.0

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from loopwright.backends.errors import InputError, unknown
+from loopwright.common.errors import InputError, unknown
 from loopwright.search.strategies.base import Point, Strategy, total_size
 from loopwright.search.strategies.custom import Custom
 from loopwright.search.strategies.genetic import Genetic

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from loopwright.backends.errors import InputError
+from loopwright.common.errors import InputError
 from loopwright.transforms.axis import identity
 from loopwright.transforms.constraints import Index
 from loopwright.transforms.grid import Grid

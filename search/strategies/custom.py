@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from loopwright.backends.errors import InputError
+from loopwright.common.errors import InputError
 from loopwright.search.strategies.base import Ledger, Point, Strategy
 from loopwright.transforms.constraints import Index
 from loopwright.transforms.space import Space

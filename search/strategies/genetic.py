@@ -4,7 +4,7 @@ import numbers
 import time
 from collections.abc import Sequence
 
-from loopwright.backends.errors import InputError
+from loopwright.common.errors import InputError
 from loopwright.search.strategies.base import Ledger, Point, Strategy
 from loopwright.transforms.constraints import Index
 from loopwright.transforms.space import Space

@@ -13,7 +13,7 @@ from scipy import special
 from threadpoolctl import ThreadpoolController
 
 from loopwright.search.strategies.base import Ledger, Strategy, speeds
-from loopwright.search.strategies.process import Predictor, Process, is_power_of_two
+from loopwright.search.strategies.gaussian_process import Predictor, Process, is_power_of_two
 from loopwright.transforms.constraints import Index
 
 _SCOUTS = 8  # Scattered points before the model takes over, where no start works.

@@ -11,7 +11,7 @@ import pytest
 import loopwright as lw
 from loopwright.backends.device import Device
 from loopwright.cli import main
-from loopwright.kernels.derived import derive
+from loopwright.kernels.planning.derived import derive
 from loopwright.search import driver
 from loopwright.search.result import BASELINE, Progress, Result, Trial
 from loopwright.search.task import make_task

@@ -10,10 +10,10 @@ import pytest
 from handmade import AXPY, FLIPS, ROWS, TYPES, on, size, vector
 from numpy.testing import assert_allclose, assert_array_equal
 
-from loopwright.backends import opencl_call
+from loopwright.backends.opencl import call as opencl_call
 from loopwright.backends.call import Compiled
 from loopwright.backends.devices import resolve
-from loopwright.backends.errors import InputError, Rejected
+from loopwright.common.errors import InputError, Rejected
 from loopwright.backends.program import Array, Launch, Program
 
 X = np.arange(11, dtype=np.float32)

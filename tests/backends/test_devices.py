@@ -6,10 +6,12 @@ from dataclasses import replace
 import pytest
 from stepping import make_default
 
-from loopwright.backends import devices, pocl, probe
+from loopwright.backends import devices
+from loopwright.backends.opencl import pocl
+from loopwright.backends import probe
 from loopwright.backends.device import Device
 from loopwright.backends.devices import open_runtime, resolve
-from loopwright.backends.errors import DeviceError, InputError
+from loopwright.common.errors import DeviceError, InputError
 
 pytestmark = pytest.mark.devices("opencl")
 

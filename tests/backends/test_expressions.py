@@ -8,7 +8,7 @@ import pytest
 from stepping import agrees, numbers, quickest, schedule
 
 import loopwright as lw
-from loopwright.backends.oclgrind import simulate
+from loopwright.backends.opencl.oclgrind import simulate
 
 pytestmark = pytest.mark.devices("native", "opencl")
 

@@ -4,7 +4,7 @@ import pytest
 from handmade import AXPY, FLIPS, TYPES, vector
 
 from loopwright.backends.device import Device
-from loopwright.backends.errors import DeviceError, Rejected
+from loopwright.common.errors import DeviceError, Rejected
 from loopwright.backends.limits import check_limits, check_memory
 
 DEVICE = Device(item_private_bytes=16384)

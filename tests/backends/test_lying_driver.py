@@ -16,9 +16,9 @@ import pytest
 from portfolios import in_order
 
 import loopwright as lw
-from loopwright.backends import opencl_probe
+from loopwright.backends.opencl import width_probe
 from loopwright.backends.devices import resolve
-from loopwright.backends.errors import DeviceError, Rejected
+from loopwright.common.errors import DeviceError, Rejected
 from loopwright.cli import main
 from loopwright.search import lookup
 from loopwright.search.result import pack_program, unpack_program
@@ -63,23 +63,24 @@ def cache(tmp_path_factory):
 
 @contextlib.contextmanager
 def lying(cache, is_curable=True):
-    from loopwright.backends import opencl_build, opencl_devices
+    from loopwright.backends.opencl import build
+    from loopwright.backends.opencl import devices
 
     driver = runpy.run_path(str(STAND_IN / "lying_driver.py"))
-    discover = opencl_devices.discover
+    discover = devices.discover
     with pytest.MonkeyPatch.context() as patch:
         driver["install"](patch.setattr)
         patch.setenv("PYTHONPATH", str(STAND_IN), prepend=os.pathsep)
         patch.setenv("LOOPWRIGHT_CACHE_DIR", str(cache / str(is_curable)))
         patch.setenv(driver["INCURABLE"], "" if is_curable else "1")
-        patch.setattr(opencl_probe, "known", {})
+        patch.setattr(width_probe, "known", {})
         discover.cache_clear()
-        opencl_build.build_once.cache_clear()
+        build.build_once.cache_clear()
         try:
             yield
         finally:
             discover.cache_clear()
-            opencl_build.build_once.cache_clear()
+            build.build_once.cache_clear()
 
 
 @pytest.fixture
@@ -110,14 +111,14 @@ def test_a_driver_that_never_returns_is_found_out_for_good(opencl, monkeypatch):
         pytest.skip("needs a driver for the CPU")
     monkeypatch.setenv("PYTHONPATH", str(STAND_IN), prepend=os.pathsep)
     monkeypatch.setenv("LYING_DRIVER_SPINS", "1")
-    outcome = opencl_probe._try(opencl, [16, 32], 0)
+    outcome = width_probe._try(opencl, [16, 32], 0)
     assert (outcome.passed, outcome.is_lasting) == (1, True)
     assert outcome.fault == "a kernel on vectors of 32 bytes ran on and on"
 
 
 def test_a_sound_driver_is_left_alone(honest, store, monkeypatch):
     source = lanes(lw.Schedule(kernel()), 16).code()
-    assert opencl_probe.made_safe(source, honest) == source
+    assert width_probe.made_safe(source, honest) == source
     monkeypatch.setattr(lookup, "first_right", None)
     assert_right(lw.lookup(kernel(), sizes=SIZES, device=honest, store=store))
 
@@ -127,7 +128,7 @@ def test_the_probe_survives_a_crash_and_is_remembered(liar, monkeypatch, capsys)
     assert main(["devices"]) == 0
     said = capsys.readouterr().err
     assert "vectors of 64 bytes crashed" in said and "reports vectors of 64 bytes, and is planned for 32" in said
-    opencl_probe.known.clear()
+    width_probe.known.clear()
     monkeypatch.setattr(subprocess, "run", None)
     assert main(["devices", "--json"]) == 0
     (entry,) = (each for each in json.loads(capsys.readouterr().out)["devices"] if each["id"] == liar.id)
@@ -160,14 +161,14 @@ def test_a_driver_with_no_right_width_does_not_work(honest, monkeypatch, tmp_pat
 def test_wide_vectors_are_right_only_with_the_cure(liar, monkeypatch, statement, dtype, width, expected):
     s, x = lanes(lw.Schedule(kernel(statement, x=dtype, y=dtype)), width), X.astype(dtype)
     np.testing.assert_array_equal(s.compile(liar)(x=x)["y"], expected(x))
-    monkeypatch.setattr(opencl_probe, "prelude", lambda source, sound_bytes: "")
+    monkeypatch.setattr(width_probe, "prelude", lambda source, sound_bytes: "")
     assert not np.allclose(s.compile(liar)(x=x)["y"], expected(x))
 
 
 def test_device_arrays_and_descriptions_from_before_the_probe(liar):
     from pyopencl.array import to_device
 
-    from loopwright.backends.opencl_devices import open_queue
+    from loopwright.backends.opencl.devices import open_queue
 
     run = lanes(lw.Schedule(kernel()), 16).compile(dataclasses.replace(liar, vector_bytes=64, sound_vector_bytes=0))
     queue = open_queue(liar)
@@ -182,7 +183,7 @@ def test_a_search_measures_afresh_and_its_workers_do_not_probe(store, liar, monk
     assert (trial.status, trial.is_reused) == ("ok", False)
     assert not list(tmp_path.glob("empty/vector-probes*"))
     lw.export(trial, tmp_path / "exported.py")
-    from loopwright.backends.opencl_devices import open_queue
+    from loopwright.backends.opencl.devices import open_queue
 
     assert_right(runpy.run_path(str(tmp_path / "exported.py"))["Kernel"](open_queue(liar)))
 

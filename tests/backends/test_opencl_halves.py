@@ -10,10 +10,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from loopwright.backends import opencl_halves
+from loopwright.backends.opencl import halves
 from loopwright.backends.devices import resolve
-from loopwright.backends.errors import BuildError, DeviceError
-from loopwright.backends.opencl_halves import prelude, widest_vector
+from loopwright.common.errors import BuildError, DeviceError
+from loopwright.backends.opencl.halves import prelude, widest_vector
 
 cl = pytest.importorskip("pyopencl")
 
@@ -37,8 +37,8 @@ def cpu():
 
 
 def built(device, source):
-    from loopwright.backends.opencl_build import OPTIONS, build
-    from loopwright.backends.opencl_devices import open_queue
+    from loopwright.backends.opencl.build import OPTIONS, build
+    from loopwright.backends.opencl.devices import open_queue
 
     queue = open_queue(device)
     return queue, build(queue.context, queue.device, source, OPTIONS)
@@ -77,7 +77,7 @@ def test_halves_give_what_whole_vectors_do(cpu):
 
 
 def test_every_overload_compiles_and_what_has_no_halves_is_refused(cpu):
-    names = " ".join(f"{name}()" for name in opencl_halves._SIGNATURES)
+    names = " ".join(f"{name}()" for name in halves._SIGNATURES)
     source = f"// {names} vload3() vloada_half8() vstorea_half16() convert_long3() convert_double16_rtn()\n"
     built(cpu, prelude(source, 16) + "__kernel void nothing() {}")
     source = "__kernel void norm(__global double4 *x) { *x = length(*x); }"

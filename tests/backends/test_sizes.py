@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 from handmade import AXPY, FLIPS, ROWS, size, vector
 
-from loopwright.backends.errors import InputError
-from loopwright.backends.plan import fits_narrow_index
+from loopwright.common.errors import InputError
+from loopwright.backends.arguments import fits_narrow_index
 from loopwright.backends.program import Program
 from loopwright.backends.sizes import bytes_of, evaluate, infer_sizes, walk
 

@@ -18,9 +18,9 @@ from stepping import quickest
 
 import loopwright as lw
 from loopwright.backends.device import Device
-from loopwright.backends.errors import Rejected
+from loopwright.common.errors import Rejected
 from loopwright.backends.limits import check_limits
-from loopwright.backends.plan import temporary_bytes
+from loopwright.backends.arguments import temporary_bytes
 from loopwright.backends.sizes import walk
 from loopwright.kernels import catalog, registry
 

@@ -4,7 +4,7 @@ from stepping import quickest
 
 import loopwright as lw
 from loopwright.backends.device import Device
-from loopwright.backends.plan import temporary_bytes
+from loopwright.backends.arguments import temporary_bytes
 
 SMALL = {"batch": 2, "n": 3, "length": 5, "dtype": "complex128"}
 

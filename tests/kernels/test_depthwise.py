@@ -5,7 +5,7 @@ from stepping import quickest
 import loopwright as lw
 from loopwright.backends.device import Device
 from loopwright.backends.limits import check_limits
-from loopwright.kernels import depthwise_recipes
+from loopwright.kernels.builtin import depthwise_recipes
 
 SHAPES = [
     {"filter": 3},

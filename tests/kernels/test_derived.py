@@ -12,8 +12,8 @@ from stepping import quickest
 import loopwright as lw
 from loopwright.backends.call import Compiled
 from loopwright.backends.device import Device
-from loopwright.kernels.derived import derive
-from loopwright.kernels.derived.attempt import Attempt
+from loopwright.kernels.planning.derived import derive
+from loopwright.kernels.planning.derived.attempt import Attempt
 
 sys.path.insert(0, str(Path(__file__).parents[2] / "benchmarks"))
 from derived_kernels import CASES

@@ -9,8 +9,8 @@ import pytest
 import loopwright as lw
 from loopwright.backends.cuda import nvrtc
 from loopwright.backends.limits import check_limits
-from loopwright.backends.oclgrind import simulator
-from loopwright.kernels.derived import derive
+from loopwright.backends.opencl.oclgrind import simulator
+from loopwright.kernels.planning.derived import derive
 
 sys.path.insert(0, str(Path(__file__).parents[2] / "benchmarks"))
 from derived_kernels import CASES

@@ -4,7 +4,7 @@ from stepping import numbers, quickest
 
 import loopwright as lw
 from loopwright.backends.device import Device
-from loopwright.kernels.derived import derive
+from loopwright.kernels.planning.derived import derive
 
 
 @pytest.mark.parametrize(

@@ -9,15 +9,15 @@ import numpy as np
 import pytest
 
 import loopwright as lw
-from loopwright.backends.codegen import generate
-from loopwright.search import oracle
-from loopwright.search.analysis import Analysis
-from loopwright.search.bench import Bench, Code
+from loopwright.codegen.generate import generate
+from loopwright.search.checks import oracle
+from loopwright.search.checks.kernel_facts import Analysis
+from loopwright.search.workers.device_service import Bench, Code
 from loopwright.search.clock import Clock
-from loopwright.search.judge import Judge
+from loopwright.search.measurer import Judge
 from loopwright.search.measurement import Measurement
-from loopwright.search.process import WorkerTimedOut
-from loopwright.search.store import Store
+from loopwright.search.workers.process import WorkerTimedOut
+from loopwright.search.store.database import Store
 from loopwright.search.task import make_task
 
 UNBEATABLE = Measurement("ok", samples=(1e-12,))

@@ -10,7 +10,8 @@ import pytest
 
 import loopwright as lw
 from loopwright.backends.device import Device
-from loopwright.search import crew, station
+from loopwright.search.cluster import members
+from loopwright.search.cluster import node as station
 
 distributed = pytest.importorskip("distributed")
 
@@ -29,9 +30,9 @@ def client(request, as_default):
 @pytest.mark.parametrize("client", [{"n_workers": 2, "threads_per_worker": 1}], indirect=True)
 def test_a_worker_killed_in_mid_run_loses_no_candidate(client, tmp_path, device):
     def pose_as_a_machine(dask_worker):
-        from loopwright.search import station
+        from loopwright.search.cluster import node
 
-        station.place_of = lambda device, name=dask_worker.address: (name,)
+        node.place_of = lambda device, name=dask_worker.address: (name,)
         return os.getpid()
 
     workers = set(client.run(pose_as_a_machine).values())
@@ -61,7 +62,7 @@ def test_a_worker_killed_in_mid_run_loses_no_candidate(client, tmp_path, device)
     killed, survivor, *_ = map(int, (tmp_path / "hosts").read_text().split())
     assert killed in workers and survivor != killed
     assert result.device.name == device.name and result.best.is_finalist and not result.interrupted
-    assert not any(client.run(lambda: len(station._stations)).values())
+    assert not any(client.run(lambda: len(node._stations)).values())
 
 
 @pytest.mark.parametrize("client", [{"n_workers": 4, "threads_per_worker": 1, "processes": False}], indirect=True)
@@ -78,13 +79,13 @@ def test_each_device_gets_one_station_and_unlike_devices_none(client, monkeypatc
         if spec == "abacus":
             return None, lw.Error("no device 'abacus'.")
         device, place = found[distributed.get_worker().address]
-        return station.Description(device, (place,), lw.__version__), None
+        return node.Description(device, (place,), lw.__version__), None
 
-    monkeypatch.setattr(station, "describe", describe)
-    monkeypatch.setattr(station, "Station", lambda *arguments: None)
-    monkeypatch.setattr(station, "_stations", {})
-    monkeypatch.setattr(crew, "_MUSTER_SECONDS", 0)
-    team = crew.Crew(client, "search", None)
+    monkeypatch.setattr(node, "describe", describe)
+    monkeypatch.setattr(node, "Station", lambda *arguments: None)
+    monkeypatch.setattr(node, "_stations", {})
+    monkeypatch.setattr(members, "_MUSTER_SECONDS", 0)
+    team = members.Crew(client, "search", None)
     with pytest.warns(UserWarning, match=r"left out: its a GPU \(2, 4 units\) is unlike the search's"):
         team.employ(b"", 1.0)
     assert team.device == GPU and len(team.workers) == 2 and other in team.workers
@@ -102,7 +103,7 @@ def test_each_device_gets_one_station_and_unlike_devices_none(client, monkeypatc
 def test_workers_that_see_the_same_gpu_share_a_place(monkeypatch):
     def place(visible, number):
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-        return station.place_of(dataclasses.replace(GPU, id=f"cuda:{number}"))
+        return node.place_of(dataclasses.replace(GPU, id=f"cuda:{number}"))
 
     assert place("3", 0) == place("2,3", 1) != place("2,3", 0)
 

@@ -15,10 +15,10 @@ import numpy as np
 import pytest
 
 import loopwright as lw
-from loopwright.search import recordings
-from loopwright.search.pool import BuildPool
-from loopwright.search.process import Worker, WorkerTimedOut
-from loopwright.search.testbed import Testbed
+from loopwright.search.recordings import reading
+from loopwright.search.workers.build_pool import BuildPool
+from loopwright.search.workers.process import Worker, WorkerTimedOut
+from loopwright.search.workers.device_client import Testbed
 
 pytestmark = pytest.mark.usefixtures("as_default")
 
@@ -144,7 +144,7 @@ def test_ctrl_c_returns_the_best_so_far_and_later_runs_resume(device, tmp_path, 
     assert json.loads(json.dumps(second.to_dict(), allow_nan=False))["best"]["seconds"] == second.best.seconds
     assert not second.failures
     second.save(tmp_path / "saved.json")
-    for recording in (*recordings.read(tmp_path / "saved.json"), *recordings.read(tmp_path / "store")):
+    for recording in (*reading.read(tmp_path / "saved.json"), *reading.read(tmp_path / "store")):
         assert sorted(row.seconds for row in recording.rows) == sorted(trial.seconds for trial in second.ranking)
     trial = second.trials[0]
     assert trial.line == f"knl = spread(knl, size={trial.params['size']})"
@@ -238,7 +238,7 @@ def test_time_lost_to_a_busy_machine_is_not_held_against_a_worker(tmp_path, monk
 SCRIPT = """
 import pathlib, sys, time
 import loopy as lp, numpy as np, loopwright as lw
-from loopwright.search.testbed import Testbed
+from loopwright.search.workers.device_client import Testbed
 
 def doubling(*extra):
     arguments = [lp.GlobalArg("x,out", np.float32, shape=("n",)), lp.ValueArg("n", np.int32)]
@@ -287,5 +287,5 @@ def test_kill_9_in_mid_kernel_loses_no_trial_and_leaves_no_worker(tmp_path):
 
 
 def test_the_device_worker_does_not_import_loopy():
-    script = "import sys, loopwright.search.worker, loopwright.search.bench; sys.exit('loopy' in sys.modules)"
+    script = "import sys, loopwright.search.workers.main, loopwright.search.workers.device_service; sys.exit('loopy' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0

@@ -10,9 +10,9 @@ from loopwright.backends.program import Program
 from loopwright.search.clock import Clock
 from loopwright.search.evaluator import Outcome
 from loopwright.search.finals import hold_finals, is_local_optimum, ties
-from loopwright.search.ledger import Ledger
+from loopwright.search.trial_log import Ledger
 from loopwright.search.measurement import Measurement
-from loopwright.search.store import Store
+from loopwright.search.store.database import Store
 from loopwright.search.strategies import Point
 
 

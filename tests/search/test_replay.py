@@ -10,11 +10,13 @@ import pytest
 
 import loopwright as lw
 from loopwright.cli import main
-from loopwright.search import documents, recordings, tables
-from loopwright.search.recordings import Recording, Row
-from loopwright.search.replay import Replay
+from loopwright.search.recordings import json_files
+from loopwright.search.recordings import reading as recordings
+from loopwright.search.recordings import writing
+from loopwright.search.recordings.reading import Recording, Row
+from loopwright.search.recordings.replay import Replay
 from loopwright.search.result import Trial
-from loopwright.search.store import Store
+from loopwright.search.store.database import Store
 
 ENTRIES = {
     "32,a": {"x": 32, "mode": "a", "time": 2.0, "times": [2.1, 1.9]},
@@ -117,20 +119,20 @@ def test_a_bad_file_is_refused_with_its_cause(tmp_path, data, message):
 
 
 def test_a_file_that_unzips_past_the_limit_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(documents, "MOST_BYTES", 1000)
+    monkeypatch.setattr(json_files, "MOST_BYTES", 1000)
     with pytest.raises(lw.Error, match="holds over 1000 bytes"):
         read(tmp_path, gzip.compress(b" " * 5000))
 
 
 @pytest.mark.parametrize("name", ["out.json", "out.t4.json"])
 def test_exports_read_back_the_same(tmp_path, name):
-    tables.write([OURS], tmp_path / name)
+    writing.write([OURS], tmp_path / name)
     assert recordings.read(tmp_path / name) == [OURS]
     assert ("results" in json.loads((tmp_path / name).read_text())) == ("t4" in name)
 
 
 def test_csv_keeps_numbers_as_numbers_and_text_from_being_a_formula(tmp_path):
-    tables.write([OURS], tmp_path / "out.CSV")
+    writing.write([OURS], tmp_path / "out.CSV")
     with open(tmp_path / "out.CSV", encoding="utf-8-sig", newline="") as file:
         _, tiled, failed, plain = csv.DictReader(file, quoting=csv.QUOTE_NONNUMERIC)
     assert (tiled["device"], tiled["seconds"], tiled["recipe_"], tiled["tile"]) == ("'=CPU", 0.25, -1, "[2, 4]")
@@ -142,14 +144,14 @@ def test_an_export_that_cannot_be_made_leaves_the_file_alone(tmp_path):
     (old := tmp_path / "old.t4.json").write_text("mine")
     Store(tmp_path / "store.json").close()
     with pytest.raises(lw.Error, match="holds one problem on one device, and there are 2"):
-        tables.write([OURS, OURS], old)
+        writing.write([OURS, OURS], old)
     for name, message in {
         "a.xlsx": "End its name with",
         "no/a.csv": "cannot write",
         "store.json": "a database",
     }.items():
         with pytest.raises(lw.Error, match=message):
-            tables.write([OURS], tmp_path / name)
+            writing.write([OURS], tmp_path / name)
     assert old.read_text() == "mine" and len(list(tmp_path.iterdir())) == 2
 
 

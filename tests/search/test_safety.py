@@ -8,7 +8,7 @@ import pytest
 from stepping import schedule
 
 import loopwright as lw
-from loopwright.backends import oclgrind
+from loopwright.backends.opencl import oclgrind
 from loopwright.cli import main
 
 

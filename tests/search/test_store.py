@@ -7,7 +7,7 @@ import pytest
 
 import loopwright as lw
 from loopwright.search.measurement import Measurement
-from loopwright.search.store import Store, default_path
+from loopwright.search.store.database import Store, default_path
 
 FOUND = Measurement("ok", samples=(0.25, 0.5, 1.0))
 
@@ -66,7 +66,7 @@ def test_a_damaged_row_and_an_unusable_path_are_errors(tmp_path):
 
 def test_several_processes_create_and_write_one_store(tmp_path):
     script = (
-        "import sys; from loopwright.search.store import Measurement, Store\n"
+        "import sys; from loopwright.search.store.database import Measurement, Store\n"
         "print(flush=True); input(); store = Store(sys.argv[1])\n"
         "for n in range(30): store.add_measurement(sys.argv[2], str(n), 'run', Measurement('ok', samples=(1.0,)))"
     )

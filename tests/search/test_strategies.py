@@ -10,7 +10,11 @@ import pytest
 import threadpoolctl
 
 import loopwright as lw
-from loopwright.search.strategies import NAMES, Genetic, Point, make_strategy, process
+from loopwright.search.strategies import NAMES
+from loopwright.search.strategies import Genetic
+from loopwright.search.strategies import Point
+from loopwright.search.strategies import make_strategy
+from loopwright.search.strategies import gaussian_process
 
 
 class Careless:
@@ -157,14 +161,14 @@ def test_a_recipe_with_a_poor_start_can_still_win():
 
 def test_the_model_works_on_one_thread(monkeypatch):
     threads = set()
-    cholesky = process.linalg.cholesky
+    cholesky = gaussian_process.linalg.cholesky
     pools = threadpoolctl.ThreadpoolController().select(user_api="blas")
 
     def watched(*args, **kwargs):
         threads.update(pool["num_threads"] for pool in pools.info())
         return cholesky(*args, **kwargs)
 
-    monkeypatch.setattr(process.linalg, "cholesky", watched)
+    monkeypatch.setattr(gaussian_process.linalg, "cholesky", watched)
     with pools.limit(limits=2):
         lw.minimize(cost, TILES, budget=12)
         assert {pool["num_threads"] for pool in pools.info()} == {2}

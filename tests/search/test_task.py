@@ -6,7 +6,7 @@ import pyopencl.array
 import pytest
 
 import loopwright as lw
-from loopwright.search.analysis import Analysis
+from loopwright.search.checks.kernel_facts import Analysis
 from loopwright.search.task import make_task
 
 

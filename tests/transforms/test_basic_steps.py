@@ -6,7 +6,7 @@ import pytest
 from stepping import agrees, numbers, quickest, schedule
 
 import loopwright as lw
-from loopwright.backends.polyhedra import domain_inames, domain_parameters
+from loopwright.ir.polyhedra import domain_inames, domain_parameters
 
 pytestmark = pytest.mark.devices("native", "opencl")
 

@@ -12,9 +12,11 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
-from loopwright.backends.linear import Expr, Linear
-from loopwright.backends.loops import Independent, Kind, Staged
-from loopwright.backends.polyhedra import Region
+from loopwright.ir.linear import Expr, Linear
+from loopwright.ir.tags import Independent
+from loopwright.ir.loops import Kind
+from loopwright.ir.tags import Staged
+from loopwright.ir.polyhedra import Region
 from loopwright.transforms.legality.events import (
     JAMMED,
     Event,

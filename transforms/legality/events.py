@@ -9,11 +9,11 @@ from typing import Any
 
 import pymbolic.primitives as p
 
-from loopwright.backends.codegen.grid import Axis, base_of
-from loopwright.backends.linear import Expr, Linear, in_bounds, is_integer, names_in, substituted
-from loopwright.backends.loops import Kind
-from loopwright.backends.polyhedra import Region, is_quasi_affine
-from loopwright.backends.statements import operands
+from loopwright.ir.grid import Axis, base_of
+from loopwright.ir.linear import Expr, Linear, in_bounds, is_integer, names_in, substituted
+from loopwright.ir.loops import Kind
+from loopwright.ir.polyhedra import Region, is_quasi_affine
+from loopwright.ir.statements import operands
 from loopwright.transforms.legality.timeline import PRIVATE, Timeline, Touch
 
 JAMMED = (Kind.JAMMED, Kind.TILE, Kind.LANES)

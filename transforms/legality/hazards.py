@@ -7,8 +7,8 @@ from typing import Any, Literal
 
 import pymbolic.primitives as p
 
-from loopwright.backends.errors import IllegalStep
-from loopwright.backends.polyhedra import Region
+from loopwright.common.errors import IllegalStep
+from loopwright.ir.polyhedra import Region
 from loopwright.transforms.legality.events import Event, Stage, where
 
 Cause = Literal["order", "groups", "items", "lanes", "copy", "reuse"]

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import pymbolic.primitives as p
 
-from loopwright.backends.linear import is_integer
-from loopwright.backends.loops import is_fresh
+from loopwright.ir.linear import is_integer
+from loopwright.ir.loops import is_fresh
 from loopwright.transforms.legality.events import Event, compared, precedes, same_copy, where
 from loopwright.transforms.legality.timeline import Timeline
 

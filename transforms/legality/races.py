@@ -5,8 +5,8 @@ from __future__ import annotations
 import itertools
 from collections.abc import Collection, Iterator
 
-from loopwright.backends.linear import Expr, names_in
-from loopwright.backends.loops import Kind
+from loopwright.ir.linear import Expr, names_in
+from loopwright.ir.loops import Kind
 from loopwright.transforms.legality.events import (
     NEVER,
     Event,

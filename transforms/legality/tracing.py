@@ -8,10 +8,10 @@ from typing import Any
 
 import pymbolic.primitives as p
 
-from loopwright.backends.linear import Expr, Linear, is_integer, names_in, substituted
-from loopwright.backends.loops import Kind
-from loopwright.backends.polyhedra import Region, is_quasi_affine
-from loopwright.backends.statements import Access, accesses
+from loopwright.ir.linear import Expr, Linear, is_integer, names_in, substituted
+from loopwright.ir.loops import Kind
+from loopwright.ir.polyhedra import Region, is_quasi_affine
+from loopwright.ir.statements import Access, accesses
 from loopwright.transforms.legality.events import Event, same_element, where
 from loopwright.transforms.legality.timeline import LOCAL, Timeline, Touch
 

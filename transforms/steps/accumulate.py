@@ -9,12 +9,12 @@ import pymbolic.primitives as p
 from loopy.library.reduction import SumReductionOperation
 from loopy.symbolic import Reduction
 
-from loopwright.backends.codegen.prepare import quiet_loopy, typed
-from loopwright.backends.errors import IllegalStep, InputError, StepError
-from loopwright.backends.linear import Expr, names_in
-from loopwright.backends.loops import kind_of, members
-from loopwright.backends.polyhedra import Region
-from loopwright.backends.statements import accesses
+from loopwright.ir.prepare import quiet_loopy, typed
+from loopwright.common.errors import IllegalStep, InputError, StepError
+from loopwright.ir.linear import Expr, names_in
+from loopwright.ir.loops import kind_of, members
+from loopwright.ir.polyhedra import Region
+from loopwright.ir.statements import accesses
 from loopwright.transforms.kernel import Names, loops_of, retagged
 
 if TYPE_CHECKING:

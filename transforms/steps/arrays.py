@@ -9,10 +9,10 @@ import loopy as lp
 import pymbolic.primitives as p
 from loopy.kernel.array import FixedStrideArrayDimTag
 
-from loopwright.backends.errors import IllegalStep, StepError
-from loopwright.backends.linear import Expr, Linear, is_integer
-from loopwright.backends.loops import loop_order
-from loopwright.backends.statements import accesses
+from loopwright.common.errors import IllegalStep, StepError
+from loopwright.ir.linear import Expr, Linear, is_integer
+from loopwright.ir.loops import loop_order
+from loopwright.ir.statements import accesses
 from loopwright.transforms.kernel import array_of, count_of, new_name, pinned, retagged, with_loops_over
 from loopwright.transforms.twins import renamed
 

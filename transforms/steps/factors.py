@@ -11,10 +11,10 @@ import numpy as np
 import pymbolic.primitives as p
 from loopy.symbolic import Reduction
 
-from loopwright.backends.errors import StepError
-from loopwright.backends.linear import Expr, is_integer, names_in
-from loopwright.backends.polyhedra import domain_parameters
-from loopwright.backends.statements import children, subexpressions
+from loopwright.common.errors import StepError
+from loopwright.ir.linear import Expr, is_integer, names_in
+from loopwright.ir.polyhedra import domain_parameters
+from loopwright.ir.statements import children, subexpressions
 from loopwright.transforms.kernel import Names, loops_of, rewritten, summed_loops
 
 if TYPE_CHECKING:

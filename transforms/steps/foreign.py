@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 import loopy as lp
 from pytools.graph import contains_cycle
 
-from loopwright.backends.codegen.interface import size_names
-from loopwright.backends.codegen.prepare import as_unit, without_cache
-from loopwright.backends.errors import BuildError, Error, IllegalStep, StepError
-from loopwright.backends.loops import loop_order
+from loopwright.ir.interface import size_names
+from loopwright.ir.prepare import as_unit, without_cache
+from loopwright.common.errors import BuildError, Error, IllegalStep, StepError
+from loopwright.ir.loops import loop_order
 from loopwright.transforms.kernel import pinned
 from loopwright.transforms.legality.review import foreign
 

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pymbolic.primitives as p
 
-from loopwright.backends.errors import IllegalStep
-from loopwright.backends.linear import Expr, in_bounds
-from loopwright.backends.polyhedra import Region
-from loopwright.backends.statements import accesses, subexpressions
+from loopwright.common.errors import IllegalStep
+from loopwright.ir.linear import Expr, in_bounds
+from loopwright.ir.polyhedra import Region
+from loopwright.ir.statements import accesses, subexpressions
 from loopwright.transforms.kernel import Names, array_of, rewritten
 
 if TYPE_CHECKING:

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 import loopy as lp
 
-from loopwright.backends.codegen.nest import Loop, nest, walk
-from loopwright.backends.errors import IllegalStep, StepError, unknown
-from loopwright.backends.loops import kind_of
+from loopwright.ir.nest import Loop, nest, walk
+from loopwright.common.errors import IllegalStep, StepError, unknown
+from loopwright.ir.loops import kind_of
 
 if TYPE_CHECKING:
     from loopwright.transforms.schedule import Schedule

@@ -10,10 +10,16 @@ import loopy as lp
 import numpy as np
 
 from loopwright.backends.device import MAX_LANES
-from loopwright.backends.errors import IllegalStep, StepError
-from loopwright.backends.linear import Linear
-from loopwright.backends.loops import Kind, Lanes, Partials, bound_writers, kind_of, loop_order, members
-from loopwright.backends.statements import accesses
+from loopwright.common.errors import IllegalStep, StepError
+from loopwright.ir.linear import Linear
+from loopwright.ir.loops import Kind
+from loopwright.ir.tags import Lanes
+from loopwright.ir.tags import Partials
+from loopwright.ir.loops import bound_writers
+from loopwright.ir.loops import kind_of
+from loopwright.ir.loops import loop_order
+from loopwright.ir.loops import members
+from loopwright.ir.statements import accesses
 from loopwright.transforms.kernel import (
     Names,
     count_of,

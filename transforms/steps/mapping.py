@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from loopwright.backends.errors import IllegalStep, StepError
-from loopwright.backends.loops import Kind, kind_of, members
+from loopwright.common.errors import IllegalStep, StepError
+from loopwright.ir.loops import Kind, kind_of, members
 from loopwright.transforms.kernel import count_of, loop_of, new_name, retagged, summed_loops
 from loopwright.transforms.step import Chosen
 from loopwright.transforms.two_stage import in_two_stages

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 import pymbolic.primitives as p
 from loopy.symbolic import Reduction
 
-from loopwright.backends.domains import limit, sides
-from loopwright.backends.errors import IllegalStep, StepError
-from loopwright.backends.linear import Expr, Linear
-from loopwright.backends.loops import Kind, bound_writers, kind_of
-from loopwright.backends.polyhedra import Region, domain_inames, domain_parameters
+from loopwright.ir.domains import limit, sides
+from loopwright.common.errors import IllegalStep, StepError
+from loopwright.ir.linear import Expr, Linear
+from loopwright.ir.loops import Kind, bound_writers, kind_of
+from loopwright.ir.polyhedra import Region, domain_inames, domain_parameters
 from loopwright.transforms.kernel import loop_of, new_name, rewritten
 from loopwright.transforms.step import moved
 

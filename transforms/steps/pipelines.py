@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from loopwright.backends.codegen.pipelines import Pipelined, copies_in
-from loopwright.backends.errors import IllegalStep, StepError
+from loopwright.ir.tags import Pipelined
+from loopwright.ir.copies import copies_in
+from loopwright.common.errors import IllegalStep, StepError
 from loopwright.transforms.kernel import loop_of
 
 if TYPE_CHECKING:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from loopwright.backends.codegen.residency import Resident
+from loopwright.ir.tags import Resident
 from loopwright.transforms.kernel import count_of
 
 if TYPE_CHECKING:

@@ -16,8 +16,8 @@ from typing import Any
 import numpy as np
 
 from loopwright.backends.export.standalone.calls import Launcher, Layout, Limits, Plan
-from loopwright.backends.native.flags import library_flags, without_unsafe
-from loopwright.backends.native.machine import _inherits_threads, thread_count, usable_cpus
+from loopwright.backends.c_flags import library_flags, without_unsafe
+from loopwright.backends.cpu import _inherits_threads, thread_count, usable_cpus
 
 # An exported module sets these at its end.
 PORTFOLIO: dict[str, Any] = {}

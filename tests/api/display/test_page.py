@@ -14,7 +14,7 @@ import loopwright as lw
 from loopwright.cli import main
 from loopwright.search.measurement import Measurement
 from loopwright.search.result import BASELINE
-from loopwright.search.store import Store
+from loopwright.search.store.database import Store
 
 MARKUP = "<i>$x^$</i>&amp;"
 

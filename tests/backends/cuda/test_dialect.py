@@ -10,7 +10,7 @@ import pytest
 from stepping import agrees, numbers, schedule
 
 import loopwright as lw
-from loopwright.backends.codegen.cuda import divisor
+from loopwright.codegen.printers.cuda import divisor
 from loopwright.backends.cuda import nvrtc
 from loopwright.backends.devices import resolve
 from loopwright.backends.limits import check_limits

@@ -10,7 +10,7 @@ import pytest
 import loopwright as lw
 from loopwright.backends.cuda import nvrtc
 from loopwright.backends.devices import resolve
-from loopwright.backends.errors import Rejected
+from loopwright.common.errors import Rejected
 from loopwright.cli import main
 
 IMAGES = {"channels": 2, "height": 3, "width": 4, "batch": 5, "filter": 2}

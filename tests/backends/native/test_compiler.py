@@ -10,8 +10,9 @@ from toolchains import COMPILERS, needs, needs_x86
 from loopwright.backends import devices
 from loopwright.backends.device import Device
 from loopwright.backends.devices import list_devices, resolve
-from loopwright.backends.errors import BuildError, DeviceError
-from loopwright.backends.native import compiler, machine
+from loopwright.common.errors import BuildError, DeviceError
+from loopwright.backends.native import compiler
+from loopwright.backends import cpu as machine
 
 SOURCE = "int answer(void) { return 42; }\n"
 CURE = r"Install one with: .* gcc.*, or with no root: conda install"

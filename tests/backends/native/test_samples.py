@@ -15,7 +15,8 @@ from toolchains import COMPILERS, NEON, each
 
 import loopwright as lw
 from loopwright.backends.device import Device
-from loopwright.backends.native import compiler, machine
+from loopwright.backends.native import compiler
+from loopwright.backends import cpu
 
 pytestmark = pytest.mark.filterwarnings("ignore::loopy.diagnostic.LoopyWarning", "ignore:the domain of")
 
@@ -87,7 +88,7 @@ def test_the_sanitizers_see_a_fault(build, fault, report):
 def test_code_for_wide_vectors_compiles_on_any_x86(family, march, nbytes, wanted, monkeypatch, tmp_path):
     toolchains.needs(family, "objdump")
     toolchains.needs_x86()
-    monkeypatch.setattr(machine, "cpu_features", frozenset)  # As where the system does not say.
+    monkeypatch.setattr(cpu, "cpu_features", frozenset)  # As where the system does not say.
     found, lanes = compiler._described([family, f"-march={march}"]), nbytes // 4
     assert found.vector_bytes == nbytes
     planned = Device(target="c", vector_bytes=nbytes, vector_registers=found.vector_registers)

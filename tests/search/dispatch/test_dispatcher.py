@@ -11,7 +11,7 @@ import pytest
 from handmade import AXPY, on
 
 import loopwright as lw
-from loopwright.backends.opencl_devices import open_queue
+from loopwright.backends.opencl.devices import open_queue
 from loopwright.backends.portfolio import Portfolio
 
 X = np.arange(8, dtype=np.float32)

@@ -12,8 +12,8 @@ import pytest
 from stepping import agrees, numbers, quickest, schedule
 
 import loopwright as lw
-from loopwright.backends.opencl_devices import open_queue
-from loopwright.backends.polyhedra import Region
+from loopwright.backends.opencl.devices import open_queue
+from loopwright.ir.polyhedra import Region
 
 pytestmark = pytest.mark.devices("native", "opencl")
 

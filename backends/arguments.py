@@ -1,0 +1,201 @@
+"""From a call's arguments to what it needs: sizes, layouts and scalars, checked, for any target."""
+
+import functools
+import math
+import numbers
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from loopwright.backends.device import Device
+from loopwright.common.errors import InputError, unknown
+from loopwright.backends.limits import check_limits, check_memory
+from loopwright.backends.program import NARROW_LIMIT, Array, Program, Scalar
+from loopwright.backends.sizes import (
+    Sizes,
+    bytes_of,
+    check_assumptions,
+    infer_sizes,
+    row_major,
+    shape_of,
+    span,
+    strides_of,
+    walk,
+)
+
+
+class Layout(NamedTuple):
+    """How an array lies in memory."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    """In bytes."""
+    dtype: np.dtype
+
+    @property
+    def reach(self) -> tuple[int, int]:
+        """The range of bytes it touches, counted from its first element."""
+        if 0 in self.shape:
+            return 0, 0
+        ends = [(length - 1) * stride for length, stride in zip(self.shape, self.strides, strict=True)]
+        return sum(end for end in ends if end < 0), sum(end for end in ends if end > 0) + self.dtype.itemsize
+
+    @property
+    def nbytes(self) -> int:
+        return self.reach[1]
+
+    @property
+    def folds(self) -> bool:
+        """Whether two of its elements may lie in one place."""
+        reached = self.dtype.itemsize
+        for stride, length in sorted(zip(map(abs, self.strides), self.shape, strict=True)):
+            if length > 1 and stride < reached:
+                return 0 not in self.shape
+            reached += stride * (length - 1)
+        return False
+
+    def matches(self, other: "Layout") -> bool:
+        """Whether an array of the same shape has each element in the same place."""
+        steps = zip(self.shape, self.strides, other.strides, strict=True)
+        return 0 in self.shape or all(length == 1 or mine == theirs for length, mine, theirs in steps)
+
+
+class Plan(NamedTuple):
+    sizes: dict[str, int]
+    layouts: dict[str, Layout]
+    """The layout in which the kernel needs each of its arrays."""
+
+
+def layout_of(array: Any) -> Layout:
+    return Layout(tuple(array.shape), tuple(array.strides), array.dtype)
+
+
+def share_elements(first_address: int, first: Layout, second_address: int, second: Layout) -> bool:
+    """Whether two arrays in one address space overlap. NumPy decides, on stand-ins whose memory is never read."""
+    origin, anchor = min(first_address, second_address), np.zeros(1, np.uint8)
+
+    def stand_in(address: int, layout: Layout) -> np.ndarray:
+        start = np.lib.stride_tricks.as_strided(anchor, (2, 1), (address - origin, 1))[1]
+        return np.lib.stride_tricks.as_strided(start, (*layout.shape, layout.dtype.itemsize), (*layout.strides, 1))
+
+    return bool(np.shares_memory(stand_in(first_address, first), stand_in(second_address, second)))
+
+
+def sizes_among(program: Program, values: Mapping[str, Any]) -> dict[str, int]:
+    """The sizes in `values`, which must hold every argument."""
+    missing = [argument.name for argument in program.arguments if argument.name not in values]
+    if missing:
+        raise InputError(f"{program.name} needs {', '.join(map(repr, missing))}, which the call does not give.")
+    return {name: int(values[name]) for name in program.size_names}
+
+
+def check_names(program: Program, args: Mapping[str, Any]) -> None:
+    known = [argument.name for argument in program.arguments]
+    for name in args:
+        if name not in known:
+            raise InputError(f"{program.name} has {unknown('argument', name, known)}")
+    missing = [argument.name for argument in program.arguments if argument.name not in args and _needed(argument)]
+    if missing:
+        raise InputError(f"{program.name} needs {', '.join(map(repr, missing))}, which the call does not give.")
+
+
+def _needed(argument: Array | Scalar) -> bool:
+    if isinstance(argument, Scalar):
+        return not argument.is_size
+    return argument.is_input or argument.shape is None
+
+
+def make_plan(program: Program, device: Device, args: Mapping[str, Any], defaults: Sizes) -> Plan:
+    """Check a call, whose arrays have ``shape``, ``strides`` and ``dtype``, and work out what it needs."""
+    check_names(program, args)
+    arrays = {array.name: array for array in program.arrays}
+    given = {name: layout_of(args[name]) for name in arrays if name in args}
+    for name, layout in given.items():
+        dtype = np.dtype(arrays[name].dtype)
+        if (layout.dtype.newbyteorder("=") if isinstance(args[name], np.ndarray) else layout.dtype) != dtype:
+            raise InputError(
+                f"{name!r} has dtype {layout.dtype}, but {program.name} needs {dtype}. "
+                f"Convert it with {name}.astype('{dtype}')."
+            )
+    size_arguments = [arg for arg in program.arguments if isinstance(arg, Scalar) and arg.is_size]
+    stated = {size.name: int(to_scalar(size, args[size.name])) for size in size_arguments if size.name in args}
+    shapes = {name: layout.shape for name, layout in given.items()}
+    strides = {name: _suggest_strides(arrays[name], args[name], device) for name in given}
+    sizes = infer_sizes(program, shapes, strides, stated, defaults)
+    for size in size_arguments:
+        to_scalar(size, sizes[size.name])
+    check_assumptions(program, sizes)
+    check_limits(program, device, sizes)
+    check_memory(program, device, sizes)
+
+    layouts = {}
+    for name, array in arrays.items():
+        dtype = np.dtype(array.dtype)
+        shape = shapes[name] if name in shapes else shape_of(array, sizes)
+        is_open = array.shape is None and (array.strides is None or len(array.strides) != len(shape))
+        steps = row_major(shape) if is_open else strides_of(array, sizes)
+        layouts[name] = layout = Layout(shape, tuple(step * dtype.itemsize for step in steps), dtype)
+        is_as_given = name in given and not array.is_output and layout.matches(given[name])
+        if layout.reach[0] < 0 or (layout.folds and not is_as_given):
+            raise InputError(f"{program.name} gives {name!r} strides {steps}, which cannot hold shape {shape}.")
+    return Plan(sizes, layouts)
+
+
+def _suggest_strides(array: Array, value: Any, device: Device) -> tuple[int, ...]:
+    """Strides, in elements, for a kernel that takes them as sizes: those of an array on the device, if they serve."""
+    layout, formulas = layout_of(value), array.strides or ()
+    size = layout.dtype.itemsize
+    if (device.target == "c" or not isinstance(value, np.ndarray)) and not layout.folds:
+        own = tuple(stride // size for stride in layout.strides)
+        is_whole = all(stride > 0 and stride % size == 0 for stride in layout.strides)
+        if is_whole and all(int(formula) == n for formula, n in zip(formulas, own, strict=False) if formula.isdigit()):
+            return own
+    if formulas[:1] == ("1",) and formulas[-1] != "1":
+        return row_major(layout.shape[::-1])[::-1]
+    return row_major(layout.shape)
+
+
+@functools.cache
+def _scalar_type(name: str) -> tuple[np.dtype, int, int]:
+    """A dtype, and its range if it holds whole numbers."""
+    dtype = np.dtype(name)
+    return (dtype, np.iinfo(dtype).min, np.iinfo(dtype).max) if dtype.kind in "iu" else (dtype, 0, 1)
+
+
+def to_scalar(argument: Scalar, value: Any) -> np.generic:
+    """`value` in the argument's own type. Only rounding is allowed."""
+    dtype, low, high = _scalar_type(argument.dtype)
+    if type(value) is dtype.type:
+        return value
+    if type(value) is float and dtype.kind == "f":  # The commonest case, on the path of every call.
+        return dtype.type(value)
+    if isinstance(value, (np.ndarray, np.generic)) and value.ndim == 0:
+        value = value.item()
+    if dtype.kind in "iub":
+        is_whole = isinstance(value, int) or (isinstance(value, float) and value.is_integer())
+        if is_whole and low <= value <= high:
+            return dtype.type(value)
+        wanted = f"a whole number from {low} to {high}"
+    elif isinstance(value, (float, int, numbers.Complex if dtype.kind == "c" else numbers.Real)):
+        return dtype.type(value)
+    else:
+        wanted = "a number" if dtype.kind == "c" else "a real number"
+    shown = repr(value) if isinstance(value, numbers.Number | str | None) else f"a {type(value).__name__}"
+    raise InputError(f"{argument.name!r} must be {wanted} ({dtype}), not {shown}.")
+
+
+def fits_narrow_index(program: Program, sizes: Sizes) -> bool:
+    """Whether 32-bit indices are safe at `sizes`."""
+    counts = [abs(sizes[name]) for name in program.size_names]
+    for array in (*program.arrays, *program.temporaries):
+        if array.shape is None:
+            return False
+        reals = 2 if np.dtype(array.dtype).kind == "c" else 1
+        counts.append(reals * span(shape_of(array, sizes), strides_of(array, sizes)))
+    counts += (math.prod(step.grid) for step in walk(program, sizes))
+    return max(counts, default=0) < NARROW_LIMIT
+
+
+def temporary_bytes(program: Program, sizes: Sizes) -> dict[str, int]:
+    return {temporary.name: bytes_of(temporary, sizes) for temporary in program.temporaries}

@@ -1,0 +1,1 @@
+"""The OpenCL runtime, and what it takes to trust a driver."""

@@ -1,0 +1,174 @@
+"""Compiling a Program with OpenCL, and enqueueing its launches."""
+
+import functools
+import re
+import threading
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pyopencl as cl
+
+from loopwright.backends.opencl import pocl
+from loopwright.backends.device import Device
+from loopwright.common.errors import BuildError, InputError
+from loopwright.backends.opencl.width_probe import made_safe
+from loopwright.backends.arguments import fits_narrow_index, to_scalar
+from loopwright.backends.program import NARROW_INDEX_MACRO, Program, Scalar
+from loopwright.backends.sizes import Sizes, Step, walk
+
+# Without a version PoCL reads the much longer headers of OpenCL C 3.0, for every candidate.
+OPTIONS = ("-w", "-cl-std=CL1.2")
+
+_BUILD_LOCK = threading.RLock()  # Warning filters and the environment belong to the whole process.
+
+# set_arg finds that a value is a number by trying every other type first, which costs more than a launch.
+_set_number = getattr(cl.Kernel, "_set_arg_buf", cl.Kernel.set_arg)
+
+
+def build_options(program: Program, device: Device, sizes: Sizes) -> tuple[str, ...]:
+    if program.target != "opencl":
+        raise InputError(f"{program.name} was generated for {program.target}, and {device.id} runs opencl.")
+    if device.kind == "gpu" and fits_narrow_index(program, sizes):
+        return (*OPTIONS, f"-D{NARROW_INDEX_MACRO}")
+    return OPTIONS
+
+
+def build(context: cl.Context, handle: cl.Device, code: str | bytes, options: tuple[str, ...]) -> cl.Program:
+    """Build source text, or load a binary."""
+    with _BUILD_LOCK, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        try:
+            program = cl.Program(context, code) if isinstance(code, str) else cl.Program(context, [handle], [code])
+            # Drivers keep a cache of their own, and pyopencl's can block on a stale lock.
+            return program.build(list(options), devices=[handle], cache_dir=False)
+        except cl.Error as error:
+            lines = [line for line in str(error).splitlines() if "error" in line.lower()] or str(error).splitlines()
+            faults = [re.sub(r"\S*[/\\]\S*\.cl:", "line ", line).strip() for line in lines[:5]]
+            raise BuildError("the OpenCL compiler refused the code: " + "\n".join(faults)) from None
+
+
+build_once = functools.lru_cache(maxsize=64)(build)
+
+
+def build_ahead(queue: cl.CommandQueue, program: Program, device: Device, sizes: Sizes) -> bytes:
+    """Leave nothing to compile for the launches at `sizes`. The binary is empty if the driver's cache has it all."""
+    handle, steps = queue.device, list(walk(program, sizes))
+    source, options = source_for(program, device), build_options(program, device, sizes)
+    if _can_idle(program, device) and pocl.keeps_builds():
+        _launch_idly(queue, build(queue.context, handle, source, options), program, steps)
+        return b""
+    built = build(queue.context, handle, source, options + pocl.distinguishing_options(steps))
+    with _BUILD_LOCK, pocl.specialized_for(steps):
+        try:
+            return bytes(built.binaries[built.devices.index(handle)])
+        except cl.Error as error:
+            raise BuildError(f"the OpenCL compiler gave no binary: {error}") from None
+
+
+def _launch_idly(queue: cl.CommandQueue, built: cl.Program, program: Program, steps: list[Step]) -> None:
+    """PoCL makes machine code at a launch. For a binary it makes a generic version too, in twice the time."""
+    scalars = {argument.name: argument for argument in program.arguments if isinstance(argument, Scalar)}
+    pointers = _pointer_names(program)
+    try:
+        for step in {(step.launch, pocl.is_large(step)): step for step in steps}.values():
+            kernel = cl.Kernel(built, step.launch.name)
+            for index, name in enumerate(step.launch.arguments):
+                number = to_scalar(scalars[name], 0) if name in scalars else np.int32(0)
+                kernel.set_arg(index, None if name in pointers else number)
+            cl.enqueue_nd_range_kernel(queue, kernel, step.grid, step.launch.items).wait()
+    except cl.Error as error:
+        raise BuildError(f"the OpenCL compiler could not finish the code: {error}") from None
+
+
+def _pointer_names(program: Program) -> set[str]:
+    return {array.name for array in (*program.arrays, *program.temporaries)}
+
+
+def _can_idle(program: Program, device: Device) -> bool:
+    is_pocl, every = device.driver.startswith("PoCL") and device.kind == "cpu", _pointer_names(program)
+    has_pointers = all(every.intersection(launch.arguments) for launch in program.functions)
+    return is_pocl and has_pointers and "barrier" not in program.source
+
+
+def source_for(program: Program, device: Device, *, with_offsets: bool = False) -> str:
+    """The source as it is built. Raises `Rejected` if the driver would get its vectors wrong.
+
+    `with_offsets` adds a parameter for each array argument of a function: where in its buffer it starts. On PoCL a
+    function returns at once if all its pointers are null, unless it has barriers, which PoCL miscompiles after that.
+    """
+    source, arrays, every = program.source, {array.name for array in program.arrays}, _pointer_names(program)
+    can_idle = _can_idle(program, device)
+    for launch in {launch.name: launch for launch in program.functions if with_offsets or can_idle}.values():
+        found = re.search(rf"\b{re.escape(launch.name)}\(([^()]*)\)\s*\{{", source)
+        if found is None:
+            raise BuildError(f"the source of {program.name} has no function {launch.name!r}.")
+        parameters = zip(found[1].split(","), launch.arguments, strict=False)
+        pointers = {name: re.findall(r"\w+", parameter)[-1] for parameter, name in parameters if name in every}
+        moved = [pointer for name, pointer in pointers.items() if with_offsets and name in arrays]
+        added = "".join(f", long const lw_offset_{pointer}" for pointer in moved)
+        start = f" if (!{' && !'.join(pointers.values())}) return;" * can_idle
+        start += "".join(f" {pointer} += lw_offset_{pointer};" for pointer in moved)
+        source = f"{source[: found.end(1)]}{added})\n{{{start}{source[found.end() :]}"
+    return made_safe(source, device)
+
+
+class Launches:
+    """A Program's launches at fixed sizes, ready to enqueue. One thread at a time may use it."""
+
+    def __init__(self, built: cl.Program, program: Program, sizes: Sizes, with_offsets: bool = False) -> None:
+        scalars = {argument.name: argument for argument in program.arguments if isinstance(argument, Scalar)}
+        dtypes = {array.name: np.dtype(array.dtype) for array in program.arrays}
+        temporaries = {temporary.name for temporary in program.temporaries}
+        self._buffers: list[tuple[Any, int, str]] = []
+        self._numbers: list[tuple[Any, int, Scalar]] = []
+        self._offsets: list[tuple[Any, int, str, int]] = []
+        self._steps = []
+        kernels = {}
+        for step in walk(program, sizes):
+            launch, counters = step.launch, step.counters
+            if launch not in kernels:
+                try:
+                    kernels[launch] = kernel = cl.Kernel(built, launch.name)
+                except cl.Error:
+                    raise BuildError(f"the source of {program.name} has no function {launch.name!r}.") from None
+                next_offset = len(launch.arguments)
+                for index, name in enumerate(launch.arguments):
+                    if name in dtypes or name in temporaries:
+                        self._buffers.append((kernel, index, name))
+                    elif name in scalars and scalars[name].is_size:
+                        kernel.set_arg(index, to_scalar(scalars[name], sizes[name]))
+                    elif name in scalars:
+                        self._numbers.append((kernel, index, scalars[name]))
+                    if with_offsets and name in dtypes:
+                        self._offsets.append((kernel, next_offset, name, pointee_bytes(dtypes[name])))
+                        next_offset += 1
+            counts = [
+                (index, np.int32(counters[name])) for index, name in enumerate(launch.arguments) if name in counters
+            ]
+            self._steps.append((kernels[launch], step.grid, launch.items, counts))
+
+    def set_arguments(self, values: Mapping[str, Any], offsets: Mapping[str, int]) -> None:
+        """`values` holds a buffer for each array and temporary, and the numbers. `offsets` are in bytes."""
+        for kernel, index, name in self._buffers:
+            kernel.set_arg(index, values[name])
+        for kernel, index, scalar in self._numbers:
+            _set_number(kernel, index, to_scalar(scalar, values[scalar.name]))
+        for kernel, index, name, unit in self._offsets:
+            _set_number(kernel, index, np.int64(offsets.get(name, 0) // unit))
+
+    def enqueue(self, queue: cl.CommandQueue, wait_for: list[cl.Event]) -> list[cl.Event]:
+        """Each launch waits for the one before, since the queue may be out of order."""
+        events = []
+        for kernel, grid, items, counts in self._steps:
+            for index, count in counts:
+                _set_number(kernel, index, count)
+            wait_for = [cl.enqueue_nd_range_kernel(queue, kernel, grid, items, None, wait_for)]
+            events += wait_for
+        return events
+
+
+def pointee_bytes(dtype: np.dtype) -> int:
+    """The size of what a kernel's pointer to `dtype` points at: complex arrays are interleaved reals."""
+    return dtype.itemsize // 2 if dtype.kind == "c" else dtype.itemsize

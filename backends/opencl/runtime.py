@@ -1,0 +1,97 @@
+"""The OpenCL Runtime."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import pyopencl as cl
+
+from loopwright.backends.device import Device
+from loopwright.common.errors import DeviceError
+from loopwright.backends.opencl.build import Launches, build_ahead, build_once, build_options, source_for
+from loopwright.backends.arguments import sizes_among
+from loopwright.backends.program import Program
+from loopwright.backends.runtime import Buffer, buffers_for
+
+
+class OpenCLRuntime:
+    """See `Runtime`. On a user's queue that has no profiling, runs are timed by the host's clock."""
+
+    def __init__(self, device: Device, queue: cl.CommandQueue) -> None:
+        self.device = device
+        self.queue = queue
+
+    @contextlib.contextmanager
+    def _trying_to(self, action: str) -> Iterator[None]:
+        try:
+            yield
+        except cl.Error as error:
+            raise DeviceError(f"{self.device.name} could not {action}: {error}") from None
+
+    def allocate(self, nbytes: int) -> Buffer:
+        if nbytes > self.device.max_array_bytes:
+            raise DeviceError(
+                f"an array needs {nbytes} bytes, the limit on {self.device.name} is {self.device.max_array_bytes}."
+            )
+        with self._trying_to(f"allocate {nbytes} bytes"):
+            return cl.Buffer(self.queue.context, cl.mem_flags.READ_WRITE, max(1, nbytes))
+
+    def borrow(self, host: np.ndarray, is_written: bool) -> Buffer | None:
+        if self.device.kind != "cpu" or not 0 < host.nbytes <= self.device.max_array_bytes:
+            return None
+        access = cl.mem_flags.READ_WRITE if is_written else cl.mem_flags.READ_ONLY
+        with self._trying_to(f"use {host.nbytes} bytes in place"):
+            return cl.Buffer(self.queue.context, access | cl.mem_flags.USE_HOST_PTR, hostbuf=host)
+
+    def view(self, buffer: Buffer, offset: int, nbytes: int) -> Buffer:
+        if nbytes == 0:  # OpenCL has no empty buffers.
+            return self.allocate(0)
+        with self._trying_to(f"take {nbytes} bytes of a buffer from {offset}"):
+            return buffer.get_sub_region(offset, nbytes)
+
+    def write(self, buffer: Buffer, host: np.ndarray, offset: int = 0) -> None:
+        if host.nbytes:
+            with self._trying_to(f"take in {host.nbytes} bytes"):
+                cl.enqueue_copy(self.queue, buffer, host, dst_offset=offset).wait()
+
+    def read(self, buffer: Buffer, host: np.ndarray, offset: int = 0) -> None:
+        if host.nbytes:
+            with self._trying_to(f"give back {host.nbytes} bytes"):
+                cl.enqueue_copy(self.queue, host, buffer, src_offset=offset).wait()
+
+    def copy(self, destination: Buffer, source: Buffer, nbytes: int) -> None:
+        if nbytes:
+            with self._trying_to(f"copy {nbytes} bytes"):
+                cl.enqueue_copy(self.queue, destination, source, byte_count=nbytes).wait()
+
+    def build(self, program: Program, sizes: Mapping[str, int]) -> bytes:
+        return build_ahead(self.queue, program, self.device, sizes)
+
+    def bind(self, program: Program, values: Mapping[str, Any], binary: bytes | None = None) -> Callable[[], float]:
+        queue, sizes = self.queue, sizes_among(program, values)
+        options = build_options(program, self.device, sizes)
+        held = {**values, **buffers_for(self, program, values, sizes)}
+        with self._trying_to(f"load {program.name}"):
+            built = build_once(queue.context, queue.device, binary or source_for(program, self.device), options)
+            launches = Launches(built, program, sizes)
+        has_clock = queue.properties & cl.command_queue_properties.PROFILING_ENABLE
+
+        def run() -> float:
+            with self._trying_to(f"run {program.name}"):
+                launches.set_arguments(held, {})
+                start = time.perf_counter()
+                try:
+                    events = launches.enqueue(queue, [])
+                    if not events:
+                        return 0.0
+                    events[-1].wait()
+                except BaseException:
+                    queue.finish()  # The caller may go on to free borrowed memory.
+                    raise
+                if not has_clock:
+                    return time.perf_counter() - start
+                return 1e-9 * (events[-1].profile.end - events[0].profile.start)
+
+        return run

@@ -1,0 +1,70 @@
+"""Generate a Program from a loopy kernel.
+
+loopy infers the types and turns reductions into statements, and isl works out the bounds. The loops, vectors, complex
+numbers and barriers are written here, once for every target.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+import loopy as lp
+from loopy.kernel.array import SeparateArrayArrayDimTag
+
+from loopwright.codegen.lower.c_entry import CWriter
+from loopwright.codegen.printers.cuda import Cuda
+from loopwright.codegen.lower.expressions import Unsupported
+from loopwright.codegen.lower.launches import Writer
+from loopwright.codegen.printers.opencl import OpenCL
+from loopwright.codegen.passes.pipelines import with_pipelines
+from loopwright.ir.prepare import as_unit, flattened, prepare, quiet_loopy, typed
+from loopwright.ir.reductions import accumulators
+from loopwright.codegen.fallback import stock_program
+from loopwright.common.errors import BuildError, InputError, unknown
+from loopwright.ir.tags import Lanes
+from loopwright.backends.program import Program
+
+_WRITERS: dict[str, Callable[[Any, Collection[str]], Writer]] = {
+    "opencl": lambda unit, accumulators: Writer(unit, OpenCL(), accumulators),
+    "cuda": lambda unit, accumulators: Writer(unit, Cuda(), accumulators),
+    "c": CWriter,
+}
+
+
+def generate(knl: Any, target: str = "opencl") -> Program:
+    """Raises `InputError` where a dtype is missing, and `BuildError` for whatever else stands in the way."""
+    if target not in _WRITERS:
+        raise InputError(unknown("target", target, _WRITERS))
+    unit = as_unit(knl)
+    with quiet_loopy():
+        _check_arguments(unit.default_entrypoint)
+        prepared = prepare(unit)
+        try:
+            _check_features(prepared.default_entrypoint)
+            totals = accumulators(prepared, unit)
+            prepared = prepared.with_kernel(with_pipelines(prepared.default_entrypoint))
+            return _WRITERS[target](prepared, totals).program()
+        except Unsupported as error:
+            if target != "opencl":
+                raise BuildError(f"{error} in {target} code") from None
+            if any(iname.tags_of_type(Lanes) for iname in prepared.default_entrypoint.inames.values()):
+                raise BuildError(f"{error} in a kernel with vector loops") from None
+        return stock_program(typed(flattened(unit)))
+
+
+def _check_arguments(knl: Any) -> None:
+    for arg in knl.args:
+        is_separate = any(isinstance(tag, SeparateArrayArrayDimTag) for tag in getattr(arg, "dim_tags", None) or ())
+        if is_separate or isinstance(arg, lp.ImageArg) or (arg.dtype and arg.dtype.numpy_dtype.kind not in "biufc"):
+            raise BuildError(f"argument {arg.name} is not a number or a plain array of numbers")
+        if getattr(arg, "offset", 0) not in (0, None, lp.auto):
+            raise BuildError(f"argument {arg.name} has the offset {arg.offset}. Leave that out, and pass a slice.")
+
+
+def _check_features(knl: Any) -> None:
+    for name, temporary in knl.temporary_variables.items():
+        if temporary.base_storage or temporary.dtype.numpy_dtype.kind not in "biufc":
+            raise Unsupported(f"the temporary {name}, with shared storage or a structured type, is not supported")
+    if knl.options.insert_gbarriers:
+        raise Unsupported("the option insert_gbarriers is not supported")

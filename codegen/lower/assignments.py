@@ -1,0 +1,148 @@
+"""The source of one statement."""
+
+from __future__ import annotations
+
+import math
+import textwrap
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import loopy as lp
+import numpy as np
+import pymbolic.primitives as p
+from loopy.kernel.instruction import AtomicUpdate
+
+from loopwright.codegen.printers.base import INDEX
+from loopwright.codegen.lower.expressions import LaneLoop, Symbols, Translator, Unsupported, indented
+from loopwright.codegen.lower.complex_numbers import ONE, ZERO, Number, parts, real_only, whole
+from loopwright.codegen.lower.values import Value, literal
+from loopwright.common.errors import BuildError
+from loopwright.ir.linear import Expr, names_in
+from loopwright.ir.polyhedra import Region
+from loopwright.ir.statements import accumulation
+
+
+def statement(symbols: Symbols, insn: Any, tests: Sequence[Expr], context: Region, lanes: LaneLoop | None) -> list[str]:
+    """Run `insn` where all of `tests` hold. Those that differ between lanes become a mask."""
+    if isinstance(insn, lp.Assignment) and isinstance(insn.assignee, p.Lookup):
+        raise Unsupported("structured types are not supported")
+    result = symbols.storage[insn.assignee_var_names()[0]].real if isinstance(insn, lp.Assignment) else None
+    code = Translator(symbols, context, lanes, result)
+    reals = code.reals
+
+    def guarded(pending: Sequence[Expr]) -> None:
+        if not pending:
+            _unguarded(code, insn)
+            return
+        test = code.condition(pending[0])
+        if test.is_vector:
+            code.mask = reals.bind(reals.logical("&&", code.mask, test) if code.mask else test)
+            guarded(pending[1:])
+            return
+        with reals.aside() as lines:
+            guarded(pending[1:])
+        reals.lines += [f"if ({test.text}) {{", *indented(lines), "}"]
+
+    guarded(tests)
+    declares = any(not line.startswith((" ", "if", "}")) for line in reals.lines[:-1])
+    return ["{", *indented(reals.lines), "}"] if declares else reals.lines
+
+
+def _unguarded(code: Translator, insn: Any) -> None:
+    if isinstance(insn, lp.CInstruction) and not code.lanes:
+        names = [f"const {INDEX} {name} = {code.index(expr)};" for name, expr in insn.iname_exprs if str(expr) != name]
+        code.reals.lines += ["{", *indented(names + textwrap.dedent(insn.code).strip().splitlines()), "}"]
+        return
+    if not isinstance(insn, lp.Assignment):
+        raise Unsupported(f"statement {insn.id} is of a kind ({type(insn).__name__}) that is not supported here")
+    code.share_repeats(insn.expression)
+    if any(isinstance(kind, AtomicUpdate) for kind in insn.atomicity):
+        _lane_by_lane(code, lambda: _atomic(code, insn))
+        return
+    place = code.place(insn.assignee)
+    reads_itself = place.storage.name in names_in(insn.expression)
+    is_shared = code.lanes is not None and place.stride == 0 and place.storage.width == 1
+    collides = (reads_itself or code.varies(insn.expression)) if is_shared else reads_itself and place.stride is None
+    if not collides:
+        code.memory.store(place, code(insn.expression), code.mask)
+    elif is_shared and (found := _update(code, insn)):
+        code.memory.store(place, _across_lanes(code, code(insn.assignee), *found), code.mask)
+    else:
+        _lane_by_lane(code, lambda: code.memory.store(code.place(insn.assignee), code(insn.expression), None))
+
+
+def _update(code: Translator, insn: Any) -> tuple[str, Expr] | None:
+    """`accumulation`, unless the total is an integer that cuts off each term's fraction as it takes it in."""
+    found = accumulation(insn)
+    if found and code.symbols.storage[insn.assignee_name].dtype.kind in "biu":
+        with code.reals.aside():
+            return None if parts(code(found[1]))[0].dtype.kind == "f" else found
+    return found
+
+
+def _lane_by_lane(code: Translator, write: Callable[[], None]) -> None:
+    """Scalar code for each lane in turn, for a statement whose lanes may touch the same element."""
+    reals, mask = code.reals, code.mask
+    for lane in range(reals.width):
+        with reals.aside() as lines, code.in_lane(lane if code.lanes else None):
+            write()
+        reals.lines += [f"if ({reals.lane(mask, lane).text}) {{" if mask else "{", *indented(lines), "}"]
+
+
+def _across_lanes(code: Translator, total: Number, operation: str, term: Expr) -> Number:
+    """``total = total + term`` in a vector loop: fold the lanes of the term first."""
+    reals, numbers = code.reals, code.numbers
+
+    def combine(one: Number, other: Number) -> Number:
+        if operation in ("min", "max"):
+            return reals.call(operation, [real_only(one, operation), real_only(other, operation)])
+        return numbers.add(one, other) if operation == "sum" else numbers.multiply(one, other)
+
+    lanes = numbers.each(lambda part: reals.spread(reals.cast(part, reals.common([part, parts(total)[0]]))), code(term))
+    if mask := code.mask:
+        idle = {"sum": ZERO, "product": ONE}.get(operation) or _extreme(parts(lanes)[0].dtype, operation)
+        lanes = numbers.each(lambda a, b: reals.select(mask, a, b), lanes, idle)
+    lanes = numbers.bind(lanes)
+    singles = [whole([reals.lane(part, n) for part in parts(lanes)]) for n in range(reals.width)]
+    while (half := len(singles) // 2) > 0:
+        singles = [combine(a, b) for a, b in zip(singles[:half], singles[half:], strict=True)]
+    return combine(total, singles[0])
+
+
+def _extreme(dtype: np.dtype, operation: str) -> Value:
+    if dtype.kind == "f":
+        number = math.inf if operation == "min" else -math.inf
+    else:
+        number = np.iinfo(dtype).max if operation == "min" else np.iinfo(dtype).min
+    return Value(literal(number, dtype), dtype)
+
+
+def _atomic(code: Translator, insn: Any) -> None:
+    """One lane's update: the target's own addition where it has one, and else a compare-and-swap loop."""
+    reals, dialect, place = code.reals, code.symbols.dialect, code.place(insn.assignee)
+
+    def swap(at: str, new_value: Callable[[Value], Value]) -> list[str]:
+        def update(old: str) -> tuple[list[str], str]:
+            with reals.aside() as lines:
+                return lines, new_value(Value(old, place.dtype)).text
+
+        return ["{", *indented(dialect.atomic_update(place.named, at, update)), "}"]
+
+    def recomputed(old: Value) -> Value:
+        code.known[insn.assignee] = old
+        (new,) = code.memory.converted(code(insn.expression), place.storage)
+        del code.known[insn.assignee]
+        return new
+
+    operation, term = _update(code, insn) or (None, None)
+    if operation == "sum":
+        for part, value in enumerate(map(reals.bind, code.memory.converted(code(term), place.storage))):
+            at = place.at(0, part)
+            single = dialect.atomic_add(place.named, at, value.text)
+            reals.lines += [single] if single else swap(at, partial(reals.binary, "+", value))
+    elif place.storage.parts > 1:
+        raise BuildError(f"only sums can be atomic on the complex array {place.storage.name}")
+    else:
+        at = place.at(0, 0)
+        reals.lines += swap(at, recomputed)

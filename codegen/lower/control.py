@@ -1,0 +1,291 @@
+"""The loops and tests of one launch.
+
+Tests are hoisted as far out as they can go, but never around a barrier: every work-item reaches every barrier, which
+also keeps clear of the conditional barriers that PoCL miscompiles. Where a tile may hang over the edge of its loops,
+the code is emitted twice: without tests for whole tiles, and with them for the rest.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import pymbolic.primitives as p
+from loopy.kernel.data import UnrollHintTag
+
+from loopwright.codegen.lower.assignments import statement
+from loopwright.codegen.printers.base import INDEX
+from loopwright.ir.names import identifier
+from loopwright.codegen.lower.expressions import LaneLoop, Symbols, Translator, indented
+from loopwright.ir.grid import Grid
+from loopwright.codegen.lower.guards import Guard
+from loopwright.ir.nest import Barrier, Loop, Node, Statement, has_barrier, instructions, walk
+from loopwright.ir.storage import lanes_of
+from loopwright.ir.domains import Domains, limit, sides
+from loopwright.common.errors import BuildError
+from loopwright.ir.linear import Linear, names_in
+from loopwright.ir.loops import Kind, kind_of
+from loopwright.ir.polyhedra import Condition, Region
+
+_UNROLLED = (Kind.UNROLLED, Kind.TILE, Kind.LANES)
+
+Frame = Callable[[Sequence[Node], list[str]], list[str]]
+"""Takes a stretch of code between barriers and its lines, and gives the lines that run it for all work-items."""
+
+
+@dataclass(frozen=True)
+class Scope:
+    """A point in the code."""
+
+    context: Region
+    """What holds here."""
+    open: frozenset[str]
+    """The loops whose counters have a value here."""
+    tested: frozenset[Condition] = frozenset()
+    slabs: frozenset[str] = frozenset()
+    """Open loops whose first or last iterations have yet to be told apart."""
+    copy_for: tuple[bool, ...] = (True, False)
+    """Which edges are still worth a second copy: of vectors (True), and of other tiles (False)."""
+    lanes: LaneLoop | None = None
+    frame: Frame | None = None
+    """Set outside the loops over work-items, on a target that has them."""
+    _remaining: dict[int, list[Condition]] = field(default_factory=dict, init=False)
+
+    def remaining(self, region: Region) -> list[Condition]:
+        if id(region) not in self._remaining:
+            self._remaining[id(region)] = [c for c in region.conditions(self.context) if c not in self.tested]
+        return self._remaining[id(region)]
+
+    def given(self, conditions: Sequence[Condition]) -> Scope:
+        context = Region.all_of([self.context, *(condition.region for condition in conditions)])
+        return replace(self, context=context, tested=self.tested.union(conditions))
+
+
+class Control:
+    def __init__(self, knl: Any, domains: Domains, grid: Grid, symbols: Symbols, guards: Mapping[str, Guard]) -> None:
+        self.knl, self.domains, self.grid, self.symbols, self.guards = knl, domains, grid, symbols, guards
+        self.kinds = {iname: kind_of(knl, iname) for iname in domains.inames}
+
+    def body(self, nodes: Sequence[Node], host_loops: frozenset[str], frame: Frame | None = None) -> list[str]:
+        inames = frozenset(self.grid.axes)
+        scope = Scope(self.grid.context, inames | host_loops, slabs=self._with_slabs(inames), frame=frame)
+        return self._block(nodes, scope)
+
+    def _with_slabs(self, inames: frozenset[str]) -> frozenset[str]:
+        return frozenset(iname for iname in inames if any(self.knl.iname_slab_increments.get(iname, ())))
+
+    def _block(self, nodes: Sequence[Node], scope: Scope) -> list[str]:
+        lines = []
+        for is_synchronised, group in itertools.groupby(nodes, key=has_barrier):
+            run = list(group)
+            if not is_synchronised:
+                if scope.frame:
+                    lines += scope.frame(run, self._copies(run, replace(scope, frame=None)))
+                else:
+                    lines += self._copies(run, scope)
+                continue
+            for node in run:
+                is_barrier = isinstance(node, Barrier)
+                lines += [self.symbols.dialect.barrier(node.fences_global)] if is_barrier else self._loop(node, scope)  # type: ignore[union-attr,arg-type]
+        return lines
+
+    def _copies(self, run: list[Node], scope: Scope) -> list[str]:
+        """Emit barrier-free code, twice over where one copy can do without some tests."""
+        run = [node for node in run if not all(self._is_idle(insn, scope) for insn in instructions([node]))]
+        if scope.slabs and run:
+            iname = min(scope.slabs)
+            rest = replace(scope, slabs=scope.slabs - {iname})
+            return self._either(self._bulk(iname, run, scope), run, rest, rest)
+        for of_lanes in scope.copy_for:
+            whole = [self._whole_tiles(node, scope, of_lanes) for node in run]
+            tests = list(dict.fromkeys(itertools.chain(*whole)))
+            if tests and not scope.given(tests).context.is_empty:
+                first, last = (
+                    next(at for at in order if whole[at]) for order in (range(len(run)), range(len(run))[::-1])
+                )
+                edge = replace(scope, copy_for=() if of_lanes else scope.copy_for[:-1])
+                middle = self._either(tests, run[first : last + 1], scope, edge)
+                return self._copies(run[:first], scope) + middle + self._copies(run[last + 1 :], scope)
+        return self._hoisted(run, scope)
+
+    def _is_idle(self, insn: Any, scope: Scope) -> bool:
+        return (self.guards[insn.id].region & scope.context).is_empty
+
+    def _either(self, tests: list[Condition], run: list[Node], inside: Scope, outside: Scope) -> list[str]:
+        where = Region.all_of(test.region for test in tests)
+        if (inside.context & where).is_empty or inside.context <= where:
+            return self._copies(run, inside.given(tests) if inside.context <= where else outside)
+        tests = where.conditions(inside.context) + [test for test in tests if test.slack is None]
+        if len(tests) == 1 and tests[0].slack is not None:
+            outside = outside.given([Condition.at_least_zero(tests[0].slack * -1 - 1)])
+        fast, slow = self._copies(run, inside.given(tests)), self._copies(run, outside)
+        if fast == slow:
+            return fast
+        otherwise = ["} else {", *indented(slow)] if slow else []
+        return [f"if ({self._test(tests, inside)}) {{", *indented(fast), *otherwise, "}"]
+
+    def _bulk(self, iname: str, run: list[Node], scope: Scope) -> list[Condition]:
+        """Tests for the iterations of a loop that lie between its slabs."""
+        around = frozenset.intersection(*(insn.within_inames for insn in instructions(run))) & scope.open
+        outer = {other for other in around if self.kinds[other] is not Kind.ITEM}
+        ends = sides(self.domains.region(outer | {iname}), iname)
+        return [
+            Condition.at_least_zero(side.slack - abs(side.slack.weight(iname)) * depth)
+            for depth, group in zip(self.knl.iname_slab_increments[iname], ends, strict=True)
+            for side in group
+            if depth and side.slack
+        ]
+
+    def _whole_tiles(self, node: Node, scope: Scope, of_lanes: bool) -> list[Condition]:
+        """Tests, on open loops only, under which the tiles inside `node` need none of their own."""
+        found = []
+        for insn in instructions([node]):
+            guard = self.guards[insn.id]
+            tiles = {iname for iname in insn.within_inames - scope.open if self.kinds[iname] in _UNROLLED}
+            for condition in (
+                c for region in (guard.region, *guard.branches) if tiles for c in scope.remaining(region)
+            ):
+                slack, inner = condition.slack, condition.names & tiles
+                if not slack or not inner or not condition.names <= self.symbols.indices:
+                    continue
+                if any(names_in(term) & inner for term, _ in slack.terms if not isinstance(term, p.Variable)):
+                    continue
+                outer = (condition.names & self.domains.inames) - inner
+                if not outer or not outer <= scope.open or any(self.kinds[i] is Kind.LANES for i in inner) != of_lanes:
+                    continue
+                corner = {i: ends[slack.weight(i) < 0] for i in inner if (ends := self.domains.interval(i))}
+                if len(corner) == len(inner):
+                    worst = Condition.at_least_zero(slack.substituted(corner))
+                    if not scope.context <= worst.region and not (scope.context & worst.region).is_empty:
+                        found.append(worst)
+        return found
+
+    def _shared_tests(self, node: Node, scope: Scope) -> list[Condition]:
+        """The tests that can be made here, and that every statement in `node` needs."""
+        each = [scope.remaining(self.guards[insn.id].region) for insn in instructions([node])]
+        ready = [c for c in each[0] if c.names & self.domains.inames <= scope.open and not self._per_lane(c)]
+        return [condition for condition in ready if all(condition in others for others in each)]
+
+    def _hoisted(self, run: list[Node], scope: Scope) -> list[str]:
+        tests = [self._shared_tests(node, scope) for node in run]
+        lines: list[str] = []
+        start = 0
+        while start < len(run):
+            shared, stop, node = tests[start], start + 1, run[start]
+            while stop < len(run) and (fewer := [condition for condition in shared if condition in tests[stop]]):
+                shared, stop = fewer, stop + 1
+            if shared:
+                inner = self._hoisted(run[start:stop], scope.given(shared))
+                lines += [f"if ({self._test(shared, scope)}) {{", *indented(inner), "}"]
+            elif isinstance(node, Loop):
+                lines += self._loop(node, scope)
+            elif isinstance(node, Statement):
+                guard = self.guards[node.insn.id]
+                masks = [condition.expr for condition in scope.remaining(guard.region)]
+                lines += statement(self.symbols, node.insn, [*masks, *guard.predicates], scope.context, scope.lanes)
+            start = stop
+        return lines
+
+    def _per_lane(self, condition: Condition) -> bool:
+        return any(self.symbols.storage[name].width > 1 for name in condition.names & self.symbols.storage.keys())
+
+    def _test(self, conditions: Sequence[Condition], scope: Scope) -> str:
+        code = Translator(self.symbols, scope.context)
+
+        def text(condition: Condition) -> str:
+            if condition.slack and not condition.slack.is_affine:
+                # As an index, since a division of computed bounds would otherwise need statements of its own.
+                return f"{code.index(condition.slack)} >= 0"
+            value = code.condition(condition.expr)
+            return value.text if condition.slack else value.operand()
+
+        return " && ".join(map(text, conditions))
+
+    def _loop(self, loop: Loop, scope: Scope) -> list[str]:
+        iname, kind, name = loop.iname, self.kinds[loop.iname], identifier(loop.iname)
+        if kind is Kind.LANES:
+            return self._lanes(loop, scope)
+        lower, upper = self._sides(loop, scope)
+        if not lower or not upper:
+            return self._block([node for node in walk(loop.body) if isinstance(node, Barrier)][:1], scope)
+        code = Translator(self.symbols, scope.context)
+        start, stop = code.index(limit(lower, iname)), code.index(limit(upper, iname))
+        inner = replace(scope, open=scope.open | {iname}, slabs=scope.slabs | self._with_slabs(frozenset([iname])))
+        if has_barrier(loop) and not scope.context <= Region.all_of(c.region for c in lower + upper).without([iname]):
+            # A loop that may be empty would put its barriers under a condition. This one runs at least once.
+            body = self._block(loop.body, inner.given(lower))
+            lines = [f"{INDEX} {name} = {start};", "do {", *indented(body), f"}} while (++{name} < {stop});"]
+            return ["{", *indented(lines), "}"]
+        inner = inner.given(lower + upper)
+        hints = self.knl.iname_tags_of_type(iname, UnrollHintTag)
+        counts = [hint.value for hint in hints] or [None] * (kind in _UNROLLED)
+        pragma = [line for count in counts for line in self.symbols.dialect.unroll(count, self.domains.length(iname))]
+        if end := self._end_of_whole_vectors(loop, inner):
+            last = replace(inner, copy_for=()).given([Condition.at_least_zero(end.slack * -1 - 1)])
+            bulk, rest = self._block(loop.body, inner.given([end])), self._block(loop.body, last)
+            lines = [f"{INDEX} {name} = {start};", *pragma]
+            lines += [f"for (; {name} < {code.index(limit([*upper, end], iname))}; ++{name}) {{", *indented(bulk), "}"]
+            return ["{", *indented([*lines, f"for (; {name} < {stop}; ++{name}) {{", *indented(rest), "}"]), "}"]
+        body = self._block(loop.body, inner)
+        return (
+            [*pragma, f"for ({INDEX} {name} = {start}; {name} < {stop}; ++{name}) {{", *indented(body), "}"]
+            if body
+            else []
+        )
+
+    def _end_of_whole_vectors(self, loop: Loop, scope: Scope) -> Any:
+        """The bound of an innermost loop up to which its vectors need no mask, if that is all that they depend on.
+
+        The rest then gets a loop of its own. As a branch in the same loop, masked code takes registers from the bulk.
+        """
+        inside = [node.iname for node in walk(loop.body) if isinstance(node, Loop)]
+        if self.kinds[loop.iname] is not Kind.PLAIN or any(self.kinds[iname] not in _UNROLLED for iname in inside):
+            return None
+        if has_barrier(loop) or scope.slabs or True not in scope.copy_for:
+            return None
+        tests = [test for node in loop.body for test in self._whole_tiles(node, scope, True)]
+        needed = Region.all_of(test.region for test in tests).conditions(scope.context) if tests else []
+        if len(needed) != 1 or not (slack := needed[0].slack) or not slack.is_affine or slack.weight(loop.iname) >= 0:
+            return None
+        return None if scope.given(needed).context.is_empty else needed[0]
+
+    def _sides(self, loop: Loop, scope: Scope) -> tuple[list[Condition], list[Condition]]:
+        """The bounds of a loop. There are none if it never runs here."""
+        iname, insns = loop.iname, instructions(loop.body)
+        if self.kinds[iname] in _UNROLLED and self.domains.interval(iname) and insns:
+            # Constant bounds, so that the tile's variables stay in registers.
+            spans = [(self.guards[insn.id].region & scope.context).interval(iname) for insn in insns]
+            ends = [end for span in spans if span for end in span]
+            if not ends:
+                return [], []
+            counter = Linear.of(iname)
+            return [Condition.at_least_zero(counter - min(ends))], [Condition.at_least_zero(counter * -1 + max(ends))]
+        around = frozenset.intersection(scope.open, *(insn.within_inames for insn in insns))
+        if has_barrier(loop):
+            around = frozenset(other for other in around if self.kinds[other] is not Kind.ITEM)
+        region = self.domains.region(around | {iname})
+        computed = sorted(region.names & self.knl.temporary_variables.keys())
+        if computed and has_barrier(loop):
+            raise BuildError(f"loop {iname} holds a barrier, so its bounds cannot depend on the data ({computed[0]})")
+        if not has_barrier(loop):
+            # A test that every statement makes on this counter is as good as a bound.
+            inner = self._shared_tests(loop, replace(scope, open=scope.open | {iname}))
+            region = Region.all_of([region, *(c.region for c in inner if c.slack and c.slack.is_affine)])
+        if (region & scope.context).is_empty:
+            return [], []
+        needed = [c for c in region.hull().conditions(scope.context) if c.slack and c.slack.weight(iname)]
+        lower, upper = ([c for c in needed if c.slack and c.slack.weight(iname) * sign > 0] for sign in (1, -1))
+        if not lower or not upper:
+            raise BuildError(f"loop {iname} has no {'upper' if lower else 'lower'} bound")
+        return lower, upper
+
+    def _lanes(self, loop: Loop, scope: Scope) -> list[str]:
+        if inner := next((node for node in loop.body if isinstance(node, Loop)), None):
+            if self.kinds[inner.iname] is Kind.LANES:
+                raise BuildError(f"the nested loops {loop.iname} and {inner.iname} are both vector loops")
+            raise BuildError(f"the bounds of loop {inner.iname} differ between the lanes of {loop.iname}")
+        first, width = lanes_of(self.domains, loop.iname)
+        context = scope.context & Region.box({loop.iname: (first, first + width - 1)})
+        return self._hoisted(loop.body, replace(scope, context=context, lanes=LaneLoop(loop.iname, first, width)))

@@ -1,0 +1,398 @@
+"""Translate loopy's expressions into scalar or vector source."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any
+
+import numpy as np
+import pymbolic.primitives as p
+from loopy.symbolic import LinearSubscript, TypeCast
+
+from loopwright.codegen.printers.base import INDEX
+from loopwright.codegen.printers.base import Dialect
+from loopwright.ir.names import identifier
+from loopwright.ir.functions import built_in_name
+from loopwright.codegen.lower.memory import Memory, Place
+from loopwright.codegen.lower.complex_numbers import (
+    ONE,
+    Complex,
+    Number,
+    Numbers,
+    parts,
+    real_only,
+    whole,
+)
+from loopwright.ir.storage import Storage
+from loopwright.codegen.lower.values import BOOL, FLOAT32, FLOAT64, INT32, INT64, Arithmetic, Value, literal
+from loopwright.common.errors import BuildError
+from loopwright.ir.linear import Expr, Linear, is_integer, names_in
+from loopwright.ir.polyhedra import Region
+from loopwright.backends.program import NARROW_LIMIT
+from loopwright.ir.statements import children
+
+
+class Unsupported(BuildError):
+    """Something that only loopy's own code generator knows."""
+
+
+@dataclass(frozen=True)
+class LaneLoop:
+    iname: str
+    first: int
+    width: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Symbols:
+    """The names that the statements of one launch can use."""
+
+    dialect: Dialect
+    storage: Mapping[str, Storage]
+    indices: frozenset[str]
+    """Loop counters, sizes and work-item ids, which are all declared with the index type."""
+    index_dtype: np.dtype
+    """Their type where they serve as values."""
+    callables: Mapping[str, Any]
+
+
+_CONSTANTS: dict[str, Any] = {
+    "INFINITY": math.inf, "HUGE_VAL": math.inf, "M_PI": math.pi, "M_E": math.e, "M_SQRT2": math.sqrt(2),
+    "M_PI_F": np.float32(math.pi), "FLT_MAX": np.finfo("f4").max, "DBL_MAX": np.finfo("f8").max,
+    "INT_MAX": np.int32(2**31 - 1), "INT_MIN": np.int32(-(2**31)), "UINT_MAX": np.uint32(2**32 - 1),
+    "LONG_MAX": np.int64(2**63 - 1), "LONG_MIN": np.int64(-(2**63)), "ULONG_MAX": np.uint64(2**64 - 1),
+}  # fmt: skip
+_BITWISE = {p.BitwiseAnd: "&", p.BitwiseOr: "|", p.BitwiseXor: "^"}
+
+
+class Translator:
+    """Translates the expressions of one statement, at a point in the code where `context` holds."""
+
+    def __init__(
+        self, symbols: Symbols, context: Region, lanes: LaneLoop | None = None, result: np.dtype | None = None
+    ) -> None:
+        self.symbols, self.context, self.lanes = symbols, context, lanes
+        precision = None if result is None or result.kind != "f" else np.result_type(result, FLOAT32)
+        self.reals = Arithmetic(symbols.dialect, lanes.width if lanes else 1, precision)
+        self.numbers = Numbers(self.reals)
+        self.memory = Memory(self.reals)
+        self.mask: Value | None = None
+        """The lanes that are in use. The others must not touch memory."""
+        self.known: dict[Expr, Number] = {}
+        self._lane: int | None = None
+        self._repeated: set[Expr] = set()
+        self._is_statement = result is not None
+        sizes = (symbols.storage[name].dtype for name in symbols.indices if name in symbols.storage)
+        self._counter_dtype = INT64 if any(dtype.itemsize == 8 for dtype in sizes) else symbols.index_dtype
+        self._index_dtype = INT64 if result is not None and result.itemsize == 8 else self._counter_dtype
+        self._varying = {name for name, storage in symbols.storage.items() if storage.width > 1}
+        self._varying |= {lanes.iname} if lanes else set()
+
+    @contextmanager
+    def in_lane(self, number: int | None) -> Iterator[None]:
+        """Translate to scalar code for one lane."""
+        saved = self._lane, self.mask
+        self._lane, self.mask = number, None
+        try:
+            yield
+        finally:
+            self._lane, self.mask = saved
+
+    def varies(self, expr: Expr) -> bool:
+        return self._lane is None and not self._varying.isdisjoint(names_in(expr))
+
+    def index(self, expr: Expr | Linear) -> str:
+        """An integer that is the same in every lane, computed in the index type."""
+        form = Linear.of(expr)
+        if self.lanes and self._lane is not None:
+            form = form.substituted({self.lanes.iname: self.lanes.first + self._lane})
+        return form.text(self._index_term)
+
+    def _index_term(self, term: Expr) -> str:
+        def operand(expr: Expr) -> str:
+            text = self.index(expr)
+            return text if text.replace("_", "").isalnum() else f"({text})"
+
+        if isinstance(term, p.Variable) and term.name in self.symbols.indices:
+            return identifier(term.name)
+        if isinstance(term, p.Product):
+            return " * ".join(map(operand, term.children))
+        if isinstance(term, p.Min | p.Max):
+            name = self.symbols.dialect.index_function("min" if isinstance(term, p.Min) else "max")
+            return reduce(lambda a, b: f"{name}({a}, {b})", map(self.index, term.children))
+        if isinstance(term, p.FloorDiv | p.Remainder):
+            top, bottom, is_division = term.numerator, term.denominator, isinstance(term, p.FloorDiv)
+            is_power_of_two = is_integer(bottom) and bottom > 0 and bottom & (bottom - 1) == 0
+            if self._is_statement and (is_division or not is_power_of_two) and self._outgrows_an_index(top):
+                with self._counting_in(INT64):
+                    return self._as_index(term)
+            if is_power_of_two:
+                return f"({operand(top)} {f'>> {int(bottom).bit_length() - 1}' if is_division else f'& {bottom - 1}'})"
+            if is_integer(bottom) and bottom > 0 and self._decide(p.Comparison(top, ">=", 0)):
+                return f"({operand(top)} {'/' if is_division else '%'} {bottom})"
+            name = self.symbols.dialect.index_function("floor_div" if is_division else "floor_mod")
+            return f"{name}({self.index(top)}, {self.index(bottom)})"
+        return self._as_index(term)
+
+    def _outgrows_an_index(self, expr: Expr) -> bool:
+        """Whether an index's type may not hold it, though it holds every size and address: a hash, say, or ``i*j``."""
+        form, storage = Linear.of(expr), self.symbols.storage
+        if data := form.names - self.symbols.indices:
+            return any(name in storage and not np.can_cast(storage[name].dtype, INT32) for name in data)
+        if any(isinstance(term, p.Product) for term, _ in form.terms):
+            return True
+        if all(abs(weight) == 1 for _, weight in form.terms):
+            return False
+        fits = Region.where(p.LogicalAnd((p.Comparison(expr, ">=", -(2**31)), p.Comparison(expr, "<", 2**31))))
+        sizes = dict.fromkeys(sorted(self.symbols.indices & storage.keys()), (1 - NARROW_LIMIT, NARROW_LIMIT - 1))
+        return fits is not None and not self.context & Region.box(sizes) <= fits
+
+    @contextmanager
+    def _counting_in(self, dtype: np.dtype) -> Iterator[None]:
+        """Give loop counters and sizes this type where they serve as values."""
+        saved, self._index_dtype = self._index_dtype, dtype
+        try:
+            yield
+        finally:
+            self._index_dtype = saved
+
+    def _as_index(self, term: Expr) -> str:
+        value = real_only(self(term), "an index")
+        if value.dtype.kind == "f":
+            raise BuildError(f"the index {term} is not an integer")
+        return f"({INDEX}) {value.operand()}"
+
+    def place(self, expr: Expr) -> Place:
+        """Where a variable or array element is, for each lane."""
+        is_element = isinstance(expr, p.Subscript | LinearSubscript)
+        storage = self.symbols.storage[expr.aggregate.name if is_element else expr.name]
+        index = (expr.index if isinstance(expr.index, tuple) else (expr.index,)) if is_element else ()
+        address = storage.offset + index[0] if isinstance(expr, LinearSubscript) else storage.address(index)
+        address *= storage.parts
+        stride: int | None = 0
+        if self.lanes and self.varies(address.expr):
+            iname = self.lanes.iname
+            stride = None if self.varies(address.without(iname).expr) else address.weight(iname)
+
+        def at(lane: int, shift: int) -> str:
+            with self.in_lane(lane if self._lane is None else self._lane):
+                return self.index(address + shift)
+
+        first = address.substituted({self.lanes.iname: self.lanes.first}) if self.lanes else address
+        needs_mask = self.mask is not None and not (
+            isinstance(expr, p.Subscript | p.Variable) and storage.holds(index, self.context)
+        )
+        return Place(
+            storage, at, stride, math.gcd(first.constant, *(w for _, w in first.terms)), not needs_mask, self._lane
+        )
+
+    def share_repeats(self, expr: Expr) -> None:
+        """Have the parts that `expr` holds more than once written once."""
+        counts: Counter[Expr] = Counter()
+        pending = [expr]
+        while pending:
+            counts[part := pending.pop()] += 1
+            if counts[part] == 1 and not isinstance(part, p.Subscript | LinearSubscript):
+                pending += children(part)
+        self._repeated = {part for part, count in counts.items() if count > 1 and not isinstance(part, p.Variable)}
+
+    def __call__(self, expr: Expr) -> Number:
+        if not isinstance(expr, p.ExpressionNode):
+            return self._translated(expr)
+        if expr in self.known:
+            return self.known[expr]
+        return self.numbers.bind(self._translated(expr)) if expr in self._repeated else self._translated(expr)
+
+    def _translated(self, expr: Expr) -> Number:
+        numbers, reals = self.numbers, self.reals
+        match expr:
+            case bool() | int() | float() | complex() | np.generic():
+                return self._constant(expr)
+            case p.NaN():
+                return Value.plain(math.nan)
+            case p.Variable():
+                return self._variable(expr)
+            case p.Subscript() | LinearSubscript():
+                return self.memory.load(self.place(expr), self.mask)
+            case p.Sum():
+                return reduce(self._add, expr.children[1:], self(expr.children[0]))
+            case p.Product() if _is_negated(expr):
+                return numbers.negate(self(_negated(expr)))
+            case p.Product():
+                return reduce(numbers.multiply, map(self, expr.children))
+            case p.Quotient():
+                return numbers.divide(self(expr.numerator), self(expr.denominator))
+            case p.FloorDiv() | p.Remainder():
+                top, bottom = self._real(expr.numerator), self._real(expr.denominator)
+                if self.mask and bottom.number is None:
+                    bottom = reals.select(self.mask, bottom, ONE)
+                return reals.floor_divide(top, bottom, remainder=isinstance(expr, p.Remainder))
+            case p.Power():
+                return numbers.power(self(expr.base), self(expr.exponent))
+            case p.Min() | p.Max():
+                name = "min" if isinstance(expr, p.Min) else "max"
+                return reduce(lambda a, b: reals.call(name, [a, b]), map(self._real, expr.children))
+            case p.Call():
+                return numbers.call(self._function_name(expr), [self(argument) for argument in expr.parameters])
+            case p.Comparison() | p.LogicalAnd() | p.LogicalOr() | p.LogicalNot():
+                return self.condition(expr)
+            case p.If():
+                return self._choose(expr.condition, lambda: self(expr.then), lambda: self(expr.else_))
+            case p.BitwiseAnd() | p.BitwiseOr() | p.BitwiseXor():
+                return reduce(lambda a, b: reals.binary(_BITWISE[type(expr)], a, b), map(self._real, expr.children))
+            case p.BitwiseNot():
+                return reals.unary("~", self._real(expr.child))
+            case p.LeftShift() | p.RightShift():
+                symbol = "<<" if isinstance(expr, p.LeftShift) else ">>"
+                return reals.binary(symbol, self._real(expr.shiftee), self._real(expr.shift))
+            case p.CommonSubexpression():
+                return self(expr.child)
+            case TypeCast():
+                target = Storage(name="", dtype=expr.type.numpy_dtype, space="value")
+                return whole(self.memory.converted(self(expr.child), target))
+        raise Unsupported(f"the expression {expr} is of a kind ({type(expr).__name__}) that is not supported")
+
+    def _function_name(self, call: Any) -> str:
+        if (name := built_in_name(call.function, self.symbols.callables)) is None:
+            raise Unsupported(f"the function {call.function} is not supported")
+        return name
+
+    def _real(self, expr: Expr) -> Value:
+        return real_only(self(expr), str(type(expr).__name__))
+
+    def _add(self, total: Number, term: Expr) -> Number:
+        if _is_negated(term):
+            return self.numbers.add(total, self(_negated(term)), "-")
+        return self.numbers.add(total, self(term))
+
+    def _constant(self, number: Any) -> Number:
+        if isinstance(number, bool | np.bool_):
+            return Value(str(int(number)), BOOL)
+        if isinstance(number, complex | np.complexfloating):
+            # loopy reads 1j as complex128. It is taken as a plain number, so that single precision stays single.
+            kind = np.float32 if isinstance(number, np.complex64) else float
+            return Complex(*(self._real(kind(part)) for part in (number.real, number.imag)))
+        if isinstance(number, np.generic):
+            dtype = number.dtype if number.itemsize >= 4 else FLOAT32 if number.dtype.kind == "f" else INT32
+            if dtype == FLOAT64:
+                self.symbols.dialect.type(dtype)
+            return Value(literal(number.item(), dtype), dtype)
+        return Value.plain(number)
+
+    def _variable(self, variable: Any) -> Number:
+        name, reals, dtype = variable.name, self.reals, self._index_dtype
+        if self.lanes and name == self.lanes.iname:
+            values = [Value(literal(self.lanes.first + n, dtype), dtype) for n in range(self.lanes.width)]
+            return reals.gather(values) if self._lane is None else values[self._lane]
+        if name in self.symbols.indices:
+            dtype = np.result_type(dtype, self.symbols.storage[name].dtype) if name in self.symbols.storage else dtype
+            dtype = dtype if dtype.kind == "i" else INT64
+            return Value(f"(({self.symbols.dialect.type(dtype)}) {identifier(name)})", dtype)
+        if name in self.symbols.storage:
+            return self.memory.load(self.place(variable), self.mask)
+        if name in _CONSTANTS:
+            return self._constant(_CONSTANTS[name])
+        raise Unsupported(f"the name {name} is neither a loop, an argument nor a temporary")
+
+    def _decide(self, condition: Expr) -> bool | None:
+        """Its value, if the context settles it."""
+        region = Region.where(condition) if names_in(condition) <= self.symbols.indices else None
+        if region is None:
+            return None
+        return True if self.context <= region else False if (self.context & region).is_empty else None
+
+    def condition(self, expr: Expr) -> Value:
+        reals = self.reals
+        if isinstance(expr, p.LogicalNot):
+            return reals.negation(self.condition(expr.child))
+        if isinstance(expr, p.LogicalAnd | p.LogicalOr):
+            return self._junction(isinstance(expr, p.LogicalAnd), expr.children)
+        if not isinstance(expr, p.Comparison):
+            truths = map(reals.truth, parts(self(expr)))
+            return reduce(lambda a, b: reals.logical("||", a, b), truths)
+        if names_in(expr) <= self.symbols.indices and Region.where(expr) is not None:
+            return self._index_comparison(expr)
+        left, right = self(expr.left), self(expr.right)
+        if isinstance(left, Value) and isinstance(right, Value):
+            return reals.compare(expr.operator, left, right)
+        if expr.operator not in ("==", "!="):
+            raise BuildError(f"complex numbers have no order, so {expr} has no meaning")
+        same = self.numbers.equal(left, right)
+        return same if expr.operator == "==" else reals.negation(same)
+
+    def _index_comparison(self, expr: Any) -> Value:
+        symbol, difference = expr.operator, Linear.of(expr.left) - expr.right
+        if symbol == ">=" and any(weight < 0 for _, weight in difference.terms):
+            symbol, difference = "<", difference * -1 - 1
+        if not self.varies(expr):
+            left = Linear(tuple(pair for pair in difference.terms if pair[1] > 0))
+            return Value.compound(f"{self.index(left)} {symbol} {self.index(left - difference)}", BOOL)
+        left = Linear(tuple(pair for pair in difference.terms if self.varies(pair[0])))
+        with self._counting_in(self._counter_dtype):
+            varying = self._real(left.expr)
+        bound = f"({self.symbols.dialect.type(varying.dtype)}) ({self.index(left - difference)})"
+        return self.reals.compare(symbol, varying, Value.compound(bound, varying.dtype))
+
+    def _junction(self, is_and: bool, terms: Sequence[Expr]) -> Value:
+        terms = [term for term in terms if self._decide(term) is not is_and]
+        if len(terms) < 2:
+            return self.condition(terms[0]) if terms else Value(str(int(is_and)), BOOL)
+        if all(names_in(term) <= self.symbols.indices and Region.where(term) for term in terms):
+            return reduce(lambda a, b: self.reals.logical("&&" if is_and else "||", a, b), map(self.condition, terms))
+        sides: list[Callable[[], Number]] = [
+            lambda: self._junction(is_and, terms[1:]),
+            lambda: Value(str(int(not is_and)), BOOL),
+        ]
+        return real_only(self._choose(terms[0], *(sides if is_and else reversed(sides))), "a condition")
+
+    def _choose(self, test: Expr, then: Callable[[], Number], otherwise: Callable[[], Number]) -> Number:
+        """A conditional that touches memory only on the side that is taken."""
+        if (settled := self._decide(test)) is not None:
+            return then() if settled else otherwise()
+        reals, condition = self.reals, self.condition(test)
+        if condition.is_vector:
+            condition, outer = reals.bind(condition), self.mask
+            results = []
+            for mask, side in ((condition, then), (reals.negation(condition), otherwise)):
+                self.mask = reals.bind(reals.logical("&&", outer, mask)) if outer else mask
+                results.append(side())
+            self.mask = outer
+            return self.numbers.each(lambda a, b: reals.select(condition, a, b), *results)
+        with reals.aside() as then_lines:
+            first = then()
+        with reals.aside() as other_lines:
+            second = otherwise()
+        if not then_lines and not other_lines:
+            return self.numbers.each(lambda a, b: reals.select(condition, a, b), first, second)
+        count = max(len(parts(first)), len(parts(second)))
+        chosen = []
+        for a, b in zip(parts(first, count), parts(second, count), strict=True):
+            a, b = reals.alike([a, b], reals.select(condition, a, b).dtype, spread=True)
+            chosen.append(Value(reals.fresh(), a.dtype, a.is_vector))
+            reals.lines.append(f"{reals.type_of(a)} {chosen[-1].text};")
+            then_lines.append(f"{chosen[-1].text} = {a.text};")
+            other_lines.append(f"{chosen[-1].text} = {b.text};")
+        reals.lines += [f"if ({condition.text}) {{", *indented(then_lines), "} else {", *indented(other_lines), "}"]
+        return whole(chosen)
+
+
+def indented(lines: Sequence[str]) -> list[str]:
+    return [f"  {line}" for line in lines]
+
+
+def _is_negated(expr: Expr) -> bool:
+    return (
+        isinstance(expr, p.Product)
+        and len(expr.children) > 1
+        and type(expr.children[0]) is int
+        and expr.children[0] == -1
+    )
+
+
+def _negated(product: Any) -> Expr:
+    return product.children[1] if len(product.children) == 2 else p.Product(product.children[1:])

@@ -1,0 +1,90 @@
+"""Which iterations each statement runs, and which tests can be left out."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+import loopy as lp
+import pymbolic.primitives as p
+
+from loopwright.codegen.lower.expressions import Symbols
+from loopwright.ir.grid import Grid
+from loopwright.ir.storage import lanes_of
+from loopwright.ir.domains import Domains
+from loopwright.ir.linear import Expr, names_in
+from loopwright.ir.loops import Kind, kind_of
+from loopwright.ir.polyhedra import Region
+from loopwright.ir.statements import accesses, subexpressions, tests_in_order
+
+
+@dataclass(frozen=True)
+class Guard:
+    region: Region
+    predicates: tuple[Expr, ...]
+    """Those that depend on data, and so are not part of `region`."""
+    branches: tuple[Region, ...]
+    """Where each of its conditional expressions on loop counters takes its first side."""
+
+
+def guard_of(
+    knl: Any, insn: Any, domains: Domains, grid: Grid, symbols: Symbols, accumulators: Collection[str]
+) -> Guard:
+    def affine(condition: Expr) -> Region | None:
+        return Region.where(condition) if names_in(condition) <= symbols.indices else None
+
+    region = domains.region(insn.within_inames)
+    if isinstance(insn, lp.Assignment) and insn.assignee_name in accumulators:
+        region = _widened(knl, insn, region, domains, symbols)
+    predicates = []
+    for predicate in tests_in_order(insn.predicates):
+        if part := affine(predicate):
+            region &= part
+        else:
+            predicates.append(predicate)
+    choices = [e.condition for e in subexpressions(getattr(insn, "expression", 0)) if isinstance(e, p.If)]
+    return Guard(region & grid.leaders(insn), tuple(predicates), tuple(filter(None, map(affine, choices))))
+
+
+def _widened(knl: Any, insn: Any, region: Region, domains: Domains, symbols: Symbols) -> Region:
+    """Let a register tile run whole at the edge of its loops, where that reads nothing it should not.
+
+    The extra iterations go to accumulators of their own, which are never stored. This keeps tests and masks out of
+    the innermost loop when the operands are packed or staged.
+    """
+    storage = symbols.storage[insn.assignee_name]
+    kinds = {iname: kind_of(knl, iname) for iname in insn.within_inames}
+    if (
+        storage.space != "private"
+        or storage.dtype.kind not in "fc"
+        or not {Kind.TILE, Kind.LANES} & set(kinds.values())
+    ):
+        return region
+    if insn.predicates or any(isinstance(e, p.FloorDiv | p.Remainder) for e in subexpressions(insn.expression)):
+        return region
+    users = [other.within_inames for other in knl.instructions if storage.name in other.dependency_names()]
+    lifetime = frozenset.intersection(*users)
+    reads = [access for access in accesses(insn) if access.index and access.name in symbols.storage]
+    changing = {
+        name
+        for name in knl.get_written_variables()
+        if knl.get_var_descriptor(name).address_space == lp.AddressSpace.GLOBAL
+    }
+    if any(not access.is_exact or access.name in changing for access in reads):
+        return region
+
+    box = {iname: ends for iname in sorted(lifetime) if (ends := domains.interval(iname))}
+    for iname in lifetime:
+        if kinds[iname] is Kind.LANES:
+            first, width = lanes_of(domains, iname)
+            box[iname] = first, first + width - 1
+    frame = Region.box(box) & domains.assumptions
+    kept = region.conditions()
+    for condition in list(kept):
+        inames = condition.names & domains.inames
+        if inames <= lifetime and any(kinds[iname] in (Kind.TILE, Kind.LANES) for iname in inames):
+            wider = Region.all_of(c.region for c in kept if c is not condition) & frame
+            if all(symbols.storage[access.name].holds(access.index, wider) for access in reads):
+                kept.remove(condition)
+    return Region.all_of(condition.region for condition in kept) & frame

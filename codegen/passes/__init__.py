@@ -1,0 +1,1 @@
+"""Rewrites of a kernel or its loop nest, before any code is written."""

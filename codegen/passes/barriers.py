@@ -1,0 +1,148 @@
+"""Put a barrier wherever work-items of one group hand data to each other."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import loopy as lp
+import pymbolic.primitives as p
+
+from loopwright.ir.grid import Grid, id_name
+from loopwright.ir.nest import Barrier, Loop, Node, Statement, instructions, walk
+from loopwright.ir.domains import Domains
+from loopwright.common.errors import BuildError
+from loopwright.ir.tags import Independent
+from loopwright.ir.loops import Kind
+from loopwright.ir.loops import kind_of
+from loopwright.ir.polyhedra import Region
+from loopwright.ir.statements import Access, accesses, is_atomic
+
+
+class _Sharing:
+    """Which statements touch the same element from different work-items."""
+
+    def __init__(self, knl: Any, domains: Domains, grid: Grid, nodes: Sequence[Node]) -> None:
+        self._knl, self._domains, self._grid = knl, domains, grid
+        # The counters of the host's loops are the same throughout a launch.
+        inside = {node.iname for node in walk(nodes) if isinstance(node, Loop)}
+        self._varying = {iname for iname in domains.inames if iname in inside or not kind_of(knl, iname).is_ordered}
+        # isl would take a float for an integer, and find nothing between 0 and 1.
+        scalars = (arg for arg in knl.args if isinstance(arg, lp.ValueArg))
+        self._integers = domains.inames | {arg.name for arg in scalars if arg.dtype.numpy_dtype.kind in "biu"}
+        self._space = {
+            name: space
+            for name in knl.get_written_variables()
+            if (space := knl.get_var_descriptor(name).address_space) != lp.AddressSpace.PRIVATE
+        }
+        self._uses = {insn.id: [a for a in accesses(insn) if a.name in self._space] for insn in knl.instructions}
+        self._known: dict[tuple[frozenset[str], Kind], list[str]] = {}
+
+    def is_global(self, name: str) -> bool:
+        return bool(self._space[name] == lp.AddressSpace.GLOBAL)
+
+    def arrays(self, one: Any, other: Any, across: Kind) -> list[str]:
+        """The arrays that they share between the items of one group, or between groups."""
+        key = frozenset((one.id, other.id)), across
+        if key not in self._known:
+            found: list[str] = []
+            for a, b in itertools.product(self._uses[one.id], self._uses[other.id]):
+                if a.name != b.name or a.name in found or not (a.is_write or b.is_write):
+                    continue
+                are_atomic = is_atomic(one, a.name) and is_atomic(other, a.name)
+                if are_atomic or (across is Kind.GROUP and not self.is_global(a.name)):
+                    continue
+                if self._meet(self._touched(one, a), self._touched(other, b), across):
+                    found.append(a.name)
+            self._known[key] = found
+        return self._known[key]
+
+    def _touched(self, insn: Any, access: Access) -> Region:
+        region = self._domains.region(insn.within_inames) & self._grid.positions(insn) & self._domains.assumptions
+        ties = [p.Comparison(p.Variable(f"<axis {at}>"), "==", index) for at, index in enumerate(access.index)]
+        for fact in map(Region.where, [*(ties if access.is_exact else ()), *access.guards]):
+            if fact and fact.all_names <= self._integers | {f"<axis {at}>" for at in range(len(ties))}:
+                region &= fact
+        return region.without(self._varying | self._knl.temporary_variables.keys())
+
+    def _meet(self, one: Region, other: Region, across: Kind) -> bool:
+        axes = [a for a in dict.fromkeys(self._grid.axes.values()) if across is Kind.ITEM or a[0] is Kind.GROUP]
+        if across is Kind.GROUP:
+            items = [id_name(axis) for axis in self._grid.axes.values() if axis[0] is Kind.ITEM]
+            one, other = one.without(items), other.without(items)
+        apart = [id_name(axis) for axis in axes if axis[0] is across]
+        differ = Region.where(p.LogicalOr(tuple(p.Comparison(p.Variable(n), "!=", p.Variable(n + "'")) for n in apart)))
+        assert differ is not None
+        return not (one & other.renamed({name: name + "'" for name in apart}) & differ).is_empty
+
+
+def with_barriers(knl: Any, domains: Domains, grid: Grid, nodes: Sequence[Node]) -> list[Node]:
+    """Add barriers to the tree of one launch. Raises if groups would have to wait for each other."""
+    sharing = _Sharing(knl, domains, grid, nodes)
+    if any(kind is Kind.GROUP for kind, _ in grid.axes.values()):
+        _check_groups(knl, sharing, instructions(nodes))
+    if math.prod(grid.items) == 1:
+        return list(nodes)
+
+    def needed(earlier: list[Any], later: list[Any]) -> Barrier | None:
+        names = [name for a in earlier for b in later for name in sharing.arrays(a, b, Kind.ITEM)]
+        return Barrier(fences_global=any(map(sharing.is_global, names))) if names else None
+
+    def arrange(body: Sequence[Node], repeats: bool) -> list[Node]:
+        done: list[Node] = []
+        for node in body:
+            node = Loop(node.iname, arrange(node.body, True)) if isinstance(node, Loop) else node
+            if barrier := needed(_exposed(done, backwards=True)[0], _exposed([node])[0]):
+                done.append(barrier)
+            done.append(node)
+        if repeats and (barrier := needed(_exposed(done, backwards=True)[0], _exposed(done)[0])):
+            done.insert(0, barrier)
+        return done
+
+    arranged = arrange(nodes, False)
+    # Any barrier may be the one that stands between two uses of global memory.
+    insns = instructions(nodes)
+    fence = needed(insns, insns)
+    _set_fences(arranged, bool(fence and fence.fences_global))
+    return arranged
+
+
+def _exposed(nodes: Sequence[Node], backwards: bool = False) -> tuple[list[Any], bool]:
+    """The statements that no barrier hides from one end, and whether there is a barrier.
+
+    A loop that holds a barrier always runs at least once, so it hides what lies beyond it.
+    """
+    found = []
+    for node in reversed(nodes) if backwards else nodes:
+        if isinstance(node, Statement):
+            found.append(node.insn)
+            continue
+        inner, stopped = _exposed(node.body, backwards) if isinstance(node, Loop) else ([], True)
+        found += inner
+        if stopped:
+            return found, True
+    return found, False
+
+
+def _set_fences(nodes: Sequence[Node], fences_global: bool) -> None:
+    for node in nodes:
+        if isinstance(node, Barrier):
+            node.fences_global |= fences_global
+        elif isinstance(node, Loop):
+            _set_fences(node.body, fences_global)
+
+
+def _check_groups(knl: Any, sharing: _Sharing, insns: list[Any]) -> None:
+    if knl.options.disable_global_barriers:
+        return
+    needs = knl.recursive_insn_dep_map()
+    for first, second in itertools.combinations(insns, 2):
+        if first.id not in needs[second.id] or first.id in knl.get_nosync_set(second.id, scope="global"):
+            continue
+        if names := [name for name in sharing.arrays(first, second, Kind.GROUP) if Independent(name) not in knl.tags]:
+            raise BuildError(
+                f"statement {second.id} waits for {first.id}, but different work-groups use the same element of "
+                f"{names[0]}. Put a global barrier (`... gbarrier`) between them."
+            )

@@ -1,0 +1,204 @@
+"""Overlap the loading of staged blocks with the work on them.
+
+A copy into local memory becomes a load into registers, one iteration ahead, and a store from there. Its source is
+never written, so this changes no value.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import loopy as lp
+import pymbolic.primitives as p
+from loopy.kernel.data import UnrollTag
+
+from loopwright.backends.program import WIDEST_ACCESS
+from loopwright.ir.copies import Copy, copies_in
+from loopwright.ir.domains import Domains, limit, sides
+from loopwright.ir.linear import Expr, Interval, Linear, is_integer, names_in, substituted
+from loopwright.ir.loops import Kind, kind_of, loop_order
+from loopwright.ir.nest import Barrier, Loop, Node, instructions
+from loopwright.ir.polyhedra import Region
+from loopwright.ir.storage import Storage
+from loopwright.ir.tags import Alternating, LoadedAhead, Pipelined
+
+
+def with_pipelines(knl: Any) -> Any:
+    """Rewrite the pipelined loops of a kernel whose reductions are statements already."""
+    for iname in sorted(knl.all_inames()):
+        for tag in knl.iname_tags_of_type(iname, Pipelined):
+            knl = _Pipeline(knl, iname).kernel(tag.buffers)
+    return knl
+
+
+def _as_written(test: Expr) -> Expr:
+    """Keeps a test from isl, which would restate it as a longer one."""
+    return p.CommonSubexpression(test, None, p.cse_scope.EVALUATION)
+
+
+def _interval(expr: Expr, own: Mapping[str, Interval]) -> Interval | None:
+    """Bounds for an expression of the loops `own`, with quotients and remainders by constants."""
+    form = Linear.of(expr)
+    low = high = form.constant
+    for term, weight in form.terms:
+        ends = own.get(term.name) if isinstance(term, p.Variable) else None
+        if isinstance(term, p.FloorDiv | p.Remainder) and is_integer(by := term.denominator) and by > 0:
+            top = _interval(term.numerator, own)
+            ends = top and ((top[0] // by, top[1] // by) if isinstance(term, p.FloorDiv) else (0, by - 1))
+        if ends is None:
+            return None
+        low, high = low + min(weight * end for end in ends), high + max(weight * end for end in ends)
+    return low, high
+
+
+def _throughout(test: Expr, own: Mapping[str, Interval]) -> Linear | None:
+    """A form, free of the loops `own`, that is at least zero only if `test` holds in all their iterations."""
+    if not isinstance(test, p.Comparison) or test.operator not in ("<", "<=", ">", ">="):
+        return None
+    slack = (Linear.of(test.left) - test.right) * (1 if ">" in test.operator else -1) - ("=" not in test.operator)
+    inner = Linear(tuple(pair for pair in slack.terms if names_in(pair[0]) & own.keys()))
+    ends = _interval(inner.expr, own)
+    return None if ends is None else slack - inner + ends[0]
+
+
+class _Pipeline:
+    def __init__(self, knl: Any, iname: str) -> None:
+        self.knl, self.iname, self.domains = knl, iname, Domains(knl)
+        self.new_name, self.new_id = knl.get_var_name_generator(), knl.get_instruction_id_generator()
+        self.order = loop_order(knl)
+
+    def kernel(self, buffers: int) -> Any:
+        copies = copies_in(self.knl, self.domains, self.iname)
+        stores = frozenset(copy.insn.id for copy in copies)
+        temporaries = dict(self.knl.temporary_variables)
+        replaced, loads = {}, set()
+        for copy in copies:
+            block = temporaries[copy.insn.assignee_name]
+            steps = [loop for loop in self.order if loop in copy.own]
+            held = lp.TemporaryVariable(
+                self.new_name(f"{block.name}_next"),
+                block.dtype,
+                shape=tuple(copy.own[loop][1] - copy.own[loop][0] + 1 for loop in steps) or (1,),
+                address_space=lp.AddressSpace.PRIVATE,
+            )
+            element = p.Variable(held.name)[tuple((Linear.of(loop) - copy.own[loop][0]).expr for loop in steps) or (0,)]
+            temporaries[held.name] = held
+            temporaries[block.name] = block.tagged(Alternating(self.iname)) if buffers == 2 else block
+
+            lower, upper = sides(self.domains.region(copy.outer | {self.iname}), self.iname)
+            exists = [side.expr for side in upper]
+            clear = self._statement(copy, element, 0, (), {}, copy.outer, copy.insn.depends_on)
+            start = limit(lower, self.iname) if lower else 0
+            first = self._loads(copy, element, exists, start, copy.outer, {clear.id})
+            inside = copy.outer | {self.iname}
+            later = self._loads(copy, element, exists, p.Variable(self.iname) + 1, inside, stores)
+            tests = self._tests(copy)[1]
+            store = self._statement(copy, copy.insn.assignee, element, tests, {}, inside, {first[-1].id})
+            replaced[copy.insn.id] = [clear, *first, store.copy(id=copy.insn.id), *later]
+            loads.add(later[-1].id)
+
+        insns = []
+        for insn in self.knl.instructions:
+            waits = insn.depends_on | loads if insn.depends_on & stores else insn.depends_on
+            insns += replaced.get(insn.id) or [insn.copy(depends_on=waits)]
+        read = frozenset().union(*(copy.insn.read_dependency_names() for copy in copies))
+        args = [a.tagged(LoadedAhead()) if a.name in read and hasattr(a, "shape") else a for a in self.knl.args]
+        return self.knl.copy(args=args, instructions=insns, temporary_variables=temporaries)
+
+    def _tests(self, copy: Copy) -> tuple[list[Expr], list[Expr], list[Expr]]:
+        """What holds where a block is whole, the tests that even a whole block needs, and those that it does not."""
+        whole, always, at_edges = [], [], []
+        known = self.domains.region(copy.insn.within_inames) & self.domains.assumptions
+        for test in sorted(copy.insn.predicates, key=str):
+            least = _throughout(test, copy.own)
+            sufficient = test if least is None else p.Comparison(least.expr, ">=", 0)
+            if (region := Region.where(sufficient)) and known <= region:
+                continue
+            if names_in(test) <= copy.own.keys():
+                always.append(_as_written(test))
+            else:
+                whole.append(sufficient)
+                at_edges.append(test)
+        return whole, always, at_edges
+
+    def _loads(
+        self, copy: Copy, element: Expr, exists: Sequence[Expr], at: Expr, loops: frozenset[str], after: Collection[str]
+    ) -> list[Any]:
+        """Load the block of iteration `at`: with tests if it hangs over an edge, and else without."""
+        whole, always, at_edges = self._tests(copy)
+        versions = [[_as_written(p.LogicalNot(p.LogicalAnd(tuple(whole)))), *map(_as_written, at_edges)]] * bool(
+            whole
+        ) + [whole]
+        insns = []
+        for tests in versions:
+            tests = [*exists, *always, *tests]
+            insns.append(self._statement(copy, element, copy.insn.expression, tests, {self.iname: at}, loops, after))
+            after = {insns[-1].id}
+        return insns
+
+    def _statement(
+        self,
+        copy: Copy,
+        target: Expr,
+        source: Expr,
+        tests: Sequence[Expr],
+        values: Mapping[str, Expr],
+        loops: frozenset[str],
+        after: Collection[str],
+    ) -> Any:
+        """An assignment inside `loops` and twins of the copy's own, which are unrolled."""
+        twins = {loop: self.new_name(loop) for loop in self.order if loop in copy.own}
+        for loop, twin in twins.items():
+            knl = self.knl.copy(domains=[*self.knl.domains, Region.box({twin: copy.own[loop]}).to_domain([twin])])
+            tags = frozenset([UnrollTag()]) if kind_of(knl, loop) is Kind.PLAIN else knl.inames[loop].tags
+            self.knl = knl.copy(inames={**knl.inames, twin: knl.inames[twin].copy(tags=tags)})
+        self.knl = self.knl.copy(loop_priority=self.knl.loop_priority | {tuple(twins.values())})
+        values = {**values, **{loop: p.Variable(twin) for loop, twin in twins.items()}}
+        return lp.Assignment(
+            substituted(target, values),
+            substituted(source, values),
+            id=self.new_id(copy.insn.id),
+            within_inames=loops | {twins.get(loop, loop) for loop in copy.own},
+            predicates=frozenset(substituted(test, values) for test in tests),
+            depends_on=frozenset(after),
+            depends_on_is_final=True,
+        )
+
+
+def _alternation(knl: Any, name: str) -> str | None:
+    variable = knl.temporary_variables.get(name)
+    return next((tag.iname for tag in variable.tags_of_type(Alternating)), None) if variable else None
+
+
+def with_second_buffers(knl: Any, variables: Mapping[str, Storage]) -> dict[str, Storage]:
+    doubled = dict(variables)
+    for name, variable in variables.items():
+        if iname := _alternation(knl, name):
+            unit = max(1, WIDEST_ACCESS // variable.dtype.itemsize)
+            count = -(-variable.count // unit) * unit
+            offset = variable.offset + Linear.of(p.Remainder(p.Variable(iname), 2)) * count
+            doubled[name] = replace(variable, offset=offset, count=2 * count)
+    return doubled
+
+
+def with_fewer_barriers(knl: Any, nodes: Sequence[Node]) -> list[Node]:
+    """Take the barrier between iterations out of each loop whose items share nothing but alternating blocks.
+
+    An item may then store the next block while others still read this one. It cannot come to the block after that
+    until all have passed the barrier that follows the stores.
+    """
+    done: list[Node] = []
+    for node in nodes:
+        if isinstance(node, Loop):
+            node = Loop(node.iname, with_fewer_barriers(knl, node.body))
+            written = {name for insn in instructions(node.body) for name in insn.assignee_var_names()}
+            shared = {name for name in written if knl.get_var_descriptor(name).address_space != lp.AddressSpace.PRIVATE}
+            first, *rest = node.body
+            is_implied = isinstance(first, Barrier) and first.insn is None and any(isinstance(n, Barrier) for n in rest)
+            if is_implied and {_alternation(knl, name) for name in shared} == {node.iname}:
+                done.append(first)
+                node = Loop(node.iname, rest)
+        done.append(node)
+    return done

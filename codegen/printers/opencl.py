@@ -1,0 +1,254 @@
+"""The OpenCL C dialect."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from loopwright.codegen.printers.base import Dialect
+from loopwright.codegen.printers.opencl_inline import any_lane, written_out
+from loopwright.ir.storage import Storage
+from loopwright.common.errors import BuildError
+from loopwright.ir.loops import Kind
+
+_INTEGERS = {1: "char", 2: "short", 4: "int", 8: "long"}
+_FLOATS = {2: "half", 4: "float", 8: "double"}
+_MASK = np.dtype(np.int32)
+
+_ACCESS = """
+// On CPUs a cast to an unaligned vector type is up to twice as fast as vloadn.
+#if defined(__clang__) && (defined(__x86_64__) || defined(__aarch64__))
+#define LW_UNALIGNED(type, n) typedef type##n __attribute__((aligned(sizeof(type)))) lw_unaligned_##type##n;
+#define LW_LOAD(space, type, n, at) (*(const space lw_unaligned_##type##n *) (at))
+#define LW_STORE(space, type, n, at, value) (*(space lw_unaligned_##type##n *) (at) = (value))
+#else
+#define LW_UNALIGNED(type, n)
+#define LW_LOAD(space, type, n, at) vload##n(0, at)
+#define LW_STORE(space, type, n, at, value) vstore##n(value, 0, at)
+#endif
+"""
+
+_UNCACHED = "lw_store_uncached_"
+
+_FENCE = """
+#if defined(__clang__) && defined(__x86_64__)
+#define LW_FINISH_STORES() __builtin_ia32_sfence()
+#else
+#define LW_FINISH_STORES()
+#endif
+"""
+
+_MASKED_MOVES = {
+    4: (
+        "__AVX__",
+        "__builtin_ia32_maskloadps((const float4 *) (size_t) at, {mask})",
+        "__builtin_ia32_maskstoreps((float4 *) (size_t) at, {mask}, as_float4(whole))",
+    ),
+    8: (
+        "__AVX__",
+        "__builtin_ia32_maskloadps256((const float8 *) (size_t) at, {mask})",
+        "__builtin_ia32_maskstoreps256((float8 *) (size_t) at, {mask}, as_float8(whole))",
+    ),
+    16: (
+        "__AVX512DQ__",
+        "__builtin_ia32_loadups512_mask((const float *) (size_t) at, (float16) 0, __builtin_ia32_cvtd2mask512({mask}))",
+        "__builtin_ia32_storeups512_mask((float *) (size_t) at, as_float16(whole), "
+        "__builtin_ia32_cvtd2mask512({mask}))",
+    ),
+}
+"""By the number of 32-bit words in a vector. Besides being fast, these halve the time to compile a register tile."""
+
+
+class OpenCL(Dialect):
+    target = "opencl"
+
+    def type(self, dtype: np.dtype, width: int = 1) -> str:
+        if dtype == np.float64:
+            self._enable("cl_khr_fp64")
+        name = _FLOATS[dtype.itemsize] if dtype.kind == "f" else "u" * (dtype.kind == "u") + _INTEGERS[dtype.itemsize]
+        return name if width == 1 else f"{name}{width}"
+
+    def _enable(self, extension: str) -> None:
+        self.helper(extension, f"#pragma OPENCL EXTENSION {extension} : enable")
+
+    def convert(self, text: str, dtype: np.dtype, width: int) -> str:
+        return f"convert_{self.type(dtype, width)}({text})"
+
+    def vector(self, lanes: Sequence[str], dtype: np.dtype, width: int) -> str:
+        return f"(({self.type(dtype, width)})({', '.join(lanes)}))"
+
+    def lane(self, text: str, number: int) -> str:
+        return f"{text}.s{number:x}"
+
+    def mask(self, comparison: str, dtype: np.dtype, width: int) -> str:
+        return f"({comparison})" if dtype.itemsize == 4 else self.convert(comparison, _MASK, width)
+
+    def any(self, mask: str, width: int) -> str:
+        return f"{self._either('any', 'int', f'int{width}', 'a', *any_lane(width))}({mask})"
+
+    def select(self, mask: str, then: str, otherwise: str, dtype: np.dtype, width: int) -> str:
+        mask = mask if dtype.itemsize == 4 else self.convert(mask, np.dtype(f"i{dtype.itemsize}"), width)
+        return f"({mask} ? {then} : {otherwise})"
+
+    def call(self, name: str, arguments: Sequence[str], dtype: np.dtype, width: int) -> str:
+        kind = self.type(dtype, width)
+        if inline := written_out(name, dtype, kind, width):
+            name = self._either(name, kind, kind, "abc"[: len(arguments)], *inline)
+        return f"{name}({', '.join(arguments)})"
+
+    def _either(self, name: str, result: str, kind: str, parameters: str, inline: str, condition: str) -> str:
+        """A function that is `inline` under Clang if `condition` holds, and elsewhere OpenCL's own."""
+        return self.function(
+            f"lw_{name}_{kind}",
+            result,
+            ", ".join(f"{kind} {parameter}" for parameter in parameters),
+            f"#if defined(__clang__) && ({condition})",
+            f"return {inline};",
+            "#else",
+            f"return {name}({', '.join(parameters)});",
+            "#endif",
+        )
+
+    def _pointer(self, storage: Storage, at: str) -> str:
+        return storage.name if at == "0" else f"&{storage.name}[{at}]"
+
+    def _vector_access(self, storage: Storage, width: int) -> str:
+        kind = self.type(storage.real)
+        self.helper("LW_LOAD", _ACCESS)
+        self.helper(f"lw_unaligned_{kind}{width}", f"LW_UNALIGNED({kind}, {width})")
+        return f"__{storage.space}, {kind}, {width}"
+
+    def _read(self, storage: Storage, pointer: str, width: int) -> str:
+        if storage.real == np.float16:
+            return f"vload_half{width if width > 1 else ''}(0, {pointer})"
+        return f"LW_LOAD({self._vector_access(storage, width)}, {pointer})" if width > 1 else f"*({pointer})"
+
+    def _write(self, storage: Storage, pointer: str, text: str, width: int) -> str:
+        if storage.real == np.float16:
+            return f"vstore_half{width if width > 1 else ''}({text}, 0, {pointer});"
+        if width == 1:
+            return f"*({pointer}) = {text};"
+        return f"LW_STORE({self._vector_access(storage, width)}, {pointer}, {text});"
+
+    def _uncached(self, storage: Storage, width: int) -> str:
+        """A function that writes a vector past the caches.
+
+        x86 does so for a word anywhere, and for 16 bytes at a multiple of 16. Clang takes the alignment of a whole
+        vector for granted, whatever its pointer says, so the vector goes in pieces.
+        """
+        kind, words = self.type(storage.real), width * storage.real.itemsize // 4
+        plain = self._write(storage, "at", "whole", width)
+        store = "for (int n = 0; n < {}; ++n) __builtin_nontemporal_store(value.{}[n], (__global {} *) at + n);"
+        return self.function(
+            f"{_UNCACHED}{kind}{width}",
+            "void",
+            f"__global {kind} *at, {kind}{width} whole",
+            "#if defined(__clang__) && defined(__x86_64__)",
+            f"union {{ {kind}{width} whole; float4 piece[{words // 4}]; int word[{words}]; }} value = {{whole}};",
+            "if ((size_t) at % 16) " + store.format(words, "word", "int"),
+            "else " + store.format(words // 4, "piece", "float4"),
+            "#else",
+            plain,
+            "#endif",
+        )
+
+    def _masked(self, storage: Storage, width: int, is_store: bool) -> str:
+        """A function that reads or writes some lanes: one instruction on x86, and elsewhere a loop."""
+        kind = self.type(storage.real)
+        computed = "float" if kind == "half" else kind
+        vector, pointer = f"{computed}{width}", f"__{storage.space} {kind} *at"
+        lanes = f"union {{ {vector} whole; {computed} lane[{width}]; }} value"
+        loop = [
+            f"union {{ int{width} whole; int lane[{width}]; }} on = {{mask}};",
+            f"for (int l = 0; l < {width}; ++l)",
+        ]
+        if is_store:
+            signature = "void", f"{pointer}, {vector} whole, int{width} mask"
+            write = self._write(storage, "at + l", "value.lane[l]", 1)
+            body = [f"{lanes} = {{whole}};", *loop, f"  if (on.lane[l]) {write}"]
+        else:
+            signature = vector, f"const {pointer}, int{width} mask"
+            read = self._read(storage, "at + l", 1)
+            body = [f"{lanes};", *loop, f"  value.lane[l] = on.lane[l] ? {read} : 0;", "return value.whole;"]
+
+        words = width * storage.real.itemsize // 4
+        if storage.real.itemsize >= 4 and words in _MASKED_MOVES:
+            feature, load, store = _MASKED_MOVES[words]
+            mask = "mask" if words == width else f"as_int{words}(convert_long{width}(mask))"
+            native = f"{store};" if is_store else f"return as_{vector}({load});"
+            body = [f"#if defined({feature}) && defined(__clang__)", native.format(mask=mask), "#else", *body, "#endif"]
+        return self.function(
+            f"lw_{'store' if is_store else 'load'}_some_{storage.space}_{kind}{width}", *signature, *body
+        )
+
+    def load(self, storage: Storage, at: str, width: int, mask: str | None = None, alignment: int = 1) -> str:
+        if mask:
+            return f"{self._masked(storage, width, False)}({self._pointer(storage, at)}, {mask})"
+        if width == 1 and storage.real != np.float16:
+            return f"{storage.name}[{at}]"
+        return self._read(storage, self._pointer(storage, at), width)
+
+    def store(
+        self, storage: Storage, at: str, text: str, width: int, mask: str | None = None, alignment: int = 1
+    ) -> str:
+        if mask:
+            return f"{self._masked(storage, width, True)}({self._pointer(storage, at)}, {text}, {mask});"
+        if width == 1 and storage.real != np.float16:
+            return f"{storage.name}[{at}] = {text};"
+        if storage.is_uncached and storage.real != np.float16 and width * storage.real.itemsize >= 16:
+            return f"{self._uncached(storage, width)}({self._pointer(storage, at)}, {text});"
+        return self._write(storage, self._pointer(storage, at), text, width)
+
+    def _atomic(self, storage: Storage, operation: str, kind: str, at: str) -> str:
+        if storage.real.itemsize not in (4, 8) or storage.space not in ("global", "local"):
+            raise BuildError(f"atomics need 32 or 64 bits of global or local memory, which {storage.name} is not")
+        if storage.real.itemsize == 8:
+            self._enable("cl_khr_int64_base_atomics")
+        prefix = "atomic" if storage.real.itemsize == 4 else "atom"
+        return f"{prefix}_{operation}((volatile __{storage.space} {kind} *) &{storage.name}[{at}]"
+
+    def atomic_add(self, storage: Storage, at: str, text: str) -> str | None:
+        if storage.real.kind == "f":
+            return None
+        return f"{self._atomic(storage, 'add', self.type(storage.real), at)}, {text});"
+
+    def atomic_update(self, storage: Storage, at: str, update: Callable[[str], tuple[list[str], str]]) -> list[str]:
+        kind, bits = self.type(storage.real), _INTEGERS[storage.real.itemsize]
+        swap = self._atomic(storage, "cmpxchg", bits, at)
+        lines, new = update(f"as_{kind}(lw_old)")
+        return [
+            f"{bits} lw_old, lw_seen = {swap}, 0, 0);",
+            "do {",
+            "  lw_old = lw_seen;",
+            *(f"  {line}" for line in lines),
+            f"  lw_seen = {swap}, lw_old, as_{bits}({new}));",
+            "} while (lw_seen != lw_old);",
+        ]
+
+    def position(self, kind: Kind, axis: int) -> str:
+        return f"get_{'group' if kind is Kind.GROUP else 'local'}_id({axis})"
+
+    def barrier(self, fences_global: bool) -> str:
+        return f"barrier(CLK_LOCAL_MEM_FENCE{' | CLK_GLOBAL_MEM_FENCE' * fences_global});"
+
+    def parameter(self, storage: Storage, name: str, is_written: bool) -> str:
+        if storage.space == "value":
+            return f"const {self.type(storage.real, storage.parts)} {name}"
+        return f"__{storage.space} {'' if is_written else 'const '}{self.type(storage.real)} *restrict {name}"
+
+    def declare(self, storage: Storage, name: str, initial: str | None) -> str:
+        space = "" if storage.space == "private" else f"__{storage.space} "
+        length = f"[{storage.count * storage.parts}]" if storage.is_array else ""
+        aligned = " __attribute__((aligned(64)))" if storage.nbytes >= 256 and storage.width == 1 else ""
+        value = f" = {initial}" if initial else ""
+        return f"{space}{self.type(storage.real, storage.width)} {name}{length}{aligned}{value};"
+
+    def kernel(self, name: str, parameters: Sequence[str], items: Sequence[int], body: Sequence[str]) -> str:
+        shape = ", ".join(map(str, [*items, 1, 1][:3]))
+        if any(_UNCACHED in line for line in body):
+            body = [*body, f"  {self.helper('LW_FINISH_STORES', _FENCE)}();"]
+        listed = ",".join(f"\n    {parameter}" for parameter in parameters)
+        return "\n".join(
+            [f"__kernel __attribute__((reqd_work_group_size({shape})))\nvoid {name}({listed})\n{{", *body, "}"]
+        )

@@ -1,0 +1,1 @@
+"""Facts about a loopy kernel: its domains, loops, statements and storage."""

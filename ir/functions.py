@@ -1,0 +1,100 @@
+"""The maths functions that a kernel may call, and the types of those that loopy gets wrong."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import loopy as lp
+import numpy as np
+import pymbolic.primitives as p
+from constantdict import constantdict
+from loopy.symbolic import ResolvedFunction, UncachedIdentityMapper
+from loopy.translation_unit import resolve_callables
+from loopy.types import NumpyType
+
+from loopwright.common.errors import BuildError, unknown
+from loopwright.ir.statements import subexpressions
+
+_TYPED_BY_LOOPY = """abs acos asin atan ceil clamp conj cos cosh erf erfc exp fabs floor fmax fmin imag isnan log log10
+    max min real sin sinh sqrt tan tanh""".split()  # noqa: SIM905
+
+_ARITIES = {
+    **dict.fromkeys("acosh asinh atanh cbrt exp2 exp10 expm1 lgamma log1p log2 rint round rsqrt".split(), 1),  # noqa: SIM905
+    "tgamma": 1,
+    "trunc": 1,
+    "atan2": 2,
+    "copysign": 2,
+    "fdim": 2,
+    "fmod": 2,
+    "hypot": 2,
+    "pow": 2,
+    "fma": 3,
+}
+"""loopy gives these no type, or that of their integer arguments. It would make ``<>t = 1 + hypot(x, y)`` an integer."""
+
+_NAMES = frozenset([*_TYPED_BY_LOOPY, *_ARITIES])
+
+
+class _Maths(lp.ScalarCallable):
+    def with_types(self, arg_id_to_dtype: Any, clbl_inf_ctx: Any) -> tuple[Any, Any]:
+        arity, given = _ARITIES[self.name], constantdict(arg_id_to_dtype)
+        if any(given.get(at) is None for at in range(arity)):
+            return self.copy(arg_id_to_dtype=given), clbl_inf_ctx
+        dtypes = [given[at].numpy_dtype for at in range(arity)]
+        floats = [dtype for dtype in dtypes if dtype.kind in "fc"]
+        dtype = NumpyType(np.result_type(*(floats or (dtypes if self.name == "pow" else [np.float32]))))
+        types = constantdict(dict.fromkeys(range(-1, arity), dtype))
+        return self.copy(name_in_target=self.name, arg_id_to_dtype=types), clbl_inf_ctx
+
+
+def built_in_name(function: Any, callables: Mapping[str, Any]) -> str | None:
+    """The name of the function of a call, if it is one that our generator writes."""
+    name = getattr(function, "name", "")
+    if isinstance(function, ResolvedFunction):
+        entry = callables.get(name)
+        is_ours = isinstance(entry, _Maths) or type(entry).__module__.startswith("loopy.target.")
+        name = getattr(entry, "name", "") if is_ours else ""
+    return name if name in _NAMES else None
+
+
+def with_maths(unit: Any) -> Any:
+    """A flat kernel with its calls resolved, so that type inference knows every function. The user's own come first."""
+    unit = resolve_callables(unit)
+    knl, table, ours = unit.default_entrypoint, unit.callables_table, {}
+    parts = [(getattr(insn, "expression", 0), *insn.assignees, *insn.predicates) for insn in knl.instructions]
+    calls = [part for part in subexpressions(tuple(parts)) if isinstance(part, p.Call)]
+    for call in calls:
+        name = built_in_name(call.function, table)
+        if name is None and isinstance(call.function, p.Variable):
+            raise BuildError(unknown("function", call.function.name, _NAMES))
+        if name in _ARITIES:
+            if len(call.parameters) != _ARITIES[name]:
+                raise BuildError(f"{name} takes {_ARITIES[name]} argument(s), and {call} has {len(call.parameters)}")
+            ours[call.function.name] = _Maths(name)
+    if not calls:
+        return unit
+    typed, bare = _Calls(table, ours), _Calls(table, None)
+
+    def edited(insn: Any) -> Any:
+        # loopy's type inference sees only the right-hand side, and then forgets the functions that it has not seen.
+        changed = insn.with_transformed_expressions(bare)
+        return changed.copy(expression=typed(insn.expression)) if hasattr(insn, "expression") else changed
+
+    unit = unit.with_kernel(knl.copy(instructions=list(map(edited, knl.instructions))))
+    return unit.copy(callables_table=constantdict({**unit.callables_table, **ours}))
+
+
+class _Calls(UncachedIdentityMapper):
+    """Resolves the calls of the functions `ours`. With None, it takes every built-in function back to its bare name."""
+
+    def __init__(self, callables: Mapping[str, Any], ours: Collection[str] | None) -> None:
+        self._callables, self._ours = callables, ours
+
+    def map_call(self, expr: Any) -> Any:
+        function = expr.function
+        if self._ours is None:
+            function = p.Variable(name) if (name := built_in_name(function, self._callables)) else function
+        elif isinstance(function, p.Variable) and function.name in self._ours:
+            function = ResolvedFunction(function)
+        return p.Call(function, tuple(map(self.rec, expr.parameters)))

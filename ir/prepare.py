@@ -1,0 +1,166 @@
+"""Bring a kernel to the form that code is generated from: typed, with no substitution rules and no reductions."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import loopy as lp
+import numpy as np
+import pymbolic.primitives as p
+from loopy import check
+from loopy.kernel.creation import apply_single_writer_dependency_heuristic
+from loopy.kernel.data import AutoLocalInameTagBase, IlpBaseTag, VectorizeTag
+from loopy.kernel.tools import assign_automatic_axes
+from loopy.library.function import get_loopy_callables
+
+from loopwright.ir.functions import with_maths
+from loopwright.ir.interface import size_names
+from loopwright.ir.reductions import accumulators, preprocessed
+from loopwright.ir.loopy_targets import default_target, with_complex_functions
+from loopwright.ir.empty_sums import keep_empty_sums
+from loopwright.common.errors import BuildError, Error, InputError
+from loopwright.ir.linear import names_in
+from loopwright.ir.tags import Settled
+from loopwright.ir.statements import subexpressions
+
+
+@contextlib.contextmanager
+def without_cache() -> Iterator[None]:
+    """Run loopy with no warnings and no disk cache, whose lock can block for ever."""
+    with lp.CacheMode(False), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        yield
+
+
+@contextlib.contextmanager
+def quiet_loopy(error_type: type[Error] = BuildError) -> Iterator[None]:
+    """Run loopy with no disk cache and no warnings, and raise what goes wrong in it as one of our errors."""
+    with without_cache():
+        try:
+            yield
+        except Error:
+            raise
+        except Exception as error:
+            kind = "" if isinstance(error, lp.LoopyError) else f"{type(error).__name__}: "
+            raise error_type(f"{kind}{error}") from error
+
+
+def as_unit(knl: Any) -> Any:
+    """A `TranslationUnit` with one entry point, from one of those or from a `LoopKernel`."""
+    if isinstance(knl, lp.LoopKernel):
+        knl = lp.make_program(knl).with_entrypoints(knl.name)
+    if not isinstance(knl, lp.TranslationUnit):
+        raise InputError(f"expected a loopy kernel, as `loopy.make_kernel` returns, not {type(knl).__name__}")
+    kernels = sorted(name for name, function in knl.callables_table.items() if isinstance(function, lp.CallableKernel))
+    names = sorted(knl.entrypoints) or kernels
+    if len(names) != 1:
+        raise InputError(f"the kernel has the entry points {', '.join(names)}: pick one with `with_entrypoints`")
+    unit = with_complex_functions(knl if knl.entrypoints else knl.with_entrypoints(names[0]))
+    if names[0] in _built_in_names():  # loopy would take a kernel called `dot` for the function.
+        renamed = unit.default_entrypoint.copy(name=f"{names[0]}_kernel")
+        others = {name: function for name, function in unit.callables_table.items() if name != names[0]}
+        table = type(unit.callables_table)({**others, renamed.name: lp.CallableKernel(renamed)})
+        return unit.copy(callables_table=table, entrypoints=frozenset([renamed.name]))
+    return unit
+
+
+@functools.cache
+def _built_in_names() -> frozenset[str]:
+    return frozenset(default_target().get_device_ast_builder().known_callables) | frozenset(get_loopy_callables())
+
+
+def flattened(unit: Any) -> Any:
+    """One kernel with every call inlined, every rule expanded and every dependency explicit."""
+    entry = unit.default_entrypoint.name
+    for name, function in unit.callables_table.items():
+        if isinstance(function, lp.CallableKernel) and name != entry and name in unit.callables_table:
+            unit = lp.inline_callable_kernel(unit, name)
+    unit = lp.expand_subst(unit) if unit.default_entrypoint.substitutions else unit
+    unit = apply_single_writer_dependency_heuristic(unit, warn_if_used=False)
+    knl = unit.default_entrypoint
+    return unit if Settled() in knl.tags else unit.with_kernel(keep_empty_sums(knl).tagged(Settled()))
+
+
+def typed(unit: Any) -> Any:
+    """With every type inferred. Raises `InputError` naming the arguments whose types are needed."""
+    knl = unit.default_entrypoint
+    sizes = size_names(knl)
+    knl = knl.copy(args=[a.copy(dtype=knl.index_dtype) if a.name in sizes and a.dtype is None else a for a in knl.args])
+    unit, written = unit.with_kernel(knl), knl.get_written_variables()
+    missing = [arg.name for arg in knl.args if arg.dtype is None and (arg.name not in written or arg.is_input)]
+    if needed := [name for name in missing if name not in written]:
+        raise _no_dtype(needed)
+    try:
+        return lp.infer_unknown_types(with_maths(unit), expect_completion=True)
+    except lp.LoopyError as error:
+        raise (_no_dtype(missing) if missing else error) from None
+
+
+def _no_dtype(names: list[str]) -> InputError:
+    example = ", ".join(f"{name!r}: np.float32" for name in names)
+    return InputError(f"no dtype for {', '.join(names)}. Pass inputs, or use `loopy.add_dtypes(knl, {{{example}}})`.")
+
+
+def without_offsets(knl: Any) -> Any:
+    """The runtime applies the offsets of the arrays that it is given, so the kernel must not."""
+    return knl.copy(args=[arg.copy(offset=0) if getattr(arg, "offset", 0) is lp.auto else arg for arg in knl.args])
+
+
+def has_automatic_axes(knl: Any) -> bool:
+    return any(iname.tags_of_type(AutoLocalInameTagBase) for iname in knl.inames.values())
+
+
+def _with_wide_indices(knl: Any) -> Any:
+    """Give 64 bits to int32 temporaries that hold a flat index: a multiple of a loop counter or size, or worse."""
+    narrow = {name for name, t in knl.temporary_variables.items() if t.dtype.numpy_dtype == np.int32 and t.shape == ()}
+    writers = [insn for insn in knl.instructions if isinstance(insn, lp.Assignment) and insn.assignee_name in narrow]
+    indices = knl.all_inames() | size_names(knl) if writers else frozenset()
+    wide: set[str] = set()
+    for insn in writers * len(writers):
+        products = (part for part in subexpressions(insn.expression) if isinstance(part, p.Product))
+        multiplied = names_in(tuple(part for part in products if part.children[0] != -1 or len(part.children) > 2))
+        if not insn.reduction_inames() and (multiplied & indices or names_in(insn.expression) & wide):
+            wide.add(insn.assignee_name)
+    widened = {name: knl.temporary_variables[name].copy(dtype=np.int64) for name in sorted(wide)}
+    return knl.copy(temporary_variables={**knl.temporary_variables, **widened}) if wide else knl
+
+
+def with_working_types(unit: Any, names: Collection[str]) -> Any:
+    """Give at least 32 bits to the temporaries `names`, which hold parts of expressions: those are computed in 32."""
+    inferred, knl = typed(unit).default_entrypoint, unit.default_entrypoint
+    widened = _widened(inferred, names)
+    if not widened:
+        return unit
+    # The outputs keep the types that they had.
+    args = [arg.copy(dtype=inferred.arg_dict[arg.name].dtype) for arg in knl.args]
+    return unit.with_kernel(knl.copy(args=args, temporary_variables={**knl.temporary_variables, **widened}))
+
+
+def _widened(knl: Any, names: Collection[str]) -> dict[str, Any]:
+    narrow = (t for name, t in knl.temporary_variables.items() if name in names and t.dtype.itemsize < 4)
+    return {t.name: t.copy(dtype=np.float32 if t.dtype.numpy_dtype.kind == "f" else np.int32) for t in narrow}
+
+
+def prepare(unit: Any) -> Any:
+    unit = plain = typed(flattened(unit))
+    knl = _with_wide_indices(unit.default_entrypoint)
+    knl = assign_automatic_axes(knl, unit.callables_table) if has_automatic_axes(knl) else knl
+    # We make the copies for jammed loops ourselves: hide those loops from loopy.
+    jammed = {name: iname for name, iname in knl.inames.items() if iname.tags_of_type((IlpBaseTag, VectorizeTag))}
+    bare = {name: iname.copy(tags=frozenset()) for name, iname in jammed.items()}
+    unit = preprocessed(unit.with_kernel(without_offsets(knl).copy(inames={**knl.inames, **bare})))
+    for rule in (
+        check.check_for_inactive_iname_access,
+        check.check_write_destinations,
+        check.check_variable_access_ordered,
+    ):
+        rule(unit)
+    knl = unit.default_entrypoint
+    # loopy would add up bytes in a byte, and comparisons in a bool.
+    temporaries = {**knl.temporary_variables, **_widened(knl, accumulators(unit, plain))}
+    inames = {name: jammed.get(name, iname) for name, iname in knl.inames.items()}
+    return unit.with_kernel(knl.copy(inames=inames, temporary_variables=temporaries))

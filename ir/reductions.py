@@ -1,0 +1,85 @@
+"""Have loopy turn reductions into statements."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import loopy as lp
+import numpy as np
+import pymbolic.primitives as p
+from loopy.symbolic import Reduction, SubstitutionMapper, TypeCast, UncachedIdentityMapper
+from loopy.type_inference import TypeReader
+
+from loopwright.ir.domains import Domains
+from loopwright.ir.linear import Expr, Interval, Linear, substituted
+from loopwright.ir.loops import Kind, kind_of
+from loopwright.ir.polyhedra import Region, domain_inames
+
+_WIDER = {np.dtype(np.int8): np.int32, np.dtype(np.int16): np.int32, np.dtype(np.float16): np.float32}
+
+
+def accumulators(prepared: Any, unit: Any) -> set[str]:
+    """The temporaries that the reductions of `unit` have been given in `prepared`."""
+    added = prepared.default_entrypoint.temporary_variables.keys() - unit.default_entrypoint.temporary_variables.keys()
+    return {name for name in added if name.startswith("acc_")}
+
+
+def preprocessed(unit: Any) -> Any:
+    """`loopy.preprocess_kernel`, with what it gets wrong for a reduction across work-items put right.
+
+    loopy takes the items' loops to start at zero. And it works out their lengths as functions of every outer loop,
+    which can take minutes once a triangle has been split a few times. So it is shown plain boxes in their place.
+    """
+    unit = _with_wide_extremes(unit)
+    knl = unit.default_entrypoint
+    if not any(kind_of(knl, iname) is Kind.ITEM for insn in knl.instructions for iname in insn.reduction_inames()):
+        return lp.preprocess_kernel(unit)
+    domains = Domains(knl)
+    items = (iname for iname in sorted(domains.inames) if kind_of(knl, iname) is Kind.ITEM)
+    boxes = {iname: (ends[0], max(ends)) for iname in items if (ends := domains.interval(iname))}
+    shown = [part for domain in knl.domains for part in _boxed(domain, boxes)]
+    result = lp.preprocess_kernel(unit.with_kernel(knl.copy(domains=shown)))
+    done = result.default_entrypoint
+    added = [domain for domain in done.domains if domains.inames.isdisjoint(domain_inames(domain))]
+    done = done.copy(domains=[*knl.domains, *filter(domain_inames, added)])
+    firsts = {iname: first for iname, (first, _) in boxes.items() if first}
+    return result.with_kernel(_from_zero(done, accumulators(result, unit), firsts) if firsts else done)
+
+
+def _with_wide_extremes(unit: Any) -> Any:
+    """loopy has no starting value for the minimum or the maximum of some narrow types, so those get 32 bits."""
+    knl = unit.default_entrypoint
+    if not any(v.dtype.numpy_dtype in _WIDER for v in (*knl.args, *knl.temporary_variables.values())):
+        return unit
+    dtype_of = TypeReader(knl, unit.callables_table)
+
+    class Widener(UncachedIdentityMapper):
+        def map_reduction(self, expr: Any) -> Expr:
+            body = self.rec(expr.expr)
+            if str(expr.operation) in ("min", "max") and (wider := _WIDER.get(dtype_of(body).numpy_dtype)):
+                body = TypeCast(wider, body)
+            return Reduction(expr.operation, expr.inames, body, expr.allow_simultaneous)
+
+    return unit.with_kernel(
+        knl.copy(instructions=[i.with_transformed_expressions(Widener()) for i in knl.instructions])
+    )
+
+
+def _boxed(domain: Any, boxes: Mapping[str, Interval]) -> list[Any]:
+    own = [iname for iname in domain_inames(domain) if iname in boxes]
+    if not own:
+        return [domain]
+    rest = Region.of_domain(domain).without(own).to_domain([i for i in domain_inames(domain) if i not in own])
+    return [*(Region.box({iname: boxes[iname]}).to_domain([iname]) for iname in own), rest]
+
+
+def _from_zero(knl: Any, arrays: Collection[str], firsts: Mapping[str, int]) -> Any:
+    """In the subscripts of `arrays`, count each loop of `firsts` from its first value."""
+    counted = {iname: (Linear.of(iname) - first).expr for iname, first in firsts.items()}
+
+    def change(expr: Expr) -> Expr | None:
+        is_partial = isinstance(expr, p.Subscript) and expr.aggregate.name in arrays
+        return p.Subscript(expr.aggregate, substituted(expr.index, counted)) if is_partial else None
+
+    return knl.copy(instructions=[i.with_transformed_expressions(SubstitutionMapper(change)) for i in knl.instructions])

@@ -1,0 +1,72 @@
+"""The marks that steps leave on a kernel. loopy itself ignores them all."""
+
+from typing import Any
+
+from pytools.tag import Tag, UniqueTag, tag_dataclass
+
+
+@tag_dataclass
+class Resident(UniqueTag):
+    """On a kernel: how many of its work-groups should be resident on one compute unit."""
+
+    groups: int
+
+
+def resident_groups(knl: Any) -> int:
+    """0 where the kernel leaves it to the compiler."""
+    return max((tag.groups for tag in knl.tags_of_type(Resident)), default=0)
+
+
+@tag_dataclass
+class Lanes(Tag):
+    """Marks a loop whose iterations are the lanes of a vector."""
+
+
+@tag_dataclass
+class Partials(Tag):
+    """Marks a loop of a reduction that keeps one partial result for each iteration, as a register tile does."""
+
+
+@tag_dataclass
+class Staged(Tag):
+    """Marks a temporary that is filled anew in each iteration of the loops that hold all its uses."""
+
+
+@tag_dataclass
+class Independent(Tag):
+    """On a kernel: the user's word that the iterations never depend on each other through the array `name`."""
+
+    name: str
+
+
+@tag_dataclass
+class Settled(Tag):
+    """On a kernel whose empty sums have been found. isl drops the bounds that tell them, so nobody may look again."""
+
+
+@tag_dataclass
+class Uncached(Tag):
+    """Marks an array whose vectors are written straight to memory."""
+
+
+@tag_dataclass
+class Pipelined(UniqueTag):
+    """Marks a loop whose staged blocks are loaded an iteration ahead."""
+
+    buffers: int
+
+
+@tag_dataclass
+class Alternating(UniqueTag):
+    """Marks a local temporary with two copies, for the even and the odd iterations of a loop."""
+
+    iname: str
+
+
+@tag_dataclass
+class LoadedAhead(Tag):
+    """Marks an argument whose loads must stay where they are, well ahead of their use."""
+
+
+def loaded_ahead(knl: Any) -> frozenset[str]:
+    return frozenset(arg.name for arg in knl.args if LoadedAhead() in arg.tags)

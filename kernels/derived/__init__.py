@@ -1,5 +1,0 @@
-"""Recipes derived from the structure of a kernel and the description of a device."""
-
-from loopwright.kernels.derived.recipes import Derived, derive
-
-__all__ = ["Derived", "derive"]

@@ -1,0 +1,113 @@
+"""The parts of a reduction that several of its results share."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import pymbolic.primitives as p
+from loopy.symbolic import Reduction
+
+from loopwright.ir.linear import Expr, names_in
+from loopwright.ir.statements import accesses, children, subexpressions
+from loopwright.kernels.planning.derived.attempt import Attempt
+from loopwright.kernels.planning.derived.estimate import short_loops
+from loopwright.kernels.planning.derived.structure import Nest
+from loopwright.kernels.planning.derived.work import loops_moving
+from loopwright.transforms.schedule import Schedule
+
+
+@dataclass(frozen=True)
+class Operand:
+    what: str
+    """As `pack` or `precompute` names it."""
+    array: str
+    """The first array that it reads."""
+    loops: frozenset[str]
+    is_array: bool = False
+    is_computed: bool = False
+    """Whether it takes arithmetic, and not only a load."""
+    is_sum: bool = False
+
+    def staged(self, attempt: Attempt, sweep: Sequence[str | None], suffix: str = "panel") -> str | None:
+        """Compute it ahead for the loops `sweep`. Returns the table's name, which its own loops begin with."""
+        name, loops = attempt.name(f"{self.array}_{suffix}"), ",".join(filter(None, sweep))
+        step = Schedule.pack if self.is_array else Schedule.precompute
+        return name if attempt.tried(f"keep {self.what}", lambda s: step(s, self.what, loops, name=name)) else None
+
+
+def operands(s: Schedule, nest: Nest, shared_along: str) -> list[Operand]:
+    """The largest parts of the nest's reductions that their loops move, and that the loop `shared_along` does not."""
+    knl = s._flat
+    changing = {name for id_ in nest.statements for name in knl.id_to_insn[id_].assignee_var_names()}
+
+    def is_steady(expr: Expr) -> bool:
+        return shared_along not in loops_moving(s, expr) and not names_in(expr) & changing
+
+    def search(expr: Expr, summed: frozenset[str]) -> Iterator[Expr]:
+        if summed and is_steady(expr):
+            has_loads = any(isinstance(part, p.Subscript) for part in subexpressions(expr))
+            yield from [expr] if has_loads and loops_moving(s, expr) & summed else []
+        elif isinstance(expr, p.Product) and summed:
+            factors = factors_of(expr)
+            steady = [f for f in factors if is_steady(f) and loops_moving(s, f) & summed]
+            groups = [p.Product(tuple(steady))] if len(steady) > 1 else steady
+            for part in groups + [f for f in factors if not is_steady(f)]:
+                yield from search(part, summed)
+        elif isinstance(expr, Reduction):
+            yield from search(expr.expr, summed.union(expr.inames))
+        elif not isinstance(expr, p.Subscript):
+            for child in [expr.condition] if isinstance(expr, p.If) else children(expr):
+                yield from search(child, summed)
+
+    insns = [knl.id_to_insn[id_] for id_ in nest.statements]
+    found = (part for insn in insns for part in search(getattr(insn, "expression", 0), frozenset()))
+    return [_operand(s, part) for part in dict.fromkeys(found)]
+
+
+def is_bounded(nest: Nest, operand: Operand) -> bool:
+    """Whether a small table of constant size holds it throughout the reductions."""
+    swept = operand.loops & nest.summed
+    return swept <= nest.constant and nest.count(swept) <= 1024
+
+
+class Components:
+    """The short loop that a tile holds whole, and the inner sums that its iterations share, as in a gradient."""
+
+    def __init__(self, s: Schedule, nest: Nest, lane: str | None) -> None:
+        self.loops, self._summed = short_loops(nest, lane), nest.summed
+        shared = (operand for iname in self.loops for operand in operands(s, nest, iname) if operand.is_sum)
+        self.sums = [o for o in shared if is_bounded(nest, o) and nest.count(o.loops & nest.summed) <= 8]
+        self.copies = nest.count(self.sums[0].loops & nest.summed if self.sums else self.loops)
+        """Accumulators for each place in the tile."""
+
+    def build(self, attempt: Attempt) -> None:
+        for iname in self.loops:
+            attempt.tried(f"unroll loop {iname}", lambda s, iname=iname: s.tag(**{iname: "ilp"}))  # type: ignore[misc]
+        for operand in self.sums:
+            swept = sorted(operand.loops & self._summed)
+            if (table := operand.staged(attempt, swept, "part")) and swept:
+                tags = {**dict.fromkeys(swept, "unr"), **{f"{table}_{iname}": "ilp" for iname in swept}}
+                attempt.tried(f"keep {table} in registers", lambda s, tags=tags: s.tag(**tags))  # type: ignore[misc]
+
+
+def _operand(s: Schedule, expr: Any) -> Operand:
+    array = next(part for part in subexpressions(expr) if isinstance(part, p.Subscript)).aggregate.name
+    loops = loops_moving(s, expr)
+    if isinstance(expr, Reduction):
+        return Operand(expr.inames[0], array, loops.difference(expr.inames), is_computed=True, is_sum=True)
+    if not isinstance(expr, p.Subscript):
+        return Operand(str(expr), array, loops, is_computed=True)
+    is_alone = len({a.index for insn in s._flat.instructions for a in accesses(insn) if a.name == array}) == 1
+    return Operand(array if is_alone else str(expr), array, loops, is_array=is_alone)
+
+
+def factors_of(expr: Expr) -> list[Expr]:
+    return [each for child in expr.children for each in factors_of(child)] if isinstance(expr, p.Product) else [expr]
+
+
+def stride_of(nest: Nest, operand: Operand, iname: str) -> int:
+    """The widest stride of an operand's accesses along a loop."""
+    uses = [use for body in nest.bodies for use in body.uses if use.strides.keys() == operand.loops]
+    return max((use.strides.get(iname, 0) for use in uses), default=1)

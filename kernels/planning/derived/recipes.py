@@ -1,0 +1,157 @@
+"""Put a layout for each nest together into a recipe."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+import loopy as lp
+
+from loopwright.ir.loops import Kind
+from loopwright.kernels.planning.derived import forms
+from loopwright.kernels.planning.derived.attempt import Attempt
+from loopwright.kernels.planning.derived.choices import Plain, layouts
+from loopwright.kernels.planning.derived.layout import Layout, Params
+from loopwright.kernels.planning.derived.structure import Structure
+from loopwright.transforms.idle import silently
+from loopwright.transforms.recipe import Recipe
+from loopwright.transforms.schedule import Schedule
+from loopwright.transforms.space import Space
+from loopwright.transforms.step import STEPS
+
+_MOST_RECIPES = 3
+_MOST_TUNED = 3
+_MINOR = 0.03
+"""Nests with less than this share of the work keep their first guess."""
+
+_TRIFLE = 5000
+"""Beside far heavier nests, one that takes fewer cycles than this is left as it is."""
+
+
+class Derived(Recipe):
+    """A recipe for one kernel at given sizes. Steps that are refused are left out."""
+
+    def __init__(self, name: str, origin: Schedule, structure: Structure, chosen: Sequence[Layout], notes: list[str]):
+        self._origin, self._form, self._layouts, self._notes = origin, structure.s, tuple(chosen), notes
+        self._firsts = _launch_starts(structure)
+        work = {layout: layout.nest.work for layout in chosen}
+        tuned = sorted(chosen, key=work.__getitem__, reverse=True)[:_MOST_TUNED]
+        tuned = [layout for layout in tuned if work[layout] >= _MINOR * work[tuned[0]]]
+        prefixes = _prefixes(tuned)
+        self._names = {
+            layout: {axis: prefix + axis for axis, values in layout.axes.items() if len(values) > 1}
+            for layout, prefix in zip(tuned, prefixes, strict=True)
+        }
+        space = Space(**{name: each.axes[axis] for each in tuned for axis, name in self._names[each].items()})
+        for layout in tuned:
+            if limited := {axis: name for axis, name in self._names[layout].items() if axis in layout.limited}:
+                space = space.where(_Allowed(layout, limited))
+        starts = [
+            {name: each.wishes[min(rank, len(each.wishes) - 1)][axis] for each in tuned
+             for axis, name in self._names[each].items()}
+            for rank in range(max((len(layout.wishes) for layout in tuned), default=1))
+        ]  # fmt: skip
+
+        def derived(s: Schedule, /, **params: Any) -> Schedule:
+            return self._attempt(s, params).s
+
+        super().__init__(derived, name=name, space=space if space.axes else Space.of([{}]), starts=starts)
+
+    def notes(self, params: Params | None = None) -> list[str]:
+        """Why loops stay sequential and, for a point of the space, which steps were refused."""
+        with silently():
+            refusals = [] if params is None else self._attempt(self._origin, params).refusals
+        return list(dict.fromkeys([*self._notes, *refusals]))
+
+    def _attempt(self, s: Schedule, params: Params) -> Attempt:
+        attempt = Attempt(self._prepared(s))
+        points = {}
+        for layout in self._layouts:
+            names = self._names.get(layout, {})
+            points[layout] = layout.wishes[0] | {axis: params[name] for axis, name in names.items() if name in params}
+        spread = {layout.nest.statements[0] for layout in self._layouts if layout.spreads(points[layout])}
+        for earlier, first in self._firsts:
+            if spread.intersection([earlier, first]):
+                attempt.tried(f"start a launch at {first}", lambda s, first=first: s.new_launch(first))  # type: ignore[misc]
+        for layout, point in points.items():
+            layout.build(attempt, point)
+        return attempt
+
+    def _prepared(self, s: Schedule) -> Schedule:
+        origin = self._origin
+        if s._unit is origin._unit and (s.steps, s.sizes, s.device) == (origin.steps, origin.sizes, origin.device):
+            return self._form
+        for step in self._form.steps[len(origin.steps) :]:
+            s = STEPS[step.name](s, *step.args, **dict(step.kwargs))
+        return s
+
+
+class _Allowed:
+    """A layout's constraint, under the names that its parameters have in the space."""
+
+    def __init__(self, layout: Layout, names: dict[str, str]) -> None:
+        self._layout, self._names = layout, names
+        parameters = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in names.values()]
+        self.__name__, self.__signature__ = "fits", inspect.Signature(parameters)
+
+    def __call__(self, **values: Any) -> bool:
+        return self._layout.allows(**self._layout.wishes[0] | {a: values[name] for a, name in self._names.items()})
+
+
+def _prefixes(tuned: Sequence[Layout]) -> list[str]:
+    names = [layout.nest.name for layout in tuned]
+    numbered = [f"{name}{at + 1}_" if names.count(name) > 1 else f"{name}_" for at, name in enumerate(names)]
+    return numbered if len(tuned) > 1 else [""] * len(tuned)
+
+
+def _launch_starts(structure: Structure) -> list[tuple[str, str]]:
+    """The first statements of neighbouring nests between which a launch has to end if either is shared out."""
+    placed, knl = structure.placed, structure.s._flat
+    ids, pairs = [insn.id for insn in placed], []
+    for one, other in zip(structure.nests, structure.nests[1:], strict=False):
+        between = placed[ids.index(one.statements[-1]) : ids.index(other.statements[0])]
+        is_cut = any(isinstance(i, lp.BarrierInstruction) and i.synchronization_kind == "global" for i in between)
+        names = {name for id_ in one.statements for name in knl.id_to_insn[id_].assignee_var_names()}
+        is_scalar = not one.extents.keys() - set(one.host) and names <= knl.temporary_variables.keys()
+        if not is_cut and not (is_scalar and one.host == other.host and one is structure.nests[0]):
+            pairs.append((one.statements[0], other.statements[0]))
+    return pairs
+
+
+def derive(s: Schedule) -> list[Derived]:
+    """Recipes for the kernel, sizes and device of `s`, the most promising first and `plain` last."""
+    with silently():
+        recipes: list[Derived] = []
+        troubles: list[str] = []
+        bare = forms.untagged(s)
+        for form, most in [(bare, _MOST_RECIPES), (s, 1)] if bare else [(s, _MOST_RECIPES)]:
+            try:
+                recipes += _recipes_for(s, form, most, "_as_tagged" * (bare is not None and form is s))
+            except Exception as error:  # On unusual kernels loopy and isl raise errors of every type.
+                troubles.append(f"the kernel could not be analysed: {type(error).__name__}: {error}")
+        try:
+            structure = Structure(bare or s)
+        except Exception:
+            return recipes
+        nests = [nest for nest in structure.nests if nest.band and not {Kind.GROUP, Kind.ITEM} & nest.tagged]
+        notes = troubles + ([] if recipes else structure.notes)
+        return [*recipes, Derived("plain", s, structure, [Plain(s, nest) for nest in nests], notes)]
+
+
+def _recipes_for(origin: Schedule, form: Schedule, most: int, suffix: str) -> list[Derived]:
+    """The first has each nest's best layout, the second its next best, and so on."""
+    structure, refusals = forms.prepared(form)
+    notes = [*structure.notes, *refusals]
+    choices = [found for nest in structure.nests if (found := layouts(structure.s, nest))]
+    work = max((found[0].nest.work for found in choices), default=0)
+    choices = [found for found in choices if found[0].nest.work >= min(_TRIFLE, work / 1000)]
+    choices = [found if found[0].nest.work >= 4 * _MINOR * work else found[:1] for found in choices]
+    recipes: dict[str, Derived] = {}
+    for rank in range(min(max(map(len, choices), default=0), most)):
+        chosen = [found[rank] if rank < len(found) else found[0] for found in choices]
+        varied = [found[rank] for found in choices if rank < len(found)]
+        name = max(varied, key=lambda layout: layout.nest.work).label + suffix
+        name += f"_{rank + 1}" * (name in recipes)
+        recipes[name] = Derived(name, origin, structure, chosen, notes)
+    return list(recipes.values())

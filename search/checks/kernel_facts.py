@@ -1,0 +1,235 @@
+"""What the checks need to know of a kernel: which inputs are indices, how long its sums are, how they round."""
+
+import contextlib
+import dataclasses
+import math
+import numbers
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import loopy as lp
+import numpy as np
+import pymbolic.primitives as p
+from loopy.library.reduction import SumReductionOperation
+from loopy.symbolic import LinearSubscript, Reduction, get_dependencies
+
+from loopwright.common.errors import Error
+from loopwright.transforms.schedule import Schedule
+
+
+class Analysis:
+    def __init__(self, kernel: Any) -> None:
+        self._unit = kernel
+        knl = lp.expand_subst(kernel).default_entrypoint
+        self._knl = knl
+        self._arguments = frozenset(knl.arg_dict)
+        self._assignments = [insn for insn in knl.instructions if isinstance(insn, lp.Assignment)]
+        self._opaque = [
+            insn
+            for insn in knl.instructions
+            if not isinstance(insn, lp.Assignment | lp.BarrierInstruction | lp.NoOpInstruction)
+        ]
+        self._extents: dict[Any, dict[str, int]] = {}
+
+    @property
+    def is_opaque(self) -> bool:
+        """Whether it holds C text or calls another kernel."""
+        return bool(self._opaque)
+
+    @property
+    def loop_parameters(self) -> frozenset[str]:
+        return self._sources(set(self._knl.all_params())) & self._arguments
+
+    @property
+    def indices(self) -> frozenset[str]:
+        """The arguments whose values decide an address or a loop bound."""
+        direct = set(self._knl.all_params())
+        for insn in self._assignments:
+            for node in _nodes((insn.assignee, insn.expression, tuple(insn.predicates))):
+                if isinstance(node, p.Subscript | LinearSubscript):
+                    direct |= get_dependencies(node.index)
+        for insn in self._opaque:
+            direct |= {name for name in self._sources(insn.read_dependency_names()) if self._kind(name) in ("i", "u")}
+        return self._sources(direct) & self._arguments
+
+    @property
+    def divides_integers(self) -> bool:
+        """Whether a zero among the inputs could be a divisor."""
+        return any(
+            isinstance(node, p.QuotientBase)
+            and self._sources(set(get_dependencies(node.denominator))) & self._arguments
+            for insn in self._assignments
+            for node in _nodes(insn.expression)
+        )
+
+    @property
+    def is_exact_on_integers(self) -> bool:
+        """Whether small whole numbers go through it with no rounding, so that the order of its sums cannot matter."""
+        return not self._opaque and all(
+            self._is_arithmetic(node) and not (_is_number(node) and complex(node) * 64 != np.round(complex(node) * 64))
+            for node in self._value_nodes()
+        )
+
+    @property
+    def is_additive(self) -> bool:
+        """Whether it only multiplies and adds, so that on absolute values it sums the magnitudes of its terms."""
+        nodes = list(self._value_nodes())
+        conditions = [node.condition for node in nodes if isinstance(node, p.If)]
+        conditions += [predicate for insn in self._assignments for predicate in insn.predicates]
+        return (
+            not self._opaque
+            and all(self._is_arithmetic(node) for node in nodes)
+            and all(isinstance(node, numbers.Real) and float(node) >= 0 for node in nodes if _is_number(node))
+            and self._sources(get_dependencies(tuple(conditions))) & self._arguments <= self.indices
+        )
+
+    @property
+    def computes_with_counters(self) -> bool:
+        """Whether loop counters enter its values, as in ``cos(0.1*i*j)``, whose rounding may be of any size."""
+        return any(isinstance(node, p.Variable) and node.name in self._knl.all_inames() for node in self._value_nodes())
+
+    def inputs_of(self, output: str) -> frozenset[str]:
+        return self._sources({output}) & self._arguments
+
+    def terms(self, output: str, sizes: Mapping[str, int], unknown: int) -> int:
+        """About how many roundings lead to one element of `output`. A loop of unknown length counts as `unknown`."""
+
+        def length(inames: Any) -> int:
+            return math.prod(self._extent(iname, sizes) or unknown for iname in inames)
+
+        def roundings(expr: Any) -> int:
+            inner = [roundings(child) for child in _children(expr)]
+            if isinstance(expr, p.Subscript | LinearSubscript):
+                return 0
+            if isinstance(expr, Reduction):
+                return length(expr.inames) * max(1, _longest_sum(expr.expr, length)) + sum(inner)
+            return sum(inner) + (len(expr.children) - 1 if isinstance(expr, p.Sum) else 0)
+
+        sources = self._sources({output})
+        return 1 + sum(
+            roundings(insn.expression) + length(self._carrying_loops(insn))
+            for insn in self._assignments
+            if sources & set(insn.assignee_var_names())
+        )
+
+    def work(self, sizes: Mapping[str, int], unknown: int) -> int:
+        """At most about how many statements run."""
+        return sum(
+            math.prod(self._extent(iname, sizes) or unknown for iname in insn.within_inames | insn.reduction_inames())
+            for insn in self._knl.instructions
+        )
+
+    def precision(self, output: str) -> np.dtype:
+        """The coarsest type that arithmetic towards `output` rounds to. Half is storage, unless it holds a sum."""
+        holds_sums = {
+            name for insn in self._assignments if self._carrying_loops(insn) for name in insn.assignee_var_names()
+        }
+        types: list[np.dtype] = [np.dtype(np.float64)]
+        for name in self._sources({output}):
+            if self._kind(name) in ("f", "c"):
+                real = np.finfo(self._dtype(name)).dtype
+                is_storage = real == np.float16 and name in self._arguments and name not in holds_sums
+                types.append(np.dtype(np.float32) if is_storage else real)
+        return min(types, key=lambda dtype: dtype.itemsize)
+
+    def in_double(self) -> Any:
+        """The same kernel with every floating-point variable in double precision."""
+
+        def widened(variable: Any) -> Any:
+            if self._kind(variable.name) not in ("f", "c") or getattr(variable, "initializer", None) is not None:
+                return variable
+            return variable.copy(dtype=lp.to_loopy_type(np.result_type(self._dtype(variable.name), np.float64)))
+
+        knl = self._unit.default_entrypoint
+        temporaries = {name: widened(variable) for name, variable in knl.temporary_variables.items()}
+        return self._unit.with_kernel(knl.copy(args=[widened(a) for a in knl.args], temporary_variables=temporaries))
+
+    def _sources(self, names: Any) -> frozenset[str]:
+        """`names`, and every variable that flows into one of them."""
+        found = set(names)
+        while True:
+            writers = [insn for insn in self._knl.instructions if found & set(insn.assignee_var_names())]
+            grown = found.union(*(insn.read_dependency_names() for insn in writers))
+            if grown == found:
+                return frozenset(found)
+            found = grown
+
+    def _carrying_loops(self, insn: Any) -> frozenset[str]:
+        """The loops over which `insn` builds on its own earlier results."""
+        (name,) = insn.assignee_var_names()
+        if name not in self._sources(get_dependencies(insn.expression)):
+            return frozenset()
+        loops = set(insn.within_inames)
+        reads = [n for n in _nodes(insn.expression) if isinstance(n, p.Subscript) and n.aggregate.name == name]
+        if isinstance(insn.assignee, p.Subscript) and all(read == insn.assignee for read in reads):
+            index = set(get_dependencies(insn.assignee.index))
+            if index <= loops | self.loop_parameters - {a.name for a in self._knl.args if hasattr(a, "shape")}:
+                loops -= index
+        for other in self._assignments:  # A loop that also holds the statement which starts the sum carries nothing.
+            if name in other.assignee_var_names() and name not in self._sources(get_dependencies(other.expression)):
+                loops -= other.within_inames
+        return frozenset(loops)
+
+    def _extent(self, iname: str, sizes: Mapping[str, int]) -> int | None:
+        key = tuple(sizes.items())
+        if key not in self._extents:
+            schedule, self._extents[key] = Schedule(self._unit, sizes=sizes), {}
+            for each in self._knl.all_inames():
+                with contextlib.suppress(Error):  # Its bounds may be read from an array.
+                    self._extents[key][each] = max(1, schedule.extent(each))
+        return self._extents[key].get(iname)
+
+    def _dtype(self, name: str) -> Any:
+        variable = self._knl.arg_dict.get(name) or self._knl.temporary_variables.get(name)
+        return getattr(getattr(variable, "dtype", None), "numpy_dtype", None)
+
+    def _kind(self, name: str) -> str:
+        return getattr(self._dtype(name), "kind", "")
+
+    def _value_nodes(self) -> Iterator[Any]:
+        """The nodes that compute values, not addresses or conditions."""
+        pending = [insn.expression for insn in self._assignments]
+        while pending:
+            node = pending.pop()
+            yield node
+            if isinstance(node, p.If):
+                pending += [node.then, node.else_]
+            elif not isinstance(node, p.Subscript | LinearSubscript):
+                pending += _children(node)
+
+    def _is_arithmetic(self, node: Any) -> bool:
+        if isinstance(node, Reduction):
+            return isinstance(node.operation, SumReductionOperation)
+        if isinstance(node, p.Variable):  # A loop counter or a size is no small number.
+            return node.name in self._knl.temporary_variables or self._kind(node.name) in ("f", "c")
+        if isinstance(node, p.Power):
+            return isinstance(node.exponent, int) and 0 <= node.exponent <= 3
+        return _is_number(node) or isinstance(node, p.Sum | p.Product | p.If | p.Subscript | LinearSubscript)
+
+
+def _is_number(node: Any) -> bool:
+    return isinstance(node, numbers.Number)
+
+
+def _children(node: Any) -> list[Any]:
+    if isinstance(node, p.ExpressionNode):
+        node = tuple(getattr(node, field.name) for field in dataclasses.fields(node))
+    found = []
+    for item in node if isinstance(node, tuple) else ():
+        if isinstance(item, tuple):
+            found += _children(item)
+        elif isinstance(item, p.ExpressionNode) or (_is_number(item) and not isinstance(item, bool)):
+            found.append(item)
+    return found
+
+
+def _nodes(node: Any) -> Iterator[Any]:
+    yield node
+    for child in _children(node):
+        yield from _nodes(child)
+
+
+def _longest_sum(expr: Any, length: Any) -> int:
+    """Nested sums may be merged into one, so their lengths multiply."""
+    inner = max((_longest_sum(child, length) for child in _children(expr)), default=1)
+    return inner * length(expr.inames) if isinstance(expr, Reduction) else inner

@@ -1,0 +1,277 @@
+"""The Oracle: what candidates must compute, from the user's reference or else the untransformed kernel."""
+
+import dataclasses
+import hashlib
+import math
+import time
+from collections.abc import Callable, Hashable
+from typing import NamedTuple
+
+import numpy as np
+
+from loopwright.common.errors import Error, InputError
+from loopwright.backends.program import Program
+from loopwright.search.workers.device_service import Code
+from loopwright.search.workers.cases import Case, compare, is_poison
+from loopwright.search.checks.inputs import DRAWS, Draw, make_case, needed_inputs
+from loopwright.search.checks.other_sizes import other_sizes
+from loopwright.search.workers.process import WorkerLost
+from loopwright.search.checks.sparse_case import sparse_case
+from loopwright.search.task import Task
+from loopwright.search.workers.device_client import Testbed
+from loopwright.search.checks.tolerance import LONG_SUM, MOST_RERUNS, Outputs, Rerun, Tolerances, sum_length
+from loopwright.transforms.schedule import Schedule
+
+CHECKS_VERSION = 2
+"""Part of every stored measurement's key. Raise it when the checks or the generated inputs change."""
+
+MAIN, SHARP = "main", "sharp"
+
+_QUICK = 0.7
+"""Seconds. An oracle this quick is run several more times, to sharpen the tolerances."""
+_SMALL_CASE_SECONDS = 20.0
+_BYTES_PER_SECOND = 5e7  # Moving and comparing arrays, on a busy machine.
+
+
+class _Reserve(NamedTuple):
+    """An oracle too slow to run again unless a candidate's fate hangs on it."""
+
+    exact: Outputs
+    own: Outputs | None
+    rerun: Rerun
+    seconds: float
+
+
+class Oracle:
+    def __init__(self, task: Task, testbed: Testbed) -> None:
+        self._task, self._testbed = task, testbed
+        self._draw = DRAWS[0]
+        self._exact: Outputs = {}
+        self._reference_seconds = 0.0
+        self._baseline: Code | None = None
+        self._small: dict[Hashable, list[Hashable]] = {}
+        self._in_reserve: _Reserve | None = None
+        self.keys: list[Hashable] = []
+        """The cases at full size, the one to time on first. Empty until `learn` has succeeded."""
+        self.is_blunt = False
+        """Whether the checks at full size are weak enough that every candidate needs those at small sizes too."""
+        if task.reference:
+            self.case, self._exact = self._informative(self._ask_reference)
+        else:
+            self.case = self._make(task.sizes, self._draw)
+
+    @property
+    def needs_kernel(self) -> bool:
+        """Whether some output can be had only by running a kernel."""
+        return not self._exact.keys() >= set(self.case.outputs)
+
+    @property
+    def transfer_seconds(self) -> float:
+        return sum(array.count * array.dtype.itemsize for array in self.case.layouts.values()) / _BYTES_PER_SECOND
+
+    def identity(self) -> str:
+        """A hash of all that candidates are checked against."""
+        digest = hashlib.sha256(f"{CHECKS_VERSION} {self._task.program.digest()} {self.case.layouts}".encode())
+        with np.errstate(all="ignore"):
+            exact = {f"exact {name}": flat.astype(self.case.layouts[name].dtype) for name, flat in self._exact.items()}
+        for name, value in sorted({**self.case.values, **exact}.items()):
+            digest.update(name.encode())
+            digest.update(np.atleast_1d(value).view(np.uint8).data)
+        return digest.hexdigest()
+
+    def set_baseline(self, code: Code) -> None:
+        self._baseline = code
+
+    def learn(self, code: Code, limit: float) -> float:
+        """Run a trusted kernel at full size, settle the expectations, and return the seconds of one run.
+
+        Raises `WorkerLost` if a run does not end within `limit`. Moving the arrays does not count.
+        """
+        call, moving, seconds = self._testbed.call, _SMALL_CASE_SECONDS + self.transfer_seconds, 0.0
+
+        def run(case: Case) -> Outputs:
+            nonlocal seconds
+            call("stage", code, case, timeout=moving, timed=False)
+            seconds = call("run_once", timeout=limit, timed=True)
+            outputs, fault = call("outcome", timeout=moving, timed=False)
+            if fault:
+                raise InputError(f"the untransformed kernel is at fault: {fault}. Check its bounds and inputs.")
+            return outputs
+
+        if self._task.reference:
+            own = run(self.case)
+        else:
+            self.case, own = self._informative(run)
+        rerun, is_quick = self._rerun(code, 2 * limit + self.transfer_seconds, self.case, own), seconds < _QUICK
+        exact = own | (self._exact or (self._in_double() if is_quick and code is self._baseline else {}))
+        self.is_blunt = not self._settle(exact, own, rerun if is_quick else self._rerun_reference(own, 3 * _QUICK))
+        self._in_reserve = _Reserve(exact, own, rerun, seconds) if self.is_blunt and not is_quick else None
+        return seconds
+
+    def learn_from_reference(self) -> None:
+        self._in_reserve = None
+        if not self._settle(self._exact, None, self._rerun_reference(None, 3 * _QUICK)):
+            rerun = self._rerun_reference(None, math.inf)
+            self._in_reserve = _Reserve(self._exact, None, rerun, self._reference_seconds)
+        self.is_blunt = True  # Only the kernel itself can say which elements it leaves unwritten.
+
+    def look_again(self, seconds: float) -> bool:
+        """Have a slow oracle give each element its own tolerance after all, if `seconds` allow. Says whether it did.
+
+        One scale for a whole output comes from its values. Where sums cancel, that is too tight for a right answer.
+        """
+        if (reserve := self._in_reserve) is None or MOST_RERUNS * reserve.seconds > seconds:
+            return False
+        self._in_reserve = None
+        return self._settle(reserve.exact, reserve.own, reserve.rerun)
+
+    def small_keys(self, program: Program) -> list[Hashable]:
+        """Cases at awkward small sizes that `program` claims to handle. Empty where none can be made."""
+        keys: list[Hashable] = []
+        for sizes in other_sizes(self._task, program) if self._baseline else ():
+            key = tuple(sizes.items())
+            if key not in self._small:
+                self._small[key] = self._small_cases(sizes)
+            keys += self._small[key]
+        return keys
+
+    def _small_cases(self, sizes: dict[str, int]) -> list[Hashable]:
+        assert self._baseline is not None
+        case = self._make(sizes, self._draw)
+        rerun = self._rerun(self._baseline, _SMALL_CASE_SECONDS)
+        if (own := rerun(case)) is None:  # The untransformed kernel itself does not work at these sizes.
+            return []
+        tolerances = Tolerances(self._task, case, self._rerun(self._baseline, _SMALL_CASE_SECONDS, case, own))
+        cases = [dataclasses.replace(case, expected=tolerances.expect(own, own)[0]), tolerances.whole_case]
+        made: dict[Hashable, Case] = {case.label: case for case in cases if case}
+        self._testbed.cases |= made
+        return list(made)
+
+    def _settle(self, exact: Outputs, own: Outputs | None, rerun: Rerun) -> bool:
+        """Says whether each element got a tolerance of its own."""
+        self._testbed.tend_builders()
+        tolerances = Tolerances(self._task, self.case, rerun)
+        self._testbed.tend_builders()
+        expected, wide = tolerances.expect(exact, own)
+        for name in self._exact if own else ():
+            if own and (problem := compare(name, own[name], wide[name], self.case.layouts[name])):
+                raise InputError(f"the untransformed kernel disagrees with the reference: {problem}")
+        self._testbed.cases[MAIN] = dataclasses.replace(self.case, expected=expected)
+        self.keys = [MAIN]
+        if sharp := tolerances.whole_case or sparse_case(self._task, self.case, exact, rerun):
+            loose = {
+                name: dataclasses.replace(value, zeros_may_be_unwritten=own is None)
+                for name, value in sharp.expected.items()
+            }
+            self._testbed.cases[SHARP] = dataclasses.replace(sharp, expected=loose)
+            self.keys.append(SHARP)
+        return not tolerances.is_blunt
+
+    def _make(self, sizes: dict[str, int], draw: Draw) -> Case:
+        task = self._task
+        given, label = task.given, ""
+        if sizes != task.sizes:
+            given = {name: value for name, value in given.items() if name not in self.case.layouts}
+            label = " at " + ", ".join(f"{name}={value}" for name, value in sizes.items())
+        case = make_case(task.program, sizes, given, draw, zeros=not task.analysis.divides_integers, label=label)
+        return dataclasses.replace(case, cold_cache=task.cold_cache and not label)
+
+    def _informative(self, evaluate: Callable[[Case], Outputs]) -> tuple[Case, Outputs]:
+        """The case, among the ways of drawing inputs, whose outputs say the most."""
+        task = self._task
+        floats = {argument.name for argument in task.program.arguments if np.dtype(argument.dtype).kind in "fc"}
+        draws = DRAWS if floats & {*needed_inputs(task.program)} - task.given.keys() else DRAWS[:1]
+        best: tuple[float, Case, Outputs] | None = None
+        for draw in draws:
+            is_made = draw is DRAWS[0] and not task.reference and self._draw is draw
+            case = self.case if is_made else self._make(task.sizes, draw)
+            outputs = evaluate(case)
+            lost = sum(map(_uninformative, outputs.values())) / len(outputs)
+            if best is None or lost < best[0]:
+                best, self._draw = (lost, case, outputs), draw
+            if lost < 0.01:
+                break
+        assert best is not None
+        if best[0] == 1:
+            raise InputError(
+                "every output is NaN or infinite on these inputs, so no candidate could be checked. "
+                "Pass inputs= with values that the kernel is meant for."
+            )
+        return best[1:]
+
+    def _ask_reference(self, case: Case) -> Outputs:
+        began = time.monotonic()
+        outputs = self._task.call_reference(case)
+        self._reference_seconds = time.monotonic() - began
+        return outputs
+
+    def _rerun(self, code: Code, limit: float, known: Case | None = None, outputs: Outputs | None = None) -> Rerun:
+        def rerun(case: Case) -> Outputs | None:
+            if case is known:
+                return outputs
+            try:
+                run = self._testbed.call("run", code, case, timeout=limit, timed=False)
+            except WorkerLost:
+                return None
+            return None if run.fault else run.outputs
+
+        return rerun
+
+    def _rerun_reference(self, own: Outputs | None, patience: float) -> Rerun:
+        def rerun(case: Case) -> Outputs | None:
+            if self.needs_kernel or self._reference_seconds > patience:
+                return None
+            if case is self.case:
+                return self._exact
+            self._testbed.tend_builders()
+            try:
+                outputs = self._task.call_reference(case)
+            except Exception:  # It was written for the real inputs, and need not take others.
+                return None
+            if all(np.array_equal(outputs[name], self._exact[name]) for name in outputs):
+                return None  # It returns a stored answer, whatever it is given.
+            with np.errstate(all="ignore"):
+                outputs = {name: flat.astype(case.layouts[name].dtype) for name, flat in outputs.items()}
+            for name in outputs if own else ():
+                if own and name not in case.values:
+                    outputs[name] = np.where(is_poison(own[name]), own[name], outputs[name])
+            return outputs
+
+        return rerun
+
+    def _in_double(self) -> Outputs:
+        """The outputs of the kernel in double precision, where single would make its long sums a poor oracle."""
+        task, case = self._task, self.case
+        names = [
+            name
+            for name in case.outputs
+            if case.layouts[name].dtype.kind in "fc"
+            and task.analysis.precision(name) != np.float64
+            and sum_length(task, case, name) > LONG_SUM
+        ]
+        if not names or task.analysis.is_opaque or not task.device.has_double:
+            return {}
+        try:
+            program = Schedule(task.analysis.in_double(), task.sizes, task.device).program(task.device.target)
+            dtypes = {argument.name: np.dtype(argument.dtype) for argument in program.arguments}
+            wide = dataclasses.replace(
+                case,
+                layouts={name: dataclasses.replace(old, dtype=dtypes[name]) for name, old in case.layouts.items()},
+                values={name: value.astype(dtypes[name]) for name, value in case.values.items()},
+            )
+            outputs = self._rerun(Code(program), _SMALL_CASE_SECONDS)(wide)
+        except Error:  # Twice the memory may not fit.
+            return {}
+        return {name: outputs[name] for name in names} if outputs else {}
+
+
+def _uninformative(flat: np.ndarray) -> float:
+    """The share of an output that any wrong kernel might match. All zeros is bad, but better than all NaN."""
+    if flat.dtype.kind not in "fc" or not flat.size:
+        return 0.0
+    finite = np.isfinite(flat)
+    if not finite.all():
+        written = np.count_nonzero(~is_poison(flat)) if flat.real.itemsize <= 8 else flat.size
+        if lost := written - np.count_nonzero(finite):
+            return lost / written
+    return 0.0 if flat[finite].any() else 0.9

@@ -1,0 +1,202 @@
+"""How far a right answer may lie from the oracle's, element by element.
+
+Rounding errors follow the size of a sum's terms, not of its result, and grow as the root of its length. So each
+element's tolerance is scaled by an estimate of its own terms, which the oracle gives when run on changed inputs.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from loopwright.search.workers.cases import Case, Expected, is_poison, poison
+from loopwright.search.checks.inputs import random_floats, varied, whole_numbers
+from loopwright.search.task import Task
+
+Outputs = dict[str, np.ndarray]
+Rerun = Callable[[Case], Outputs | None]
+"""Evaluates the oracle on other inputs. None if that cannot be done, or not in good time."""
+
+LONG_SUM = 256
+"""Beyond this many terms, float32's tolerance nears the size of one term."""
+
+_PERTURBATIONS = 6
+MOST_RERUNS = _PERTURBATIONS + 2
+"""Of the oracle, for the tolerances of one case."""
+
+
+class Tolerances:
+    """The tolerances of one case, and its twin on whole numbers where it needs and can have one."""
+
+    def __init__(self, task: Task, case: Case, rerun: Rerun) -> None:
+        self._task, self._case, self._rerun = task, case, rerun
+        self._analysis = task.analysis
+        self._floats = [name for name in case.outputs if case.layouts[name].dtype.kind in "fc"]
+        self._terms = {name: sum_length(task, case, name) for name in self._floats}
+        self._roundoff = {name: float(np.finfo(task.analysis.precision(name)).eps) / 2 for name in self._floats}
+        self.is_blunt = False
+        """Set when the oracle could not be run again, so that one scale serves a whole output."""
+        is_long = any(self._terms[name] ** 1.5 * self._roundoff[name] > 2.5e-4 for name in self._floats)
+        self.whole_case = self._on_whole_numbers() if is_long or task.has_own_arrays else None
+        self._is_magnitude = self._analysis.is_additive and (self.whole_case is not None or not is_long)
+
+    def expect(self, exact: Outputs, own: Outputs | None) -> tuple[dict[str, Expected], dict[str, Expected]]:
+        """What candidates must give, and the wider bounds within which the baseline's `own` outputs can be trusted.
+
+        A candidate may be as far from `exact` as the baseline is, since it may well add in the same order.
+        """
+        with np.errstate(all="ignore"):
+            scales = self._magnitudes() if self._is_magnitude else self._sensitivities(exact)
+            self.is_blunt = bool(self._floats) and scales is None
+            strict, wide = {}, {}
+            for name, values in exact.items():
+                mine = None if own is None else own[name]
+                strict[name], wide[name] = self._expect(name, values, mine, (scales or {}).get(name))
+        return strict, wide
+
+    def _expect(
+        self, name: str, exact: np.ndarray, own: np.ndarray | None, scale: np.ndarray | None
+    ) -> tuple[Expected, Expected]:
+        layout = self._case.layouts[name]
+        values = exact.astype(layout.dtype)
+        unwritten = np.zeros(layout.count, bool)
+        if name not in self._case.values:
+            if own is not None and not is_poison(own).all():
+                unwritten = is_poison(own)
+            elif not layout.is_dense:
+                unwritten = ~layout.pack(np.ones(layout.shape, bool), bool)
+            values[unwritten] = poison(layout.dtype, 1)[0]
+        elif not layout.is_dense:
+            values = np.where(layout.pack(np.ones(layout.shape, bool), bool), values, self._case.values[name])
+        if name not in self._floats:
+            expected = Expected(values, zeros_may_be_unwritten=own is None)
+            return expected, expected
+
+        info = np.finfo(layout.dtype)
+        work = np.promote_types(info.dtype, np.float32)
+        size = _finite(np.abs(values).astype(work))
+        typical = float(size.mean(dtype=np.float64)) if size.size else 0.0
+        tolerance = self._rounding(name, size, scale, typical) + float(info.eps) * size
+        tolerance += info.smallest_subnormal if info.dtype == np.float16 else info.tiny  # Devices may flush to zero.
+        tolerance = np.minimum(tolerance, np.finfo(work).max).astype(work, copy=False)
+        if own is None:
+            expected = Expected(values, tolerance, zeros_may_be_unwritten=True)
+            return expected, expected
+
+        # One sum in sequence can drift by a rounding for each term, and a comparison can fall the other way.
+        roundoff = self._roundoff[name]
+        wide = 4 * tolerance + roundoff * (self._terms[name] * size + 64 * typical)
+        if scale is not None and not self._is_magnitude:
+            wide += 2 * _step(roundoff) * _finite(scale).astype(work)
+        error = _finite(np.abs(own - values))
+        if not (self._analysis.is_additive or self._analysis.is_exact_on_integers):
+            # Some rounding owes nothing to the inputs, as in cos(0.1*i*j). Only the baseline's own errors show it.
+            wide += 4 * math.sqrt(roundoff) * (size + typical)
+            every = max(1, size.size >> 14) | 1
+            if size.size and (excess := float(np.quantile(error[::every] / tolerance[::every], 0.9))) > 0.25:
+                tolerance *= 8 * excess
+        return Expected(values, tolerance + error), Expected(values, wide)
+
+    def _rounding(self, name: str, size: np.ndarray, scale: np.ndarray | None, typical: float) -> np.ndarray:
+        roundoff, terms = self._roundoff[name], self._terms[name]
+        root = math.sqrt(terms)
+        drift = terms if roundoff < 1e-10 else 0  # No oracle is finer than double, so allow it the worst case.
+        if scale is None:
+            return roundoff * ((32 + 16 * root) * typical + (32 + 3 * root + drift) * size)
+        scale = _finite(scale).astype(size.dtype, copy=False)
+        if self._is_magnitude:
+            return roundoff * (8 + 4 * root + drift) * np.maximum(scale, size)
+        # Among many elements, some get only small changes from every perturbation.
+        bad_luck = 0.5 * (4e4 * size.size) ** (1 / _PERTURBATIONS)
+        return roundoff * ((32 + bad_luck * root) * scale + (32 + 3 * root + drift) * size)
+
+    def _magnitudes(self) -> Outputs | None:
+        """For each element, the sum of the absolute values of its terms."""
+        if not self._floats:
+            return None
+        outputs = self._rerun(varied(self._case, np.abs, "fci", self._analysis.indices))
+        return outputs and {name: np.abs(outputs[name]) for name in self._floats if name in outputs}
+
+    def _sensitivities(self, exact: Outputs) -> Outputs | None:
+        """For each element, how far it moves for each unit of relative change in the inputs."""
+        if not self._floats:
+            return None
+        rng = np.random.default_rng(1)
+
+        def shaken(flat: np.ndarray) -> np.ndarray:
+            step = _step(float(np.finfo(flat.dtype).eps) / 2)
+            return flat + flat * (step * math.sqrt(12) * (rng.random(flat.size, np.float32) - 0.5))
+
+        kinds = [value.dtype for value in self._case.values.values() if value.dtype.kind in "fc"]
+        if not kinds:
+            return None
+        # Each input moves by about 512 of its own roundings, which is comparable between precisions.
+        moved: Outputs = {}
+        centre = self._rerun(self._case)
+        for _ in range(_PERTURBATIONS):
+            outputs = centre and self._rerun(varied(self._case, shaken, "fc", self._analysis.indices))
+            if not outputs or not centre:
+                return None
+            for name in outputs.keys() & exact.keys() & {*self._floats}:
+                change = _finite(np.abs(outputs[name] - centre[name]).astype(np.float64))
+                moved[name] = np.maximum(moved.get(name, 0), change / _step(self._coarsest_input(name)))
+        return moved
+
+    def _coarsest_input(self, output: str) -> float:
+        dtypes = [self._case.values[name].dtype for name in self._analysis.inputs_of(output) & self._case.values.keys()]
+        return max((float(np.finfo(dtype).eps) / 2 for dtype in dtypes if dtype.kind in "fc"), default=1.0)
+
+    def _on_whole_numbers(self) -> Case | None:
+        """A case whose sums are exact in any order. One term lost from millions shows in it."""
+        if not self._floats or not self._analysis.is_exact_on_integers:
+            return None
+        stored = [float(np.finfo(self._case.layouts[name].dtype).eps) / 2 for name in self._floats]
+        capacity = 1 / max(*self._roundoff.values(), *stored)
+        terms = max(self._terms.values())
+        for largest, margin in ((3, 8.0), (1, 1.05)):
+            # Sums that cancel must fit on their way, not just at their end.
+            if largest**2 * (5 * math.sqrt(terms) if self._analysis.is_additive else 4 * terms) > capacity:
+                continue
+            rng, draw = np.random.default_rng(2), whole_numbers(largest)
+            case = varied(
+                self._case,
+                lambda flat, draw=draw, rng=rng: random_floats(flat.dtype, flat.size, draw, rng),  # type: ignore[misc]
+                "fc",
+                self._analysis.indices,
+            )
+            outputs = self._rerun(case)
+            if not outputs:
+                return None
+            if all(_fits(outputs[name], capacity / margin) for name in self._floats if name in outputs):
+                expected = {name: Expected(values) for name, values in outputs.items()}
+                return dataclasses.replace(case, expected=expected, label=f"{case.label} on whole-number inputs")
+        return None
+
+
+def sum_length(task: Task, case: Case, output: str) -> int:
+    return task.analysis.terms(output, case.sizes, unknown=max(layout.count for layout in case.layouts.values()))
+
+
+def _step(roundoff: float) -> float:
+    """The relative size of a perturbation: well above rounding, and still small."""
+    return min(512 * roundoff, 1 / 32)
+
+
+def _finite(array: np.ndarray) -> np.ndarray:
+    good = np.isfinite(array)
+    return array if good.all() else np.where(good, array, 0)
+
+
+def _fits(values: np.ndarray, capacity: float) -> bool:
+    """Whether all written `values` are multiples of some power of two, fewer than `capacity` of it."""
+    written = values[~is_poison(values)]
+    parts = written.view(np.finfo(values.dtype).dtype).astype(np.promote_types(written.real.dtype, np.float32))
+    largest = float(np.abs(parts).max(initial=0))
+    for _ in range(16):
+        if not largest < capacity:
+            return False
+        if np.array_equal(parts, np.rint(parts)):
+            return True
+        parts, largest = parts * 2, largest * 2
+    return False

@@ -1,0 +1,66 @@
+"""The Judge of a search on a cluster. It keeps the store and the lead here, and leaves the devices to stations."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, cast
+
+from loopwright.common.errors import InputError
+from loopwright.backends.program import Program
+from loopwright.search.workers.device_service import Code
+from loopwright.search.clock import Clock
+from loopwright.search.measurer import OTHER_SIZES, Judge
+from loopwright.search.measurement import Measurement
+from loopwright.search.store.database import Store
+from loopwright.search.task import Task
+from loopwright.search.workers.device_client import Testbed
+
+
+class RemoteJudge(Judge):
+    """`call(method, *arguments)` asks one station, and the same one for as long as it lives."""
+
+    has_one_device = False
+
+    def __init__(self, task: Task, call: Callable[..., Any], store: Store, clock: Clock) -> None:
+        super().__init__(task, cast(Testbed, None), store, clock)
+        self._ask = call
+        self._delivered: dict[str, tuple[Measurement, Measurement | None]] = {}
+
+    @property
+    def needs_one_station(self) -> bool:
+        """Candidates that can be checked only against each other must all meet the same stand-in."""
+        return self._oracle.needs_kernel and (self.baseline is None or self.baseline.status != "ok")
+
+    def deliver(self, program: Program, findings: tuple[Measurement, Measurement | None]) -> None:
+        """Take what a station found when it had built `program`: at full size, and perhaps at others."""
+        self._delivered[program.digest()] = findings
+
+    def doubt(self) -> None:
+        """A station has stopped the search. If candidates vouched for each other, none of them can be trusted."""
+        if self.needs_one_station:
+            self._store.forget(self.key)
+
+    def measure(self, code: Code) -> Measurement:
+        found, verdict = self._delivered.pop(code.program.digest())
+        if verdict:
+            self.remember(code.program, verdict, OTHER_SIZES)
+        return self.remember(code.program, found)
+
+    def measure_again(self, program: Program) -> Measurement:
+        found = self._ask("consult", self.standing, "measure_again", program)
+        return found if found.status == "ok" else self.remember(program, found)
+
+    def time_in_turn(self, programs: Sequence[Program], seconds: float, left: float) -> list[tuple[float, ...]] | None:
+        return self._ask("consult", self.standing, "time_in_turn", programs, seconds, left)
+
+    def _verify_afresh(self, program: Program) -> Measurement:
+        return self.remember(program, self._ask("consult", self.standing, "verify", program), OTHER_SIZES)
+
+    def _prepare(self) -> None:
+        standing = self.standing
+        try:
+            found = self._ask("baseline", standing, self._limit)
+        except InputError:
+            self.doubt()
+            raise
+        if standing.baseline and standing.baseline.status != "ok" and found.status == "ok":
+            self.doubt()
+        self.baseline = self.remember(self._task.program, found)

@@ -1,0 +1,188 @@
+"""What runs on a Dask worker: a Station holds the build workers, the device worker and a Judge for one search.
+
+The functions here are the Dask tasks. They hand their request to the station's own thread, and wait for it.
+"""
+
+import contextlib
+import importlib.metadata
+import os
+import pickle
+import queue
+import socket
+import threading
+import time
+import traceback
+from concurrent.futures import Future
+from typing import Any, NamedTuple
+
+from loopwright.backends.device import Device
+from loopwright.backends.devices import check_can_time, resolve
+from loopwright.common.errors import Error
+from loopwright.backends.program import Program
+from loopwright.search.workers.device_service import Code
+from loopwright.search.workers.build_service import RecipeBug
+from loopwright.search.clock import Clock
+from loopwright.search.failures import CandidateFault
+from loopwright.search.measurer import Standing
+from loopwright.search.measurement import Measurement
+from loopwright.search.workers.build_pool import Job
+from loopwright.search.placement import LocalSite, Order
+from loopwright.search.store.database import Store
+from loopwright.search.workers.device_client import NoWorker
+
+_ABANDONED_SECONDS = 1800.0
+_GLANCE = 0.01
+
+_stations: dict[str, "Station"] = {}
+
+Reply = tuple[Any, Error | None]
+"""Errors travel as values: a refused candidate is no failure of a Dask task."""
+
+
+class StationLost(Error):
+    """This worker cannot serve the search. That says nothing about the candidate."""
+
+
+class Description(NamedTuple):
+    device: Device
+    place: tuple[str, ...]
+    """Equal for workers that would time on the same piece of hardware."""
+    version: str
+
+
+def describe(spec: Any) -> Reply:
+    try:
+        device = resolve(spec)
+        check_can_time(device)
+    except Error as error:
+        return None, error
+    return Description(device, place_of(device), importlib.metadata.version("loopwright")), None
+
+
+def place_of(device: Device) -> tuple[str, ...]:
+    """Batch systems show each job its own GPU as number 0, and say in the environment which that is."""
+    if device.kind != "gpu":
+        return (socket.gethostname(),)
+    number = device.id.rpartition(":")[2]
+    for variable in ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"):
+        visible = os.environ.get(variable, "").split(",")
+        if number.isdigit() and int(number) < len(visible):
+            number = visible[int(number)].strip() or number
+    return socket.gethostname(), os.environ.get("SLURM_JOB_GPUS", ""), number
+
+
+def open_station(search: str, order: bytes, device: Device, threads: int, timeout: float) -> None:
+    close_station(search)
+    _stations[search] = Station(order, device, threads, timeout)
+
+
+def stop_building(search: str) -> None:
+    if station := _stations.get(search):
+        station.stop_building()
+
+
+def close_station(search: str) -> None:
+    if station := _stations.pop(search, None):
+        station.close()
+
+
+def ask(search: str, request: bytes) -> bytes:
+    """This worker's address, and its Reply. Both ways are pickled, since Dask reads meanings into tuples."""
+    from distributed import get_worker
+
+    station = _stations.get(search)
+    reply = station.ask(*pickle.loads(request)) if station else (None, StationLost("its station has closed"))
+    return pickle.dumps((get_worker().address, reply))
+
+
+class Station:
+    """One thread does all the work. So timings cannot overlap, and the workers, which die with the thread that
+    started them, outlive each Dask task."""
+
+    def __init__(self, order: bytes, device: Device, threads: int, timeout: float) -> None:
+        self._inbox: queue.SimpleQueue[tuple[Future[Reply], str, tuple[Any, ...]]] = queue.SimpleQueue()
+        self._end: Future[Reply] = Future()
+        self._is_open = self._is_building = True
+        self._heard = time.monotonic()
+        threading.Thread(target=self._live, args=(order, device, threads, timeout), daemon=True).start()
+
+    def ask(self, method: str, *arguments: Any) -> Reply:
+        reply: Future[Reply] = Future()
+        self._inbox.put((reply, method, arguments))
+        while not self._end.done() and (self._is_building or method not in ("build", "measure")):
+            with contextlib.suppress(TimeoutError):
+                return reply.result(0.1)
+        return self._end.result() if self._end.done() else (None, None)
+
+    def stop_building(self) -> None:
+        self._is_building = False
+
+    def close(self) -> None:
+        self._is_open = False
+
+    def _live(self, shipped: bytes, device: Device, threads: int, timeout: float) -> None:
+        why = "it heard nothing from the search for too long"
+        try:
+            order: Order = pickle.loads(shipped)
+            with (
+                contextlib.closing(LocalSite(device, timeout, threads)) as site,
+                contextlib.closing(Store(False)) as store,
+            ):
+                self._pool, self._judge = site.open(order, store, Clock(None, timeout))
+                while self._is_open and time.monotonic() - self._heard < _ABANDONED_SECONDS + 2 * timeout:
+                    self._serve()
+        except Exception as error:
+            why = str(error) if isinstance(error, Error) else traceback.format_exc(limit=-1).strip()
+        finally:
+            self._end.set_result((None, StationLost(why)))
+            with contextlib.suppress(AttributeError):
+                del self._pool, self._judge  # An abandoned station must not hold the inputs for ever.
+
+    def _serve(self) -> None:
+        if not self._is_building:
+            self._pool.drop_jobs()
+        self._pool.work(_GLANCE if self._inbox.empty() else 0)
+        if self._inbox.empty():
+            return
+        reply, method, arguments = self._inbox.get()
+        if method == "build":
+            self._pool.submit(self._build(reply, *arguments))
+        elif method == "measure":
+            self._pool.submit(self._compile(reply, *arguments))
+        elif method != "judge_built" or self._is_building:
+            try:
+                reply.set_result((getattr(self, f"_{method}")(*arguments), None))
+            except NoWorker:
+                raise
+            except Error as error:
+                reply.set_result((None, error))
+        self._heard = time.monotonic()
+
+    def _build(self, reply: Future[Reply], *requests: tuple[Any, ...]) -> Job:
+        try:
+            for request in requests:
+                answer = yield request
+            reply.set_result((answer, None))
+        except (RecipeBug, *CandidateFault) as error:
+            reply.set_result((None, error))
+
+    def _compile(self, reply: Future[Reply], standing: Standing, program: Program) -> Job:
+        try:
+            binary = yield ("compile", program)
+            self._inbox.put((reply, "judge_built", (standing, Code(program, binary))))
+        except CandidateFault as error:
+            reply.set_result((None, error))
+
+    def _judge_built(self, standing: Standing, code: Code) -> tuple[Measurement, Measurement | None]:
+        """The measurement, and the verdict at other sizes if it would take the lead."""
+        self._judge.catch_up(standing)
+        found = self._judge.measure(code)
+        return found, self._judge.verify(code.program) if found.seconds < self._judge.best_seconds else None
+
+    def _baseline(self, standing: Standing, limit: float) -> Measurement:
+        self._judge.catch_up(standing)
+        return self._judge.measure_baseline(limit)[0]
+
+    def _consult(self, standing: Standing, method: str, *arguments: Any) -> Any:
+        self._judge.catch_up(standing)
+        return getattr(self._judge, method)(*arguments)

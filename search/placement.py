@@ -1,0 +1,77 @@
+"""Where candidates are built and run: this machine's workers, or a cluster that stands in for them."""
+
+import contextlib
+import shutil
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from loopwright.backends.device import Device
+from loopwright.backends.devices import check_can_time, resolve
+from loopwright.search.clock import Clock
+from loopwright.search.measurer import Judge
+from loopwright.search.workers.build_pool import BuildPool, Job
+from loopwright.search.workers.process import make_scratch, usable_cores
+from loopwright.search.store.database import Store
+from loopwright.search.task import Task
+from loopwright.search.workers.device_client import Testbed
+
+_MOST_BUILDERS = 16
+
+
+@dataclass(frozen=True, eq=False)
+class Order:
+    """What a site needs to know of a search."""
+
+    task: Task
+    shipped: bytes
+    """The untransformed Schedule and the recipes, as build workers load them."""
+    most_at_once: int | None
+
+
+class Pool(Protocol):
+    @property
+    def window(self) -> int:
+        """How many candidates to keep submitted, so that no worker waits."""
+
+    @property
+    def is_starved(self) -> bool:
+        """Whether a worker has nothing to do."""
+
+    def submit(self, job: Job) -> None: ...
+
+    def work(self, seconds: float) -> None:
+        """Move the jobs along, waiting up to `seconds` for news."""
+
+    def drop_jobs(self) -> None:
+        """Stop building for good. The Judge works on."""
+
+
+class Site(Protocol):
+    device: Device
+
+    def open(self, order: Order, store: Store, clock: Clock) -> tuple[Pool, Judge]: ...
+
+    def close(self) -> None: ...
+
+
+class LocalSite:
+    """At most `most` builders start first, so that they import while the device is probed and the kernel is read."""
+
+    def __init__(self, device: Any, timeout: float, most: int | None = None) -> None:
+        with contextlib.ExitStack() as stack:
+            scratch = make_scratch()
+            stack.callback(shutil.rmtree, scratch, ignore_errors=True)
+            builders = min(usable_cores(), _MOST_BUILDERS, most or _MOST_BUILDERS)
+            self.pool = stack.enter_context(contextlib.closing(BuildPool(builders, scratch, timeout)))
+            self.device = resolve(device)
+            check_can_time(self.device)
+            self.testbed = stack.enter_context(contextlib.closing(Testbed(self.device, scratch, self.pool)))
+            self._stack = stack.pop_all()
+
+    def open(self, order: Order, store: Store, clock: Clock) -> tuple[BuildPool, Judge]:
+        self.pool.load(order.shipped, order.most_at_once)
+        self.testbed.clock = clock
+        return self.pool, Judge(order.task, self.testbed, store, clock)
+
+    def close(self) -> None:
+        self._stack.close()

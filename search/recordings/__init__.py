@@ -1,0 +1,1 @@
+"""Recorded timings as files, and searches replayed on them."""

@@ -1,0 +1,250 @@
+"""The store: every measurement, in SQLite. Rows are keyed on their content, so stores merge by copying rows."""
+
+import contextlib
+import dataclasses
+import json
+import os
+import sqlite3
+import time
+import zlib
+from collections.abc import Container, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+
+from loopwright.common.errors import InputError, StoreError
+from loopwright.backends.program import Program
+from loopwright.backends.resources import Resources
+from loopwright.search.measurement import Measurement
+from loopwright.search.result import Trial, pack_program, plain, unpack_program
+
+STORE_VERSION = 1
+_APPLICATION_ID = int.from_bytes(b"LpWr")
+_SMALLEST_DATABASE = 512
+_PATIENCE_SECONDS = 60
+
+# Columns named for a plural or a record hold JSON. `program` is a Program's digest, and `task` a task's key.
+_TABLES = {
+    "tasks": """key TEXT PRIMARY KEY, name TEXT, kernel TEXT, baseline TEXT, sizes TEXT, settings TEXT,
+        device TEXT, has_reference INTEGER, flops INTEGER, bytes INTEGER, metric TEXT""",
+    "programs": "digest TEXT PRIMARY KEY, zipped_json BLOB",
+    "builds": "schedule TEXT PRIMARY KEY, program TEXT, status TEXT, reason TEXT, time_allowed REAL",
+    "measurements": """task TEXT, program TEXT, kind TEXT, status TEXT, reason TEXT, samples TEXT,
+        time_allowed REAL, resources TEXT, made_at REAL, PRIMARY KEY (task, program, kind)""",
+    "trials": """task TEXT, recipe TEXT, params TEXT, program TEXT, steps TEXT, status TEXT, reason TEXT,
+        seconds REAL, spread REAL, made_at REAL, PRIMARY KEY (task, recipe, params, program)""",
+    "races": "task TEXT, programs TEXT, samples TEXT, made_at REAL, PRIMARY KEY (task, programs)",
+    "rankings": """task TEXT, finalists TEXT, is_complete INTEGER, made_at REAL, PRIMARY KEY (task, finalists)""",
+}
+BY_TASK = ("measurements", "trials", "races", "rankings")
+
+
+def default_path() -> Path:
+    return Path(os.environ.get("LOOPWRIGHT_DATA_DIR") or platformdirs.user_data_dir("loopwright")) / "store.sqlite"
+
+
+class Store:
+    """`location` is a path, None or True for the default one, or False for a store that lasts only while open."""
+
+    def __init__(self, location: Any = None) -> None:
+        if not (location is None or isinstance(location, bool | str | os.PathLike)) or location == "":
+            raise InputError(f"store must be the path of a file, or False for none, not {location!r}")
+        self.path = None
+        if location is not False:
+            self.path = (default_path() if location in (None, True) else Path(location)).expanduser().absolute()
+        with self._guard():
+            if self.path:
+                if self.path.is_dir():
+                    raise StoreError(
+                        f"the store {self.path} is a folder. Name a file, such as {self.path}/store.sqlite."
+                    )
+                # SQLite would take a file of one byte for an empty database, and write over it.
+                if self.path.exists() and 0 < self.path.stat().st_size < _SMALLEST_DATABASE:
+                    raise sqlite3.DatabaseError("file is not a database")
+                self.path.parent.mkdir(parents=True, exist_ok=True)
+            # The rollback journal, unlike a write-ahead log, also works on a cluster's shared file system.
+            self._db = sqlite3.connect(self.path or "", timeout=_PATIENCE_SECONDS, isolation_level=None)
+            try:
+                self._prepare()
+            except BaseException:
+                self._db.close()
+                raise
+
+    def _prepare(self) -> None:
+        is_new = not (self.path and self.path.exists() and self.path.stat().st_size)
+        with self._transaction(writes=is_new):  # A store that is only to be read may be read-only.
+            (application,), (version,) = (
+                self._db.execute(f"PRAGMA {p}").fetchone() for p in ("application_id", "user_version")
+            )
+            if application == 0 and not self._db.execute("SELECT 1 FROM sqlite_master").fetchone():
+                for name, columns in _TABLES.items():
+                    self._db.execute(f"CREATE TABLE {name} ({columns})")
+                self._db.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
+                self._db.execute(f"PRAGMA user_version = {STORE_VERSION}")
+            elif application != _APPLICATION_ID:
+                raise StoreError(
+                    f"{self.path} is another program's database, and was left as it is. Name another store."
+                )
+            elif version != STORE_VERSION:
+                raise StoreError(
+                    f"the store {self.path} has format {version}, and this Loopwright reads format {STORE_VERSION}. "
+                    "Upgrade Loopwright, or name another store."
+                )
+            elif (verdict := self._db.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
+                raise sqlite3.DatabaseError(verdict.splitlines()[-1])
+            elif lost := _TABLES.keys() - {name for (name,) in self._db.execute("SELECT name FROM sqlite_master")}:
+                raise sqlite3.DatabaseError(f"it has no table {min(lost)}")
+        self._db.execute("PRAGMA synchronous = NORMAL")
+
+    def close(self) -> None:
+        self._db.close()
+
+    def add_task(self, key: str, **columns: Any) -> None:
+        encoded = {name: _json(value) if isinstance(value, Mapping) else value for name, value in columns.items()}
+        self._put("tasks", key=key, **encoded)
+
+    def add_program(self, program: Program, schedule: str | None = None) -> None:
+        """With the key of a `schedule`, also remember that it gave this code."""
+        with self._guard(), self._transaction():
+            self._put("programs", digest=program.digest(), zipped_json=pack_program(program))
+            if schedule:
+                self._put("builds", schedule=schedule, program=program.digest(), status="ok", reason="")
+
+    def program(self, digest: str) -> Program | None:
+        with self._guard():
+            row = self._get("SELECT zipped_json FROM programs WHERE digest = ?", digest)
+            program = unpack_program(row[0]) if row else None
+            if program and program.digest() != digest:
+                raise ValueError("a program does not match its hash")
+            return program
+
+    def add_failed_build(self, schedule: str, found: Measurement) -> None:
+        self._put("builds", schedule=schedule, status=found.status, reason=found.reason, time_allowed=found.limit)
+
+    def build(self, schedule: str) -> Program | Measurement | None:
+        row = self._get("SELECT program, status, reason, time_allowed FROM builds WHERE schedule = ?", schedule)
+        return row and (self.program(row[0]) if row[0] else Measurement(row[1], row[2], (), row[3]))
+
+    def add_measurement(self, task: str, program: str, kind: str, found: Measurement) -> None:
+        columns = {"status": found.status, "reason": found.reason, "samples": _json(found.samples)}
+        self._put(
+            "measurements",
+            task=task,
+            program=program,
+            kind=kind,
+            time_allowed=found.limit,
+            resources=_json([dataclasses.asdict(used) for used in found.resources]),
+            made_at=time.time(),
+            **columns,
+        )
+
+    def measurement(self, task: str, program: str, kind: str) -> Measurement | None:
+        with self._guard():
+            query = """SELECT status, reason, samples, time_allowed, resources FROM measurements
+                WHERE (task, program, kind) = (?, ?, ?)"""
+            if not (row := self._get(query, task, program, kind)):
+                return None
+            resources = tuple(Resources(**used) for used in json.loads(row[4]))
+            return Measurement(row[0], row[1], tuple(map(float, json.loads(row[2]))), row[3], resources)
+
+    def add_trial(self, task: str, trial: Trial, program: str | None, steps: str | None) -> None:
+        self._put(
+            "trials",
+            task=task,
+            recipe=trial.recipe,
+            params=_json(trial.params),
+            program=program or "",
+            steps=steps,
+            status=trial.status,
+            reason=trial.reason,
+            seconds=trial.seconds if trial.status == "ok" else None,
+            spread=trial.spread,
+            made_at=time.time(),
+        )
+
+    def add_race(self, task: str, samples: Mapping[str, Sequence[float]]) -> None:
+        self._put("races", task=task, programs=_json(sorted(samples)), samples=_json(samples), made_at=time.time())
+
+    def race(self, task: str, programs: Sequence[str]) -> dict[str, tuple[float, ...]] | None:
+        """The timings of just these programs, taken in turn."""
+        with self._guard():
+            row = self._get("SELECT samples FROM races WHERE (task, programs) = (?, ?)", task, _json(sorted(programs)))
+            return row and {digest: tuple(map(float, json.loads(row[0])[digest])) for digest in programs}
+
+    def add_ranking(self, task: str, finalists: Sequence[Mapping[str, Any]], is_complete: bool) -> None:
+        """The end of one search: its finalists, the winner first."""
+        self._put("rankings", task=task, finalists=_json(finalists), is_complete=is_complete, made_at=time.time())
+
+    def tasks(self, *, name: str | None = None, keys: Container[str] | None = None) -> list[dict[str, Any]]:
+        """The key, name, kernel, sizes, settings and device of each task, or of those with this name or these keys."""
+        query = """SELECT key, name, kernel, sizes, settings, device FROM tasks WHERE name = coalesce(?, name)
+            ORDER BY name, sizes, settings, key"""
+        with self._guard():
+            return [
+                {"key": key, "name": called, "kernel": kernel}
+                | dict(zip(("sizes", "settings", "device"), map(json.loads, records), strict=True))
+                for key, called, kernel, *records in self._db.execute(query, (name,)).fetchall()
+                if keys is None or key in keys
+            ]
+
+    def trials(self, task: str) -> list[dict[str, Any]]:
+        """The latest trial of each recipe and parameters, oldest first."""
+        query = """SELECT recipe, params, status, reason, seconds, max(made_at) AS latest FROM trials WHERE task = ?
+            GROUP BY recipe, params ORDER BY latest"""
+        with self._guard():
+            return [
+                {"recipe": recipe, "params": json.loads(params), "status": status, "reason": reason, "seconds": seconds}
+                for recipe, params, status, reason, seconds, _ in self._db.execute(query, (task,)).fetchall()
+            ]
+
+    def leaders(self, task: str, *, as_of: str, most: int) -> list[tuple[str, dict[str, Any]]]:
+        """The recipes and parameters of the fastest trials, among those measured before the task `as_of` began.
+
+        So a search that is run again starts from the same points, and can retrace its steps.
+        """
+        query = """SELECT t.recipe, t.params FROM trials t JOIN measurements m USING (task, program)
+            WHERE t.task = ? AND t.status = 'ok' GROUP BY t.recipe, t.params
+            HAVING min(m.made_at) < (SELECT coalesce(min(made_at), 9e999) FROM measurements WHERE task = ?)
+            ORDER BY min(t.seconds), t.recipe, t.params LIMIT ?"""
+        with self._guard():
+            rows = self._db.execute(query, (task, as_of, most)).fetchall()
+            return [(recipe, dict(json.loads(params))) for recipe, params in rows]
+
+    def forget(self, task: str) -> None:
+        """Drop what was found for `task`, once the checks behind it are in doubt."""
+        with self._guard(), self._transaction():
+            for table in BY_TASK:
+                self._db.execute(f"DELETE FROM {table} WHERE task = ?", (task,))
+
+    def _get(self, query: str, *values: Any) -> Any:
+        with self._guard():
+            rows = self._db.execute(query, values).fetchall()
+            return rows[0] if rows else None
+
+    def _put(self, table: str, **columns: Any) -> None:
+        with self._guard():
+            query = f"INSERT OR REPLACE INTO {table} ({', '.join(columns)}) VALUES ({', '.join('?' * len(columns))})"
+            self._db.execute(query, tuple(columns.values()))
+
+    @contextlib.contextmanager
+    def _transaction(self, writes: bool = True) -> Iterator[None]:
+        self._db.execute("BEGIN IMMEDIATE" if writes else "BEGIN")
+        with self._db:
+            yield
+
+    @contextlib.contextmanager
+    def _guard(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, sqlite3.OperationalError) as error:
+            raise StoreError(f"the store {self.path} cannot be used ({error}). Name another store, or none.") from None
+        except (sqlite3.DatabaseError, zlib.error, ValueError, TypeError, KeyError) as error:
+            raise StoreError(
+                f"the store {self.path} is damaged ({error}), and was left as it is. "
+                "Move it aside, or name another store."
+            ) from None
+
+
+def _json(value: Any) -> str:
+    return json.dumps(plain(value), sort_keys=True)

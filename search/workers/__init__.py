@@ -1,0 +1,1 @@
+"""Worker processes, and the services that build and run candidates in them."""
