@@ -6,6 +6,7 @@ The public names load on first use, so that a device worker need not import loop
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from loopwright import moved as _moved
 from loopwright.common import views as _views
 
 if TYPE_CHECKING:
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from loopwright.display.schedules import compare as compare
     from loopwright.display.schedules import show as show
     from loopwright.kernels.einsum import einsum as einsum
+    from loopwright.search.checks.races import check as check
     from loopwright.search.dispatch.dispatcher import Dispatcher as Dispatcher
     from loopwright.search.dispatch.tuning import tune_sizes as tune_sizes
     from loopwright.search.driver import tune as tune
@@ -25,7 +27,6 @@ if TYPE_CHECKING:
     from loopwright.search.lookup import NotTuned as NotTuned
     from loopwright.search.lookup import lookup as lookup
     from loopwright.search.minimize import minimize as minimize
-    from loopwright.search.checks.races import check as check
     from loopwright.transforms.idle import IdleStepWarning as IdleStepWarning
     from loopwright.transforms.plain import decouple_domain as decouple_domain
     from loopwright.transforms.recipe import recipe as recipe
@@ -38,13 +39,13 @@ __version__ = "0.1.0"
 
 _HOMES = {
     "Dispatcher": "search.dispatch.dispatcher",
-    "Error": "backends.errors",
+    "Error": "common.errors",
     "IdleStepWarning": "transforms.idle",
-    "IllegalStep": "backends.errors",
+    "IllegalStep": "common.errors",
     "NotTuned": "search.lookup",
     "Schedule": "transforms.schedule",
     "Space": "transforms.space",
-    "check": "search.safety",
+    "check": "search.checks.races",
     "compare": "display.schedules",
     "decouple_domain": "transforms.plain",
     "explore": "display.explorer",
@@ -66,6 +67,7 @@ _MODULES = {"kernels": "kernels", "plot": "display.plot"}
 __all__ = ["kernels", "plot"]
 __all__ += list(_HOMES)
 
+_moved.install()
 _views.provide(lambda: importlib.import_module("loopwright.display.hooks"))
 
 

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from loopwright.backends.device import Device
-from loopwright.common.errors import InputError, unknown
 from loopwright.backends.limits import check_limits, check_memory
 from loopwright.backends.program import NARROW_LIMIT, Array, Program, Scalar
 from loopwright.backends.sizes import (
@@ -23,9 +22,10 @@ from loopwright.backends.sizes import (
     strides_of,
     walk,
 )
+from loopwright.common.errors import InputError, unknown
 
 
-class Layout(NamedTuple):
+class ArrayLayout(NamedTuple):
     """How an array lies in memory."""
 
     shape: tuple[int, ...]
@@ -55,27 +55,27 @@ class Layout(NamedTuple):
             reached += stride * (length - 1)
         return False
 
-    def matches(self, other: "Layout") -> bool:
+    def matches(self, other: "ArrayLayout") -> bool:
         """Whether an array of the same shape has each element in the same place."""
         steps = zip(self.shape, self.strides, other.strides, strict=True)
         return 0 in self.shape or all(length == 1 or mine == theirs for length, mine, theirs in steps)
 
 
-class Plan(NamedTuple):
+class CallShape(NamedTuple):
     sizes: dict[str, int]
-    layouts: dict[str, Layout]
+    layouts: dict[str, ArrayLayout]
     """The layout in which the kernel needs each of its arrays."""
 
 
-def layout_of(array: Any) -> Layout:
-    return Layout(tuple(array.shape), tuple(array.strides), array.dtype)
+def layout_of(array: Any) -> ArrayLayout:
+    return ArrayLayout(tuple(array.shape), tuple(array.strides), array.dtype)
 
 
-def share_elements(first_address: int, first: Layout, second_address: int, second: Layout) -> bool:
+def share_elements(first_address: int, first: ArrayLayout, second_address: int, second: ArrayLayout) -> bool:
     """Whether two arrays in one address space overlap. NumPy decides, on stand-ins whose memory is never read."""
     origin, anchor = min(first_address, second_address), np.zeros(1, np.uint8)
 
-    def stand_in(address: int, layout: Layout) -> np.ndarray:
+    def stand_in(address: int, layout: ArrayLayout) -> np.ndarray:
         start = np.lib.stride_tricks.as_strided(anchor, (2, 1), (address - origin, 1))[1]
         return np.lib.stride_tricks.as_strided(start, (*layout.shape, layout.dtype.itemsize), (*layout.strides, 1))
 
@@ -106,7 +106,7 @@ def _needed(argument: Array | Scalar) -> bool:
     return argument.is_input or argument.shape is None
 
 
-def make_plan(program: Program, device: Device, args: Mapping[str, Any], defaults: Sizes) -> Plan:
+def shape_call(program: Program, device: Device, args: Mapping[str, Any], defaults: Sizes) -> CallShape:
     """Check a call, whose arrays have ``shape``, ``strides`` and ``dtype``, and work out what it needs."""
     check_names(program, args)
     arrays = {array.name: array for array in program.arrays}
@@ -135,11 +135,11 @@ def make_plan(program: Program, device: Device, args: Mapping[str, Any], default
         shape = shapes[name] if name in shapes else shape_of(array, sizes)
         is_open = array.shape is None and (array.strides is None or len(array.strides) != len(shape))
         steps = row_major(shape) if is_open else strides_of(array, sizes)
-        layouts[name] = layout = Layout(shape, tuple(step * dtype.itemsize for step in steps), dtype)
+        layouts[name] = layout = ArrayLayout(shape, tuple(step * dtype.itemsize for step in steps), dtype)
         is_as_given = name in given and not array.is_output and layout.matches(given[name])
         if layout.reach[0] < 0 or (layout.folds and not is_as_given):
             raise InputError(f"{program.name} gives {name!r} strides {steps}, which cannot hold shape {shape}.")
-    return Plan(sizes, layouts)
+    return CallShape(sizes, layouts)
 
 
 def _suggest_strides(array: Array, value: Any, device: Device) -> tuple[int, ...]:

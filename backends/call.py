@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from loopwright.backends import numpy_arrays
+from loopwright.backends.arguments import check_names, shape_call, to_scalar
 from loopwright.backends.cuda import call as cuda_call
 from loopwright.backends.cuda.arrays import Library, library_of
 from loopwright.backends.device import Device
 from loopwright.backends.devices import open_runtime, resolve
-from loopwright.common.errors import InputError
-from loopwright.backends.arguments import check_names, make_plan, to_scalar
 from loopwright.backends.program import Program, Scalar
 from loopwright.backends.runtime import Runtime
+from loopwright.common.errors import InputError
 
 if TYPE_CHECKING:
     from loopwright.backends.native.call import HostCall
@@ -90,11 +90,13 @@ class Compiled:
         program = self.program
         check_names(program, args)
         given = {
-            array.name: numpy_arrays.as_host_array(array, args[array.name]) for array in program.arrays if array.name in args
+            array.name: numpy_arrays.as_host_array(array, args[array.name])
+            for array in program.arrays
+            if array.name in args
         }
         numpy_arrays.check_outputs_apart(program, given)
         runtime = self._runtime = self._runtime or open_runtime(self._device)
-        sizes, layouts = make_plan(program, runtime.device, args | given, self._sizes)
+        sizes, layouts = shape_call(program, runtime.device, args | given, self._sizes)
 
         values: dict[str, Any] = {}
         memories = {}

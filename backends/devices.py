@@ -6,11 +6,11 @@ from types import ModuleType
 from typing import Any
 
 from loopwright.backends.device import NATIVE, Device
-from loopwright.common.errors import DeviceError, InputError
 from loopwright.backends.opencl.width_probe import probed
 from loopwright.backends.probe import diagnose, install_driver_advice
 from loopwright.backends.profiles import EMULATOR, PROFILES
 from loopwright.backends.runtime import Runtime
+from loopwright.common.errors import DeviceError, InputError
 
 _NO_PYOPENCL = "OpenCL needs the package pyopencl. Install it with: pip install pyopencl"
 

@@ -5,10 +5,10 @@ import math
 import numpy as np
 
 from loopwright.backends.device import Device
-from loopwright.common.errors import DeviceError, Rejected
 from loopwright.backends.program import Launch, Program
 from loopwright.backends.resources import occupancy
 from loopwright.backends.sizes import Sizes, bytes_of, evaluate, names
+from loopwright.common.errors import DeviceError, Rejected
 
 _DOUBLES = (np.dtype(np.float64), np.dtype(np.complex128))
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from loopwright.common.errors import InputError
-from loopwright.backends.arguments import Layout, layout_of
+from loopwright.backends.arguments import ArrayLayout, layout_of
 from loopwright.backends.program import WIDEST_VECTOR, Array, Program
+from loopwright.common.errors import InputError
 
 
 def as_host_array(array: Array, value: Any) -> np.ndarray:
@@ -85,19 +85,19 @@ def zeros(nbytes: int) -> np.ndarray:
     return memory[-memory.ctypes.data % WIDEST_VECTOR :][:nbytes]
 
 
-def view_as(memory: np.ndarray, layout: Layout) -> np.ndarray:
+def view_as(memory: np.ndarray, layout: ArrayLayout) -> np.ndarray:
     """The array that lies in the bytes of `memory`."""
     return np.ndarray(layout.shape, layout.dtype, memory, strides=layout.strides if layout.nbytes else None)
 
 
-def bytes_in_place(host: np.ndarray, layout: Layout) -> np.ndarray | None:
+def bytes_in_place(host: np.ndarray, layout: ArrayLayout) -> np.ndarray | None:
     """The memory of `host` itself, if it already lies as `layout` asks with no gaps."""
     if host.dtype == layout.dtype and host.flags.forc and layout.matches(layout_of(host)):
         return host.ravel("A").view(np.uint8)
     return None
 
 
-def pack(host: np.ndarray, layout: Layout) -> np.ndarray:
+def pack(host: np.ndarray, layout: ArrayLayout) -> np.ndarray:
     """The bytes of `host` laid out as the kernel needs, copied only if need be."""
     memory = bytes_in_place(host, layout)
     if memory is None:
@@ -106,7 +106,7 @@ def pack(host: np.ndarray, layout: Layout) -> np.ndarray:
     return memory
 
 
-def unpack(memory: np.ndarray, layout: Layout, host: np.ndarray) -> None:
+def unpack(memory: np.ndarray, layout: ArrayLayout, host: np.ndarray) -> None:
     """Bring `host` up to date with the `memory` that `pack` gave for it."""
     if not np.may_share_memory(memory, host):
         host[...] = view_as(memory, layout)

@@ -10,12 +10,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from loopwright.backends.device import Device
-from loopwright.common.errors import DeviceError, InputError, Rejected
 from loopwright.backends.limits import check_limits, check_memory
 from loopwright.backends.opencl.halves import prelude
 from loopwright.backends.program import Array, HostLoop, Launch, Program
 from loopwright.backends.selector import rank
 from loopwright.backends.sizes import Sizes, check_assumptions, describe, evaluate, names
+from loopwright.common.errors import DeviceError, InputError, Rejected
 
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 _DTYPE = re.compile(r"bool|u?int(8|16|32|64)|float(16|32|64)|complex(64|128)")

@@ -5,23 +5,15 @@ import functools
 import hashlib
 import os
 import platform
-import secrets
 import shutil
 import subprocess
 import sys
 
-import numpy as np
-
 from loopwright.backends.device import Device
-from loopwright.backends.program import Array, Launch, Program
 from loopwright.common.files import cache_dir
 
 _TIMEOUT_SECONDS = 120
 _LINKER_SIGNS = ("final linking", "linker", "cannot find -l", "crti.o", "crtbegin")
-_PROBE_HEADS = {
-    "opencl": "__kernel void probe(__global int *out)",
-    "cuda": 'extern "C" __global__ void probe(int *out)',
-}
 
 # For each package manager: its command, the OpenCL driver for CPUs, and what that driver links kernels with.
 _PACKAGES = {
@@ -30,8 +22,6 @@ _PACKAGES = {
     "zypper": ("sudo zypper install -y", "pocl", "binutils gcc glibc-devel"),
     "pacman": ("sudo pacman -S", "pocl", "binutils gcc"),
 }
-
-
 
 
 @functools.cache
@@ -44,7 +34,7 @@ def diagnose(device: Device) -> str | None:
     marker = cache_dir() / "working-devices-v1" / hashlib.sha256(repr(identity).encode()).hexdigest()
     if os.path.exists(marker):
         return None
-    script = f"import sys; sys.path[:] = sys.argv[2:]; import {__name__} as probe; probe.run_tiny_kernel(sys.argv[1])"
+    script = "import sys; sys.path[:] = sys.argv[2:]; from loopwright.backends.tiny_kernel import run; run(sys.argv[1])"
     try:
         done = subprocess.run(
             [sys.executable, "-c", script, device.id, *map(str, sys.path)],
@@ -100,24 +90,3 @@ def _manager() -> str:
 
 def _packages() -> tuple[str, str, str]:
     return _PACKAGES[_manager()]
-
-
-def run_tiny_kernel(device_id: str) -> None:
-    """The other process's half of `diagnose`."""
-    from loopwright.backends.devices import list_devices, open_runtime
-
-    runtime = open_runtime({device.id: device for device in list_devices()}[device_id])
-    token = 1 + secrets.randbelow(1 << 30)  # New source each time, so that no compiler cache can answer.
-    program = Program(
-        name="probe",
-        target=runtime.device.target,
-        source=f"{_PROBE_HEADS[runtime.device.target]}\n{{\n  *out = {token};\n}}\n",
-        arguments=(Array(name="out", dtype="int32", shape=("1",), strides=("1",), is_output=True),),
-        launches=(Launch(name="probe", arguments=("out",), groups=("1",), items=(1,)),),
-    )
-    out = np.zeros(1, np.int32)
-    buffer = runtime.allocate(out.nbytes)
-    runtime.bind(program, {"out": buffer})()
-    runtime.read(buffer, out)
-    if out[0] != token:
-        sys.exit("it gave a wrong value")

@@ -5,8 +5,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from loopwright.backends.device import Device
 from loopwright.backends.arguments import temporary_bytes
+from loopwright.backends.device import Device
 from loopwright.backends.program import Program
 
 Buffer = Any

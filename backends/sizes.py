@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from loopwright.common.errors import InputError
 from loopwright.backends.program import Array, Formula, HostLoop, Launch, Program
+from loopwright.common.errors import InputError
 
 Sizes = Mapping[str, int]
 

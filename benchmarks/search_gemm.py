@@ -8,8 +8,8 @@ import argparse
 import loopwright as lw
 from loopwright.backends.devices import resolve
 from loopwright.kernels.builtin.gemm_cpu import packed
-from loopwright.search.recordings import reading
 from loopwright.search.recordings.replay import Replay
+from loopwright.search.result import recording_of
 
 SIZE = 256
 MARKS = (5, 10, 20)
@@ -33,7 +33,7 @@ def main() -> None:
     )
     problem = lw.kernels.get("gemm", m=SIZE, n=SIZE, k=SIZE)
     result = lw.tune(problem, packed, space, strategy="exhaustive", device=device, store=args.store, timeout=200)
-    replay = Replay(reading.of_result(result))
+    replay = Replay(recording_of(result))
     speeds = sorted(replay.optimum / seconds for seconds in replay.times.values())
     print(f"{len(speeds)} points on {device.name}, {device.compute_units} units. Failures: {result.failures or 'none'}")
     print(f"The best: {result.best.label}, {result.rate():.0f} GFLOP/s")

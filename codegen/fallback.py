@@ -11,11 +11,11 @@ import numpy as np
 from loopy.schedule import Barrier, CallKernel, EnterLoop, LeaveLoop, ReturnFromKernel, get_insn_ids_for_block_at
 from loopy.schedule.tools import get_subkernel_arg_info
 
+from loopwright.backends.program import Array, HostLoop, Launch, Program
 from loopwright.ir import interface
+from loopwright.ir.domains import Domains, limit, sides
 from loopwright.ir.prepare import without_offsets
 from loopwright.ir.storage import describe
-from loopwright.ir.domains import Domains, limit, sides
-from loopwright.backends.program import Array, HostLoop, Launch, Program
 
 
 def stock_program(unit: Any) -> Program:

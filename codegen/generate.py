@@ -12,18 +12,18 @@ from typing import Any
 import loopy as lp
 from loopy.kernel.array import SeparateArrayArrayDimTag
 
+from loopwright.backends.program import Program
+from loopwright.codegen.fallback import stock_program
 from loopwright.codegen.lower.c_entry import CWriter
-from loopwright.codegen.printers.cuda import Cuda
 from loopwright.codegen.lower.expressions import Unsupported
 from loopwright.codegen.lower.launches import Writer
-from loopwright.codegen.printers.opencl import OpenCL
 from loopwright.codegen.passes.pipelines import with_pipelines
+from loopwright.codegen.printers.cuda import Cuda
+from loopwright.codegen.printers.opencl import OpenCL
+from loopwright.common.errors import BuildError, InputError, unknown
 from loopwright.ir.prepare import as_unit, flattened, prepare, quiet_loopy, typed
 from loopwright.ir.reductions import accumulators
-from loopwright.codegen.fallback import stock_program
-from loopwright.common.errors import BuildError, InputError, unknown
 from loopwright.ir.tags import Lanes
-from loopwright.backends.program import Program
 
 _WRITERS: dict[str, Callable[[Any, Collection[str]], Writer]] = {
     "opencl": lambda unit, accumulators: Writer(unit, OpenCL(), accumulators),

@@ -7,8 +7,8 @@ from typing import Any
 
 import pymbolic.primitives as p
 
-from loopwright.ir.domains import Domains
 from loopwright.common.errors import InputError
+from loopwright.ir.domains import Domains
 from loopwright.ir.linear import in_bounds, names_in
 from loopwright.ir.polyhedra import Condition, Region
 from loopwright.ir.statements import accesses

@@ -8,8 +8,8 @@ from typing import Any
 
 import pymbolic.primitives as p
 
-from loopwright.ir.linear import Expr, Interval
 from loopwright.common.memo import by_identity
+from loopwright.ir.linear import Expr, Interval
 from loopwright.ir.polyhedra import Condition, Region, domain_inames, domain_parameters
 
 

@@ -10,12 +10,12 @@ import loopy as lp
 import pymbolic.primitives as p
 from loopy.symbolic import Reduction
 
+from loopwright.common.memo import by_identity
 from loopwright.ir.domains import conditions_of, sides, tied_groups
 from loopwright.ir.linear import Expr, Linear, in_bounds, names_in
-from loopwright.ir.tags import Settled
-from loopwright.common.memo import by_identity
 from loopwright.ir.polyhedra import Condition, Region, domain_inames
 from loopwright.ir.statements import accesses, accumulation
+from loopwright.ir.tags import Settled
 
 
 def keep_empty_sums(knl: Any) -> Any:

@@ -8,8 +8,8 @@ from typing import Any
 import loopy as lp
 import pymbolic.primitives as p
 
-from loopwright.ir.domains import Domains, limit, sides
 from loopwright.common.errors import BuildError
+from loopwright.ir.domains import Domains, limit, sides
 from loopwright.ir.linear import Expr, Linear
 from loopwright.ir.loops import Kind, axis_of, kind_of
 from loopwright.ir.polyhedra import Condition, Region

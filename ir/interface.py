@@ -6,11 +6,11 @@ from typing import Any
 
 import pymbolic.primitives as p
 
-from loopwright.ir.storage import describe
+from loopwright.backends.program import Array, Formula, Scalar
 from loopwright.common.errors import BuildError
 from loopwright.ir.linear import Linear, names_in
 from loopwright.ir.polyhedra import Region
-from loopwright.backends.program import Array, Formula, Scalar
+from loopwright.ir.storage import describe
 
 
 def size_names(knl: Any) -> frozenset[str]:

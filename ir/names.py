@@ -1,4 +1,5 @@
 """A kernel's names, made safe in every target language."""
+
 from __future__ import annotations
 
 import re

@@ -17,15 +17,15 @@ from loopy.kernel.data import AutoLocalInameTagBase, IlpBaseTag, VectorizeTag
 from loopy.kernel.tools import assign_automatic_axes
 from loopy.library.function import get_loopy_callables
 
+from loopwright.common.errors import BuildError, Error, InputError
+from loopwright.ir.empty_sums import keep_empty_sums
 from loopwright.ir.functions import with_maths
 from loopwright.ir.interface import size_names
-from loopwright.ir.reductions import accumulators, preprocessed
-from loopwright.ir.loopy_targets import default_target, with_complex_functions
-from loopwright.ir.empty_sums import keep_empty_sums
-from loopwright.common.errors import BuildError, Error, InputError
 from loopwright.ir.linear import names_in
-from loopwright.ir.tags import Settled
+from loopwright.ir.loopy_targets import default_target, with_complex_functions
+from loopwright.ir.reductions import accumulators, preprocessed
 from loopwright.ir.statements import subexpressions
+from loopwright.ir.tags import Settled
 
 
 @contextlib.contextmanager

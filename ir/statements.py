@@ -13,8 +13,8 @@ import numpy as np
 import pymbolic.primitives as p
 from loopy.symbolic import LinearSubscript, Reduction, SubArrayRef, TypeCast
 
-from loopwright.ir.linear import Expr, names_in
 from loopwright.common.memo import by_identity
+from loopwright.ir.linear import Expr, names_in
 
 
 @dataclass(frozen=True)

@@ -30,8 +30,6 @@ _SPACES: dict[Any, Space] = {
 }
 
 
-
-
 @dataclass(frozen=True, kw_only=True)
 class Storage:
     """A complex element is two reals side by side. In a vector variable it is two vectors."""

@@ -5,11 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from loopwright.common.errors import InputError, unknown
-from loopwright.kernels.builtin import blas
-from loopwright.kernels.builtin import cauchy
-from loopwright.kernels.builtin import depthwise
-from loopwright.kernels.builtin import dg
-from loopwright.kernels.builtin import gemm
+from loopwright.kernels.builtin import blas, cauchy, depthwise, dg, gemm
 from loopwright.kernels.peaks import roofline
 from loopwright.kernels.problem import Problem
 from loopwright.kernels.registry import ENTRIES, Entry, library

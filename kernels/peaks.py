@@ -20,12 +20,12 @@ import numpy as np
 
 from loopwright.backends.device import Device
 from loopwright.backends.devices import open_runtime, resolve
-from loopwright.common.errors import DeviceError
-from loopwright.common.files import cache_dir
 from loopwright.backends.program import Program
 from loopwright.backends.runtime import Runtime
-from loopwright.kernels.planning.blocks import blocks_of, registers
+from loopwright.common.errors import DeviceError
+from loopwright.common.files import cache_dir
 from loopwright.kernels.common import maths
+from loopwright.kernels.planning.blocks import blocks_of, registers
 from loopwright.transforms.schedule import Schedule
 
 ROOFLINE_VERSION = 2

@@ -18,17 +18,18 @@ from loopwright.search.cluster.members import ClusterLost
 from loopwright.search.evaluator import Evaluator
 from loopwright.search.failures import OutOfTime
 from loopwright.search.finals import hold_finals, is_local_optimum, ties
-from loopwright.search.measurer import Judge
-from loopwright.search.trial_log import BASELINE_NUMBER, Ledger
+from loopwright.search.measurer import Measurer
+from loopwright.search.placement import LocalPlacement, Order, Placement
 from loopwright.search.plan import Plan, check_limits, check_progress, check_search, make_plan
-from loopwright.search.result import Progress, ProgressCallback, Result, Trial, by_reason, home_of
-from loopwright.search.workers.pickling import ship
-from loopwright.search.placement import LocalSite, Order, Site
+from loopwright.search.result import Progress, ProgressCallback, Result, home_of
 from loopwright.search.store.database import Store
 from loopwright.search.strategies import Point, Strategy, make_strategy
 from loopwright.search.strategies.base import total_size
 from loopwright.search.task import Task, make_task
+from loopwright.search.trial import Trial, by_reason
+from loopwright.search.trial_log import BASELINE_NUMBER, TrialLog
 from loopwright.search.warm_start import warm_starts
+from loopwright.search.workers.pickling import ship
 
 _STARVED_SECONDS = 1.0
 _ENOUGH_FAILURES = 20
@@ -76,30 +77,32 @@ def tune(
         raise InputError(f"cold_cache must be True or False, not {cold_cache!r}")
     with contextlib.ExitStack() as stack:
         progress = stack.enter_context(live_progress(progress))
-        site: Site | None = None
+        placement: Placement | None = None
         if client is not None:  # The wait for a batch system's first worker is no part of the time limit.
-            site = stack.enter_context(contextlib.closing(Cluster(client, device)))
+            placement = stack.enter_context(contextlib.closing(Cluster(client, device)))
         clock = Clock(time_limit, timeout)
         with clock.phase("setup"):
-            site = site or stack.enter_context(contextlib.closing(LocalSite(device, timeout, budget)))
+            placement = placement or stack.enter_context(contextlib.closing(LocalPlacement(device, timeout, budget)))
             records = stack.enter_context(contextlib.closing(Store(store)))
-            task = dataclasses.replace(make_task(knl, sizes, inputs, reference, site.device), cold_cache=cold_cache)
+            task = dataclasses.replace(
+                make_task(knl, sizes, inputs, reference, placement.device), cold_cache=cold_cache
+            )
             plan = make_plan(task, recipe, space)
             check_search(strategy, plan, seed)
             most = min((count for count in (budget, total_size(plan.spaces)) if count is not None), default=None)
             shipped = ship((task.schedule, plan.recipes), plan.functions)
-            pool, judge = site.open(Order(task, shipped, most), records, clock)
+            pool, measurer = placement.open(Order(task, shipped, most), records, clock)
             proposer = None
             if plan.recipes:
                 is_blind = strategy in ("exhaustive", "random")
-                starts = [*([] if is_blind else warm_starts(task, plan, records, judge.key, budget)), *plan.starts]
+                starts = [*([] if is_blind else warm_starts(task, plan, records, measurer.key, budget)), *plan.starts]
                 # A space that fits the budget may not fit the time, so its order matters.
                 chosen = "model" if strategy == "auto" and time_limit else strategy
                 expected = budget or (None if time_limit else most)
                 proposer = make_strategy(chosen, plan.spaces, starts=starts, budget=expected, seed=seed)
-            ledger = Ledger(task, plan.recipes, shipped, records, judge.key, home_of(device, site.device))
-            evaluator = Evaluator(task, plan, pool, judge, records, clock)
-        run = _Run(task, plan, judge, ledger, clock, most, progress)
+            log = TrialLog(task, plan.recipes, shipped, records, measurer.key, home_of(device, placement.device))
+            evaluator = Evaluator(task, plan, pool, measurer, records, clock)
+        run = _Run(task, plan, measurer, log, clock, most, progress)
         interrupted = False
         try:
             run.search(proposer, evaluator)
@@ -119,13 +122,13 @@ class _Run:
         self,
         task: Task,
         plan: Plan,
-        judge: Judge,
-        ledger: Ledger,
+        measurer: Measurer,
+        log: TrialLog,
         clock: Clock,
         budget: int | None,
         progress: ProgressCallback | None,
     ) -> None:
-        self._task, self._plan, self._judge, self._ledger, self._clock = task, plan, judge, ledger, clock
+        self._task, self._plan, self._measurer, self._log, self._clock = task, plan, measurer, log, clock
         self._budget, self._progress = budget, progress
         self._is_cut_short = False
         self.best: Trial | None = None
@@ -153,7 +156,7 @@ class _Run:
 
         while len(untold) < evaluator.window and propose():
             pass
-        self._report(self._ledger.add_baseline(*self._judge.measure_baseline()))
+        self._report(self._log.add_baseline(*self._measurer.measure_baseline()))
         heard = time.monotonic()
         while strategy and untold:
             left = self._clock.left_to_search
@@ -165,7 +168,7 @@ class _Run:
                 if evaluator.is_starved and time.monotonic() - heard > _STARVED_SECONDS:
                     propose()  # One slow build must not leave the other workers idle.
                 continue
-            trial = self._ledger.add(numbers[outcome.point], outcome)
+            trial = self._log.add(numbers[outcome.point], outcome)
             times[outcome.point] = trial.seconds
             self._report(trial)
             while untold and untold[0] in times:
@@ -177,27 +180,29 @@ class _Run:
         self._is_cut_short = self._clock.left_to_search <= 0 and len(numbers) != self._budget
 
     def conclude(self) -> None:
-        ledger, judge, clock = self._ledger, self._judge, self._clock
-        trials = ledger.candidates
+        log, measurer, clock = self._log, self._measurer, self._clock
+        trials = log.candidates
         ended_too_soon = self._is_cut_short and self.best is not None and len(trials) < _ENOUGH_FAILURES
         if trials and not ended_too_soon and all(trial.status != "ok" for trial in trials):
             raise InputError(_count_reasons(trials))
         with clock.phase("finals"), contextlib.suppress(OutOfTime):
-            cut_at = judge.baseline.limit if judge.baseline else None
-            if cut_at is not None and cut_at < min(judge.best_seconds, clock.timeout):  # It may yet be the fastest.
-                self._report(ledger.add_baseline(*judge.measure_baseline(min(clock.timeout, 1.5 * judge.best_seconds))))
+            cut_at = measurer.baseline.limit if measurer.baseline else None
+            if cut_at is not None and cut_at < min(measurer.best_seconds, clock.timeout):  # It may yet be the fastest.
+                self._report(
+                    log.add_baseline(*measurer.measure_baseline(min(clock.timeout, 1.5 * measurer.best_seconds)))
+                )
             if self.best is None:
-                raise InputError(f"nothing could be run: {ledger.entries[BASELINE_NUMBER].trial.reason}")
-            hold_finals(ledger, judge, clock)
+                raise InputError(f"nothing could be run: {log.entries[BASELINE_NUMBER].trial.reason}")
+            hold_finals(log, measurer, clock)
 
     def result(self, store: Store, interrupted: bool) -> Result:
-        passed = self._ledger.passed()
+        passed = self._log.passed()
         # Finalists were timed side by side, so they outrank any timing taken apart. Otherwise the leader stands.
         leaders = [entry for entry in passed if entry.trial.is_finalist]
-        leaders = leaders or [entry for entry in passed if entry.digest in self._judge.verified][:1]
+        leaders = leaders or [entry for entry in passed if entry.digest in self._measurer.verified][:1]
         if not leaders:
-            raise InputError(_count_reasons(self._ledger.candidates))
-        baseline = self._ledger.entries[BASELINE_NUMBER]
+            raise InputError(_count_reasons(self._log.candidates))
+        baseline = self._log.entries[BASELINE_NUMBER]
         if baseline.trial.seconds < leaders[0].trial.seconds:
             leaders.insert(0, baseline)
         best, problem = leaders[0].trial, self._task.problem
@@ -207,7 +212,7 @@ class _Run:
             | {name: getattr(entry.trial, name) for name in ("recipe", "params", "seconds", "spread", "runs")}
             for entry in leaders
         ]
-        store.add_ranking(self._judge.key, finalists, is_complete=not interrupted)
+        store.add_ranking(self._measurer.key, finalists, is_complete=not interrupted)
         notes = [
             note
             for recipe in self._plan.recipes
@@ -221,10 +226,10 @@ class _Run:
             device=self._task.device,
             best=best,
             baseline=baseline.trial,
-            trials=tuple(self._ledger.candidates),
+            trials=tuple(self._log.candidates),
             ties=tied,
-            is_local_optimum=is_local_optimum(best, self._ledger.by_point(), self._plan.spaces),
-            checked_against=self._judge.checked_against,
+            is_local_optimum=is_local_optimum(best, self._log.by_point(), self._plan.spaces),
+            checked_against=self._measurer.checked_against,
             flops=problem.flops if problem else None,
             bytes=problem.bytes if problem else None,
             dtype=problem.settings.get("dtype", "float32") if problem else "float32",
@@ -236,10 +241,10 @@ class _Run:
         )
 
     def _report(self, trial: Trial) -> None:
-        if trial.seconds == self._judge.best_seconds < (self.best.seconds if self.best else math.inf):
+        if trial.seconds == self._measurer.best_seconds < (self.best.seconds if self.best else math.inf):
             self.best = trial
         if self._progress:
-            clock, done = self._clock, len(self._ledger.entries) - 1
+            clock, done = self._clock, len(self._log.entries) - 1
             self._progress(
                 Progress(
                     trial=trial,

@@ -7,22 +7,22 @@ from collections import deque
 from dataclasses import dataclass
 from typing import NoReturn
 
-from loopwright.common.errors import Error, InputError, Rejected
 from loopwright.backends.program import Program
-from loopwright.search.workers.device_service import Code
-from loopwright.search.workers.build_service import RecipeBug, generator_version
+from loopwright.common.errors import Error, InputError, Rejected
 from loopwright.search.clock import Clock
 from loopwright.search.failures import CandidateFault, OutOfTime, as_failure, is_lasting
-from loopwright.search.measurer import Judge
 from loopwright.search.measurement import Measurement
-from loopwright.search.plan import Plan
-from loopwright.search.workers.build_pool import Job
-from loopwright.search.workers.process import WorkerLost
-from loopwright.search.workers.pickling import fingerprint, ship
+from loopwright.search.measurer import Measurer
 from loopwright.search.placement import Pool
+from loopwright.search.plan import Plan
 from loopwright.search.store.database import Store
 from loopwright.search.strategies import Point
 from loopwright.search.task import Task
+from loopwright.search.workers.build_pool import Job
+from loopwright.search.workers.build_service import RecipeBug, generator_version
+from loopwright.search.workers.device_service import Code
+from loopwright.search.workers.pickling import fingerprint, ship
+from loopwright.search.workers.process import WorkerLost
 
 
 @dataclass
@@ -44,10 +44,10 @@ class Outcome:
 
 
 class Evaluator:
-    """Keeps the pool building ahead of the Judge, and sends it nothing whose outcome is known."""
+    """Keeps the pool building ahead of the Measurer, and sends it nothing whose outcome is known."""
 
-    def __init__(self, task: Task, plan: Plan, pool: Pool, judge: Judge, store: Store, clock: Clock) -> None:
-        self._task, self._pool, self._judge, self._store, self._clock = task, pool, judge, store, clock
+    def __init__(self, task: Task, plan: Plan, pool: Pool, measurer: Measurer, store: Store, clock: Clock) -> None:
+        self._task, self._pool, self._measurer, self._store, self._clock = task, pool, measurer, store, clock
         self._plan = plan
         self._prints = [fingerprint(recipe, plan.functions) for recipe in plan.recipes]
         self._built: deque[Outcome] = deque()
@@ -87,13 +87,13 @@ class Evaluator:
         if outcome.is_generated:  # Only now, since a builder would have to wait for the disk.
             self._store.add_program(program, outcome.key)
         if outcome.measurement is None:
-            known = self._judge.recall(program)  # More may be known than when its build began.
-            outcome.measurement = known or self._judge.measure(Code(program, outcome.binary))
+            known = self._measurer.recall(program)  # More may be known than when its build began.
+            outcome.measurement = known or self._measurer.measure(Code(program, outcome.binary))
             outcome.is_reused = known is not None
         for twin in self._twins.pop(program.digest(), ()):
             twin.measurement, twin.is_reused = outcome.measurement, True
             self._built.append(twin)
-        outcome.measurement = self._judge.confirm(program, outcome.measurement, outcome.is_reused)
+        outcome.measurement = self._measurer.confirm(program, outcome.measurement, outcome.is_reused)
         return outcome
 
     def _raise_bug(self, outcome: Outcome) -> NoReturn:
@@ -110,7 +110,7 @@ class Evaluator:
     def _build(self, outcome: Outcome) -> Job:
         doing, key, limit = "the recipe", None, self._clock.timeout
         params = ship(outcome.point.params, self._plan.functions)
-        parts = (self._prints[outcome.point.space], params, self._judge.key, generator_version())
+        parts = (self._prints[outcome.point.space], params, self._measurer.key, generator_version())
         attempt = hashlib.sha256(repr(parts).encode()).hexdigest()
         try:
             if self._has_failed(outcome, self._store.build(attempt)):
@@ -131,7 +131,7 @@ class Evaluator:
                 self._twins[program.digest()].append(outcome)
                 return
             self._task.admit(program)
-            outcome.measurement = self._judge.recall(program)
+            outcome.measurement = self._measurer.recall(program)
             outcome.is_reused = outcome.measurement is not None
             if not outcome.is_reused:
                 self._twins[program.digest()] = []
@@ -142,7 +142,7 @@ class Evaluator:
         except CandidateFault as error:
             outcome.measurement = failure = as_failure(error, doing, limit)
             if outcome.program is not None and not isinstance(error, Rejected):
-                self._judge.remember(outcome.program, failure)
+                self._measurer.remember(outcome.program, failure)
             elif outcome.program is None and is_lasting(failure) and (key or isinstance(error, WorkerLost)):
                 self._store.add_failed_build(key or attempt, failure)  # Recipes run again, unless they hung or crashed.
         self._built.append(outcome)

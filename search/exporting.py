@@ -5,11 +5,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from loopwright.backends.devices import resolve
-from loopwright.common.errors import InputError
 from loopwright.backends.export.formats import write
 from loopwright.backends.portfolio import Portfolio, Variant
+from loopwright.common.errors import InputError
 from loopwright.search.dispatch.dispatcher import Dispatcher, with_settings
-from loopwright.search.result import Result, Trial, plain
+from loopwright.search.result import Result
+from loopwright.search.trial import Trial, plain
 
 
 def export(

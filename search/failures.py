@@ -2,8 +2,8 @@
 
 from loopwright.common.errors import BuildError, DeviceError, Rejected
 from loopwright.search.measurement import Measurement
-from loopwright.search.workers.process import WorkerDied, WorkerLost, WorkerTimedOut
 from loopwright.search.workers.device_client import NoWorker
+from loopwright.search.workers.process import WorkerDied, WorkerLost, WorkerTimedOut
 
 CandidateFault = (WorkerLost, BuildError, DeviceError, Rejected)
 

@@ -4,10 +4,10 @@ import math
 from collections.abc import Mapping, Sequence
 
 from loopwright.search.clock import Clock
-from loopwright.search.measurer import Judge
-from loopwright.search.trial_log import BASELINE_NUMBER, Entry, Ledger
-from loopwright.search.result import Trial
+from loopwright.search.measurer import Measurer
 from loopwright.search.strategies.base import TOLERANCE, Point
+from loopwright.search.trial import Trial
+from loopwright.search.trial_log import BASELINE_NUMBER, Entry, TrialLog
 from loopwright.transforms.space import Space
 
 _FINALISTS = 5
@@ -17,36 +17,36 @@ _RACE_SECONDS = 1.0
 _LEAST_TIE = 0.02
 
 
-def hold_finals(ledger: Ledger, judge: Judge, clock: Clock) -> None:
+def hold_finals(log: TrialLog, measurer: Measurer, clock: Clock) -> None:
     """Another round follows if the winner has slipped behind the first timing of one that was left out."""
     finalists: dict[str | None, Entry] = {}
     for _ in range(_ROUNDS):
-        if not _invite(ledger, judge, clock, finalists):
+        if not _invite(log, measurer, clock, finalists):
             return
         one_turn = sum(entry.trial.seconds for entry in finalists.values())
         # A slow kernel times steadily, and a very slow baseline must not be waited for again.
         is_slow = one_turn > (0.1 if len(finalists) == 1 else max(clock.finals_seconds, 0.5))
-        if is_slow and (judge.has_one_device or len(finalists) == 1):
+        if is_slow and (measurer.has_one_device or len(finalists) == 1):
             return
         programs = [program for entry in finalists.values() if (program := entry.trial.program)]
-        results = judge.race(programs, max(_RACE_SECONDS, min(6 * one_turn, clock.finals_seconds)))
+        results = measurer.race(programs, max(_RACE_SECONDS, min(6 * one_turn, clock.finals_seconds)))
         if results is None:  # One of them crashed or hung this time. Find it, and start again without it.
             for program in programs:
-                if (found := judge.measure_again(program)).status != "ok":
-                    ledger.revise(program.digest(), found)
+                if (found := measurer.measure_again(program)).status != "ok":
+                    log.revise(program.digest(), found)
             finalists.clear()
             continue
         for digest, found in results.items():
-            ledger.revise(digest, found)
-        if ledger.passed()[0].trial.is_finalist or clock.left < _RACE_SECONDS:
+            log.revise(digest, found)
+        if log.passed()[0].trial.is_finalist or clock.left < _RACE_SECONDS:
             return
 
 
-def _invite(ledger: Ledger, judge: Judge, clock: Clock, finalists: dict[str | None, Entry]) -> bool:
+def _invite(log: TrialLog, measurer: Measurer, clock: Clock, finalists: dict[str | None, Entry]) -> bool:
     """Add the leaders that are right at other sizes too, and say whether there were any."""
     invited = 0
-    baseline = ledger.entries[BASELINE_NUMBER]
-    for entry in ledger.passed():
+    baseline = log.entries[BASELINE_NUMBER]
+    for entry in log.passed():
         lead = min((rival.trial.seconds for rival in finalists.values()), default=math.inf)
         if entry.trial.seconds > _CONTENDS_WITHIN * lead:
             break
@@ -54,11 +54,11 @@ def _invite(ledger: Ledger, judge: Judge, clock: Clock, finalists: dict[str | No
         program = entry.trial.program
         if entry.digest in finalists or program is None or (is_full and entry is not baseline):
             continue
-        if (verdict := judge.verify(program)).status == "ok":
+        if (verdict := measurer.verify(program)).status == "ok":
             finalists[entry.digest] = entry
             invited += 1
         else:
-            ledger.revise(entry.digest, verdict)
+            log.revise(entry.digest, verdict)
     return invited > 0
 
 

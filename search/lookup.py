@@ -9,18 +9,19 @@ from loopwright import kernels
 from loopwright.backends.call import Compiled
 from loopwright.backends.device import Device
 from loopwright.backends.devices import resolve
-from loopwright.common.errors import Error, InputError
 from loopwright.backends.opencl.width_probe import is_in_doubt, present
 from loopwright.backends.portfolio import Variant, is_alike, spell_device
+from loopwright.common.errors import Error, InputError
 from loopwright.kernels.problem import Problem
 from loopwright.search import driver
-from loopwright.search.store.archive import Archive, Tuned, exists
-from loopwright.search.workers.build_service import kernel_key
 from loopwright.search.dispatch.learning import distance
 from loopwright.search.rechecking import first_right
-from loopwright.search.result import BASELINE, Trial, as_params, home_of, pack_program
+from loopwright.search.result import home_of
+from loopwright.search.store.archive import Archive, Tuned, exists
 from loopwright.search.store.database import default_path
 from loopwright.search.task import make_task
+from loopwright.search.trial import BASELINE, Trial, as_params, pack_program
+from loopwright.search.workers.build_service import kernel_key
 from loopwright.transforms.schedule import Schedule
 
 _CURE = "Tune it first, or pass tune=True."

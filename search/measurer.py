@@ -1,4 +1,4 @@
-"""The Judge: checks and times Programs on one device, and never measures what the store already knows."""
+"""The Measurer: checks and times Programs on one device, and never measures what the store already knows."""
 
 import dataclasses
 import hashlib
@@ -7,20 +7,20 @@ import time
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
-from loopwright.common.errors import InputError
 from loopwright.backends.program import Program
 from loopwright.backends.resources import resources_of
-from loopwright.search.workers.device_service import SLOW_RUN, Code
-from loopwright.search.workers.build_service import kernel_key
+from loopwright.common.errors import InputError
+from loopwright.search.checks.oracle import MAIN, Oracle
+from loopwright.search.checks.other_sizes import other_sizes
 from loopwright.search.clock import Clock
 from loopwright.search.failures import CandidateFault, OutOfTime, as_failure, is_lasting
 from loopwright.search.measurement import Measurement
-from loopwright.search.checks.oracle import MAIN, Oracle
-from loopwright.search.checks.other_sizes import other_sizes
-from loopwright.search.workers.process import WorkerTimedOut
 from loopwright.search.store.database import Store
 from loopwright.search.task import Task
-from loopwright.search.workers.device_client import Testbed
+from loopwright.search.workers.build_service import kernel_key
+from loopwright.search.workers.device_client import DeviceClient
+from loopwright.search.workers.device_service import SLOW_RUN, Code
+from loopwright.search.workers.process import WorkerTimedOut
 
 RUN, OTHER_SIZES = "run", "other sizes"
 
@@ -34,19 +34,19 @@ _RUNS_PER_WORKER = 300  # Drivers keep a little of every program that they have 
 
 
 class Standing(NamedTuple):
-    """How a search stands, for a Judge on another machine."""
+    """How a search stands, for a Measurer on another machine."""
 
     baseline: Measurement | None
     best: Program | None
     best_seconds: float
 
 
-class Judge:
+class Measurer:
     has_one_device = True
 
-    def __init__(self, task: Task, testbed: Testbed, store: Store, clock: Clock) -> None:
-        self._task, self._testbed, self._store, self._clock = task, testbed, store, clock
-        self._oracle = Oracle(task, testbed)
+    def __init__(self, task: Task, client: DeviceClient, store: Store, clock: Clock) -> None:
+        self._task, self._client, self._store, self._clock = task, client, store, clock
+        self._oracle = Oracle(task, client)
         self._is_prepared = False
         self._by_agreement = False
         """Whether a candidate stands in for the baseline at full size."""
@@ -185,12 +185,12 @@ class Judge:
     def time_in_turn(self, programs: Sequence[Program], seconds: float, left: float) -> list[tuple[float, ...]] | None:
         """The samples of each program, taken for about `seconds` and within the time `left`. None if one failed."""
         deadline = time.monotonic() + left
-        self._testbed.cases.setdefault(MAIN, self._oracle.case)
+        self._client.cases.setdefault(MAIN, self._oracle.case)
         limit = seconds + len(programs) * (self._clock.timeout + self._oracle.transfer_seconds)
         try:
             codes = [self.build(program) for program in programs]
             seconds = min(seconds, max(deadline - time.monotonic() - 0.3, 0.2))
-            return self._testbed.call("race", codes, MAIN, seconds, cases=[MAIN], timeout=limit, timed=True)
+            return self._client.call("race", codes, MAIN, seconds, cases=[MAIN], timeout=limit, timed=True)
         except CandidateFault:
             return None
 
@@ -227,7 +227,7 @@ class Judge:
         """An untimed request. Once there is a result to return, it may not outlast the run."""
         allowed = min(limit, max(self._clock.left, 1.0)) if self.has_result else limit
         try:
-            return self._testbed.call(method, *arguments, cases=cases, timeout=allowed, timed=False)
+            return self._client.call(method, *arguments, cases=cases, timeout=allowed, timed=False)
         except WorkerTimedOut:
             if allowed < limit:
                 raise OutOfTime from None
@@ -309,15 +309,15 @@ class Judge:
             limit = min(limit, max(_PATIENCE, 10 * self._best_wall, 50 * self.best_seconds))
         is_last = self.has_result and clock.left_to_search + 0.5 < limit
         allowed = max(clock.left_to_search, 0) + 0.5 if is_last else limit + oracle.transfer_seconds
-        if self._testbed.candidates_run >= _RUNS_PER_WORKER:
-            self._testbed.restart()
+        if self._client.candidates_run >= _RUNS_PER_WORKER:
+            self._client.restart()
         began = time.monotonic()
         for is_retry in (False, True):
-            was_fresh = self._testbed.candidates_run == 0
+            was_fresh = self._client.candidates_run == 0
             try:
                 if not oracle.keys:  # Right at small sizes, it stands in for a baseline too slow to wait for.
                     oracle.learn(self.build(self._best) if self._best else code, allowed)
-                self._testbed.candidates_run += 1
+                self._client.candidates_run += 1
                 found = self._time(code, oracle.keys, allowed)
                 if " within " in found.reason and oracle.look_again(clock.left_to_search):
                     found = self._time(code, oracle.keys, allowed)
@@ -350,7 +350,7 @@ class Judge:
         def call(method: str, *arguments: Any, timed: bool = False) -> Any:
             with self._clock.phase("timing" if timed else "checking"):
                 left = max(deadline - time.monotonic(), limit / 2)
-                return self._testbed.call(method, *arguments, cases=keys, timeout=left, timed=timed)
+                return self._client.call(method, *arguments, cases=keys, timeout=left, timed=timed)
 
         call("load", code, keys[0])
         samples = (call("run_once", timed=True),)
@@ -366,12 +366,12 @@ class Judge:
         keys = self._oracle.small_keys(code.program)
         limit = self._clock.timeout
         try:
-            self._testbed.candidates_run += 1
+            self._client.candidates_run += 1
             return self._verdict(self._call("check", code, keys, cases=keys, limit=limit + 5))
         except CandidateFault as error:
             return as_failure(error, "at small sizes, the kernel", limit)
 
     def _verdict(self, fault: str, **passed: Any) -> Measurement:
         if "it wrote" in fault:  # It may have written further than the guard zone.
-            self._testbed.restart()
+            self._client.restart()
         return Measurement("wrong", fault) if fault else Measurement("ok", **passed)

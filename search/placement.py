@@ -5,15 +5,16 @@ import shutil
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from loopwright.backends.cpu import usable_cpus
 from loopwright.backends.device import Device
 from loopwright.backends.devices import check_can_time, resolve
 from loopwright.search.clock import Clock
-from loopwright.search.measurer import Judge
-from loopwright.search.workers.build_pool import BuildPool, Job
-from loopwright.search.workers.process import make_scratch, usable_cores
+from loopwright.search.measurer import Measurer
 from loopwright.search.store.database import Store
 from loopwright.search.task import Task
-from loopwright.search.workers.device_client import Testbed
+from loopwright.search.workers.build_pool import BuildPool, Job
+from loopwright.search.workers.device_client import DeviceClient
+from loopwright.search.workers.process import make_scratch
 
 _MOST_BUILDERS = 16
 
@@ -43,35 +44,35 @@ class Pool(Protocol):
         """Move the jobs along, waiting up to `seconds` for news."""
 
     def drop_jobs(self) -> None:
-        """Stop building for good. The Judge works on."""
+        """Stop building for good. The Measurer works on."""
 
 
-class Site(Protocol):
+class Placement(Protocol):
     device: Device
 
-    def open(self, order: Order, store: Store, clock: Clock) -> tuple[Pool, Judge]: ...
+    def open(self, order: Order, store: Store, clock: Clock) -> tuple[Pool, Measurer]: ...
 
     def close(self) -> None: ...
 
 
-class LocalSite:
+class LocalPlacement:
     """At most `most` builders start first, so that they import while the device is probed and the kernel is read."""
 
     def __init__(self, device: Any, timeout: float, most: int | None = None) -> None:
         with contextlib.ExitStack() as stack:
             scratch = make_scratch()
             stack.callback(shutil.rmtree, scratch, ignore_errors=True)
-            builders = min(usable_cores(), _MOST_BUILDERS, most or _MOST_BUILDERS)
+            builders = min(len(usable_cpus()), _MOST_BUILDERS, most or _MOST_BUILDERS)
             self.pool = stack.enter_context(contextlib.closing(BuildPool(builders, scratch, timeout)))
             self.device = resolve(device)
             check_can_time(self.device)
-            self.testbed = stack.enter_context(contextlib.closing(Testbed(self.device, scratch, self.pool)))
+            self.client = stack.enter_context(contextlib.closing(DeviceClient(self.device, scratch, self.pool)))
             self._stack = stack.pop_all()
 
-    def open(self, order: Order, store: Store, clock: Clock) -> tuple[BuildPool, Judge]:
+    def open(self, order: Order, store: Store, clock: Clock) -> tuple[BuildPool, Measurer]:
         self.pool.load(order.shipped, order.most_at_once)
-        self.testbed.clock = clock
-        return self.pool, Judge(order.task, self.testbed, store, clock)
+        self.client.clock = clock
+        return self.pool, Measurer(order.task, self.client, store, clock)
 
     def close(self) -> None:
         self._stack.close()

@@ -8,9 +8,10 @@ from typing import Any
 
 from loopwright import kernels
 from loopwright.common.errors import Error
-from loopwright.search.store.archive import Archive, Tuned
 from loopwright.search.measurer import RUN
-from loopwright.search.result import BASELINE, Result, Trial, as_params, pack_program
+from loopwright.search.result import Result
+from loopwright.search.store.archive import Archive, Tuned
+from loopwright.search.trial import BASELINE, Trial, as_params, pack_program
 from loopwright.transforms.schedule import Schedule
 
 # The finals write a trial again, so its first measurement says when it was tried.

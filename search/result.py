@@ -5,29 +5,25 @@ from __future__ import annotations
 import functools
 import math
 import os
-import zlib
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
 from loopwright.backends.device import Device
-from loopwright.common.errors import Error, InputError
-from loopwright.backends.program import Program
-from loopwright.backends.resources import Resources
+from loopwright.common.errors import Error
 from loopwright.common.views import Displayed, from_extra
-from loopwright.search.measurement import Status
-from loopwright.search.trial import BASELINE, Trial, by_reason, plain, as_params, pack_program, unpack_program
+from loopwright.search.recordings import writing
+from loopwright.search.recordings.reading import Recording, Row
+from loopwright.search.trial import Trial, plain
 
 if TYPE_CHECKING:
-    from loopwright.transforms.schedule import Schedule
+    pass
 
 
 RESULT_VERSION = 1
-
-
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -171,10 +167,7 @@ class Result(Displayed):
 
     def save(self, path: str | os.PathLike[str], format: str | None = None) -> None:
         """Write the trials as ``json``, ``csv`` or ``t4``. By default the file's name says which."""
-        from loopwright.search.recordings import reading
-        from loopwright.search.recordings import writing
-
-        writing.write([reading.of_result(self)], path, format)
+        writing.write([recording_of(self)], path, format)
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data for JSON, with a `version`."""
@@ -211,16 +204,14 @@ class Result(Displayed):
         )
 
 
+def recording_of(result: Result) -> Recording:
+    rows = [
+        Row(trial.recipe, plain(trial.params), trial.status, trial.seconds, trial.reason)
+        for trial in (result.baseline, *result.trials)
+    ]
+    return Recording(result.name, result.device.name, plain(result.sizes), rows)
 
 
 def home_of(spec: Any, device: Device) -> Any:
     """Where a winner runs: on the user's own queue or context if `spec` is one, and else on the `device` it named."""
     return device if spec is None or isinstance(spec, str) else spec
-
-
-
-
-
-
-
-

@@ -8,17 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from loopwright.backends.device import Device
-from loopwright.common.errors import DeviceError, InputError, Rejected, unknown
-from loopwright.backends.numpy_arrays import as_host_array
-from loopwright.backends.limits import check_limits, check_memory
 from loopwright.backends.arguments import to_scalar
+from loopwright.backends.device import Device
+from loopwright.backends.limits import check_limits, check_memory
+from loopwright.backends.numpy_arrays import as_host_array
 from loopwright.backends.program import Array, Program
 from loopwright.backends.sizes import check_assumptions, infer_sizes
+from loopwright.common.errors import DeviceError, InputError, Rejected, unknown
 from loopwright.kernels.problem import Problem
+from loopwright.search.checks.inputs import layouts_at, needed_inputs, to_host
 from loopwright.search.checks.kernel_facts import Analysis
 from loopwright.search.workers.cases import Case
-from loopwright.search.checks.inputs import layouts_at, needed_inputs, to_host
 from loopwright.transforms.schedule import Schedule
 
 

@@ -1,23 +1,23 @@
 """One candidate and what became of it."""
+
 from __future__ import annotations
+
 import functools
 import math
-import os
 import zlib
-from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
+
 import numpy as np
-from loopwright.backends.device import Device
-from loopwright.common.errors import Error, InputError
+
 from loopwright.backends.program import Program
 from loopwright.backends.resources import Resources
-from loopwright.common.views import Displayed, from_extra
+from loopwright.common.errors import InputError
 from loopwright.search.measurement import Status
+
 if TYPE_CHECKING:
     from loopwright.transforms.schedule import Schedule
-
 
 
 BASELINE = "untransformed"

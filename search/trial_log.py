@@ -10,10 +10,10 @@ from typing import Any
 from loopwright.backends.call import Compiled
 from loopwright.search.evaluator import Outcome
 from loopwright.search.measurement import Measurement
-from loopwright.search.result import BASELINE, Trial, pack_program
 from loopwright.search.store.database import Store
 from loopwright.search.strategies import Point
 from loopwright.search.task import Task
+from loopwright.search.trial import BASELINE, Trial, pack_program
 from loopwright.transforms.recipe import Recipe
 from loopwright.transforms.schedule import Schedule
 
@@ -28,7 +28,7 @@ class Entry:
     point: Point | None = None
 
 
-class Ledger:
+class TrialLog:
     def __init__(
         self, task: Task, recipes: Sequence[Recipe], shipped: bytes, store: Store, key: str, device_spec: Any
     ) -> None:

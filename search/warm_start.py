@@ -4,12 +4,12 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from loopwright.search.workers.build_service import kernel_key
 from loopwright.search.plan import Plan
-from loopwright.search.result import plain
 from loopwright.search.store.database import Store
 from loopwright.search.strategies import Point
 from loopwright.search.task import Task
+from loopwright.search.trial import plain
+from loopwright.search.workers.build_service import kernel_key
 from loopwright.transforms.space import Space
 
 _QUOTAS = (2, 1, 1)  # Points from the nearest task, the next, and so on.

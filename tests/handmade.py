@@ -3,8 +3,8 @@
 import dataclasses
 
 from loopwright.backends.c_formulas import in_c
-from loopwright.codegen.printers.c_prelude import BASICS, HALF
 from loopwright.backends.program import C_TYPES, Array, HostLoop, Launch, Program, Scalar
+from loopwright.codegen.printers.c_prelude import BASICS, HALF
 
 
 def vector(name, dtype="float32", length="n", **roles):

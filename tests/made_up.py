@@ -11,7 +11,8 @@ from loopwright.backends.device import Device
 from loopwright.backends.portfolio import Portfolio, Variant
 from loopwright.kernels import peaks
 from loopwright.search.dispatch.dispatcher import Timed
-from loopwright.search.result import BASELINE, Result, Trial
+from loopwright.search.result import Result
+from loopwright.search.trial import BASELINE, Trial
 
 DEVICE = Device(id="made-up", name="made-up CPU")
 ROOFLINE = peaks.Roofline({"float32": 100e9}, ((1 << 20, 50e9), (1 << 28, 10e9)))

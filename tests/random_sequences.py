@@ -26,10 +26,10 @@ import numpy as np
 from random_kernels import sample
 
 import loopwright as lw
-from loopwright.backends.opencl import oclgrind
 from loopwright.backends.devices import resolve
-from loopwright.common.errors import DeviceError
+from loopwright.backends.opencl import oclgrind
 from loopwright.backends.opencl.devices import open_queue
+from loopwright.common.errors import DeviceError
 
 TAGS = ["g.0", "g.0", "g.1", "l.0", "l.0", "l.1", "unr", "ilp", "ilp", "ilp.seq", "vec", None]
 

@@ -11,9 +11,9 @@ from pinned import library_pins, library_schedule
 import loopwright as lw
 from loopwright.backends.device import Device
 from loopwright.backends.devices import resolve
+from loopwright.search.checks.oracle import Oracle
 from loopwright.search.clock import Clock
 from loopwright.search.measurer import Judge
-from loopwright.search.checks.oracle import Oracle
 from loopwright.search.store.database import Store
 from loopwright.search.task import make_task
 

@@ -1,6 +1,8 @@
 """The package as it is shipped: what the wheel holds, and who imports whom."""
 
 import ast
+import collections
+import graphlib
 import shutil
 import subprocess
 import sys
@@ -10,7 +12,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
-LAYERS = ["backends", "transforms", "kernels", "search", "api"]
+LAYERS = ["common", "backends", "ir", "codegen", "transforms", "kernels", "search", "api"]
 SOURCES = [
     path.relative_to(ROOT)
     for layer in LAYERS
@@ -23,14 +25,44 @@ def installed_parts(source):
     return ("loopwright", *source.parts[source.parts[0] == "api" :])
 
 
-def imports(source):
-    """The full name of everything that a file imports, anywhere in it."""
-    for node in ast.walk(ast.parse((ROOT / source).read_text(encoding="utf-8"))):
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            package = installed_parts(source)[: -node.level] if node.level else ()
-            yield from (".".join(filter(None, (*package, node.module, alias.name))) for alias in node.names)
+def module_name(source):
+    """Such as ``search.store.database``. The public layer keeps the name of its folder, ``api``."""
+    return ".".join(source.with_suffix("").parts).removesuffix(".__init__")
+
+
+MODULES = {module_name(source): source for source in SOURCES if source.suffix == ".py"}
+
+
+def imported(node, is_run=True):
+    """The full name of everything that is imported under `node`, and whether that is for more than annotations."""
+    if isinstance(node, ast.Import):
+        yield from ((alias.name, is_run) for alias in node.names)
+    elif isinstance(node, ast.ImportFrom):
+        assert node.level == 0, "imports are absolute"
+        yield from ((f"{node.module}.{alias.name}", is_run) for alias in node.names)
+    is_run &= not (isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING")
+    for child in ast.iter_child_nodes(node):
+        yield from imported(child, is_run)
+
+
+def resolved(name):
+    """Our module that holds `name`, or else the name of its package."""
+    top, *parts = name.split(".")
+    if top != "loopwright":
+        return top
+    parts = parts if parts[:1] and parts[0] in LAYERS else ["api", *parts]
+    return next(found for end in range(len(parts), 0, -1) if (found := ".".join(parts[:end])) in MODULES)
+
+
+IMPORTS = [
+    (module, resolved(name), is_run)
+    for module, source in MODULES.items()
+    for name, is_run in imported(ast.parse((ROOT / source).read_bytes()))
+]
+
+
+def within(module, *packages):
+    return any(f"{module}.".startswith(f"{package}.") for package in packages)
 
 
 def test_the_wheel_holds_every_source_file(tmp_path):
@@ -61,18 +93,58 @@ def test_heavy_libraries_load_only_when_needed(modules, unwanted):
 
 
 def test_imports_run_one_way():
-    def layer(name):
-        second = [*name.split("."), "api"][1]
-        return LAYERS.index(second if second in LAYERS else "api")
+    def layer(module):
+        return LAYERS.index(module.partition(".")[0])
 
-    upward = [
-        f"{source} imports {name}"
-        for source in SOURCES
-        if source.suffix == ".py"
-        for name in imports(source)
-        if name.split(".")[0] == "loopwright" and layer(name) > LAYERS.index(source.parts[0])
-    ]
-    assert upward == []
+    assert [(a, b) for a, b, _ in IMPORTS if b in MODULES and layer(b) > layer(a)] == []
+
+
+RUNTIMES = ["backends.opencl", "backends.cuda", "backends.native"]
+SEARCH = [
+    f"search.{name}" for name in ("workers", "checks", "store", "strategies", "recordings", "cluster", "dispatch")
+]
+
+
+@pytest.mark.parametrize(
+    ("package", "forbidden", "but"),
+    [
+        ("common", ["loopy", "islpy"], []),
+        ("backends", ["loopy", "islpy", "pymbolic"], []),
+        *((runtime, RUNTIMES, []) for runtime in RUNTIMES),
+        ("backends.export", RUNTIMES, []),
+        ("ir", ["backends"], ["backends.program", "backends.device"]),
+        ("codegen.passes", ["codegen.lower", "codegen.printers"], []),
+        ("codegen.printers", ["codegen.passes"], []),
+        ("transforms", ["codegen"], ["codegen.generate"]),
+        ("kernels.planning", ["kernels.builtin"], []),
+        ("search.workers", SEARCH, []),
+        ("search.checks", SEARCH, ["search.workers"]),
+        ("search.store", SEARCH, []),
+        ("search.strategies", SEARCH, []),
+    ],
+)
+def test_a_package_keeps_to_its_limits(package, forbidden, but):
+    made = [(a, b) for a, b, _ in IMPORTS if within(a, package)]
+    assert made
+    assert [(a, b) for a, b in made if within(b, *forbidden) and not within(b, package, *but)] == []
+
+
+def test_one_module_imports_isl():
+    assert {a for a, b, _ in IMPORTS if b == "islpy"} == {"ir.polyhedra"}
+
+
+def test_no_imports_form_a_cycle():
+    """Those inside functions count too. Those for annotations alone do not."""
+    order = graphlib.TopologicalSorter()
+    for a, b, is_run in IMPORTS:
+        if is_run:
+            order.add(a, b)
+    assert set(MODULES) >= {module for module in order.static_order() if "." in module} != set()
+
+
+def test_no_folder_is_crowded():
+    counts = collections.Counter(source.parent for source in MODULES.values())
+    assert {folder: count for folder, count in counts.items() if count > 25} == {}
 
 
 def test_every_public_name_loads():

@@ -13,14 +13,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from loopwright.backends import numpy_arrays
+from loopwright.backends import cpu, numpy_arrays
+from loopwright.backends.arguments import shape_call, temporary_bytes, to_scalar
+from loopwright.backends.c_flags import library_flags
 from loopwright.backends.device import Device
 from loopwright.backends.devices import resolve
-from loopwright.backends.native import compiler
-from loopwright.backends.native import library
-from loopwright.backends import cpu
-from loopwright.backends.c_flags import library_flags
-from loopwright.backends.arguments import make_plan, temporary_bytes, to_scalar
+from loopwright.backends.native import compiler, library
 from loopwright.backends.program import Scalar
 
 IS_X86 = platform.machine() == "x86_64"
@@ -103,10 +101,12 @@ class Harness:
         return lambda **args: self._call(program, built, args, dict(defaults))
 
     def _call(self, program, built, args, defaults):
-        sizes, layouts = make_plan(program, resolve("native"), args, defaults)
+        sizes, layouts = shape_call(program, resolve("native"), args, defaults)
         memories = {name: np.full(count, 0xFF, np.uint8) for name, count in temporary_bytes(program, sizes).items()}
         for name, layout in layouts.items():
-            memories[name] = numpy_arrays.pack(args[name], layout) if name in args else numpy_arrays.zeros(layout.nbytes)
+            memories[name] = (
+                numpy_arrays.pack(args[name], layout) if name in args else numpy_arrays.zeros(layout.nbytes)
+            )
         codes, fields, places = library.packer(program).format, [], {}
         for each in (*program.arguments, *program.temporaries):
             if isinstance(each, Scalar):
@@ -125,4 +125,6 @@ class Harness:
         assert (done.returncode, done.stderr) == (0, b""), done.stderr.decode(errors="replace")[:3000]
         ends = np.cumsum([memories[name].nbytes for name in places])
         after = dict(zip(places, np.split(np.frombuffer(done.stdout, np.uint8), ends[:-1]), strict=True))
-        return {a.name: numpy_arrays.view_as(after[a.name].copy(), layouts[a.name]) for a in program.arrays if a.is_output}
+        return {
+            a.name: numpy_arrays.view_as(after[a.name].copy(), layouts[a.name]) for a in program.arrays if a.is_output
+        }

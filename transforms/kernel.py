@@ -12,14 +12,10 @@ from loopy.symbolic import Reduction, UncachedIdentityMapper
 
 from loopwright.common.errors import IllegalStep, StepError, unknown
 from loopwright.ir.linear import Expr, Interval, in_bounds, is_integer
-from loopwright.ir.loops import Kind
-from loopwright.ir.tags import Lanes
-from loopwright.ir.tags import Partials
-from loopwright.ir.tags import Settled
-from loopwright.ir.loops import kind_of
-from loopwright.ir.loops import loop_order
+from loopwright.ir.loops import Kind, kind_of, loop_order
 from loopwright.ir.polyhedra import Region
 from loopwright.ir.statements import accesses, children
+from loopwright.ir.tags import Lanes, Partials, Settled
 
 Names = str | Sequence[str]
 """A sequence of names, or one string with commas."""

@@ -7,16 +7,14 @@ from typing import Any
 import loopy as lp
 import pymbolic.primitives as p
 
-from loopwright.ir.grid import Axis, Grid
-from loopwright.ir.prepare import flattened, has_automatic_axes, quiet_loopy
-from loopwright.ir.domains import Domains
 from loopwright.common.errors import BuildError
-from loopwright.ir.loops import Kind
-from loopwright.ir.tags import Lanes
-from loopwright.ir.loops import kind_of
-from loopwright.ir.loops import loop_order
+from loopwright.ir.domains import Domains
+from loopwright.ir.grid import Axis, Grid
+from loopwright.ir.loops import Kind, kind_of, loop_order
 from loopwright.ir.polyhedra import Region
+from loopwright.ir.prepare import flattened, has_automatic_axes, quiet_loopy
 from loopwright.ir.statements import Access
+from loopwright.ir.tags import Lanes
 from loopwright.transforms.kernel import new_name, retagged
 from loopwright.transforms.legality.races import has_races
 from loopwright.transforms.legality.timeline import GLOBAL, Timeline, Touch

@@ -17,8 +17,7 @@ from loopwright.common.errors import Error, InputError, unknown
 from loopwright.transforms import allowed
 from loopwright.transforms.idle import silently
 from loopwright.transforms.plain_values import decoded, encoded, source
-from loopwright.transforms.step import STEPS, Step
-from loopwright.transforms.user_steps import USER_STEPS
+from loopwright.transforms.step import STEPS, USER_STEPS, Step
 
 if TYPE_CHECKING:
     from loopwright.transforms.schedule import Schedule

@@ -13,22 +13,22 @@ from typing import Any
 import loopy as lp
 import numpy as np
 
-from loopwright.ir.bounds import safe_sizes
 from loopwright.backends.call import Compiled
-from loopwright.codegen.generate import generate
-from loopwright.ir.interface import formula, size_names
-from loopwright.ir.prepare import as_unit, flattened, quiet_loopy
 from loopwright.backends.device import Device
 from loopwright.backends.devices import resolve
+from loopwright.backends.program import Array, Program, Scalar
+from loopwright.codegen.generate import generate
+from loopwright.common.errors import InputError, StepError, unknown
+from loopwright.common.memo import by_identity
+from loopwright.common.views import Displayed
+from loopwright.ir.bounds import safe_sizes
 from loopwright.ir.domains import Domains
 from loopwright.ir.empty_sums import guessed_rows
-from loopwright.common.errors import InputError, StepError, unknown
+from loopwright.ir.interface import formula, size_names
 from loopwright.ir.linear import is_integer
 from loopwright.ir.loops import loop_order
-from loopwright.common.memo import by_identity
 from loopwright.ir.polyhedra import Condition
-from loopwright.backends.program import Array, Program, Scalar
-from loopwright.common.views import Displayed
+from loopwright.ir.prepare import as_unit, flattened, quiet_loopy
 from loopwright.transforms import saving
 from loopwright.transforms.kernel import loop_of, pinned
 from loopwright.transforms.portable import for_loopy

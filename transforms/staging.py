@@ -11,11 +11,8 @@ import pymbolic.primitives as p
 
 from loopwright.common.errors import IllegalStep
 from loopwright.ir.linear import Expr, Interval, names_in
-from loopwright.ir.loops import Kind
+from loopwright.ir.loops import Kind, kind_of, loop_order, members
 from loopwright.ir.tags import Staged
-from loopwright.ir.loops import kind_of
-from loopwright.ir.loops import loop_order
-from loopwright.ir.loops import members
 from loopwright.transforms.kernel import pinned, retagged, rewritten, summed_loops
 
 if TYPE_CHECKING:

@@ -23,6 +23,9 @@ P = ParamSpec("P")
 STEPS: dict[str, Callable[..., Schedule]] = {}
 """Every step by name, as a function of a Schedule and the step's arguments."""
 
+USER_STEPS: dict[str, Callable[..., Schedule]] = {}
+"""Those that users defined, as `lw.step` returned them."""
+
 
 @dataclass(frozen=True)
 class Step:

@@ -15,12 +15,12 @@ import numpy as np
 import pymbolic.primitives as p
 from loopy.symbolic import Reduction
 
-from loopwright.ir.prepare import with_working_types
-from loopwright.ir.domains import Domains, limit, sides
 from loopwright.common.errors import IllegalStep, InputError
+from loopwright.ir.domains import Domains, limit, sides
 from loopwright.ir.linear import Expr, Linear, names_in
 from loopwright.ir.loops import Kind, axis_of, kind_of, loop_order
 from loopwright.ir.polyhedra import Region
+from loopwright.ir.prepare import with_working_types
 from loopwright.ir.statements import accesses, subexpressions
 from loopwright.transforms.kernel import (
     has_narrow_values,

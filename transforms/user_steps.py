@@ -6,13 +6,11 @@ import functools
 import inspect
 import types
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from loopwright.common.errors import InputError, StepError
-from loopwright.transforms.step import STEPS, as_method
-
-if TYPE_CHECKING:
-    from loopwright.transforms.schedule import Schedule
+from loopwright.transforms.schedule import Schedule
+from loopwright.transforms.step import STEPS, USER_STEPS, as_method
 
 
 class UserStep:
@@ -38,16 +36,11 @@ class UserStep:
         return step, (self._function,)
 
 
-USER_STEPS: dict[str, UserStep] = {}
-
-
 def step(function: Callable[..., Any]) -> Callable[..., Schedule]:
     """Register `function(s, ...) -> s` as a step: `s.NAME(...)` and `NAME(s, ...)` both run it.
 
     It is recorded, saved and loaded as one step, under the function's name. A later definition replaces an earlier one.
     """
-    from loopwright.transforms.schedule import Schedule
-
     name = getattr(function, "__name__", "")
     if not inspect.isfunction(function) or not name.isidentifier() or name.startswith("_"):
         raise InputError(f"a step is a function with a public name, such as `def my_step(s, ...)`, not {function!r}")
@@ -58,7 +51,7 @@ def step(function: Callable[..., Any]) -> Callable[..., Schedule]:
     return USER_STEPS[name]
 
 
-def steps_called_by(function: Any) -> list[UserStep]:
+def steps_called_by(function: Any) -> list[Callable[..., Schedule]]:
     """The users' steps that a function names, itself or through other functions of its module."""
     names: set[str] = set()
     pending, seen = [function], set()

@@ -16,8 +16,8 @@ from types import ModuleType
 from typing import NoReturn
 
 from loopwright import __version__
-from loopwright.common.errors import Error, InputError, unknown
 from loopwright.cli.report import INTERRUPTED, Report, failure
+from loopwright.common.errors import Error, InputError, unknown
 
 COMMANDS = {
     "devices": ("devices", "Show the devices, and whether each works."),

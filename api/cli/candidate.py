@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from loopwright.backends.device import Device
-from loopwright.common.errors import Error, InputError, Rejected, unknown
 from loopwright.cli import subject as subjects
 from loopwright.cli import values
 from loopwright.cli.subject import Subject
+from loopwright.common.errors import Error, InputError, Rejected, unknown
 
 if TYPE_CHECKING:
     from loopwright.transforms.recipe import Recipe
@@ -38,8 +38,7 @@ class Candidate:
     schedule: Schedule
 
     def to_dict(self, target: str) -> dict[str, Any]:
-        from loopwright.search.trial import BASELINE
-        from loopwright.search.trial import plain
+        from loopwright.search.trial import BASELINE, plain
 
         return {
             "name": (self.subject.problem or self.schedule.program(target)).name,

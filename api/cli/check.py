@@ -15,8 +15,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> Report:
-    from loopwright.search.trial import BASELINE
     from loopwright.search.checks.races import check
+    from loopwright.search.trial import BASELINE
 
     chosen = candidate.load(args, args.device)
     schedule, given = chosen.schedule, values.settings(args.settings)

@@ -3,8 +3,8 @@
 import argparse
 from dataclasses import asdict
 
-from loopwright.common.errors import DeviceError
 from loopwright.cli.report import Report, table
+from loopwright.common.errors import DeviceError
 from loopwright.wording import printable
 
 

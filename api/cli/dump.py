@@ -3,11 +3,11 @@
 import argparse
 import contextlib
 
-from loopwright.common.errors import Error
-from loopwright.common.files import as_path, write_text
 from loopwright.backends.profiles import PROFILES
 from loopwright.cli import candidate, dump_cuda, dump_series, files
 from loopwright.cli.report import Report
+from loopwright.common.errors import Error
+from loopwright.common.files import as_path, write_text
 from loopwright.wording import printable
 
 _ARCH = "sm_90"

@@ -6,11 +6,11 @@ import argparse
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from loopwright.common.errors import InputError, unknown
-from loopwright.common.files import write_text
 from loopwright.cli import files, values
 from loopwright.cli import subject as subjects
 from loopwright.cli.report import Report
+from loopwright.common.errors import InputError, unknown
+from loopwright.common.files import write_text
 from loopwright.wording import printable
 
 if TYPE_CHECKING:

@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from loopwright import wording
-from loopwright.common.errors import InputError
-from loopwright.common.files import check_writable
 from loopwright.cli import files, progress, values
 from loopwright.cli.report import INTERRUPTED, Report, table
+from loopwright.common.errors import InputError
+from loopwright.common.files import check_writable
 from loopwright.wording import duration, printable
 
 if TYPE_CHECKING:

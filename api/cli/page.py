@@ -5,10 +5,10 @@ import contextlib
 import os
 from typing import Any
 
-from loopwright.common.errors import InputError
-from loopwright.common.files import as_path, check_writable
 from loopwright.cli import values
 from loopwright.cli.report import Report
+from loopwright.common.errors import InputError
+from loopwright.common.files import as_path, check_writable
 from loopwright.wording import counted, printable
 
 
@@ -42,8 +42,8 @@ def run(args: argparse.Namespace) -> Report:
 def _results(args: argparse.Namespace) -> tuple[list[Any], int]:
     """The latest results that match, and the number of older ones."""
     from loopwright.display.schedules import setting
-    from loopwright.search.store.archive import exists
     from loopwright.search.restoring import Restorer
+    from loopwright.search.store.archive import exists
     from loopwright.search.store.database import default_path
 
     where = default_path() if args.store is None else args.store

@@ -6,9 +6,9 @@ import argparse
 import math
 from typing import TYPE_CHECKING, Any
 
-from loopwright.common.errors import InputError
 from loopwright.cli import files, values
 from loopwright.cli.report import Report, table
+from loopwright.common.errors import InputError
 from loopwright.wording import counted, duration, keywords, printable
 
 if TYPE_CHECKING:
@@ -30,8 +30,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> Report:
-    from loopwright.search.recordings import reading
-    from loopwright.search.recordings import writing
+    from loopwright.search.recordings import reading, writing
     from loopwright.search.trial import BASELINE
 
     found = reading.read(args.file)

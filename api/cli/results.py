@@ -9,9 +9,9 @@ import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from loopwright.common.errors import InputError, unknown
 from loopwright.cli import files, values
 from loopwright.cli.report import Report, table
+from loopwright.common.errors import InputError, unknown
 from loopwright.wording import counted, duration, keywords, printable, settings
 
 if TYPE_CHECKING:
@@ -133,8 +133,7 @@ def _merge(args: argparse.Namespace, paths: list[str]) -> Report:
 
 
 def _export(archive: Archive, tasks: list[Tuned], args: argparse.Namespace) -> Report:
-    from loopwright.search.recordings import reading
-    from loopwright.search.recordings import writing
+    from loopwright.search.recordings import reading, writing
 
     if not tasks:
         raise InputError("no results match. See `loopwright results`.")

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from loopwright.common.errors import InputError, unknown
 from loopwright.cli import files
+from loopwright.common.errors import InputError, unknown
 
 if TYPE_CHECKING:
     from loopwright.backends.device import Device

@@ -9,11 +9,11 @@ import textwrap
 from typing import TYPE_CHECKING, Any
 
 from loopwright import wording
-from loopwright.common.errors import Error
 from loopwright.cli import files, many_sizes, progress, values
 from loopwright.cli import subject as subjects
 from loopwright.cli.report import INTERRUPTED, Report
 from loopwright.cli.summary import summary
+from loopwright.common.errors import Error
 from loopwright.wording import printable
 
 if TYPE_CHECKING:

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from markupsafe import Markup
 
-from loopwright.common.errors import DeviceError, InputError, unknown
 from loopwright.backends.portfolio import Variant
+from loopwright.common.errors import DeviceError, InputError, unknown
 from loopwright.common.views import from_extra
 from loopwright.display import figures
 from loopwright.display import markup as m

@@ -14,8 +14,8 @@ from loopwright.display.schedules import LANGUAGES, PARTS, show
 from loopwright.search.driver import tune
 from loopwright.search.plan import make_plan
 from loopwright.search.result import Result
-from loopwright.search.trial import Trial
 from loopwright.search.task import make_task
+from loopwright.search.trial import Trial
 from loopwright.transforms.axis import ABSENT
 from loopwright.transforms.schedule import Schedule
 from loopwright.transforms.space import Space, grid_of

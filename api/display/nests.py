@@ -10,14 +10,14 @@ import pymbolic.primitives as p
 from loopy.kernel.data import AutoLocalInameTagBase, UnrollHintTag
 
 from loopwright.codegen.passes.barriers import with_barriers
-from loopwright.ir.grid import Grid
-from loopwright.ir.nest import Barrier, Loop, Node, has_barrier, instructions, nest, with_tiles
-from loopwright.ir.prepare import flattened, prepare, quiet_loopy
-from loopwright.ir.domains import Domains, limit, sides
 from loopwright.common.errors import InputError
+from loopwright.ir.domains import Domains, limit, sides
+from loopwright.ir.grid import Grid
 from loopwright.ir.linear import Linear
 from loopwright.ir.loops import Kind, axis_of, kind_of, loop_order, private_along
+from loopwright.ir.nest import Barrier, Loop, Node, has_barrier, instructions, nest, with_tiles
 from loopwright.ir.polyhedra import Region
+from loopwright.ir.prepare import flattened, prepare, quiet_loopy
 from loopwright.transforms.schedule import Schedule
 
 _INDENT = "  "

@@ -12,8 +12,7 @@ from loopwright.display import listings
 from loopwright.display import markup as m
 from loopwright.display.schedules import setting
 from loopwright.search.result import Result
-from loopwright.search.trial import Trial
-from loopwright.search.trial import by_reason
+from loopwright.search.trial import Trial, by_reason
 from loopwright.wording import counted, figure, shortened
 
 _TOP = 8

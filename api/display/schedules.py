@@ -8,10 +8,10 @@ from markupsafe import Markup
 
 from loopwright.backends.cuda import nvrtc
 from loopwright.backends.device import Device
-from loopwright.common.errors import DeviceError, Error, InputError, Rejected, unknown
 from loopwright.backends.limits import check_limits
 from loopwright.backends.program import Array, Launch, Program
 from loopwright.backends.sizes import Sizes, bytes_of, evaluate, names
+from loopwright.common.errors import DeviceError, Error, InputError, Rejected, unknown
 from loopwright.display import listings
 from loopwright.display import markup as m
 from loopwright.display.nests import loop_nest

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from loopwright.backends.arguments import ArrayLayout
 from loopwright.common.errors import InputError
-from loopwright.backends.arguments import Layout
 
 
 class Library(Protocol):
@@ -25,7 +25,7 @@ class Library(Protocol):
 
     def stream(self, ordinal: int) -> int: ...
 
-    def allocator(self, layout: Layout, ordinal: int) -> Any:
+    def allocator(self, layout: ArrayLayout, ordinal: int) -> Any:
         """A function that returns a new array, not cleared."""
 
     def assign(self, destination: Any, source: Any) -> None:
@@ -33,7 +33,7 @@ class Library(Protocol):
 
 
 class Described(NamedTuple):
-    layout: Layout
+    layout: ArrayLayout
     is_lazy: bool = False
     """Whether its values differ from what is in its memory, as in a conjugate view."""
 
@@ -60,9 +60,9 @@ class Torch:
         if kind not in np.sctypeDict:
             raise InputError(f"{name!r} has dtype {kind}, which no kernel takes. Convert it with {name}.float().")
         strides = tuple(stride * array.element_size() for stride in array.stride())
-        return Described(Layout(tuple(array.shape), strides, np.dtype(kind)), array.is_conj() or array.is_neg())
+        return Described(ArrayLayout(tuple(array.shape), strides, np.dtype(kind)), array.is_conj() or array.is_neg())
 
-    def allocator(self, layout: Layout, ordinal: int) -> Any:
+    def allocator(self, layout: ArrayLayout, ordinal: int) -> Any:
         torch, strides = self._torch, tuple(stride // layout.dtype.itemsize for stride in layout.strides)
         dtype, device = getattr(torch, layout.dtype.name), torch.device("cuda", ordinal)
         return functools.partial(torch.empty_strided, layout.shape, strides, dtype=dtype, device=device)
@@ -91,12 +91,12 @@ class CuPy:
         return int(array.data.ptr)
 
     def describe(self, name: str, array: Any, is_output: bool) -> Described:
-        return Described(Layout(array.shape, array.strides, array.dtype))
+        return Described(ArrayLayout(array.shape, array.strides, array.dtype))
 
     def stream(self, ordinal: int) -> int:
         return int(self._cupy.cuda.get_current_stream(ordinal).ptr)
 
-    def allocator(self, layout: Layout, ordinal: int) -> Any:
+    def allocator(self, layout: ArrayLayout, ordinal: int) -> Any:
         """CuPy allocates on the current device, which is the arrays' during a call."""
         cupy, nbytes = self._cupy, layout.nbytes
         if not nbytes:

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from loopwright.backends import numpy_arrays
+from loopwright.backends.arguments import ArrayLayout, shape_call, share_elements, temporary_bytes, to_scalar
 from loopwright.backends.cuda import driver, nvrtc
 from loopwright.backends.cuda.arrays import Library, library_of
 from loopwright.backends.cuda.launches import Launches
-from loopwright.common.errors import InputError
-from loopwright.backends.arguments import Layout, make_plan, share_elements, temporary_bytes, to_scalar
 from loopwright.backends.program import WIDEST_ACCESS, Program, Scalar
 from loopwright.backends.sizes import Sizes
+from loopwright.common.errors import InputError
 
 MAX_PLANS = 64
 
@@ -91,10 +91,10 @@ class _Prepared:
         self._device, self._context = driver.discover()[ordinal], driver.primary_context(ordinal)
         self._context_id, self._current = int(self._context), driver.api().cuCtxGetCurrent
         self._given = {name: described.layout for name, described in given.items()}
-        self._sizes, layouts = make_plan(program, self._device, {**args, **self._given}, defaults)
+        self._sizes, layouts = shape_call(program, self._device, {**args, **self._given}, defaults)
         self._is_planned = self._sizes.items() <= defaults.items()
         for name, nbytes in temporary_bytes(program, self._sizes).items():
-            layouts[name] = Layout((nbytes,), (1,), np.dtype(np.uint8))
+            layouts[name] = ArrayLayout((nbytes,), (1,), np.dtype(np.uint8))
         for name, layout in self._given.items():
             if name in self._outputs and layout.folds:
                 raise InputError(f"{name!r} is written to, but its strides put several elements in one place.")

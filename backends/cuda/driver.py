@@ -9,8 +9,8 @@ from typing import Any
 from loopwright.backends.cuda import nvrtc
 from loopwright.backends.cuda.launches import Launches
 from loopwright.backends.device import Device
-from loopwright.common.errors import DeviceError, DeviceLost
 from loopwright.backends.profiles import nvidia_gpu
+from loopwright.common.errors import DeviceError, DeviceLost
 
 LEGACY_STREAM = 1
 """The default stream. The handle 0 means another one where the bindings are set to a stream for each thread."""

@@ -20,15 +20,15 @@ from typing import Any
 
 import numpy as np
 
+from loopwright.backends.arguments import sizes_among
 from loopwright.backends.cuda.launches import Launches, build_options, options_to_bind
 from loopwright.backends.device import Device
-from loopwright.common.errors import BuildError, DeviceError
-from loopwright.backends.arguments import sizes_among
-from loopwright.common.files import cache_dir
 from loopwright.backends.probe import install_gxx_advice
 from loopwright.backends.program import Program
 from loopwright.backends.resources import pack, unpack
 from loopwright.backends.runtime import Buffer, buffers_for
+from loopwright.common.errors import BuildError, DeviceError
+from loopwright.common.files import cache_dir
 
 _ALLOCATION_ALIGNMENT = 256
 _STACK_BYTES = 256 << 10

@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from loopwright.backends.device import Device
-from loopwright.common.errors import InputError
 from loopwright.backends.arguments import fits_narrow_index, to_scalar
+from loopwright.backends.device import Device
 from loopwright.backends.program import (
     ALIGN_MACRO,
     NARROW_INDEX_MACRO,
@@ -22,6 +21,7 @@ from loopwright.backends.program import (
     Scalar,
 )
 from loopwright.backends.sizes import Sizes, walk
+from loopwright.common.errors import InputError
 
 _SLOT = 16  # Bytes for one argument: room for a complex128.
 

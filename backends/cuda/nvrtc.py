@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 from loopwright.backends.cuda.launches import build_options
 from loopwright.backends.device import Device
-from loopwright.common.errors import BuildError, DeviceError
 from loopwright.backends.program import Program
 from loopwright.backends.resources import Resources, occupancy
 from loopwright.backends.sizes import Sizes
+from loopwright.common.errors import BuildError, DeviceError
 
 INSTALL_BINDINGS = "Install it with: pip install 'cuda-bindings==13.*' 'nvidia-cuda-nvrtc==13.*'"
 INSTALL_CUDA_12 = "pip install 'cuda-bindings==12.*' nvidia-cuda-nvrtc-cu12"

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 
 from loopwright.backends import resources
+from loopwright.backends.arguments import sizes_among
 from loopwright.backends.cuda import driver, nvrtc
 from loopwright.backends.cuda.driver import LEGACY_STREAM, call, entered
 from loopwright.backends.cuda.launches import Launches, options_to_bind
 from loopwright.backends.device import Device
-from loopwright.common.errors import DeviceError, DeviceLost
-from loopwright.backends.arguments import sizes_among
 from loopwright.backends.program import Launch, Program, Scalar
 from loopwright.backends.runtime import Buffer, buffers_for
+from loopwright.common.errors import DeviceError, DeviceLost
 
 # On an idle GPU the first event would be stamped at once, and the time that the host takes to launch would count
 # as the kernel's. So the GPU is kept busy until all is enqueued.

@@ -9,10 +9,10 @@ from importlib import resources
 from typing import Any
 
 from loopwright.backends.c_formulas import in_c
-from loopwright.common.errors import InputError
 from loopwright.backends.export.outline import nbytes, outline
 from loopwright.backends.portfolio import Portfolio
 from loopwright.backends.program import Array, Scalar
+from loopwright.common.errors import InputError
 
 _TYPES = {"bool": "signed char", "float16": "uint16_t", "float32": "float", "float64": "double"}
 

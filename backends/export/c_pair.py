@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from loopwright.common.errors import InputError
+from loopwright.backends.c_flags import ARITHMETIC
 from loopwright.backends.export.c_header import comment
 from loopwright.backends.export.c_host import HostCode, indented
 from loopwright.backends.export.outline import preface
-from loopwright.backends.c_flags import ARITHMETIC
 from loopwright.backends.portfolio import Portfolio
 from loopwright.backends.program import C_ARGUMENTS, C_ENTRY, C_SCRATCH_BYTES, Array, Scalar
+from loopwright.common.errors import InputError
 
 _TAKEN = ("lw", "lw_size")
 """With these prefixes, the export's functions would have the names of the kernels' helpers."""

@@ -10,17 +10,15 @@ from collections.abc import Callable, Iterable
 from importlib import resources
 from typing import Any
 
-from loopwright.backends import selector
-from loopwright.common.errors import InputError
+from loopwright.backends import c_flags, cpu, selector
 from loopwright.backends.export.c_header import comment, header
 from loopwright.backends.export.c_pair import pair
 from loopwright.backends.export.outline import outline, preface, strides
 from loopwright.backends.export.pair_files import paths_of, write_pair
-from loopwright.common.files import as_path, write_text
-from loopwright.backends import c_flags
-from loopwright.backends import cpu
 from loopwright.backends.portfolio import Portfolio
 from loopwright.backends.program import STATIC_SHARED_BYTES, Array
+from loopwright.common.errors import InputError
+from loopwright.common.files import as_path, write_text
 
 SOURCE_SUFFIXES = {"opencl": ".cl", "cuda": ".cu", "c": ".c"}
 

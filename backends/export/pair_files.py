@@ -6,8 +6,8 @@ import uuid
 from collections.abc import Mapping
 from typing import Any
 
-from loopwright.common.errors import InputError
 from loopwright.backends.export.outline import SIGNATURE
+from loopwright.common.errors import InputError
 from loopwright.common.files import as_path, check_writable
 
 

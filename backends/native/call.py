@@ -8,14 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from loopwright.backends import numpy_arrays
-from loopwright.common.errors import InputError
+from loopwright.backends import cpu, numpy_arrays
+from loopwright.backends.arguments import ArrayLayout, check_names, layout_of, shape_call, temporary_bytes, to_scalar
 from loopwright.backends.native import library
-from loopwright.backends import cpu
 from loopwright.backends.native.runtime import describe
-from loopwright.backends.arguments import Layout, check_names, layout_of, make_plan, temporary_bytes, to_scalar
 from loopwright.backends.program import Array, Program, Scalar
 from loopwright.backends.sizes import Sizes
+from loopwright.common.errors import InputError
 
 MAX_PLANS = 256
 
@@ -54,7 +53,9 @@ class HostCall:
     def __call__(self, args: dict[str, Any]) -> dict[str, Any]:
         program = self._program
         check_names(program, args)
-        given = {name: numpy_arrays.as_host_array(array, args[name]) for name, array in self._arrays.items() if name in args}
+        given = {
+            name: numpy_arrays.as_host_array(array, args[name]) for name, array in self._arrays.items() if name in args
+        }
         # A size stays as it is given where it can, so that `repeat` finds the plan.
         odd = [name for name in self._sizes if name in args and not isinstance(args[name], int | np.integer)]
         plain = args | given | {name: to_scalar(self._sizes[name], args[name]) for name in odd}
@@ -99,7 +100,7 @@ class HostCall:
         return outputs
 
 
-def _new(layout: Layout) -> np.ndarray:
+def _new(layout: ArrayLayout) -> np.ndarray:
     return numpy_arrays.view_as(numpy_arrays.zeros(layout.nbytes), layout)
 
 
@@ -107,7 +108,7 @@ class _Prepared:
     """A call with given shapes and strides, checked and ready to repeat."""
 
     def __init__(self, program: Program, args: Mapping[str, Any], defaults: Sizes) -> None:
-        sizes, self.layouts = make_plan(program, describe(), args, defaults)
+        sizes, self.layouts = shape_call(program, describe(), args, defaults)
         self._library, self._pack = library.library_of(program), library.packer(program).pack
         self._threads = cpu.thread_count()
         self._temporaries, self._scratch_bytes = library.offsets(

@@ -12,11 +12,11 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from loopwright.common.errors import BuildError, DeviceError
 from loopwright.backends import cpu
 from loopwright.backends.c_flags import library_flags, without_unsafe
-from loopwright.common.files import cache_dir
 from loopwright.backends.probe import install_compiler_advice
+from loopwright.common.errors import BuildError, DeviceError
+from loopwright.common.files import cache_dir
 
 _COMPILERS = ("clang", "gcc", "cc")
 _OLDEST_GCC = 9

@@ -12,10 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from loopwright.common.errors import BuildError, DeviceError, InputError
-from loopwright.backends.native import compiler
 from loopwright.backends import cpu
+from loopwright.backends.native import compiler
 from loopwright.backends.program import C_ENTRY, C_SCRATCH_BYTES, Array, Program, Scalar
+from loopwright.common.errors import BuildError, DeviceError, InputError
 
 _HUGE_PAGE = 2 << 20
 _MOST_KEPT_BYTES = 256 << 20
@@ -39,9 +39,7 @@ class Library:
             raise DeviceError(
                 f"built code cannot be loaded ({error}). Set TMPDIR to a folder from which programs may run."
             ) from None
-        if (
-            cpu.usable_cpus() != cpus
-        ):  # Under OMP_PROC_BIND, OpenMP pins the thread that loads it, and its children.
+        if cpu.usable_cpus() != cpus:  # Under OMP_PROC_BIND, OpenMP pins the thread that loads it, and its children.
             os.sched_setaffinity(0, cpus)
         self.run = handle[C_ENTRY]
         """Takes the packed arguments. ctypes releases the GIL meanwhile."""

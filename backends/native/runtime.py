@@ -6,15 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from loopwright.backends.device import NATIVE, Device
-from loopwright.common.errors import DeviceError
-from loopwright.backends.numpy_arrays import zeros
-from loopwright.backends.native import compiler
-from loopwright.backends.native import library
 from loopwright.backends import cpu
 from loopwright.backends.arguments import sizes_among, to_scalar
+from loopwright.backends.device import NATIVE, Device
+from loopwright.backends.native import compiler, library
+from loopwright.backends.numpy_arrays import zeros
 from loopwright.backends.program import Program, Scalar
 from loopwright.backends.runtime import Buffer, buffers_for
+from loopwright.common.errors import DeviceError
 
 _GROUP_ITEMS = 4096
 _GROUP_BYTES = 16 << 20

@@ -9,8 +9,8 @@ import numpy as np
 import pyopencl as cl
 import pyopencl.array as cla
 
+from loopwright.backends.arguments import ArrayLayout
 from loopwright.backends.opencl.build import build_once
-from loopwright.backends.arguments import Layout
 
 _PARENT = cl.mem_info.ASSOCIATED_MEMOBJECT
 _HUGE_BYTES = 4 << 20
@@ -35,7 +35,7 @@ def _idle_cpu_queue(context: cl.Context) -> cl.CommandQueue | None:
     return cl.CommandQueue(context) if is_cpu and hasattr(mmap, "MADV_HUGEPAGE") else None
 
 
-def empty(queue: cl.CommandQueue, layout: Layout, allocator: Any = None) -> cla.Array:
+def empty(queue: cl.CommandQueue, layout: ArrayLayout, allocator: Any = None) -> cla.Array:
     """An array with room for the gaps in `layout`, which pyopencl's own constructor leaves out."""
     data = None
     if nbytes := layout.nbytes:

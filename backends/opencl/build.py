@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 import pyopencl as cl
 
-from loopwright.backends.opencl import pocl
-from loopwright.backends.device import Device
-from loopwright.common.errors import BuildError, InputError
-from loopwright.backends.opencl.width_probe import made_safe
 from loopwright.backends.arguments import fits_narrow_index, to_scalar
+from loopwright.backends.device import Device
+from loopwright.backends.opencl import pocl
+from loopwright.backends.opencl.width_probe import made_safe
 from loopwright.backends.program import NARROW_INDEX_MACRO, Program, Scalar
 from loopwright.backends.sizes import Sizes, Step, walk
+from loopwright.common.errors import BuildError, InputError
 
 # Without a version PoCL reads the much longer headers of OpenCL C 3.0, for every candidate.
 OPTIONS = ("-w", "-cl-std=CL1.2")

@@ -10,13 +10,13 @@ import pyopencl as cl
 import pyopencl.array as cla
 
 from loopwright.backends import numpy_arrays
-from loopwright.backends.opencl import arrays as opencl_arrays
+from loopwright.backends.arguments import layout_of, shape_call, share_elements, temporary_bytes, to_scalar
 from loopwright.backends.devices import resolve
-from loopwright.common.errors import DeviceError, InputError
+from loopwright.backends.opencl import arrays as opencl_arrays
 from loopwright.backends.opencl.build import Launches, build_once, build_options, pointee_bytes, source_for
-from loopwright.backends.arguments import layout_of, make_plan, share_elements, temporary_bytes, to_scalar
 from loopwright.backends.program import Program, Scalar
 from loopwright.backends.sizes import Sizes, walk
+from loopwright.common.errors import DeviceError, InputError
 
 MAX_QUEUES = 8
 MAX_PLANS = 64
@@ -119,7 +119,7 @@ class _Prepared:
 
     def __init__(self, stream: _Stream, args: Mapping[str, Any]) -> None:
         program = stream.program
-        self.sizes, self._layouts = make_plan(program, stream.device, args, stream.defaults)
+        self.sizes, self._layouts = shape_call(program, stream.device, args, stream.defaults)
         self._launches: dict[bool, Launches] = {}
         self._repeats: dict[bool, Repeat] = {}
         self._outputs = [array.name for array in program.arrays if array.is_output]

@@ -6,10 +6,10 @@ from typing import Any, Literal
 
 import pyopencl as cl
 
-from loopwright.backends.opencl import pocl
 from loopwright.backends.device import Device
-from loopwright.common.errors import DeviceError
+from loopwright.backends.opencl import pocl
 from loopwright.backends.profiles import GPU_ITEM_PRIVATE_BYTES
+from loopwright.common.errors import DeviceError
 
 
 @functools.cache

@@ -13,8 +13,8 @@ from typing import Any
 from loopwright.backends.call import Compiled
 from loopwright.backends.device import Device
 from loopwright.backends.devices import list_devices
-from loopwright.common.errors import DeviceError, Error
 from loopwright.backends.program import Program
+from loopwright.common.errors import DeviceError, Error
 
 _SETTINGS = {
     "OCLGRIND_DATA_RACES": "1",

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 import pyopencl as cl
 
-from loopwright.backends.device import Device
-from loopwright.common.errors import DeviceError
-from loopwright.backends.opencl.build import Launches, build_ahead, build_once, build_options, source_for
 from loopwright.backends.arguments import sizes_among
+from loopwright.backends.device import Device
+from loopwright.backends.opencl.build import Launches, build_ahead, build_once, build_options, source_for
 from loopwright.backends.program import Program
 from loopwright.backends.runtime import Buffer, buffers_for
+from loopwright.common.errors import DeviceError
 
 
 class OpenCLRuntime:

@@ -9,10 +9,10 @@ from collections.abc import Iterator
 import numpy as np
 import pyopencl as cl
 
-from loopwright.common.errors import BuildError
 from loopwright.backends.opencl.build import OPTIONS, build
 from loopwright.backends.opencl.devices import discover, open_queue
 from loopwright.backends.opencl.halves import prelude
+from loopwright.common.errors import BuildError
 
 _MOST_LANES = 16
 _PATIENCE = 5  # A width may take this many times the processor time of the first.

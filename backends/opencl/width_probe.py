@@ -17,11 +17,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from loopwright.backends.device import MAX_LANES, Device
-from loopwright.common.errors import DeviceError, InputError, Rejected
-from loopwright.common.files import write_text
 from loopwright.backends.opencl.halves import prelude, widest_vector
-from loopwright.common.files import cache_dir
 from loopwright.backends.probe import install_driver_advice
+from loopwright.common.errors import DeviceError, InputError, Rejected
+from loopwright.common.files import cache_dir, write_text
 
 _FOLDER = "vector-probes-v1"
 _WIDTHS = (16, 32, 64, 128)

@@ -13,10 +13,10 @@ import numpy as np
 import pymbolic.primitives as p
 from loopy.kernel.instruction import AtomicUpdate
 
-from loopwright.codegen.printers.base import INDEX
-from loopwright.codegen.lower.expressions import LaneLoop, Symbols, Translator, Unsupported, indented
 from loopwright.codegen.lower.complex_numbers import ONE, ZERO, Number, parts, real_only, whole
+from loopwright.codegen.lower.expressions import LaneLoop, Symbols, Translator, Unsupported, indented
 from loopwright.codegen.lower.values import Value, literal
+from loopwright.codegen.printers.base import INDEX
 from loopwright.common.errors import BuildError
 from loopwright.ir.linear import Expr, names_in
 from loopwright.ir.polyhedra import Region

@@ -8,18 +8,18 @@ from typing import Any
 import loopy as lp
 
 from loopwright.backends.c_formulas import in_c
-from loopwright.codegen.printers import c_prelude
-from loopwright.ir import interface
-from loopwright.codegen.printers.c import C
+from loopwright.backends.program import C_ARGUMENTS, C_ENTRY, C_SCRATCH_BYTES, HostLoop, Launch
 from loopwright.codegen.lower.c_items import Items
 from loopwright.codegen.lower.control import Control
-from loopwright.ir.names import identifier
 from loopwright.codegen.lower.expressions import indented
 from loopwright.codegen.lower.launches import Writer
+from loopwright.codegen.printers import c_prelude
+from loopwright.codegen.printers.c import C
+from loopwright.ir import interface
+from loopwright.ir.loops import Kind
+from loopwright.ir.names import identifier
 from loopwright.ir.nest import Node, instructions
 from loopwright.ir.storage import Storage, describe, mentioned_in
-from loopwright.ir.loops import Kind
-from loopwright.backends.program import C_ARGUMENTS, C_ENTRY, C_SCRATCH_BYTES, HostLoop, Launch
 
 _PAGE = 4096
 

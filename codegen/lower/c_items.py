@@ -15,14 +15,14 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from loopwright.codegen.printers.c import C
-from loopwright.codegen.printers.base import INDEX
-from loopwright.ir.names import identifier
+from loopwright.backends.program import WIDEST_VECTOR
 from loopwright.codegen.lower.expressions import indented
+from loopwright.codegen.printers.base import INDEX
+from loopwright.codegen.printers.c import C
+from loopwright.ir.loops import Kind
+from loopwright.ir.names import identifier
 from loopwright.ir.nest import Loop, Node, has_barrier
 from loopwright.ir.storage import Storage
-from loopwright.ir.loops import Kind
-from loopwright.backends.program import WIDEST_VECTOR
 
 _MOST_ON_STACK = 4 << 10
 _STACK_BYTES = 64 << 10

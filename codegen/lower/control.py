@@ -16,18 +16,18 @@ import pymbolic.primitives as p
 from loopy.kernel.data import UnrollHintTag
 
 from loopwright.codegen.lower.assignments import statement
-from loopwright.codegen.printers.base import INDEX
-from loopwright.ir.names import identifier
 from loopwright.codegen.lower.expressions import LaneLoop, Symbols, Translator, indented
-from loopwright.ir.grid import Grid
 from loopwright.codegen.lower.guards import Guard
-from loopwright.ir.nest import Barrier, Loop, Node, Statement, has_barrier, instructions, walk
-from loopwright.ir.storage import lanes_of
-from loopwright.ir.domains import Domains, limit, sides
+from loopwright.codegen.printers.base import INDEX
 from loopwright.common.errors import BuildError
+from loopwright.ir.domains import Domains, limit, sides
+from loopwright.ir.grid import Grid
 from loopwright.ir.linear import Linear, names_in
 from loopwright.ir.loops import Kind, kind_of
+from loopwright.ir.names import identifier
+from loopwright.ir.nest import Barrier, Loop, Node, Statement, has_barrier, instructions, walk
 from loopwright.ir.polyhedra import Condition, Region
+from loopwright.ir.storage import lanes_of
 
 _UNROLLED = (Kind.UNROLLED, Kind.TILE, Kind.LANES)
 

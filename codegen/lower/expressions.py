@@ -14,11 +14,7 @@ import numpy as np
 import pymbolic.primitives as p
 from loopy.symbolic import LinearSubscript, TypeCast
 
-from loopwright.codegen.printers.base import INDEX
-from loopwright.codegen.printers.base import Dialect
-from loopwright.ir.names import identifier
-from loopwright.ir.functions import built_in_name
-from loopwright.codegen.lower.memory import Memory, Place
+from loopwright.backends.program import NARROW_LIMIT
 from loopwright.codegen.lower.complex_numbers import (
     ONE,
     Complex,
@@ -28,13 +24,16 @@ from loopwright.codegen.lower.complex_numbers import (
     real_only,
     whole,
 )
-from loopwright.ir.storage import Storage
+from loopwright.codegen.lower.memory import Memory, Place
 from loopwright.codegen.lower.values import BOOL, FLOAT32, FLOAT64, INT32, INT64, Arithmetic, Value, literal
+from loopwright.codegen.printers.base import INDEX, Dialect
 from loopwright.common.errors import BuildError
+from loopwright.ir.functions import built_in_name
 from loopwright.ir.linear import Expr, Linear, is_integer, names_in
+from loopwright.ir.names import identifier
 from loopwright.ir.polyhedra import Region
-from loopwright.backends.program import NARROW_LIMIT
 from loopwright.ir.statements import children
+from loopwright.ir.storage import Storage
 
 
 class Unsupported(BuildError):

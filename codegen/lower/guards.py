@@ -10,13 +10,13 @@ import loopy as lp
 import pymbolic.primitives as p
 
 from loopwright.codegen.lower.expressions import Symbols
-from loopwright.ir.grid import Grid
-from loopwright.ir.storage import lanes_of
 from loopwright.ir.domains import Domains
+from loopwright.ir.grid import Grid
 from loopwright.ir.linear import Expr, names_in
 from loopwright.ir.loops import Kind, kind_of
 from loopwright.ir.polyhedra import Region
 from loopwright.ir.statements import accesses, subexpressions, tests_in_order
+from loopwright.ir.storage import lanes_of
 
 
 @dataclass(frozen=True)

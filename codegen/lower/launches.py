@@ -10,30 +10,27 @@ from typing import Any
 
 import numpy as np
 
-from loopwright.ir import interface
-from loopwright.codegen.passes.barriers import with_barriers
+from loopwright.backends.program import NARROW_INDEX_MACRO, HostLoop, Launch, Program
 from loopwright.codegen.lower.control import Control
-from loopwright.codegen.printers.base import INDEX
-from loopwright.codegen.printers.base import Dialect
-from loopwright.ir.names import identifier
 from loopwright.codegen.lower.expressions import Symbols, Translator, indented
-from loopwright.ir.grid import Grid, id_name
 from loopwright.codegen.lower.guards import guard_of
-from loopwright.ir.nest import Loop, Node, has_barrier, instructions, nest, with_tiles
-from loopwright.ir.tags import loaded_ahead
-from loopwright.codegen.passes.pipelines import with_fewer_barriers
-from loopwright.codegen.passes.pipelines import with_second_buffers
-from loopwright.codegen.passes.index_width import reaches_far
-from loopwright.ir.tags import resident_groups
-from loopwright.codegen.passes.shuffles import with_shuffles, with_views
-from loopwright.ir.storage import Storage, describe, lay_out
-from loopwright.codegen.passes.tiles import with_thrifty_tiles
 from loopwright.codegen.lower.values import INT32, INT64, literal
-from loopwright.ir.domains import Domains, limit, sides
+from loopwright.codegen.passes.barriers import with_barriers
+from loopwright.codegen.passes.index_width import reaches_far
+from loopwright.codegen.passes.pipelines import with_fewer_barriers, with_second_buffers
+from loopwright.codegen.passes.shuffles import with_shuffles, with_views
+from loopwright.codegen.passes.tiles import with_thrifty_tiles
+from loopwright.codegen.printers.base import INDEX, Dialect
 from loopwright.common.errors import BuildError
+from loopwright.ir import interface
+from loopwright.ir.domains import Domains, limit, sides
+from loopwright.ir.grid import Grid, id_name
 from loopwright.ir.linear import Linear
 from loopwright.ir.loops import Kind
-from loopwright.backends.program import NARROW_INDEX_MACRO, HostLoop, Launch, Program
+from loopwright.ir.names import identifier
+from loopwright.ir.nest import Loop, Node, has_barrier, instructions, nest, with_tiles
+from loopwright.ir.storage import Storage, describe, lay_out
+from loopwright.ir.tags import loaded_ahead, resident_groups
 
 
 class Writer:

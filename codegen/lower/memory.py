@@ -8,11 +8,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from loopwright.ir.names import identifier
 from loopwright.codegen.lower.complex_numbers import ZERO, Complex, Number, parts, whole
-from loopwright.ir.storage import Storage
 from loopwright.codegen.lower.values import BOOL, FLOAT32, INT32, Arithmetic, Value
 from loopwright.common.errors import BuildError
+from loopwright.ir.names import identifier
+from loopwright.ir.storage import Storage
 
 _WIDEST_SPACING = 4
 

@@ -10,15 +10,14 @@ from typing import Any
 import loopy as lp
 import pymbolic.primitives as p
 
-from loopwright.ir.grid import Grid, id_name
-from loopwright.ir.nest import Barrier, Loop, Node, Statement, instructions, walk
-from loopwright.ir.domains import Domains
 from loopwright.common.errors import BuildError
-from loopwright.ir.tags import Independent
-from loopwright.ir.loops import Kind
-from loopwright.ir.loops import kind_of
+from loopwright.ir.domains import Domains
+from loopwright.ir.grid import Grid, id_name
+from loopwright.ir.loops import Kind, kind_of
+from loopwright.ir.nest import Barrier, Loop, Node, Statement, instructions, walk
 from loopwright.ir.polyhedra import Region
 from loopwright.ir.statements import Access, accesses, is_atomic
+from loopwright.ir.tags import Independent
 
 
 class _Sharing:

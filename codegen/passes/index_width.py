@@ -7,11 +7,11 @@ from typing import Any
 
 import pymbolic.primitives as p
 
-from loopwright.ir.grid import Grid
+from loopwright.backends.program import NARROW_LIMIT
 from loopwright.ir.domains import Domains
+from loopwright.ir.grid import Grid
 from loopwright.ir.linear import Linear
 from loopwright.ir.loops import Kind
-from loopwright.backends.program import NARROW_LIMIT
 from loopwright.ir.statements import subexpressions
 
 

@@ -8,10 +8,10 @@ from typing import Any
 
 import loopy as lp
 
-from loopwright.ir.nest import Loop, Node, instructions, walk
 from loopwright.ir.domains import Domains
 from loopwright.ir.linear import names_in
 from loopwright.ir.loops import Kind, kind_of, private_along
+from loopwright.ir.nest import Loop, Node, instructions, walk
 from loopwright.ir.statements import accesses
 
 

@@ -15,9 +15,6 @@ INDEX = "lw_index"
 """The type of loop counters, sizes and addresses."""
 
 
-
-
-
 class Dialect(ABC):
     """Spells one source file. A `width` of 1 means a scalar. A vector condition, or mask, has int32 lanes of -1 or 0.
 

@@ -11,14 +11,12 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from loopwright.codegen.printers import c_prelude
-from loopwright.codegen.printers import c_maths
-from loopwright.codegen.printers import c_vectors
+from loopwright.backends.program import C_TYPES
+from loopwright.codegen.printers import c_maths, c_prelude, c_vectors
 from loopwright.codegen.printers.base import INDEX, Dialect
-from loopwright.ir.storage import Storage
 from loopwright.common.errors import BuildError
 from loopwright.ir.loops import Kind
-from loopwright.backends.program import C_TYPES
+from loopwright.ir.storage import Storage
 
 _INTEGERS = {1: "char", 2: "short", 4: "int", 8: "long"}
 _FLOATS = {2: "half", 4: "float", 8: "double"}

@@ -10,16 +10,13 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 import pymbolic.primitives as p
 
+from loopwright.backends.program import ALIGN_MACRO, SIZE_MACRO, STATIC_SHARED_BYTES, WIDEST_ACCESS
 from loopwright.codegen.printers import cuda_prelude
 from loopwright.codegen.printers.base import Dialect
-from loopwright.ir.names import identifier
-from loopwright.ir.storage import WARP
-from loopwright.ir.storage import Fold
-from loopwright.ir.storage import Folded
-from loopwright.ir.storage import Storage
 from loopwright.common.errors import BuildError
 from loopwright.ir.loops import Kind
-from loopwright.backends.program import ALIGN_MACRO, SIZE_MACRO, STATIC_SHARED_BYTES, WIDEST_ACCESS
+from loopwright.ir.names import identifier
+from loopwright.ir.storage import WARP, Fold, Folded, Storage
 
 _TYPES = {
     "i1": ("char", "signed char"), "u1": ("uchar", "unsigned char"),

@@ -8,9 +8,9 @@ import numpy as np
 
 from loopwright.codegen.printers.base import Dialect
 from loopwright.codegen.printers.opencl_inline import any_lane, written_out
-from loopwright.ir.storage import Storage
 from loopwright.common.errors import BuildError
 from loopwright.ir.loops import Kind
+from loopwright.ir.storage import Storage
 
 _INTEGERS = {1: "char", 2: "short", 4: "int", 8: "long"}
 _FLOATS = {2: "half", 4: "float", 8: "double"}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from loopwright.kernels.common import up_to
 from loopwright.kernels.planning.blocks import (
     FETCHES,
     Knobs,
@@ -17,7 +18,6 @@ from loopwright.kernels.planning.blocks import (
     tunable,
     widths,
 )
-from loopwright.kernels.common import up_to
 from loopwright.transforms.schedule import Schedule
 from loopwright.transforms.space import Space
 from loopwright.transforms.steps.caches import LINE_BYTES

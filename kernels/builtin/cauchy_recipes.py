@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from loopwright.kernels.common import up_to
 from loopwright.kernels.planning.blocks import (
     Knobs,
     blocks_of,
@@ -13,7 +14,6 @@ from loopwright.kernels.planning.blocks import (
     tunable,
     widths,
 )
-from loopwright.kernels.common import up_to
 from loopwright.transforms.schedule import Schedule
 from loopwright.transforms.space import Space
 

@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from loopwright.ir.linear import Linear
 from loopwright.ir.loops import Kind, kind_of
 from loopwright.ir.statements import accesses
+from loopwright.kernels.common import up_to
 from loopwright.kernels.planning.blocks import (
     Knobs,
     blocks_of,
@@ -23,7 +24,6 @@ from loopwright.kernels.planning.blocks import (
     tunable,
     widths,
 )
-from loopwright.kernels.common import up_to
 from loopwright.transforms.schedule import Schedule
 from loopwright.transforms.space import Space
 

@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from loopwright.kernels.builtin import dg_cpu
-from loopwright.kernels.builtin import dg_gpu
+from loopwright.kernels.builtin import dg_cpu, dg_gpu
 from loopwright.kernels.common import REALS, maths, normal
 from loopwright.kernels.problem import Problem
 from loopwright.kernels.registry import library

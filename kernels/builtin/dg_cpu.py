@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from loopwright.kernels.planning.blocks import Knobs, blocks_of, is_far, near_bytes, tunable, widths
-from loopwright.kernels.common import up_to
 from loopwright.kernels.builtin.dg_factors import Operator
+from loopwright.kernels.common import up_to
+from loopwright.kernels.planning.blocks import Knobs, blocks_of, is_far, near_bytes, tunable, widths
 from loopwright.kernels.planning.tiles import best_tiles, fits, runs_along
 from loopwright.transforms.schedule import Schedule
 from loopwright.transforms.space import Space

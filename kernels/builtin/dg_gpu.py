@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from loopwright.kernels.planning.blocks import Knobs, blocks_of, group_sizes, tunable
 from loopwright.kernels.builtin.dg_factors import Operator
+from loopwright.kernels.planning.blocks import Knobs, blocks_of, group_sizes, tunable
 from loopwright.kernels.planning.tiles import runs_along
 from loopwright.transforms.schedule import Schedule
 from loopwright.transforms.space import Space

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from loopwright.kernels.builtin import gemm_cpu
-from loopwright.kernels.builtin import gemm_gpu
+from loopwright.kernels.builtin import gemm_cpu, gemm_gpu
 from loopwright.kernels.common import REALS, maths, normal
 from loopwright.kernels.problem import Problem
 from loopwright.kernels.registry import library

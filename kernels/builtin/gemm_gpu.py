@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from loopwright.kernels.planning.blocks import Knobs, blocks_of, tunable
 from loopwright.kernels.common import up_to
+from loopwright.kernels.planning.blocks import Knobs, blocks_of, tunable
 from loopwright.kernels.planning.tiles import runs_along
 from loopwright.transforms.schedule import Schedule
 from loopwright.transforms.space import Space

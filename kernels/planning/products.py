@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from loopwright.backends.device import Device
-from loopwright.kernels.planning.blocks import blocks_of, near_bytes
 from loopwright.kernels.common import up_to
+from loopwright.kernels.planning.blocks import blocks_of, near_bytes
 from loopwright.kernels.planning.tiles import best_tiles, fits
 
 WHOLE_LINES = 8

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from loopwright.common.errors import InputError
 from loopwright.backends.program import Array, Program
 from loopwright.backends.sizes import row_major, shape_of, strides_of
+from loopwright.common.errors import InputError
 from loopwright.search.workers.cases import Case, Layout
 
 Draw = Callable[[np.random.Generator, int], np.ndarray]

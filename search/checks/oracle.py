@@ -9,17 +9,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from loopwright.common.errors import Error, InputError
 from loopwright.backends.program import Program
-from loopwright.search.workers.device_service import Code
-from loopwright.search.workers.cases import Case, compare, is_poison
+from loopwright.common.errors import Error, InputError
 from loopwright.search.checks.inputs import DRAWS, Draw, make_case, needed_inputs
 from loopwright.search.checks.other_sizes import other_sizes
-from loopwright.search.workers.process import WorkerLost
 from loopwright.search.checks.sparse_case import sparse_case
-from loopwright.search.task import Task
-from loopwright.search.workers.device_client import Testbed
 from loopwright.search.checks.tolerance import LONG_SUM, MOST_RERUNS, Outputs, Rerun, Tolerances, sum_length
+from loopwright.search.task import Task
+from loopwright.search.workers.cases import Case, compare, is_poison
+from loopwright.search.workers.device_client import DeviceClient
+from loopwright.search.workers.device_service import Code
+from loopwright.search.workers.process import WorkerLost
 from loopwright.transforms.schedule import Schedule
 
 CHECKS_VERSION = 2
@@ -43,8 +43,8 @@ class _Reserve(NamedTuple):
 
 
 class Oracle:
-    def __init__(self, task: Task, testbed: Testbed) -> None:
-        self._task, self._testbed = task, testbed
+    def __init__(self, task: Task, client: DeviceClient) -> None:
+        self._task, self._client = task, client
         self._draw = DRAWS[0]
         self._exact: Outputs = {}
         self._reference_seconds = 0.0
@@ -87,7 +87,7 @@ class Oracle:
 
         Raises `WorkerLost` if a run does not end within `limit`. Moving the arrays does not count.
         """
-        call, moving, seconds = self._testbed.call, _SMALL_CASE_SECONDS + self.transfer_seconds, 0.0
+        call, moving, seconds = self._client.call, _SMALL_CASE_SECONDS + self.transfer_seconds, 0.0
 
         def run(case: Case) -> Outputs:
             nonlocal seconds
@@ -144,26 +144,26 @@ class Oracle:
         tolerances = Tolerances(self._task, case, self._rerun(self._baseline, _SMALL_CASE_SECONDS, case, own))
         cases = [dataclasses.replace(case, expected=tolerances.expect(own, own)[0]), tolerances.whole_case]
         made: dict[Hashable, Case] = {case.label: case for case in cases if case}
-        self._testbed.cases |= made
+        self._client.cases |= made
         return list(made)
 
     def _settle(self, exact: Outputs, own: Outputs | None, rerun: Rerun) -> bool:
         """Says whether each element got a tolerance of its own."""
-        self._testbed.tend_builders()
+        self._client.tend_builders()
         tolerances = Tolerances(self._task, self.case, rerun)
-        self._testbed.tend_builders()
+        self._client.tend_builders()
         expected, wide = tolerances.expect(exact, own)
         for name in self._exact if own else ():
             if own and (problem := compare(name, own[name], wide[name], self.case.layouts[name])):
                 raise InputError(f"the untransformed kernel disagrees with the reference: {problem}")
-        self._testbed.cases[MAIN] = dataclasses.replace(self.case, expected=expected)
+        self._client.cases[MAIN] = dataclasses.replace(self.case, expected=expected)
         self.keys = [MAIN]
         if sharp := tolerances.whole_case or sparse_case(self._task, self.case, exact, rerun):
             loose = {
                 name: dataclasses.replace(value, zeros_may_be_unwritten=own is None)
                 for name, value in sharp.expected.items()
             }
-            self._testbed.cases[SHARP] = dataclasses.replace(sharp, expected=loose)
+            self._client.cases[SHARP] = dataclasses.replace(sharp, expected=loose)
             self.keys.append(SHARP)
         return not tolerances.is_blunt
 
@@ -210,7 +210,7 @@ class Oracle:
             if case is known:
                 return outputs
             try:
-                run = self._testbed.call("run", code, case, timeout=limit, timed=False)
+                run = self._client.call("run", code, case, timeout=limit, timed=False)
             except WorkerLost:
                 return None
             return None if run.fault else run.outputs
@@ -223,7 +223,7 @@ class Oracle:
                 return None
             if case is self.case:
                 return self._exact
-            self._testbed.tend_builders()
+            self._client.tend_builders()
             try:
                 outputs = self._task.call_reference(case)
             except Exception:  # It was written for the real inputs, and need not take others.

@@ -4,10 +4,10 @@ import itertools
 import math
 from collections.abc import Iterator
 
-from loopwright.common.errors import Error
 from loopwright.backends.limits import check_limits
 from loopwright.backends.program import Program
 from loopwright.backends.sizes import evaluate, names
+from loopwright.common.errors import Error
 from loopwright.search.checks.inputs import layouts_at, needed_inputs
 from loopwright.search.task import Task
 

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from loopwright.backends.opencl import oclgrind
-from loopwright.common.errors import InputError, unknown
 from loopwright.backends.program import Array, Program
 from loopwright.backends.sizes import evaluate, infer_sizes, names, shape_of
-from loopwright.search.checks.kernel_facts import Analysis
+from loopwright.common.errors import InputError, unknown
 from loopwright.search.checks.inputs import needed_inputs, to_host
+from loopwright.search.checks.kernel_facts import Analysis
 from loopwright.transforms.schedule import Schedule
 
 _AWKWARD = (19, 23, 13, 11)

@@ -9,9 +9,9 @@ import itertools
 
 import numpy as np
 
-from loopwright.search.workers.cases import Case, Expected, is_poison
-from loopwright.search.task import Task
 from loopwright.search.checks.tolerance import Outputs, Rerun, sum_length
+from loopwright.search.task import Task
+from loopwright.search.workers.cases import Case, Expected, is_poison
 
 _FILLS = (0.0, 2.0**40, -(2.0**40))  # For terms such as x/y or sqrt(x), 1/x, and exp(x).
 _MOST_TRIES = 6

@@ -10,9 +10,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from loopwright.search.workers.cases import Case, Expected, is_poison, poison
 from loopwright.search.checks.inputs import random_floats, varied, whole_numbers
 from loopwright.search.task import Task
+from loopwright.search.workers.cases import Case, Expected, is_poison, poison
 
 Outputs = dict[str, np.ndarray]
 Rerun = Callable[[Case], Outputs | None]

@@ -1,4 +1,4 @@
-"""A search on a Dask cluster. Dask places the work and runs again what a lost worker had; each device has a Station."""
+"""A search on a Dask cluster. Dask places the work and runs again what a lost worker had; each device has a Node."""
 
 import contextlib
 import pickle
@@ -9,16 +9,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from loopwright.common.errors import DeviceError, Error, InputError
-from loopwright.search.cluster import node
 from loopwright.search.clock import Clock
-from loopwright.search.cluster.members import ClusterLost, Crew
-from loopwright.search.workers.build_pool import Job
-from loopwright.search.workers.process import WorkerDied
-from loopwright.search.cluster.measurer import RemoteJudge
-from loopwright.search.workers.pickling import ship
+from loopwright.search.cluster import node
+from loopwright.search.cluster.measurer import RemoteMeasurer
+from loopwright.search.cluster.members import ClusterLost, Members
+from loopwright.search.cluster.node import NodeLost
 from loopwright.search.placement import Order
-from loopwright.search.cluster.node import StationLost
 from loopwright.search.store.database import Store
+from loopwright.search.workers.build_pool import Job
+from loopwright.search.workers.pickling import ship
+from loopwright.search.workers.process import WorkerDied
 
 _GLANCE = 0.02
 _FETCH_SECONDS = 10
@@ -38,7 +38,7 @@ class _Request:
 
 
 class Cluster:
-    """Both the Site and the Pool of a search."""
+    """Both the Placement and the Pool of a search."""
 
     def __init__(self, client: Any, device: Any) -> None:
         self._name = f"loopwright-{uuid.uuid4().hex}"
@@ -46,25 +46,25 @@ class Cluster:
         with contextlib.ExitStack() as stack:
             self._client = _connect(client, stack)
             with self._connected():
-                self._crew = Crew(self._client, self._name, device)
+                self._members = Members(self._client, self._name, device)
             self._stack = stack.pop_all()
-        self.device = self._crew.device
+        self.device = self._members.device
 
-    def open(self, order: Order, store: Store, clock: Clock) -> tuple["Cluster", RemoteJudge]:
+    def open(self, order: Order, store: Store, clock: Clock) -> tuple["Cluster", RemoteMeasurer]:
         task = order.task
         functions = (task.reference, *((task.problem.compute, task.problem.make_inputs) if task.problem else ()))
         with self._connected():
-            self._crew.employ(ship(order, functions), clock.timeout)
-        self._judge = RemoteJudge(task, self._call, store, clock)
-        return self, self._judge
+            self._members.employ(ship(order, functions), clock.timeout)
+        self._measurer = RemoteMeasurer(task, self._call, store, clock)
+        return self, self._measurer
 
     @property
     def window(self) -> int:
-        return 2 * self._crew.threads + 1
+        return 2 * self._members.threads + 1
 
     @property
     def is_starved(self) -> bool:
-        return len(self._requests) < self._crew.threads
+        return len(self._requests) < self._members.threads
 
     def submit(self, job: Job) -> None:
         self._advance(job, (), (None, None))
@@ -73,7 +73,7 @@ class Cluster:
         deadline = time.monotonic() + seconds
         with self._connected():
             while True:
-                self._crew.muster()
+                self._members.muster()
                 replies = [(request, reply) for request in self._requests if (reply := self._poll(request))]
                 for request, (answer, error) in replies:
                     self._requests.remove(request)
@@ -84,20 +84,20 @@ class Cluster:
 
     def drop_jobs(self) -> None:
         self._requests.clear()  # Dask drops the tasks of futures that nobody holds.
-        self._crew.tell(node.stop_building)
+        self._members.tell(node.stop_building)
 
     def close(self) -> None:
         self._requests.clear()
-        self._crew.tell(node.close_station)
+        self._members.tell(node.close_node)
         self._stack.close()
 
     def _finish(self, request: _Request, answer: Any, error: Error | None) -> None:
         assert request.job is not None
         if request.arguments[0] == "measure":
             if isinstance(error, InputError):
-                self._judge.doubt()
+                self._measurer.doubt()
             elif error is None:
-                self._judge.deliver(request.arguments[-1], answer)
+                self._measurer.deliver(request.arguments[-1], answer)
                 answer = None  # The binary stays where it ran.
         self._advance(request.job, request.transform, (answer, error))
 
@@ -108,7 +108,7 @@ class Cluster:
         except StopIteration:
             return
         if wanted[0] == "compile":
-            request = _Request(("measure", self._judge.standing, wanted[1]), self._judge.needs_one_station)
+            request = _Request(("measure", self._measurer.standing, wanted[1]), self._measurer.needs_one_node)
         else:
             request = _Request(("build", transform, wanted) if transform else ("build", wanted))
         request.job, request.transform = job, transform or wanted
@@ -123,7 +123,7 @@ class Cluster:
                     if not unsent.sendings:
                         self._poll(unsent)
                 time.sleep(_GLANCE)
-                self._crew.muster()
+                self._members.muster()
         answer, error = reply
         if error:
             raise error
@@ -142,13 +142,13 @@ class Cluster:
             except KilledWorker:
                 pass
             else:
-                if not isinstance(error, StationLost):
+                if not isinstance(error, NodeLost):
                     return answer, error
-                self._crew.dismiss(worker, str(error))
+                self._members.dismiss(worker, str(error))
                 request.sendings -= 1
-        elif future is not None and not future.cancelled() and {*request.workers} & {*self._crew.workers}:
+        elif future is not None and not future.cancelled() and {*request.workers} & {*self._members.workers}:
             return None
-        request.future, request.workers = None, tuple(self._crew.workers[: 1 if request.is_for_home else None])
+        request.future, request.workers = None, tuple(self._members.workers[: 1 if request.is_for_home else None])
         if request.sendings >= _MOST_SENDINGS:
             if request.job is None:
                 raise ClusterLost(f"the cluster lost the same request {_MOST_SENDINGS} times.")

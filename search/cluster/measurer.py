@@ -1,31 +1,31 @@
-"""The Judge of a search on a cluster. It keeps the store and the lead here, and leaves the devices to stations."""
+"""The Measurer of a search on a cluster. It keeps the store and the lead here, and leaves the devices to stations."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
-from loopwright.common.errors import InputError
 from loopwright.backends.program import Program
-from loopwright.search.workers.device_service import Code
+from loopwright.common.errors import InputError
 from loopwright.search.clock import Clock
-from loopwright.search.measurer import OTHER_SIZES, Judge
 from loopwright.search.measurement import Measurement
+from loopwright.search.measurer import OTHER_SIZES, Measurer
 from loopwright.search.store.database import Store
 from loopwright.search.task import Task
-from loopwright.search.workers.device_client import Testbed
+from loopwright.search.workers.device_client import DeviceClient
+from loopwright.search.workers.device_service import Code
 
 
-class RemoteJudge(Judge):
+class RemoteMeasurer(Measurer):
     """`call(method, *arguments)` asks one station, and the same one for as long as it lives."""
 
     has_one_device = False
 
     def __init__(self, task: Task, call: Callable[..., Any], store: Store, clock: Clock) -> None:
-        super().__init__(task, cast(Testbed, None), store, clock)
+        super().__init__(task, cast(DeviceClient, None), store, clock)
         self._ask = call
         self._delivered: dict[str, tuple[Measurement, Measurement | None]] = {}
 
     @property
-    def needs_one_station(self) -> bool:
+    def needs_one_node(self) -> bool:
         """Candidates that can be checked only against each other must all meet the same stand-in."""
         return self._oracle.needs_kernel and (self.baseline is None or self.baseline.status != "ok")
 
@@ -35,7 +35,7 @@ class RemoteJudge(Judge):
 
     def doubt(self) -> None:
         """A station has stopped the search. If candidates vouched for each other, none of them can be trusted."""
-        if self.needs_one_station:
+        if self.needs_one_node:
             self._store.forget(self.key)
 
     def measure(self, code: Code) -> Measurement:

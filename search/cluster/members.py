@@ -23,7 +23,7 @@ class ClusterLost(Error):
     """The scheduler has gone, or every worker that could serve."""
 
 
-class Crew:
+class Members:
     def __init__(self, client: Any, search: str, spec: Any) -> None:
         if not (spec is None or isinstance(spec, str)):
             raise InputError(f"on a cluster, device must be an id or part of a name, not a {type(spec).__name__}")
@@ -65,7 +65,7 @@ class Crew:
                 order, timeout = self._order
                 arguments = self._search, order, found.device, self._threads[worker], timeout
                 with contextlib.suppress(OSError):  # It has only just gone.
-                    self._client.run(node.open_station, *arguments, workers=[worker])
+                    self._client.run(node.open_node, *arguments, workers=[worker])
                     self.workers.append(worker)
         self._check_hope(bool(self.workers or self._surveys))
         self._mustered = time.monotonic()

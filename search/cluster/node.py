@@ -1,4 +1,4 @@
-"""What runs on a Dask worker: a Station holds the build workers, the device worker and a Judge for one search.
+"""What runs on a Dask worker: a Node holds the build workers, the device worker and a Measurer for one search.
 
 The functions here are the Dask tasks. They hand their request to the station's own thread, and wait for it.
 """
@@ -17,29 +17,29 @@ from typing import Any, NamedTuple
 
 from loopwright.backends.device import Device
 from loopwright.backends.devices import check_can_time, resolve
-from loopwright.common.errors import Error
 from loopwright.backends.program import Program
-from loopwright.search.workers.device_service import Code
-from loopwright.search.workers.build_service import RecipeBug
+from loopwright.common.errors import Error
 from loopwright.search.clock import Clock
 from loopwright.search.failures import CandidateFault
-from loopwright.search.measurer import Standing
 from loopwright.search.measurement import Measurement
-from loopwright.search.workers.build_pool import Job
-from loopwright.search.placement import LocalSite, Order
+from loopwright.search.measurer import Standing
+from loopwright.search.placement import LocalPlacement, Order
 from loopwright.search.store.database import Store
+from loopwright.search.workers.build_pool import Job
+from loopwright.search.workers.build_service import RecipeBug
 from loopwright.search.workers.device_client import NoWorker
+from loopwright.search.workers.device_service import Code
 
 _ABANDONED_SECONDS = 1800.0
 _GLANCE = 0.01
 
-_stations: dict[str, "Station"] = {}
+_nodes: dict[str, "Node"] = {}
 
 Reply = tuple[Any, Error | None]
 """Errors travel as values: a refused candidate is no failure of a Dask task."""
 
 
-class StationLost(Error):
+class NodeLost(Error):
     """This worker cannot serve the search. That says nothing about the candidate."""
 
 
@@ -71,31 +71,31 @@ def place_of(device: Device) -> tuple[str, ...]:
     return socket.gethostname(), os.environ.get("SLURM_JOB_GPUS", ""), number
 
 
-def open_station(search: str, order: bytes, device: Device, threads: int, timeout: float) -> None:
-    close_station(search)
-    _stations[search] = Station(order, device, threads, timeout)
+def open_node(search: str, order: bytes, device: Device, threads: int, timeout: float) -> None:
+    close_node(search)
+    _nodes[search] = Node(order, device, threads, timeout)
 
 
 def stop_building(search: str) -> None:
-    if station := _stations.get(search):
-        station.stop_building()
+    if node := _nodes.get(search):
+        node.stop_building()
 
 
-def close_station(search: str) -> None:
-    if station := _stations.pop(search, None):
-        station.close()
+def close_node(search: str) -> None:
+    if node := _nodes.pop(search, None):
+        node.close()
 
 
 def ask(search: str, request: bytes) -> bytes:
     """This worker's address, and its Reply. Both ways are pickled, since Dask reads meanings into tuples."""
     from distributed import get_worker
 
-    station = _stations.get(search)
-    reply = station.ask(*pickle.loads(request)) if station else (None, StationLost("its station has closed"))
+    node = _nodes.get(search)
+    reply = node.ask(*pickle.loads(request)) if node else (None, NodeLost("its station has closed"))
     return pickle.dumps((get_worker().address, reply))
 
 
-class Station:
+class Node:
     """One thread does all the work. So timings cannot overlap, and the workers, which die with the thread that
     started them, outlive each Dask task."""
 
@@ -125,18 +125,18 @@ class Station:
         try:
             order: Order = pickle.loads(shipped)
             with (
-                contextlib.closing(LocalSite(device, timeout, threads)) as site,
+                contextlib.closing(LocalPlacement(device, timeout, threads)) as placement,
                 contextlib.closing(Store(False)) as store,
             ):
-                self._pool, self._judge = site.open(order, store, Clock(None, timeout))
+                self._pool, self._measurer = placement.open(order, store, Clock(None, timeout))
                 while self._is_open and time.monotonic() - self._heard < _ABANDONED_SECONDS + 2 * timeout:
                     self._serve()
         except Exception as error:
             why = str(error) if isinstance(error, Error) else traceback.format_exc(limit=-1).strip()
         finally:
-            self._end.set_result((None, StationLost(why)))
+            self._end.set_result((None, NodeLost(why)))
             with contextlib.suppress(AttributeError):
-                del self._pool, self._judge  # An abandoned station must not hold the inputs for ever.
+                del self._pool, self._measurer  # An abandoned station must not hold the inputs for ever.
 
     def _serve(self) -> None:
         if not self._is_building:
@@ -173,16 +173,16 @@ class Station:
         except CandidateFault as error:
             reply.set_result((None, error))
 
-    def _judge_built(self, standing: Standing, code: Code) -> tuple[Measurement, Measurement | None]:
+    def _measure_built(self, standing: Standing, code: Code) -> tuple[Measurement, Measurement | None]:
         """The measurement, and the verdict at other sizes if it would take the lead."""
-        self._judge.catch_up(standing)
-        found = self._judge.measure(code)
-        return found, self._judge.verify(code.program) if found.seconds < self._judge.best_seconds else None
+        self._measurer.catch_up(standing)
+        found = self._measurer.measure(code)
+        return found, self._measurer.verify(code.program) if found.seconds < self._measurer.best_seconds else None
 
     def _baseline(self, standing: Standing, limit: float) -> Measurement:
-        self._judge.catch_up(standing)
-        return self._judge.measure_baseline(limit)[0]
+        self._measurer.catch_up(standing)
+        return self._measurer.measure_baseline(limit)[0]
 
     def _consult(self, standing: Standing, method: str, *arguments: Any) -> Any:
-        self._judge.catch_up(standing)
-        return getattr(self._judge, method)(*arguments)
+        self._measurer.catch_up(standing)
+        return getattr(self._measurer, method)(*arguments)

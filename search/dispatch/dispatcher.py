@@ -13,15 +13,15 @@ from typing import Any
 
 import numpy as np
 
+from loopwright.backends.arguments import check_names, to_scalar
 from loopwright.backends.call import Compiled
 from loopwright.backends.device import NATIVE, Device
 from loopwright.backends.devices import resolve
-from loopwright.common.errors import InputError, Rejected, unknown
-from loopwright.common.files import read_bytes, write_text
-from loopwright.backends.arguments import check_names, to_scalar
 from loopwright.backends.portfolio import Portfolio, Variant, is_alike, spell_device
 from loopwright.backends.program import Scalar
 from loopwright.backends.sizes import check_assumptions, infer_sizes, row_major
+from loopwright.common.errors import InputError, Rejected, unknown
+from loopwright.common.files import read_bytes, write_text
 from loopwright.common.views import Displayed
 from loopwright.search.dispatch.learning import geometric_mean
 from loopwright.search.dispatch.rechecking import rechecked

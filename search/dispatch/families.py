@@ -12,8 +12,8 @@ from typing import Any
 import loopy as lp
 
 from loopwright import kernels
-from loopwright.common.errors import InputError
 from loopwright.backends.program import Program
+from loopwright.common.errors import InputError
 from loopwright.kernels.problem import Problem
 from loopwright.kernels.size_sets import SIZE_SETS
 from loopwright.search.dispatch.size_lists import MAX_ROWS, read_sizes

@@ -12,11 +12,10 @@ from loopwright.backends.portfolio import Variant
 from loopwright.search.dispatch.shared_workers import Post
 from loopwright.search.evaluator import Outcome
 from loopwright.search.plan import Plan
-from loopwright.search.trial import Trial
-from loopwright.search.trial import plain
 from loopwright.search.strategies import Point, make_strategy
 from loopwright.search.strategies.base import TOLERANCE
 from loopwright.search.task import Task
+from loopwright.search.trial import Trial, plain
 from loopwright.search.warm_start import nearest_point
 from loopwright.transforms.schedule import Schedule
 

@@ -14,15 +14,15 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from loopwright.backends.device import Device
-from loopwright.common.errors import Error, InputError
 from loopwright.backends.opencl.halves import prelude, widest_vector
 from loopwright.backends.opencl.width_probe import is_in_doubt, probe_path
 from loopwright.backends.portfolio import Portfolio, Variant
 from loopwright.backends.program import Program
 from loopwright.backends.sizes import check_assumptions
-from loopwright.search.workers.device_service import Code
-from loopwright.search.workers.cases import Case, Expected, compare
+from loopwright.common.errors import Error, InputError
 from loopwright.search.checks.inputs import DRAWS, layouts_at, make_case
+from loopwright.search.workers.cases import Case, Expected, compare
+from loopwright.search.workers.device_service import Code
 from loopwright.search.workers.process import STARTUP_SECONDS, Worker, make_scratch
 
 _TIMEOUT_SECONDS = 120.0
@@ -57,7 +57,7 @@ def _first_fault(portfolio: Portfolio, wide: Sequence[Variant], device: Device) 
     with contextlib.ExitStack() as stack:
         scratch = make_scratch()
         stack.callback(shutil.rmtree, scratch, ignore_errors=True)
-        worker = Worker("loopwright.search.workers.device_service.Bench", scratch, runs_kernels=True)
+        worker = Worker("loopwright.search.workers.device_service.DeviceService", scratch, runs_kernels=True)
         stack.callback(worker.kill)
         worker.begin(device)
         worker.receive(STARTUP_SECONDS)

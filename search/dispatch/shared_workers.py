@@ -7,18 +7,18 @@ from typing import Any
 from loopwright.backends.arguments import fits_narrow_index
 from loopwright.backends.program import Program
 from loopwright.backends.sizes import bytes_of
-from loopwright.search.workers.device_service import Code
-from loopwright.search.workers.cases import Case
 from loopwright.search.clock import Clock
 from loopwright.search.evaluator import Evaluator
 from loopwright.search.failures import CandidateFault, as_failure
 from loopwright.search.measurement import Measurement
+from loopwright.search.placement import LocalPlacement, Order
 from loopwright.search.plan import Plan
-from loopwright.search.workers.build_pool import BuildPool, Job
-from loopwright.search.workers.pickling import ship
-from loopwright.search.placement import LocalSite, Order
 from loopwright.search.store.database import Store
 from loopwright.search.task import Task
+from loopwright.search.workers.build_pool import BuildPool, Job
+from loopwright.search.workers.cases import Case
+from loopwright.search.workers.device_service import Code
+from loopwright.search.workers.pickling import ship
 
 _MOST_STAGED_BYTES = 1 << 30
 _NOT_RUN = Measurement("timeout", "it was not run, since it was far behind at another size", limit=0.0)
@@ -37,19 +37,19 @@ class Share(Clock):
         return self._run.left_to_search
 
 
-class Workshop:
-    def __init__(self, site: LocalSite, store: Store) -> None:
-        self.site, self.store = site, store
+class SharedWorkers:
+    def __init__(self, placement: LocalPlacement, store: Store) -> None:
+        self.placement, self.store = placement, store
         self.binaries: dict[Hashable, bytes] = {}
         self._staged: dict[str, int] = {}
 
     def turn_to(self, post: "Post") -> None:
         """The device worker keeps memory for every shape that it has seen, until it is restarted."""
-        testbed, key = self.site.testbed, post.judge.key
-        testbed.cases = post.cases
-        most = min(_MOST_STAGED_BYTES, self.site.device.global_bytes // 4)
+        client, key = self.placement.client, post.measurer.key
+        client.cases = post.cases
+        most = min(_MOST_STAGED_BYTES, self.placement.device.global_bytes // 4)
         if self._staged and key not in self._staged and sum(self._staged.values()) + post.nbytes > most:
-            testbed.restart()
+            client.restart()
             self._staged.clear()
         self._staged[key] = post.nbytes
 
@@ -72,46 +72,46 @@ class _Aimed:
 
 
 class Post:
-    """The checks and timings at one size. Call `Workshop.turn_to` before using it."""
+    """The checks and timings at one size. Call `SharedWorkers.turn_to` before using it."""
 
-    def __init__(self, workshop: Workshop, task: Task, plan: Plan, clock: Clock) -> None:
-        self._workshop, self.task, self.plan, self.clock = workshop, task, plan, clock
+    def __init__(self, workers: SharedWorkers, task: Task, plan: Plan, clock: Clock) -> None:
+        self._workers, self.task, self.plan, self.clock = workers, task, plan, clock
         shipped = ship((task.schedule, plan.recipes), plan.functions)
-        pool, self.judge = workshop.site.open(Order(task, shipped, None), workshop.store, clock)
+        pool, self.measurer = workers.placement.open(Order(task, shipped, None), workers.store, clock)
         aimed: Any = _Aimed(pool, shipped)
         self.cases: dict[Hashable, Case] = {}
-        self.evaluator = Evaluator(task, plan, aimed, self.judge, workshop.store, clock)
+        self.evaluator = Evaluator(task, plan, aimed, self.measurer, workers.store, clock)
         self.nbytes = sum(bytes_of(array, task.sizes) for array in task.program.arrays if array.shape is not None)
 
     @property
     def is_out_of_time(self) -> bool:
-        return self.clock.left <= 0 and self.judge.has_result
+        return self.clock.left <= 0 and self.measurer.has_result
 
     def baseline(self, is_hopeless: bool) -> Measurement:
-        if is_hopeless and self.judge.baseline is None and self.judge.checked_against == "the reference":
-            self.judge.baseline = _NOT_RUN
-        return self.judge.measure_baseline()[0]
+        if is_hopeless and self.measurer.baseline is None and self.measurer.checked_against == "the reference":
+            self.measurer.baseline = _NOT_RUN
+        return self.measurer.measure_baseline()[0]
 
     def keep(self, program: Program, binary: bytes | None) -> None:
         if binary is not None:
-            self._workshop.binaries[self._binary_key(program)] = binary
+            self._workers.binaries[self._binary_key(program)] = binary
 
     def measure(self, program: Program) -> Measurement:
         """Check and time code that was made for another size. Raises `OutOfTime`."""
-        judge = self.judge
-        if (found := judge.recall(program)) is None:
+        measurer = self.measurer
+        if (found := measurer.recall(program)) is None:
             try:
                 self.task.admit(program)
-                binary = self._workshop.binaries.get(self._binary_key(program)) or judge.build(program).binary
+                binary = self._workers.binaries.get(self._binary_key(program)) or measurer.build(program).binary
             except CandidateFault as error:
                 return as_failure(error, "the compiler", self.clock.timeout)
             self.keep(program, binary)
-            found = judge.measure(Code(program, binary))
-        if found.seconds < judge.best_seconds:  # It passed the checks at small sizes when it was found.
-            judge.catch_up(judge.standing._replace(best=program, best_seconds=found.seconds))
+            found = measurer.measure(Code(program, binary))
+        if found.seconds < measurer.best_seconds:  # It passed the checks at small sizes when it was found.
+            measurer.catch_up(measurer.standing._replace(best=program, best_seconds=found.seconds))
         return found
 
     def _binary_key(self, program: Program) -> Hashable:
         """CUDA's binaries have the sizes compiled in, and OpenCL's only the width of an index."""
         sizes = self.task.sizes
-        return program.digest(), self.judge.key if program.target == "cuda" else fits_narrow_index(program, sizes)
+        return program.digest(), self.measurer.key if program.target == "cuda" else fits_narrow_index(program, sizes)

@@ -11,23 +11,20 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from loopwright.backends.call import Compiled
-from loopwright.common.errors import InputError
 from loopwright.backends.portfolio import Variant, same_interface
 from loopwright.backends.sizes import Sizes
+from loopwright.common.errors import InputError
 from loopwright.search.clock import Clock
 from loopwright.search.dispatch.learning import Learner, Timings, distance, shares
 from loopwright.search.dispatch.one_size import Options, Search, first_points
-from loopwright.search.dispatch.shared_workers import Post, Share, Workshop
+from loopwright.search.dispatch.shared_workers import Post, Share, SharedWorkers
 from loopwright.search.evaluator import Outcome
 from loopwright.search.failures import OutOfTime
 from loopwright.search.measurement import Measurement
 from loopwright.search.plan import Plan
-from loopwright.search.trial import BASELINE
-from loopwright.search.trial import Trial
-from loopwright.search.trial import pack_program
-from loopwright.search.trial import plain
 from loopwright.search.strategies.base import TOLERANCE
 from loopwright.search.task import Task
+from loopwright.search.trial import BASELINE, Trial, pack_program, plain
 
 _PREDICTED = 3
 _HOPELESS = 10
@@ -59,12 +56,12 @@ class Trainer:
         prepare: Callable[[int], tuple[Task, Plan]],
         count: int,
         varying: Sequence[str],
-        workshop: Workshop,
+        workers: SharedWorkers,
         clock: Clock,
         options: Options,
     ) -> None:
         self._prepare, self._count, self._varying = prepare, count, varying
-        self._workshop, self._clock, self._options = workshop, clock, options
+        self._workers, self._clock, self._options = workers, clock, options
         self.rows: list[Row] = []
         self.variants: dict[str, Variant] = {}
         """By digest."""
@@ -106,14 +103,14 @@ class Trainer:
             sizes=[row.sizes for row in rows],
             variants=[self.variants[digest] for digest in columns],
             seconds=np.array([[row.seconds(digest) for digest in columns] for row in rows]),
-            units=self._workshop.site.device.compute_units,
+            units=self._workers.placement.device.compute_units,
             varying=sorted(name for name in first if name in self._varying or name in moving),
         )
 
     def _open(self, number: int, seconds: float) -> Post:
         clock = Share(self._clock, seconds, has_result=any(row.best for row in self.rows))
-        post = Post(self._workshop, *self._prepare(number), clock)
-        self._workshop.turn_to(post)
+        post = Post(self._workers, *self._prepare(number), clock)
+        self._workers.turn_to(post)
         return post
 
     def _visit(self, number: int, seconds: float) -> None:
@@ -127,8 +124,10 @@ class Trainer:
         self.variants.setdefault(
             self.baseline, Variant(program=task.program, recipe=BASELINE, params={}, sizes=task.sizes)
         )
-        row = Row(number, task.sizes, post.judge.key, post)
-        search = Search(post, self._workshop.site.pool.size, self._options, functools.partial(self._hear, row, post))
+        row = Row(number, task.sizes, post.measurer.key, post)
+        search = Search(
+            post, self._workers.placement.pool.size, self._options, functools.partial(self._hear, row, post)
+        )
         # These build while the known variants are checked.
         search.submit(first_points(task, post.plan, self._options.is_space_given))
 
@@ -153,7 +152,7 @@ class Trainer:
         opening = 0.0 if row.post else self._openings[row.number]
         if seconds > 0 and self._clock.left_to_search > opening and (is_orphaned or self._predicted(row)):
             post, row.post = row.post or self._open(row.number, seconds), None
-            self._workshop.turn_to(post)
+            self._workers.turn_to(post)
             post.baseline(is_hopeless=True)
             if is_orphaned:
                 self._promote(row, post)
@@ -170,7 +169,7 @@ class Trainer:
         if not untimed:
             return []
         busy = shares(
-            [self.variants[digest] for digest in untimed], [row.sizes], self._workshop.site.device.compute_units
+            [self.variants[digest] for digest in untimed], [row.sizes], self._workers.placement.device.compute_units
         )
 
         def promise(digest: str) -> float:
@@ -217,9 +216,9 @@ class Trainer:
             spread=found.spread,
             runs=len(found.samples),
             _packed_program=pack_program(variant.program),
-            _compile=functools.partial(Compiled, device=self._workshop.site.device, sizes=row.sizes),
+            _compile=functools.partial(Compiled, device=self._workers.placement.device, sizes=row.sizes),
         )
-        self._workshop.store.add_trial(row.key, trial, digest, variant.steps)
+        self._workers.store.add_trial(row.key, trial, digest, variant.steps)
         if found.status in ("wrong", "crashed"):  # At one size is enough.
             self._faulty.add(digest)
             self.contenders = [other for other in self.contenders if other != digest]
@@ -240,7 +239,7 @@ class Trainer:
                 chosen.append(fastest)
             for digest in [digest for digest in dict.fromkeys(chosen) if digest not in self.contenders]:
                 try:
-                    verdict = post.judge.verify(self.variants[digest].program)
+                    verdict = post.measurer.verify(self.variants[digest].program)
                 except OutOfTime:
                     return
                 if verdict.status != "ok":

@@ -11,8 +11,8 @@ from typing import Any
 
 from loopwright.backends.device import Device
 from loopwright.backends.devices import check_can_time, resolve
-from loopwright.common.errors import InputError
 from loopwright.backends.portfolio import Portfolio, Variant
+from loopwright.common.errors import InputError
 from loopwright.common.views import live_progress
 from loopwright.kernels.problem import Problem
 from loopwright.search.clock import Clock
@@ -20,18 +20,15 @@ from loopwright.search.dispatch.dispatcher import Dispatcher, Timed
 from loopwright.search.dispatch.families import Family, check_apart, families_of, naming, read_rows
 from loopwright.search.dispatch.learning import Learner
 from loopwright.search.dispatch.one_size import Options
+from loopwright.search.dispatch.shared_workers import SharedWorkers
 from loopwright.search.dispatch.trainer import Trainer
-from loopwright.search.dispatch.shared_workers import Workshop
 from loopwright.search.measurement import Measurement
+from loopwright.search.placement import LocalPlacement
 from loopwright.search.plan import Plan, check_limits, check_progress, check_search, make_plan
-from loopwright.search.result import Progress
-from loopwright.search.result import ProgressCallback
-from loopwright.search.trial import Trial
-from loopwright.search.result import home_of
-from loopwright.search.trial import plain
-from loopwright.search.placement import LocalSite
+from loopwright.search.result import Progress, ProgressCallback, home_of
 from loopwright.search.store.database import Store
 from loopwright.search.task import Task, make_task
+from loopwright.search.trial import Trial, plain
 
 SECONDS_PER_SIZE = 25.0
 
@@ -101,12 +98,12 @@ def tune_sizes(
     interrupted = False
     with contextlib.closing(Store(store)) as records, live_progress(progress) as progress:
         try:
-            with contextlib.closing(LocalSite(described, timeout)) as site:
-                workshop = Workshop(site, records)
+            with contextlib.closing(LocalPlacement(described, timeout)) as placement:
+                workers = SharedWorkers(placement, records)
                 for at, family in enumerate(families):
                     listed, rest = family.sizes, sum(len(later.rows) for later in families[at:])
                     varying = sorted(name for name in listed[0] if len({row.get(name) for row in listed}) > 1)
-                    trainers.append(Trainer(preparer(family), len(listed), varying, workshop, clock, options))
+                    trainers.append(Trainer(preparer(family), len(listed), varying, workers, clock, options))
                     trainers[-1].run(clock.left_to_search * len(listed) / rest)
         except KeyboardInterrupt:
             if not any(trainer.contenders for trainer in trainers):

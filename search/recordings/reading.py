@@ -9,16 +9,12 @@ import statistics
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, get_args
+from typing import Any, NamedTuple, get_args
 
 from loopwright.common.errors import InputError
-from loopwright.search.recordings import json_files
 from loopwright.search.measurement import Status
-from loopwright.search.trial import plain
+from loopwright.search.recordings import json_files
 from loopwright.search.store.database import Store
-
-if TYPE_CHECKING:
-    from loopwright.search.result import Result
 
 RECORDINGS_VERSION = 1
 
@@ -101,14 +97,6 @@ def of_store(store: Store, tasks: Iterable[str] | None = None) -> list[Recording
         for task in store.tasks(keys=None if tasks is None else set(tasks))
         if (trials := store.trials(task["key"]))
     ]
-
-
-def of_result(result: Result) -> Recording:
-    rows = [
-        Row(trial.recipe, plain(trial.params), trial.status, trial.seconds, trial.reason)
-        for trial in (result.baseline, *result.trials)
-    ]
-    return Recording(result.name, result.device.name, plain(result.sizes), rows)
 
 
 def _of_ours(data: Mapping[str, Any]) -> list[Recording]:

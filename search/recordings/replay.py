@@ -8,8 +8,8 @@ from typing import Any
 
 from loopwright.common.errors import InputError
 from loopwright.search.recordings.reading import Recording
-from loopwright.search.result import BASELINE, as_params
 from loopwright.search.strategies import Point, make_strategy
+from loopwright.search.trial import BASELINE, as_params
 from loopwright.transforms.space import Space
 
 

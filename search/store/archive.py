@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from loopwright.backends.device import Device
+from loopwright.backends.portfolio import Variant, device_from
 from loopwright.common.errors import StoreError
 from loopwright.common.files import as_path
-from loopwright.backends.portfolio import Variant, device_from
 from loopwright.search.store.database import BY_TASK, Store, default_path
 
 _FAULTS = "('wrong', 'crashed')"

@@ -13,11 +13,11 @@ from typing import Any
 
 import platformdirs
 
-from loopwright.common.errors import InputError, StoreError
 from loopwright.backends.program import Program
 from loopwright.backends.resources import Resources
+from loopwright.common.errors import InputError, StoreError
 from loopwright.search.measurement import Measurement
-from loopwright.search.result import Trial, pack_program, plain, unpack_program
+from loopwright.search.trial import Trial, pack_program, plain, unpack_program
 
 STORE_VERSION = 1
 _APPLICATION_ID = int.from_bytes(b"LpWr")

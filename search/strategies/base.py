@@ -33,7 +33,7 @@ class Point:
         return hash((self.space, identity(self.params)))
 
 
-class Ledger:
+class History:
     """What a search knows about one space."""
 
     def __init__(self, number: int, grid: Grid, rng: random.Random) -> None:
@@ -66,23 +66,23 @@ class Strategy:
     ) -> None:
         self._rng = seeded(seed)
         self._budget = budget
-        self._ledgers = [Ledger(number, grid_of(space), self._rng) for number, space in enumerate(spaces)]
-        self._open = [ledger for ledger in self._ledgers if not ledger.grid.trouble]
+        self._histories = [History(number, grid_of(space), self._rng) for number, space in enumerate(spaces)]
+        self._open = [history for history in self._histories if not history.grid.trouble]
         if not self._open:
-            raise InputError(self._ledgers[0].grid.trouble if self._ledgers else "there is no space to search")
+            raise InputError(self._histories[0].grid.trouble if self._histories else "there is no space to search")
         self._starts = deque(found for found in map(self._locate, starts) if found)
-        for ledger, index in self._starts:
-            ledger.starts.append(index)
+        for history, index in self._starts:
+            history.starts.append(index)
 
     def ask(self, n: int = 1) -> list[Point]:
         """Up to `n` new points. Earlier ones need not have been told. An empty list means that none is left."""
         points: list[Point] = []
         while len(points) < n and (found := self._starts.popleft() if self._starts else self._next()):
-            ledger, index = found
-            if index not in ledger.seen:
-                ledger.seen.add(index)
-                ledger.pending.append(index)
-                points.append(Point(ledger.number, ledger.grid.params(index)))
+            history, index = found
+            if index not in history.seen:
+                history.seen.add(index)
+                history.pending.append(index)
+                points.append(Point(history.number, history.grid.params(index)))
         return points
 
     def tell(self, point: Point, seconds: float) -> None:
@@ -90,61 +90,61 @@ class Strategy:
         if not isinstance(seconds, numbers.Real):
             raise InputError(f"a time must be a number, or inf for a failure, not {seconds!r}")
         if found := self._locate(point):
-            ledger, index = found
-            if index in ledger.pending:
-                ledger.pending.remove(index)
-            ledger.seen.add(index)
-            ledger.times[index] = float(seconds) if math.isfinite(seconds) else math.inf
-            ledger.best = min(ledger.best, ledger.times[index])
+            history, index = found
+            if index in history.pending:
+                history.pending.remove(index)
+            history.seen.add(index)
+            history.times[index] = float(seconds) if math.isfinite(seconds) else math.inf
+            history.best = min(history.best, history.times[index])
 
     def at_local_optimum(self) -> bool:
         """Whether the fastest point, or one within 3% of it, has had every neighbour measured."""
-        best = min(ledger.best for ledger in self._ledgers)
+        best = min(history.best for history in self._histories)
         return best < math.inf and any(
-            all(near in ledger.times for near in ledger.grid.neighbours(index))
-            for ledger in self._ledgers
-            for index, seconds in ledger.times.items()
+            all(near in history.times for near in history.grid.neighbours(index))
+            for history in self._histories
+            for index, seconds in history.times.items()
             if seconds <= best + TOLERANCE * abs(best)
         )
 
-    def _propose(self, ledger: Ledger) -> Index | None:
+    def _propose(self, history: History) -> Index | None:
         """A point of this space that is not in `ledger.seen`, or None when the strategy is done with the space."""
         raise NotImplementedError
 
-    def _next(self) -> tuple[Ledger, Index] | None:
+    def _next(self) -> tuple[History, Index] | None:
         while self._open:
-            ledger = self._choose() if len(self._open) > 1 else self._open[0]
-            if (index := self._propose(ledger)) is not None:
-                return ledger, index
-            self._open.remove(ledger)
+            history = self._choose() if len(self._open) > 1 else self._open[0]
+            if (index := self._propose(history)) is not None:
+                return history, index
+            self._open.remove(history)
         return None
 
-    def _choose(self) -> Ledger:
+    def _choose(self) -> History:
         """The space that is furthest behind its share of the trials.
 
         Each gets a few to show what it can do. After that its share falls steeply with how far its best lags the
         best of all, with a benefit of the doubt that shrinks as it is tried.
         """
-        for ledger in sorted(self._open, key=lambda ledger: len(ledger.seen)):
-            if len(ledger.seen) < (2 if ledger.starts else 4):
-                return ledger
-        rates = speeds([ledger.best for ledger in self._ledgers])
+        for history in sorted(self._open, key=lambda history: len(history.seen)):
+            if len(history.seen) < (2 if history.starts else 4):
+                return history
+        rates = speeds([history.best for history in self._histories])
 
-        def turn(ledger: Ledger) -> float:
-            worked = sum(seconds < math.inf for seconds in ledger.times.values())
+        def turn(history: History) -> float:
+            worked = sum(seconds < math.inf for seconds in history.times.values())
             if not worked:
-                return len(ledger.seen) * max(1.0, len(ledger.times) / 2)
-            doubt = 1 + (2 if ledger.starts else 5) / worked
-            return len(ledger.seen) / max(min(1.0, rates[ledger.number] * doubt) ** 4, 1e-3)
+                return len(history.seen) * max(1.0, len(history.times) / 2)
+            doubt = 1 + (2 if history.starts else 5) / worked
+            return len(history.seen) / max(min(1.0, rates[history.number] * doubt) ** 4, 1e-3)
 
         return min(self._open, key=turn)
 
-    def _locate(self, point: Point) -> tuple[Ledger, Index] | None:
-        if not isinstance(point, Point) or point.space not in range(len(self._ledgers)):
+    def _locate(self, point: Point) -> tuple[History, Index] | None:
+        if not isinstance(point, Point) or point.space not in range(len(self._histories)):
             raise InputError(f"expected a Point(space, params) with space below {len(self._ledgers)}, not {point!r}")
-        ledger = self._ledgers[point.space]
-        index = ledger.grid.index(point.params)
-        return (ledger, index) if index is not None and index in ledger.grid else None
+        history = self._histories[point.space]
+        index = history.grid.index(point.params)
+        return (history, index) if index is not None and index in history.grid else None
 
 
 def total_size(spaces: Sequence[Space]) -> int | None:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from loopwright.common.errors import InputError
-from loopwright.search.strategies.base import Ledger, Point, Strategy
+from loopwright.search.strategies.base import History, Point, Strategy
 from loopwright.transforms.constraints import Index
 from loopwright.transforms.space import Space
 
@@ -27,7 +27,7 @@ class Custom(Strategy):
         super().tell(point, seconds)
         self._own.tell(point, seconds)
 
-    def _next(self) -> tuple[Ledger, Index] | None:
+    def _next(self) -> tuple[History, Index] | None:
         for _ in range(_REPEATS):
             points = list(self._own.ask(1))
             if not points:
@@ -36,9 +36,9 @@ class Custom(Strategy):
                 raise InputError(f"the strategy answered ask(1) with {len(points)} points")
             if not (found := self._locate(points[0])):
                 raise InputError(f"the strategy proposed {points[0].params}, which is not in the space")
-            ledger, index = found
-            if index not in ledger.seen:
+            history, index = found
+            if index not in history.seen:
                 return found
-            if index in ledger.times:
-                self._own.tell(points[0], ledger.times[index])
+            if index in history.times:
+                self._own.tell(points[0], history.times[index])
         return None

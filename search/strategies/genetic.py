@@ -5,7 +5,7 @@ import time
 from collections.abc import Sequence
 
 from loopwright.common.errors import InputError
-from loopwright.search.strategies.base import Ledger, Point, Strategy
+from loopwright.search.strategies.base import History, Point, Strategy
 from loopwright.transforms.constraints import Index
 from loopwright.transforms.space import Space
 
@@ -40,23 +40,23 @@ class Genetic(Strategy):
         self._deadline: float | None = None if time_limit is None else time.monotonic() + time_limit
         self._parents: dict[int, tuple[int, list[Index]]] = {}
 
-    def _propose(self, ledger: Ledger) -> Index | None:
-        generation = len(ledger.seen) // self._population
+    def _propose(self, history: History) -> Index | None:
+        generation = len(history.seen) // self._population
         if self._generations is not None and generation >= self._generations:
             return None
         if self._deadline is not None and time.monotonic() > self._deadline:
             return None
-        bred_for, parents = self._parents.get(ledger.number, (0, []))
+        bred_for, parents = self._parents.get(history.number, (0, []))
         if generation and (generation > bred_for or not parents):
-            parents = ledger.ranked()[: self._population]
-            self._parents[ledger.number] = generation, parents
-        lengths = [len(axis) for axis in ledger.grid.axes]
+            parents = history.ranked()[: self._population]
+            self._parents[history.number] = generation, parents
+        lengths = [len(axis) for axis in history.grid.axes]
         for attempt in range(_REDRAWS if parents else 0):
             child = self._child(self._select(parents), self._select(parents), lengths, flips=1 + attempt / 15)
             on_axes = all(position < length for position, length in zip(child, lengths, strict=True))
-            if on_axes and child not in ledger.seen and child in ledger.grid:
+            if on_axes and child not in history.seen and child in history.grid:
                 return child
-        return ledger.fresh()
+        return history.fresh()
 
     def _select(self, ranked: Sequence[Index]) -> Index:
         """The winner of a tournament of three."""

@@ -2,7 +2,7 @@
 
 import functools
 
-from loopwright.search.strategies.base import TOLERANCE, Ledger, Strategy
+from loopwright.search.strategies.base import TOLERANCE, History, Strategy
 from loopwright.transforms.constraints import Index
 
 _FIRST = 5
@@ -13,25 +13,25 @@ class Local(Strategy):
 
     @functools.cached_property
     def _climbs(self) -> list["_Climb"]:
-        return [_Climb(0 if ledger.starts else _FIRST) for ledger in self._ledgers]
+        return [_Climb(0 if history.starts else _FIRST) for history in self._histories]
 
-    def _propose(self, ledger: Ledger) -> Index | None:
-        climb = self._climbs[ledger.number]
+    def _propose(self, history: History) -> Index | None:
+        climb = self._climbs[history.number]
         if climb.scouts <= 0:
-            own = [index for index in ledger.ranked() if index not in climb.spent]
+            own = [index for index in history.ranked() if index not in climb.spent]
             centre = climb.centre
-            if own and (centre not in ledger.times or _beats(ledger.times[own[0]], ledger.times[centre])):
+            if own and (centre not in history.times or _beats(history.times[own[0]], history.times[centre])):
                 centre = own[0]
-            elif centre is None and not ledger.times and ledger.starts:
-                centre = ledger.starts[0]
+            elif centre is None and not history.times and history.starts:
+                centre = history.starts[0]
             if centre is not None:
                 climb.centre = centre
-                near = [index for index in ledger.grid.neighbours(centre) if index not in ledger.seen]
+                near = [index for index in history.grid.neighbours(centre) if index not in history.seen]
                 if near:
                     return min(near, key=lambda index: _distance(index, centre) * self._rng.random())
-                climb.restart(ledger)
+                climb.restart(history)
         climb.scouts -= 1
-        return ledger.fresh()
+        return history.fresh()
 
 
 class _Climb:
@@ -42,8 +42,8 @@ class _Climb:
         self.spent: set[Index] = set()
         """Points measured by earlier climbs."""
 
-    def restart(self, ledger: Ledger) -> None:
-        self.scouts, self.centre, self.spent = _FIRST, None, set(ledger.times)
+    def restart(self, history: History) -> None:
+        self.scouts, self.centre, self.spent = _FIRST, None, set(history.times)
 
 
 def _beats(seconds: float, other: float) -> bool:

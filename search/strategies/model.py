@@ -12,7 +12,7 @@ import numpy as np
 from scipy import special
 from threadpoolctl import ThreadpoolController
 
-from loopwright.search.strategies.base import Ledger, Strategy, speeds
+from loopwright.search.strategies.base import History, Strategy, speeds
 from loopwright.search.strategies.gaussian_process import Predictor, Process, is_power_of_two
 from loopwright.transforms.constraints import Index
 
@@ -37,54 +37,56 @@ _AWKWARD = 0.8  # On the deviation, for each of up to two larger numbers that ar
 class Model(Strategy):
     @functools.cached_property
     def _guides(self) -> list["_Guide"]:
-        return [_Guide(ledger, self._rng, self._budget) for ledger in self._ledgers]
+        return [_Guide(history, self._rng, self._budget) for history in self._histories]
 
-    def _propose(self, ledger: Ledger) -> Index | None:
-        if len(ledger.seen) == ledger.grid.size:
+    def _propose(self, history: History) -> Index | None:
+        if len(history.seen) == history.grid.size:
             return None
         # BLAS threads spin for a while after their work, which would slow a kernel being timed on the same cores.
         with _thread_pools().limit(limits=1):
-            index = self._guides[ledger.number].propose()
-        return ledger.fresh() if index is None else index
+            index = self._guides[history.number].propose()
+        return history.fresh() if index is None else index
 
 
 class _Guide:
     """The model of one space."""
 
-    def __init__(self, ledger: Ledger, rng: random.Random, budget: int | None) -> None:
-        self._ledger = ledger
+    def __init__(self, history: History, rng: random.Random, budget: int | None) -> None:
+        self._history = history
         self._rng = rng
         self._scouts = _SCOUTS if budget is None else max(3, min(_SCOUTS, budget // 4))
-        self._process = Process(ledger.grid.axes)
+        self._process = Process(history.grid.axes)
         self._learnt_at = 0
-        self._sizes = [slot for slot, axis in enumerate(ledger.grid.axes) if _is_mixed(axis.values[:_GLANCE])]
+        self._sizes = [slot for slot, axis in enumerate(history.grid.axes) if _is_mixed(axis.values[:_GLANCE])]
         """The axes that offer awkward numbers beside powers of two."""
         self._pool: deque[Index] = deque(maxlen=_POOL)
-        self._neighbours = functools.lru_cache(maxsize=256)(ledger.grid.neighbours)
+        self._neighbours = functools.lru_cache(maxsize=256)(history.grid.neighbours)
 
     def propose(self) -> Index | None:
         """The most promising point, or None where a random one will do as well."""
-        ledger = self._ledger
-        starts = [index for index in ledger.starts if ledger.times.get(index) != math.inf]
-        if not starts and len(ledger.seen) < self._scouts:
+        history = self._history
+        starts = [index for index in history.starts if history.times.get(index) != math.inf]
+        if not starts and len(history.seen) < self._scouts:
             return self._scout()
-        ranked = ledger.ranked()
+        ranked = history.ranked()
         if not ranked:
-            near = [index for start in starts for index in self._neighbours(start) if index not in ledger.seen]
+            near = [index for start in starts for index in self._neighbours(start) if index not in history.seen]
             return self._rng.choice(near) if near else None
         # When the best has stood for a while, every other trial doubts what was learnt, and aims well above it.
-        is_stuck = len(ledger.seen) > _SETTLED and len(ledger.times) - list(ledger.times).index(ranked[0]) > _PATIENCE
-        is_bold = is_stuck and len(ledger.seen) % 2 == 1
+        is_stuck = (
+            len(history.seen) > _SETTLED and len(history.times) - list(history.times).index(ranked[0]) > _PATIENCE
+        )
+        is_bold = is_stuck and len(history.seen) % 2 == 1
         predict, best = self._fit(wary=is_bold)
         best += _LEAP if is_bold else 0.0
         # Draws from a tightly constrained space are dear, so the pool of random candidates is renewed gradually.
-        draws = 40 if ledger.grid.size else 10
-        self._pool.extend(ledger.grid.draw(self._rng) for _ in range(draws))
+        draws = 40 if history.grid.size else 10
+        self._pool.extend(history.grid.draw(self._rng) for _ in range(draws))
         gains: dict[Index, float] = {}
-        is_cautious = bool(starts) and len(ledger.seen) < _CAUTIOUS
+        is_cautious = bool(starts) and len(history.seen) < _CAUTIOUS
         candidates = itertools.chain(() if is_cautious else self._pool, *map(self._neighbours, ranked[:_CENTRES]))
         for _ in range(1 if is_cautious else 1 + _ROUNDS):
-            new = [index for index in dict.fromkeys(candidates) if index not in ledger.seen and index not in gains]
+            new = [index for index in dict.fromkeys(candidates) if index not in history.seen and index not in gains]
             if not new:
                 break
             self._rng.shuffle(new)  # Ties must not always fall to the first axis.
@@ -95,7 +97,7 @@ class _Guide:
         return max(gains, key=gains.__getitem__, default=None)
 
     def _doubt(self, points: Sequence[Index]) -> np.ndarray:
-        axes = self._ledger.grid.axes
+        axes = self._history.grid.axes
         awkward = np.zeros(len(points))
         for slot in self._sizes:
             awkward += [_is_awkward(axes[slot].values[point[slot]]) for point in points]
@@ -103,7 +105,7 @@ class _Guide:
 
     def _scout(self) -> Index | None:
         """Of a few random points, the one least like those seen. Powers of two, which hardware favours, count too."""
-        grid, seen = self._ledger.grid, self._ledger.seen
+        grid, seen = self._history.grid, self._history.seen
 
         def appeal(index: Index) -> int:
             novelty = min((sum(a != b for a, b in zip(index, other, strict=True)) for other in seen), default=0)
@@ -114,7 +116,7 @@ class _Guide:
 
     def _fit(self, wary: bool) -> tuple[Predictor, float]:
         """The model of speed given all that is known, and the best speed on the model's own scale."""
-        times = self._ledger.times
+        times = self._history.times
         rates = speeds(list(times.values())) ** _POWER
         # Measured points are a flattering sample, most of all when they are starts. Expect less of the unknown.
         rates -= (rates.sum() + _TYPICAL) / (len(rates) + 1)
@@ -122,7 +124,7 @@ class _Guide:
         if len(times) >= max(4, self._learnt_at * 1.1):
             self._learnt_at = len(times)
             self._process.learn(*_digest(values, _LEARNT_FROM))
-        return self._process.given(*_digest(values, _REMEMBERED), self._ledger.pending[-64:], wary), rates.max()
+        return self._process.given(*_digest(values, _REMEMBERED), self._history.pending[-64:], wary), rates.max()
 
 
 def _digest(values: dict[Index, float], most: int) -> tuple[Sequence[Index], np.ndarray]:

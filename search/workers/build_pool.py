@@ -102,7 +102,7 @@ class BuildPool:
             self._slots.pop()
 
     def _spawn(self) -> _Slot:
-        worker = Worker("loopwright.search.workers.build_service.Builder", self._scratch)
+        worker = Worker("loopwright.search.workers.build_service.BuildService", self._scratch)
         if self._shipped is not None:
             worker.begin(self._shipped)
         return _Slot(worker, self._waited + STARTUP_SECONDS)

@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 from loopy.diagnostic import LoopyError
 from loopy.tools import LoopyKeyBuilder
 
-from loopwright import backends, transforms
+from loopwright import backends, codegen, common, ir, transforms
 from loopwright.backends.devices import open_runtime
-from loopwright.common.errors import BuildError, Error, IllegalStep, InputError, Rejected
 from loopwright.backends.program import Program
 from loopwright.backends.resources import check_spills, resources_of
+from loopwright.common.errors import BuildError, Error, IllegalStep, InputError, Rejected
 from loopwright.transforms.schedule import Schedule
 
 _STACK = ("loopy", "islpy", "pymbolic", "pytools")
@@ -33,7 +33,7 @@ class Transformed(NamedTuple):
     """As JSON, where they have that form."""
 
 
-class Builder:
+class BuildService:
     def __init__(self, shipped: bytes) -> None:
         self.load(shipped)
         self._runtime = open_runtime(self._base.device)
@@ -99,7 +99,7 @@ def schedule_key(schedule: Schedule) -> str | None:
 def generator_version() -> str:
     """Follows the source files, so that stored code is never taken for what an edited generator would give."""
     digest = hashlib.sha256(" ".join(map(importlib.metadata.version, _STACK)).encode())
-    for package in (backends, transforms):
+    for package in (common, backends, ir, codegen, transforms):
         for path in sorted(Path(package.__path__[0]).rglob("*.py")):
             digest.update(path.read_bytes())
     return digest.hexdigest()

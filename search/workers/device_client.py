@@ -9,9 +9,9 @@ from typing import Any
 
 from loopwright.backends.device import Device
 from loopwright.common.errors import DeviceError, Error
-from loopwright.search.workers.cases import Case
 from loopwright.search.clock import Clock
 from loopwright.search.workers.build_pool import BuildPool
+from loopwright.search.workers.cases import Case
 from loopwright.search.workers.process import STARTUP_SECONDS, Worker, WorkerLost
 
 _TIMING = threading.Lock()  # Searches in one process, such as a cluster's worker, take turns to time.
@@ -21,7 +21,7 @@ class NoWorker(DeviceError):
     """The device worker failed through no fault of a candidate."""
 
 
-class Testbed:
+class DeviceClient:
     __test__ = False
 
     def __init__(self, device: Device, scratch: Path, builders: BuildPool) -> None:
@@ -34,7 +34,9 @@ class Testbed:
         self._start()
 
     def _start(self) -> None:
-        self._worker = Worker("loopwright.search.workers.device_service.Bench", self._scratch, runs_kernels=True)
+        self._worker = Worker(
+            "loopwright.search.workers.device_service.DeviceService", self._scratch, runs_kernels=True
+        )
         self._worker.begin(self._device)
         self._is_ready = False
         self._sent: dict[Hashable, Case] = {}
@@ -46,7 +48,7 @@ class Testbed:
         self._start()
 
     def call(self, method: str, *arguments: Any, cases: Iterable[Hashable] = (), timeout: float, timed: bool) -> Any:
-        """Call a method of `Bench`, which may use `cases`. A worker that is lost or in error is replaced."""
+        """Call a method of `DeviceService`, which may use `cases`. A worker that is lost or in error is replaced."""
         try:
             if not self._worker.is_alive:
                 self.restart()

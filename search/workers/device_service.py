@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from loopwright.backends.arguments import temporary_bytes
 from loopwright.backends.device import Device
 from loopwright.backends.devices import open_runtime
-from loopwright.backends.arguments import temporary_bytes
 from loopwright.backends.program import Program
 from loopwright.backends.runtime import VIEW_ALIGNMENT, Buffer, Runtime
 from loopwright.search.workers.cases import Case, Layout, compare, poison, same_bytes
@@ -145,7 +145,7 @@ class Run(NamedTuple):
     fault: str
 
 
-class Bench:
+class DeviceService:
     def __init__(self, device: Device) -> None:
         self._runtime = open_runtime(device)
         self._cases: dict[Hashable, Case] = {}

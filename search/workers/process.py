@@ -173,7 +173,3 @@ def make_scratch() -> Path:
                 except ProcessLookupError:
                     shutil.rmtree(old)
     return Path(tempfile.mkdtemp(prefix=f"{prefix}{os.getpid()}-"))
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

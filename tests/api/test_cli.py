@@ -13,8 +13,9 @@ from loopwright.backends.device import Device
 from loopwright.cli import main
 from loopwright.kernels.planning.derived import derive
 from loopwright.search import driver
-from loopwright.search.result import BASELINE, Progress, Result, Trial
+from loopwright.search.result import Progress, Result
 from loopwright.search.task import make_task
+from loopwright.search.trial import BASELINE, Trial
 
 USER_FILE = """
     import loopy as lp

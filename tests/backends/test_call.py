@@ -10,11 +10,11 @@ import pytest
 from handmade import AXPY, FLIPS, ROWS, TYPES, on, size, vector
 from numpy.testing import assert_allclose, assert_array_equal
 
-from loopwright.backends.opencl import call as opencl_call
 from loopwright.backends.call import Compiled
 from loopwright.backends.devices import resolve
-from loopwright.common.errors import InputError, Rejected
+from loopwright.backends.opencl import call as opencl_call
 from loopwright.backends.program import Array, Launch, Program
+from loopwright.common.errors import InputError, Rejected
 
 X = np.arange(11, dtype=np.float32)
 Y = X**2
@@ -260,10 +260,10 @@ def test_temporaries_are_safe_across_queues_and_threads(queue):
 
 @with_opencl_arrays
 def test_plans_are_kept_but_not_without_limit(axpy, queue, monkeypatch):
-    planned, make_plan = [], opencl_call.make_plan
+    planned, shape_call = [], opencl_call.shape_call
     monkeypatch.setattr(opencl_call, "MAX_PLANS", 2)
     monkeypatch.setattr(opencl_call, "MAX_REPEATS", 1)
-    monkeypatch.setattr(opencl_call, "make_plan", lambda *args: planned.append(args[2]["x"].size) or make_plan(*args))
+    monkeypatch.setattr(opencl_call, "shape_call", lambda *args: planned.append(args[2]["x"].size) or shape_call(*args))
     for alpha, n in enumerate([1, 1, 2, 1, 3, 1]):
         x = cla.to_device(queue, Y[-n:])
         assert_array_equal(axpy(alpha=alpha, x=x, y=x)["out"].get(), (alpha + 1) * Y[-n:])

@@ -6,11 +6,10 @@ from dataclasses import replace
 import pytest
 from stepping import make_default
 
-from loopwright.backends import devices
-from loopwright.backends.opencl import pocl
-from loopwright.backends import probe
+from loopwright.backends import devices, probe
 from loopwright.backends.device import Device
 from loopwright.backends.devices import open_runtime, resolve
+from loopwright.backends.opencl import pocl
 from loopwright.common.errors import DeviceError, InputError
 
 pytestmark = pytest.mark.devices("opencl")

@@ -4,8 +4,8 @@ import pytest
 from handmade import AXPY, FLIPS, TYPES, vector
 
 from loopwright.backends.device import Device
-from loopwright.common.errors import DeviceError, Rejected
 from loopwright.backends.limits import check_limits, check_memory
+from loopwright.common.errors import DeviceError, Rejected
 
 DEVICE = Device(item_private_bytes=16384)
 

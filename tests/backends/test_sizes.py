@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 from handmade import AXPY, FLIPS, ROWS, size, vector
 
-from loopwright.common.errors import InputError
 from loopwright.backends.arguments import fits_narrow_index
 from loopwright.backends.program import Program
 from loopwright.backends.sizes import bytes_of, evaluate, infer_sizes, walk
+from loopwright.common.errors import InputError
 
 
 def with_lengths(sizes, **lengths):

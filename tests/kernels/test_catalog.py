@@ -17,11 +17,11 @@ import pytest
 from stepping import quickest
 
 import loopwright as lw
-from loopwright.backends.device import Device
-from loopwright.common.errors import Rejected
-from loopwright.backends.limits import check_limits
 from loopwright.backends.arguments import temporary_bytes
+from loopwright.backends.device import Device
+from loopwright.backends.limits import check_limits
 from loopwright.backends.sizes import walk
+from loopwright.common.errors import Rejected
 from loopwright.kernels import catalog, registry
 
 NAMES = list(catalog())

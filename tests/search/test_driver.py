@@ -17,8 +17,8 @@ import pytest
 import loopwright as lw
 from loopwright.search.recordings import reading
 from loopwright.search.workers.build_pool import BuildPool
+from loopwright.search.workers.device_client import DeviceClient
 from loopwright.search.workers.process import Worker, WorkerTimedOut
-from loopwright.search.workers.device_client import Testbed
 
 pytestmark = pytest.mark.usefixtures("as_default")
 
@@ -151,7 +151,7 @@ def test_ctrl_c_returns_the_best_so_far_and_later_runs_resume(device, tmp_path, 
     assert trial.schedule.code(device.target) == trial.source
     assert trial(x=x[:7])["out"].tolist() == (2 * x[:7]).tolist()
 
-    monkeypatch.setattr(Testbed, "call", lambda *args, **kwargs: pytest.fail("the device was used again"))
+    monkeypatch.setattr(DeviceClient, "call", lambda *args, **kwargs: pytest.fail("the device was used again"))
     third = lw.tune(*search, **options)
     assert [(t.params, t.seconds) for t in third.ranking] == [(t.params, t.seconds) for t in second.ranking]
     assert third.best.source == second.best.source
@@ -213,10 +213,10 @@ def test_builders_stand_still_while_a_cpu_is_timed(device, tmp_path, monkeypatch
         def stopped():
             return [children(os.getpid())[pid] == "T" for pid in builders]
 
-        with closing(Testbed(device, tmp_path, pool)) as testbed:
-            monkeypatch.setattr(testbed._worker, "call", lambda *args, **limits: wait_until(lambda: all(stopped())))
+        with closing(DeviceClient(device, tmp_path, pool)) as client:
+            monkeypatch.setattr(client._worker, "call", lambda *args, **limits: wait_until(lambda: all(stopped())))
             if device.kind == "cpu":
-                testbed.call("repeat", timeout=9, timed=True)
+                client.call("repeat", timeout=9, timed=True)
         assert stopped() == [False, False]
 
 
@@ -238,7 +238,7 @@ def test_time_lost_to_a_busy_machine_is_not_held_against_a_worker(tmp_path, monk
 SCRIPT = """
 import pathlib, sys, time
 import loopy as lp, numpy as np, loopwright as lw
-from loopwright.search.workers.device_client import Testbed
+from loopwright.search.workers.device_client import DeviceClient
 
 def doubling(*extra):
     arguments = [lp.GlobalArg("x,out", np.float32, shape=("n",)), lp.ValueArg("n", np.int32)]
@@ -255,12 +255,12 @@ def report(progress):
     if progress.done:
         finished.touch()
 
-def call(self, method, *arguments, call=Testbed.call, **options):
+def call(self, method, *arguments, call=DeviceClient.call, **options):
     if method == "load" and "12345" in arguments[0].program.source:
         print("running", flush=True)
     return call(self, method, *arguments, **options)
 
-finished, forever, Testbed.call = pathlib.Path(sys.argv[1] + ".finished"), sys.argv[2], call
+finished, forever, DeviceClient.call = pathlib.Path(sys.argv[1] + ".finished"), sys.argv[2], call
 space = lw.Space(size=[4, 0])
 lw.tune(doubling(), recipe, space, sizes={"n": 64}, store=sys.argv[1], strategy="exhaustive", budget=2, progress=report)
 """
@@ -287,5 +287,6 @@ def test_kill_9_in_mid_kernel_loses_no_trial_and_leaves_no_worker(tmp_path):
 
 
 def test_the_device_worker_does_not_import_loopy():
-    script = "import sys, loopwright.search.workers.main, loopwright.search.workers.device_service; sys.exit('loopy' in sys.modules)"
+    modules = "loopwright.search.workers.main, loopwright.search.workers.device_service"
+    script = f"import sys, {modules}; sys.exit('loopy' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0

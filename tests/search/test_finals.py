@@ -10,10 +10,10 @@ from loopwright.backends.program import Program
 from loopwright.search.clock import Clock
 from loopwright.search.evaluator import Outcome
 from loopwright.search.finals import hold_finals, is_local_optimum, ties
-from loopwright.search.trial_log import Ledger
 from loopwright.search.measurement import Measurement
 from loopwright.search.store.database import Store
 from loopwright.search.strategies import Point
+from loopwright.search.trial_log import TrialLog
 
 
 def program(name):
@@ -31,7 +31,7 @@ def finals(first, again, wrong=(), crashes=(), has_one_device=True):
         if not any(each.name in crashes for each in programs):
             return {each.digest(): timed(again[each.name]) for each in programs}
 
-    judge = SimpleNamespace(
+    measurer = SimpleNamespace(
         has_one_device=has_one_device,
         race=race,
         verify=lambda each: Measurement("wrong" if each.name in wrong else "ok"),
@@ -39,30 +39,30 @@ def finals(first, again, wrong=(), crashes=(), has_one_device=True):
     )
     task = SimpleNamespace(program=program("baseline"), schedule=None, sizes={})
     with closing(Store(False)) as store:
-        ledger = Ledger(task, [SimpleNamespace(name=name) for name in first], b"", store, "key", None)
-        ledger.add_baseline(timed(100_000), False)
+        log = TrialLog(task, [SimpleNamespace(name=name) for name in first], b"", store, "key", None)
+        log.add_baseline(timed(100_000), False)
         for number, (name, time) in enumerate(first.items()):
-            ledger.add(number, Outcome(Point(number, {}), program=program(name), measurement=timed(time)))
-        hold_finals(ledger, judge, Clock(None, 30))
-    return ledger
+            log.add(number, Outcome(Point(number, {}), program=program(name), measurement=timed(time)))
+        hold_finals(log, measurer, Clock(None, 30))
+    return log
 
 
 def test_a_lucky_leader_loses_and_close_rivals_tie():
-    ledger = finals({"lucky": 1.0, "good": 1.1, "twin": 1.2, "slow": 9}, {"lucky": 1.3, "good": 1.1, "twin": 1.11})
-    best, *others = (entry.trial for entry in ledger.passed())
+    log = finals({"lucky": 1.0, "good": 1.1, "twin": 1.2, "slow": 9}, {"lucky": 1.3, "good": 1.1, "twin": 1.11})
+    best, *others = (entry.trial for entry in log.passed())
     assert (best.recipe, best.seconds) == ("good", pytest.approx(1.1e-3))
     assert [trial.recipe for trial in ties(best, others)] == ["twin"]
     assert [trial.recipe for trial in others if not trial.is_finalist] == ["slow", "untransformed"]
 
 
 def test_one_left_out_is_invited_when_the_leader_slips():
-    ledger = finals({"lucky": 1, "steady": 2}, {"lucky": 3, "steady": 2.1})
-    assert [(e.trial.recipe, e.trial.is_finalist) for e in ledger.passed()[:2]] == [("steady", True), ("lucky", True)]
+    log = finals({"lucky": 1, "steady": 2}, {"lucky": 3, "steady": 2.1})
+    assert [(e.trial.recipe, e.trial.is_finalist) for e in log.passed()[:2]] == [("steady", True), ("lucky", True)]
 
 
 def test_finalists_that_fail_are_demoted():
-    ledger = finals({"a": 1, "b": 1.1, "c": 1.2}, {"c": 1.2}, wrong=["a"], crashes=["b"])
-    assert [(t.status, t.is_finalist) for t in ledger.candidates] == [
+    log = finals({"a": 1, "b": 1.1, "c": 1.2}, {"c": 1.2}, wrong=["a"], crashes=["b"])
+    assert [(t.status, t.is_finalist) for t in log.candidates] == [
         ("wrong", False),
         ("crashed", False),
         ("ok", True),

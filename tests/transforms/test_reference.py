@@ -9,8 +9,7 @@ import pytest
 from stepping import numbers, quickest
 
 import loopwright as lw
-from loopwright.transforms.step import STEPS
-from loopwright.transforms.user_steps import USER_STEPS
+from loopwright.transforms.step import STEPS, USER_STEPS
 
 pytestmark = pytest.mark.devices("native", "opencl")
 

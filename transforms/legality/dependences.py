@@ -13,10 +13,9 @@ from functools import cached_property
 from typing import Any
 
 from loopwright.ir.linear import Expr, Linear
-from loopwright.ir.tags import Independent
 from loopwright.ir.loops import Kind
-from loopwright.ir.tags import Staged
 from loopwright.ir.polyhedra import Region
+from loopwright.ir.tags import Independent, Staged
 from loopwright.transforms.legality.events import (
     JAMMED,
     Event,

@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any
 
 from loopy.kernel.tools import assign_automatic_axes
 
-from loopwright.ir.prepare import has_automatic_axes, quiet_loopy
-from loopwright.ir.domains import Domains
 from loopwright.common.errors import BuildError, IllegalStep
+from loopwright.ir.domains import Domains
 from loopwright.ir.linear import Expr, substituted
-from loopwright.ir.tags import Independent
 from loopwright.ir.loops import loop_order
+from loopwright.ir.prepare import has_automatic_axes, quiet_loopy
+from loopwright.ir.tags import Independent
 from loopwright.transforms.legality.cures import cured
 from loopwright.transforms.legality.dependences import hazards
 from loopwright.transforms.legality.hazards import Hazard

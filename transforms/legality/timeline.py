@@ -11,12 +11,12 @@ from typing import Any
 import loopy as lp
 import pymbolic.primitives as p
 
+from loopwright.ir.domains import Domains
 from loopwright.ir.grid import Axis
 from loopwright.ir.interface import size_names
-from loopwright.ir.nest import Barrier, Loop, Node, has_barrier, nest
-from loopwright.ir.domains import Domains
 from loopwright.ir.linear import Expr, Linear, names_in, substituted
 from loopwright.ir.loops import Kind, axis_of, is_fresh, kind_of, private_along
+from loopwright.ir.nest import Barrier, Loop, Node, has_barrier, nest
 from loopwright.ir.statements import Access, accesses, accumulation, is_atomic, is_truncated, subexpressions
 
 PRIVATE, LOCAL, GLOBAL = lp.AddressSpace.PRIVATE, lp.AddressSpace.LOCAL, lp.AddressSpace.GLOBAL

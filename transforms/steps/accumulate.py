@@ -9,11 +9,11 @@ import pymbolic.primitives as p
 from loopy.library.reduction import SumReductionOperation
 from loopy.symbolic import Reduction
 
-from loopwright.ir.prepare import quiet_loopy, typed
 from loopwright.common.errors import IllegalStep, InputError, StepError
 from loopwright.ir.linear import Expr, names_in
 from loopwright.ir.loops import kind_of, members
 from loopwright.ir.polyhedra import Region
+from loopwright.ir.prepare import quiet_loopy, typed
 from loopwright.ir.statements import accesses
 from loopwright.transforms.kernel import Names, loops_of, retagged
 

@@ -10,11 +10,10 @@ import pymbolic.primitives as p
 
 from loopwright.common.errors import IllegalStep, StepError
 from loopwright.ir.linear import Expr, Linear, in_bounds, names_in, substituted
-from loopwright.ir.tags import Staged
-from loopwright.ir.loops import kind_of
-from loopwright.ir.loops import loop_order
+from loopwright.ir.loops import kind_of, loop_order
 from loopwright.ir.polyhedra import Region
 from loopwright.ir.statements import accesses
+from loopwright.ir.tags import Staged
 from loopwright.transforms.kernel import Names, array_of, loops_of, new_name, pinned, retagged, rewritten, with_loops
 from loopwright.transforms.staging import constant_bounds
 

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 import loopy as lp
 import pymbolic.primitives as p
 
-from loopwright.ir.names import identifier
-from loopwright.ir.tags import Uncached
 from loopwright.common.errors import IllegalStep, StepError
 from loopwright.ir.linear import Expr, Linear, names_in
 from loopwright.ir.loops import Kind, kind_of
+from loopwright.ir.names import identifier
 from loopwright.ir.statements import Access, accesses
+from loopwright.ir.tags import Uncached
 from loopwright.transforms.kernel import Names, array_of, count_of, loop_of, names_of
 from loopwright.transforms.staging import constant_bounds
 

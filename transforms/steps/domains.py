@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 import loopy as lp
 from loopy.symbolic import parse
 
-from loopwright.ir.interface import size_names
-from loopwright.ir.domains import sides, tied_groups
 from loopwright.common.errors import IllegalStep, StepError, unknown
-from loopwright.ir.tags import Independent
+from loopwright.ir.domains import sides, tied_groups
+from loopwright.ir.interface import size_names
 from loopwright.ir.polyhedra import Region, domain_inames, domain_parameters
+from loopwright.ir.tags import Independent
 from loopwright.transforms.kernel import Names, count_of, loops_of, names_of
 
 if TYPE_CHECKING:

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 import loopy as lp
 from pytools.graph import contains_cycle
 
-from loopwright.ir.interface import size_names
-from loopwright.ir.prepare import as_unit, without_cache
 from loopwright.common.errors import BuildError, Error, IllegalStep, StepError
+from loopwright.ir.interface import size_names
 from loopwright.ir.loops import loop_order
+from loopwright.ir.prepare import as_unit, without_cache
 from loopwright.transforms.kernel import pinned
 from loopwright.transforms.legality.review import foreign
 

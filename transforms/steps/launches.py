@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 import loopy as lp
 
-from loopwright.ir.nest import Loop, nest, walk
 from loopwright.common.errors import IllegalStep, StepError, unknown
 from loopwright.ir.loops import kind_of
+from loopwright.ir.nest import Loop, nest, walk
 
 if TYPE_CHECKING:
     from loopwright.transforms.schedule import Schedule

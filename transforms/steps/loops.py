@@ -12,14 +12,9 @@ import numpy as np
 from loopwright.backends.device import MAX_LANES
 from loopwright.common.errors import IllegalStep, StepError
 from loopwright.ir.linear import Linear
-from loopwright.ir.loops import Kind
-from loopwright.ir.tags import Lanes
-from loopwright.ir.tags import Partials
-from loopwright.ir.loops import bound_writers
-from loopwright.ir.loops import kind_of
-from loopwright.ir.loops import loop_order
-from loopwright.ir.loops import members
+from loopwright.ir.loops import Kind, bound_writers, kind_of, loop_order, members
 from loopwright.ir.statements import accesses
+from loopwright.ir.tags import Lanes, Partials
 from loopwright.transforms.kernel import (
     Names,
     count_of,

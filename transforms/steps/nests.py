@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 import pymbolic.primitives as p
 
-from loopwright.ir.nest import nest
-from loopwright.ir.domains import Domains
 from loopwright.common.errors import BuildError, IllegalStep, StepError, unknown
+from loopwright.ir.domains import Domains
 from loopwright.ir.loops import Kind, kind_of, members
+from loopwright.ir.nest import nest
 from loopwright.ir.polyhedra import Region, domain_inames, domain_parameters
 from loopwright.transforms.kernel import Names, loop_of, names_of, new_name, retagged, summed_loops
 from loopwright.transforms.twins import in_loops, with_twins

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 import pymbolic.primitives as p
 from loopy.symbolic import Reduction
 
-from loopwright.ir.domains import limit, sides
 from loopwright.common.errors import IllegalStep, StepError
+from loopwright.ir.domains import limit, sides
 from loopwright.ir.linear import Expr, Linear
 from loopwright.ir.loops import Kind, bound_writers, kind_of
 from loopwright.ir.polyhedra import Region, domain_inames, domain_parameters

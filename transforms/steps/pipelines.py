@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from loopwright.ir.tags import Pipelined
-from loopwright.ir.copies import copies_in
 from loopwright.common.errors import IllegalStep, StepError
+from loopwright.ir.copies import copies_in
+from loopwright.ir.tags import Pipelined
 from loopwright.transforms.kernel import loop_of
 
 if TYPE_CHECKING:

@@ -10,14 +10,12 @@ from typing import TYPE_CHECKING, Any
 import loopy as lp
 import pymbolic.primitives as p
 
-from loopwright.ir.storage import lanes_of
 from loopwright.common.errors import IllegalStep, StepError
 from loopwright.ir.linear import Expr, Linear, in_bounds
-from loopwright.ir.loops import Kind
-from loopwright.ir.tags import Lanes
-from loopwright.ir.loops import axis_of
-from loopwright.ir.loops import kind_of
+from loopwright.ir.loops import Kind, axis_of, kind_of
 from loopwright.ir.statements import Access, accesses, subexpressions
+from loopwright.ir.storage import lanes_of
+from loopwright.ir.tags import Lanes
 from loopwright.transforms.kernel import Names, array_of, count_of, loops_of, new_name, retagged, with_loops
 from loopwright.transforms.legality.timeline import Timeline
 from loopwright.transforms.staging import constant_bounds, read_by, site_of, with_copy

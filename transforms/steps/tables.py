@@ -10,14 +10,12 @@ import numpy as np
 import pymbolic.primitives as p
 from loopy.symbolic import Reduction
 
-from loopwright.ir.prepare import quiet_loopy, typed, with_working_types
 from loopwright.common.errors import IllegalStep, StepError
 from loopwright.ir.linear import Expr, Linear, names_in, substituted
-from loopwright.ir.loops import Kind
-from loopwright.ir.tags import Lanes
-from loopwright.ir.loops import axis_of
-from loopwright.ir.loops import kind_of
+from loopwright.ir.loops import Kind, axis_of, kind_of
+from loopwright.ir.prepare import quiet_loopy, typed, with_working_types
 from loopwright.ir.statements import accesses, children, may_divide_by_zero, subexpressions
+from loopwright.ir.tags import Lanes
 from loopwright.transforms import matching
 from loopwright.transforms.kernel import Names, has_narrow_values, loops_of, new_name, retagged, with_loops
 from loopwright.transforms.staging import constant_bounds, site_of, with_copy

@@ -11,10 +11,10 @@ from loopy.kernel.instruction import AtomicUpdate
 from loopy.library.reduction import parse_reduction_op
 from loopy.symbolic import Reduction, TypeCast
 
-from loopwright.ir.prepare import quiet_loopy, typed
 from loopwright.common.errors import IllegalStep, InputError, StepError
 from loopwright.ir.linear import Expr, Linear, names_in
 from loopwright.ir.loops import Kind, is_fresh, kind_of, loop_order, members
+from loopwright.ir.prepare import quiet_loopy, typed
 from loopwright.ir.statements import accesses, accumulation, tests_in_order
 from loopwright.transforms.kernel import count_of, loop_of, new_name, pinned, rewritten, summed_loops, with_loops_over
 from loopwright.transforms.staging import constant_bounds

@@ -15,9 +15,9 @@ from typing import Any
 
 import numpy as np
 
-from loopwright.backends.export.standalone.calls import Launcher, Layout, Limits, Plan
 from loopwright.backends.c_flags import library_flags, without_unsafe
 from loopwright.backends.cpu import _inherits_threads, thread_count, usable_cpus
+from loopwright.backends.export.standalone.calls import Launcher, Layout, Limits, Plan
 
 # An exported module sets these at its end.
 PORTFOLIO: dict[str, Any] = {}

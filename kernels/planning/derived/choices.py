@@ -4,9 +4,7 @@ from __future__ import annotations
 
 from loopwright.ir.loops import Kind
 from loopwright.kernels.planning.blocks import near_bytes
-from loopwright.kernels.planning.derived import cpu
-from loopwright.kernels.planning.derived import estimate
-from loopwright.kernels.planning.derived import gpu
+from loopwright.kernels.planning.derived import cpu, estimate, gpu
 from loopwright.kernels.planning.derived.attempt import Attempt
 from loopwright.kernels.planning.derived.cpu_product import Product
 from loopwright.kernels.planning.derived.layout import Layout, Params

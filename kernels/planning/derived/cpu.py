@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from loopwright.backends.device import Device
 from loopwright.ir.loops import Kind
-from loopwright.kernels.planning.blocks import PAGE_BYTES, blocks_of, is_far, near_bytes
 from loopwright.kernels.common import up_to
+from loopwright.kernels.planning.blocks import PAGE_BYTES, blocks_of, is_far, near_bytes
 from loopwright.kernels.planning.derived import estimate
 from loopwright.kernels.planning.derived.attempt import Attempt
 from loopwright.kernels.planning.derived.layout import Layout, Params

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from loopwright.backends.device import Device
-from loopwright.kernels.planning.blocks import blocks_of
 from loopwright.kernels.common import up_to
+from loopwright.kernels.planning.blocks import blocks_of
 from loopwright.kernels.planning.derived.attempt import Attempt
 from loopwright.kernels.planning.derived.structure import Nest
 

@@ -13,8 +13,8 @@ from pages import Page
 import loopwright as lw
 from loopwright.cli import main
 from loopwright.search.measurement import Measurement
-from loopwright.search.result import BASELINE
 from loopwright.search.store.database import Store
+from loopwright.search.trial import BASELINE
 
 MARKUP = "<i>$x^$</i>&amp;"
 

@@ -11,7 +11,7 @@ from made_up import result, trial
 from pages import Page
 
 import loopwright as lw
-from loopwright.search.result import BASELINE
+from loopwright.search.trial import BASELINE
 
 
 @pytest.fixture(autouse=True)

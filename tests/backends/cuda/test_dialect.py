@@ -10,10 +10,10 @@ import pytest
 from stepping import agrees, numbers, schedule
 
 import loopwright as lw
-from loopwright.codegen.printers.cuda import divisor
 from loopwright.backends.cuda import nvrtc
 from loopwright.backends.devices import resolve
 from loopwright.backends.limits import check_limits
+from loopwright.codegen.printers.cuda import divisor
 
 SM_90 = resolve("sm_90")
 LINE = "{[i]: 0 <= i < n}"

@@ -10,8 +10,8 @@ import pytest
 import loopwright as lw
 from loopwright.backends.cuda import nvrtc
 from loopwright.backends.devices import resolve
-from loopwright.common.errors import Rejected
 from loopwright.cli import main
+from loopwright.common.errors import Rejected
 
 IMAGES = {"channels": 2, "height": 3, "width": 4, "batch": 5, "filter": 2}
 PROBLEMS = {

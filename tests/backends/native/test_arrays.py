@@ -193,9 +193,9 @@ def test_other_buffers_serve_as_inputs(axpy):
 
 
 def test_plans_are_kept_but_not_without_limit(axpy, monkeypatch):
-    planned, make_plan = [], call.make_plan
+    planned, shape_call = [], call.shape_call
     monkeypatch.setattr(call, "MAX_PLANS", 2)
-    monkeypatch.setattr(call, "make_plan", lambda *args: planned.append(args[2]["x"].size) or make_plan(*args))
+    monkeypatch.setattr(call, "shape_call", lambda *args: planned.append(args[2]["x"].size) or shape_call(*args))
     for alpha, n in enumerate([1, 1, 2, 1, 3, 1]):
         assert_array_equal(axpy(alpha=alpha, x=Y[-n:], y=Y[-n:])["out"], (alpha + 1) * Y[-n:])
     assert planned == [1, 2, 3, 1]

@@ -7,12 +7,12 @@ from dataclasses import replace
 import pytest
 from toolchains import COMPILERS, needs, needs_x86
 
+from loopwright.backends import cpu as machine
 from loopwright.backends import devices
 from loopwright.backends.device import Device
 from loopwright.backends.devices import list_devices, resolve
-from loopwright.common.errors import BuildError, DeviceError
 from loopwright.backends.native import compiler
-from loopwright.backends import cpu as machine
+from loopwright.common.errors import BuildError, DeviceError
 
 SOURCE = "int answer(void) { return 42; }\n"
 CURE = r"Install one with: .* gcc.*, or with no root: conda install"

@@ -14,9 +14,9 @@ from random_sequences import Runner
 from toolchains import COMPILERS, NEON, each
 
 import loopwright as lw
+from loopwright.backends import cpu
 from loopwright.backends.device import Device
 from loopwright.backends.native import compiler
-from loopwright.backends import cpu
 
 pytestmark = pytest.mark.filterwarnings("ignore::loopy.diagnostic.LoopyWarning", "ignore:the domain of")
 

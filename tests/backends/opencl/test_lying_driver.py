@@ -16,16 +16,16 @@ import pytest
 from portfolios import in_order
 
 import loopwright as lw
-from loopwright.backends.opencl import width_probe
 from loopwright.backends.devices import resolve
-from loopwright.common.errors import DeviceError, Rejected
+from loopwright.backends.opencl import width_probe
 from loopwright.cli import main
+from loopwright.common.errors import DeviceError, Rejected
 from loopwright.search import lookup
-from loopwright.search.result import pack_program, unpack_program
+from loopwright.search.trial import pack_program, unpack_program
 
 pytest.importorskip("pyopencl")
 
-STAND_IN = Path(__file__).parent.parent / "stand_in_opencl"
+STAND_IN = Path(__file__).parents[2] / "stand_in_opencl"
 N = 1 << 16
 X = np.linspace(-2, 2, N + 5, dtype=np.float32)
 SIZES = {"n": N}
@@ -63,8 +63,7 @@ def cache(tmp_path_factory):
 
 @contextlib.contextmanager
 def lying(cache, is_curable=True):
-    from loopwright.backends.opencl import build
-    from loopwright.backends.opencl import devices
+    from loopwright.backends.opencl import build, devices
 
     driver = runpy.run_path(str(STAND_IN / "lying_driver.py"))
     discover = devices.discover

@@ -10,11 +10,7 @@ import pytest
 import threadpoolctl
 
 import loopwright as lw
-from loopwright.search.strategies import NAMES
-from loopwright.search.strategies import Genetic
-from loopwright.search.strategies import Point
-from loopwright.search.strategies import make_strategy
-from loopwright.search.strategies import gaussian_process
+from loopwright.search.strategies import NAMES, Genetic, Point, gaussian_process, make_strategy
 
 
 class Careless:

@@ -3,8 +3,8 @@ import pytest
 from stepping import quickest
 
 import loopwright as lw
-from loopwright.backends.device import Device
 from loopwright.backends.arguments import temporary_bytes
+from loopwright.backends.device import Device
 
 SMALL = {"batch": 2, "n": 3, "length": 5, "dtype": "complex128"}
 

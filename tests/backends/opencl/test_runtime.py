@@ -12,10 +12,10 @@ from numpy.testing import assert_array_equal
 from loopwright.backends.call import Compiled
 from loopwright.backends.device import Device
 from loopwright.backends.devices import open_runtime
-from loopwright.common.errors import BuildError, DeviceError
 from loopwright.backends.opencl.build import build_options
 from loopwright.backends.program import NARROW_INDEX_MACRO, Launch, Program
 from loopwright.backends.runtime import VIEW_ALIGNMENT
+from loopwright.common.errors import BuildError, DeviceError
 
 pytestmark = pytest.mark.devices("opencl")
 

@@ -10,8 +10,8 @@ import loopwright as lw
 from loopwright.backends.device import Device
 from loopwright.search.measurement import Measurement
 from loopwright.search.plan import Plan
-from loopwright.search.result import Trial
 from loopwright.search.store.database import Store
+from loopwright.search.trial import Trial
 from loopwright.search.warm_start import nearest_point, warm_starts
 
 SPACE = lw.Space(wg=[16, 32, 64, 128, 256], tile=[(1, 2), (2, 2)])

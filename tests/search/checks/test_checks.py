@@ -1,4 +1,4 @@
-"""Right and wrong kernels put before the Judge, with the device worker's service run in this process."""
+"""Right and wrong kernels put before the Measurer, with the device worker's service run in this process."""
 
 import contextlib
 import copy
@@ -12,20 +12,20 @@ import loopwright as lw
 from loopwright.codegen.generate import generate
 from loopwright.search.checks import oracle
 from loopwright.search.checks.kernel_facts import Analysis
-from loopwright.search.workers.device_service import Bench, Code
 from loopwright.search.clock import Clock
-from loopwright.search.measurer import Judge
 from loopwright.search.measurement import Measurement
-from loopwright.search.workers.process import WorkerTimedOut
+from loopwright.search.measurer import Measurer
 from loopwright.search.store.database import Store
 from loopwright.search.task import make_task
+from loopwright.search.workers.device_service import Code, DeviceService
+from loopwright.search.workers.process import WorkerTimedOut
 
 UNBEATABLE = Measurement("ok", samples=(1e-12,))
 
 
 class InProcess:
     def __init__(self, device, too_slow):
-        self.bench, self.cases, self.candidates_run, self.too_slow = Bench(device), {}, 0, too_slow
+        self.bench, self.cases, self.candidates_run, self.too_slow = DeviceService(device), {}, 0, too_slow
 
     def call(self, method, *arguments, cases=(), timeout, timed):
         if method in ("run", "stage") and self.too_slow(*arguments):
@@ -51,13 +51,13 @@ def court(device):
             def too_slow(code, case):
                 return slow_baseline and code.program == task.program and case.sizes == task.sizes
 
-            judge = Judge(task, InProcess(device, too_slow), store, Clock(None, 60))
-            assert judge.measure_baseline()[0].status == ("timeout" if slow_baseline else "ok")
+            measurer = Measurer(task, InProcess(device, too_slow), store, Clock(None, 60))
+            assert measurer.measure_baseline()[0].status == ("timeout" if slow_baseline else "ok")
 
             def verdict(candidate, takes_the_lead=False):
                 program = generate(candidate, device.target)  # A Schedule would refuse those that leave their arrays.
                 task.admit(program)
-                found = judge.confirm(program, UNBEATABLE) if takes_the_lead else judge.measure(Code(program))
+                found = measurer.confirm(program, UNBEATABLE) if takes_the_lead else measurer.measure(Code(program))
                 return found.reason or found.status
 
             return verdict
@@ -223,9 +223,9 @@ def test_a_slow_baseline_is_not_run_again_in_double_precision(court, monkeypatch
 @pytest.mark.parametrize(("reference", "wait"), [(None, 7.5), (lambda x: 2 * x, 2)])
 def test_a_baseline_that_is_not_the_oracle_gets_little_of_the_time_limit(device, reference, wait):
     task = make_task(vector("out[i] = 2*x[i]"), {"n": 9000}, None, reference, device)
-    testbed = InProcess(device, lambda code, case: case.sizes == task.sizes)
+    client = InProcess(device, lambda code, case: case.sizes == task.sizes)
     with contextlib.closing(Store(False)) as store:
-        assert Judge(task, testbed, store, Clock(30, 60)).measure_baseline()[0].limit == wait
+        assert Measurer(task, client, store, Clock(30, 60)).measure_baseline()[0].limit == wait
 
 
 def test_a_reference_that_disagrees_with_the_kernel_is_an_error(court):
@@ -240,12 +240,12 @@ def test_a_candidate_may_not_change_the_arguments(court):
 
 def test_a_cold_cache_is_emptied_before_each_run_at_full_size_and_stored_apart(device, monkeypatch):
     task, keys, copies = make_task(vector("out[i] = 2*x[i]"), {"n": 64}, None, None, device), set(), []
-    testbed = InProcess(device, lambda *arguments: False)
-    monkeypatch.setattr(testbed.bench._runtime, "copy", lambda target, source, nbytes: copies.append(nbytes))
+    client = InProcess(device, lambda *arguments: False)
+    monkeypatch.setattr(client.bench._runtime, "copy", lambda target, source, nbytes: copies.append(nbytes))
     with contextlib.closing(Store(False)) as store:
         for cold_cache in (False, True):
-            judge = Judge(dataclasses.replace(task, cold_cache=cold_cache), testbed, store, Clock(None, 60))
-            runs = len(judge.measure_baseline()[0].samples)
+            measurer = Measurer(dataclasses.replace(task, cold_cache=cold_cache), client, store, Clock(None, 60))
+            runs = len(measurer.measure_baseline()[0].samples)
             assert len(copies) > runs if cold_cache else not copies
-            keys.add(judge.key)
+            keys.add(measurer.key)
     assert len(keys) == 2 and set(copies) == {device.cache_bytes}

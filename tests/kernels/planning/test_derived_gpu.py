@@ -12,7 +12,7 @@ from loopwright.backends.limits import check_limits
 from loopwright.backends.opencl.oclgrind import simulator
 from loopwright.kernels.planning.derived import derive
 
-sys.path.insert(0, str(Path(__file__).parents[2] / "benchmarks"))
+sys.path.insert(0, str(Path(__file__).parents[3] / "benchmarks"))
 from derived_kernels import CASES
 
 

@@ -15,7 +15,7 @@ from loopwright.backends.device import Device
 from loopwright.kernels.planning.derived import derive
 from loopwright.kernels.planning.derived.attempt import Attempt
 
-sys.path.insert(0, str(Path(__file__).parents[2] / "benchmarks"))
+sys.path.insert(0, str(Path(__file__).parents[3] / "benchmarks"))
 from derived_kernels import CASES
 
 CPU = Device(compute_units=2)

@@ -10,10 +10,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from loopwright.backends.opencl import halves
 from loopwright.backends.devices import resolve
-from loopwright.common.errors import BuildError, DeviceError
+from loopwright.backends.opencl import halves
 from loopwright.backends.opencl.halves import prelude, widest_vector
+from loopwright.common.errors import BuildError, DeviceError
 
 cl = pytest.importorskip("pyopencl")
 

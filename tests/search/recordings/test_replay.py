@@ -10,13 +10,12 @@ import pytest
 
 import loopwright as lw
 from loopwright.cli import main
-from loopwright.search.recordings import json_files
+from loopwright.search.recordings import json_files, writing
 from loopwright.search.recordings import reading as recordings
-from loopwright.search.recordings import writing
 from loopwright.search.recordings.reading import Recording, Row
 from loopwright.search.recordings.replay import Replay
-from loopwright.search.result import Trial
 from loopwright.search.store.database import Store
+from loopwright.search.trial import Trial
 
 ENTRIES = {
     "32,a": {"x": 32, "mode": "a", "time": 2.0, "times": [2.1, 1.9]},

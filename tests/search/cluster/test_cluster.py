@@ -11,7 +11,7 @@ import pytest
 import loopwright as lw
 from loopwright.backends.device import Device
 from loopwright.search.cluster import members
-from loopwright.search.cluster import node as station
+from loopwright.search.cluster import node as node
 
 distributed = pytest.importorskip("distributed")
 
@@ -62,7 +62,7 @@ def test_a_worker_killed_in_mid_run_loses_no_candidate(client, tmp_path, device)
     killed, survivor, *_ = map(int, (tmp_path / "hosts").read_text().split())
     assert killed in workers and survivor != killed
     assert result.device.name == device.name and result.best.is_finalist and not result.interrupted
-    assert not any(client.run(lambda: len(node._stations)).values())
+    assert not any(client.run(lambda: len(node._nodes)).values())
 
 
 @pytest.mark.parametrize("client", [{"n_workers": 4, "threads_per_worker": 1, "processes": False}], indirect=True)
@@ -82,10 +82,10 @@ def test_each_device_gets_one_station_and_unlike_devices_none(client, monkeypatc
         return node.Description(device, (place,), lw.__version__), None
 
     monkeypatch.setattr(node, "describe", describe)
-    monkeypatch.setattr(node, "Station", lambda *arguments: None)
+    monkeypatch.setattr(node, "Node", lambda *arguments: None)
     monkeypatch.setattr(node, "_stations", {})
     monkeypatch.setattr(members, "_MUSTER_SECONDS", 0)
-    team = members.Crew(client, "search", None)
+    team = members.Members(client, "search", None)
     with pytest.warns(UserWarning, match=r"left out: its a GPU \(2, 4 units\) is unlike the search's"):
         team.employ(b"", 1.0)
     assert team.device == GPU and len(team.workers) == 2 and other in team.workers
