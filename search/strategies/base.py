@@ -141,7 +141,7 @@ class Strategy:
 
     def _locate(self, point: Point) -> tuple[History, Index] | None:
         if not isinstance(point, Point) or point.space not in range(len(self._histories)):
-            raise InputError(f"expected a Point(space, params) with space below {len(self._ledgers)}, not {point!r}")
+            raise InputError(f"expected a Point(space, params) with space below {len(self._histories)}, not {point!r}")
         history = self._histories[point.space]
         index = history.grid.index(point.params)
         return (history, index) if index is not None and index in history.grid else None
