@@ -1,41 +1,40 @@
 """Generate a Program from a loopy kernel.
 
 loopy infers the types and turns reductions into statements, and isl works out the bounds. The loops, vectors, complex
-numbers and barriers are written here, once for every target.
+numbers and barriers are lowered to one tree, which a printer spells for the target.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
-from typing import Any
+from collections.abc import Collection
+from typing import Any, cast
 
 import loopy as lp
 from loopy.kernel.array import SeparateArrayArrayDimTag
 
+from loopwright.backends.device import Target
 from loopwright.backends.program import Program
 from loopwright.codegen.fallback import stock_program
-from loopwright.codegen.lower.c_entry import CWriter
 from loopwright.codegen.lower.expressions import Unsupported
-from loopwright.codegen.lower.launches import Writer
+from loopwright.codegen.lower.launches import Lowering
 from loopwright.codegen.passes.pipelines import with_pipelines
+from loopwright.codegen.printers.base import Printer
+from loopwright.codegen.printers.c import C
 from loopwright.codegen.printers.cuda import Cuda
 from loopwright.codegen.printers.opencl import OpenCL
 from loopwright.common.errors import BuildError, InputError, unknown
+from loopwright.ir import interface
 from loopwright.ir.prepare import as_unit, flattened, prepare, quiet_loopy, typed
 from loopwright.ir.reductions import accumulators
 from loopwright.ir.tags import Lanes
 
-_WRITERS: dict[str, Callable[[Any, Collection[str]], Writer]] = {
-    "opencl": lambda unit, accumulators: Writer(unit, OpenCL(), accumulators),
-    "cuda": lambda unit, accumulators: Writer(unit, Cuda(), accumulators),
-    "c": CWriter,
-}
+_PRINTERS: dict[str, type[Printer]] = {"opencl": OpenCL, "cuda": Cuda, "c": C}
 
 
 def generate(knl: Any, target: str = "opencl") -> Program:
     """Raises `InputError` where a dtype is missing, and `BuildError` for whatever else stands in the way."""
-    if target not in _WRITERS:
-        raise InputError(unknown("target", target, _WRITERS))
+    if target not in _PRINTERS:
+        raise InputError(unknown("target", target, _PRINTERS))
     unit = as_unit(knl)
     with quiet_loopy():
         _check_arguments(unit.default_entrypoint)
@@ -44,13 +43,27 @@ def generate(knl: Any, target: str = "opencl") -> Program:
             _check_features(prepared.default_entrypoint)
             totals = accumulators(prepared, unit)
             prepared = prepared.with_kernel(with_pipelines(prepared.default_entrypoint))
-            return _WRITERS[target](prepared, totals).program()
+            return _program(prepared, totals, cast(Target, target))
         except Unsupported as error:
             if target != "opencl":
                 raise BuildError(f"{error} in {target} code") from None
             if any(iname.tags_of_type(Lanes) for iname in prepared.default_entrypoint.inames.values()):
                 raise BuildError(f"{error} in a kernel with vector loops") from None
         return stock_program(typed(flattened(unit)))
+
+
+def _program(unit: Any, accumulators: Collection[str], target: Target) -> Program:
+    knl, printer = unit.default_entrypoint, _PRINTERS[target]
+    module = Lowering(unit, printer.features, accumulators).module()
+    return Program(
+        name=knl.name,
+        target=target,
+        source=printer(module).source(),
+        arguments=tuple(interface.argument(knl, arg.name) for arg in knl.args),
+        temporaries=interface.global_temporaries(knl),
+        launches=module.launches,
+        assumptions=interface.assumptions(knl),
+    )
 
 
 def _check_arguments(knl: Any) -> None:

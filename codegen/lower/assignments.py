@@ -1,8 +1,9 @@
-"""The source of one statement."""
+"""Lower one of the kernel's statements."""
 
 from __future__ import annotations
 
 import math
+import re
 import textwrap
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -13,17 +14,19 @@ import numpy as np
 import pymbolic.primitives as p
 from loopy.kernel.instruction import AtomicUpdate
 
+from loopwright.codegen import tree as t
 from loopwright.codegen.lower.complex_numbers import ONE, ZERO, Number, parts, real_only, whole
-from loopwright.codegen.lower.expressions import LaneLoop, Symbols, Translator, Unsupported, indented
+from loopwright.codegen.lower.expressions import LaneLoop, Symbols, Translator, Unsupported
 from loopwright.codegen.lower.values import Value, literal
-from loopwright.codegen.printers.base import INDEX
 from loopwright.common.errors import BuildError
 from loopwright.ir.linear import Expr, names_in
 from loopwright.ir.polyhedra import Region
 from loopwright.ir.statements import accumulation
 
 
-def statement(symbols: Symbols, insn: Any, tests: Sequence[Expr], context: Region, lanes: LaneLoop | None) -> list[str]:
+def statement(
+    symbols: Symbols, insn: Any, tests: Sequence[Expr], context: Region, lanes: LaneLoop | None
+) -> list[t.Statement]:
     """Run `insn` where all of `tests` hold. Those that differ between lanes become a mask."""
     if isinstance(insn, lp.Assignment) and isinstance(insn.assignee, p.Lookup):
         raise Unsupported("structured types are not supported")
@@ -40,19 +43,22 @@ def statement(symbols: Symbols, insn: Any, tests: Sequence[Expr], context: Regio
             code.mask = reals.bind(reals.logical("&&", code.mask, test) if code.mask else test)
             guarded(pending[1:])
             return
-        with reals.aside() as lines:
+        with reals.aside() as body:
             guarded(pending[1:])
-        reals.lines += [f"if ({test.text}) {{", *indented(lines), "}"]
+        reals.body.append(t.If(test.node, body))
 
     guarded(tests)
-    declares = any(not line.startswith((" ", "if", "}")) for line in reals.lines[:-1])
-    return ["{", *indented(reals.lines), "}"] if declares else reals.lines
+    *others, last = reals.body
+    needs_scope = isinstance(last, t.Block) or not all(isinstance(other, t.If) for other in others)
+    return [t.Block(reals.body)] if needs_scope else reals.body
 
 
 def _unguarded(code: Translator, insn: Any) -> None:
     if isinstance(insn, lp.CInstruction) and not code.lanes:
-        names = [f"const {INDEX} {name} = {code.index(expr)};" for name, expr in insn.iname_exprs if str(expr) != name]
-        code.reals.lines += ["{", *indented(names + textwrap.dedent(insn.code).strip().splitlines()), "}"]
+        renamed = [(code.make(t.Name, name), expr) for name, expr in insn.iname_exprs if str(expr) != name]
+        names = [code.symbols.let_index(name, code.index(expr)) for name, expr in renamed]
+        words = [code.make(t.Name, word) for word in re.findall(r"\w+", insn.code)]
+        code.reals.body.append(t.Block([*names, t.Verbatim(textwrap.dedent(insn.code).strip().splitlines(), words)]))
         return
     if not isinstance(insn, lp.Assignment):
         raise Unsupported(f"statement {insn.id} is of a kind ({type(insn).__name__}) that is not supported here")
@@ -85,9 +91,9 @@ def _lane_by_lane(code: Translator, write: Callable[[], None]) -> None:
     """Scalar code for each lane in turn, for a statement whose lanes may touch the same element."""
     reals, mask = code.reals, code.mask
     for lane in range(reals.width):
-        with reals.aside() as lines, code.in_lane(lane if code.lanes else None):
+        with reals.aside() as body, code.in_lane(lane if code.lanes else None):
             write()
-        reals.lines += [f"if ({reals.lane(mask, lane).text}) {{" if mask else "{", *indented(lines), "}"]
+        reals.body.append(t.If(reals.lane(mask, lane).node, body) if mask else t.Block(body))
 
 
 def _across_lanes(code: Translator, total: Number, operation: str, term: Expr) -> Number:
@@ -120,14 +126,14 @@ def _extreme(dtype: np.dtype, operation: str) -> Value:
 
 def _atomic(code: Translator, insn: Any) -> None:
     """One lane's update: the target's own addition where it has one, and else a compare-and-swap loop."""
-    reals, dialect, place = code.reals, code.symbols.dialect, code.place(insn.assignee)
+    reals, make, place = code.reals, code.make, code.place(insn.assignee)
+    if place.storage.real.itemsize not in (4, 8) or place.storage.space not in ("global", "local"):
+        raise BuildError(f"atomics need 32 or 64 bits of global or local memory, which {place.storage.name} is not")
 
-    def swap(at: str, new_value: Callable[[Value], Value]) -> list[str]:
-        def update(old: str) -> tuple[list[str], str]:
-            with reals.aside() as lines:
-                return lines, new_value(Value(old, place.dtype)).text
-
-        return ["{", *indented(dialect.atomic_update(place.named, at, update)), "}"]
+    def swap(at: t.Index, new_value: Callable[[Value], Value]) -> t.Statement:
+        with reals.aside() as body:
+            new = new_value(Value(make(t.Old, place.variable), place.dtype))
+        return t.Block([t.AtomicUpdate(place.variable, at, body, new.node)])
 
     def recomputed(old: Value) -> Value:
         code.known[insn.assignee] = old
@@ -139,10 +145,13 @@ def _atomic(code: Translator, insn: Any) -> None:
     if operation == "sum":
         for part, value in enumerate(map(reals.bind, code.memory.converted(code(term), place.storage))):
             at = place.at(0, part)
-            single = dialect.atomic_add(place.named, at, value.text)
-            reals.lines += [single] if single else swap(at, partial(reals.binary, "+", value))
+            is_native = place.dtype.kind != "f" or code.symbols.features.has_float_atomics
+            reals.body.append(
+                make(t.AtomicAdd, place.variable, at, value.node)
+                if is_native
+                else swap(at, partial(reals.binary, "+", value))
+            )
     elif place.storage.parts > 1:
         raise BuildError(f"only sums can be atomic on the complex array {place.storage.name}")
     else:
-        at = place.at(0, 0)
-        reals.lines += swap(at, recomputed)
+        reals.body.append(swap(place.at(0, 0), recomputed))

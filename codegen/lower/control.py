@@ -15,24 +15,23 @@ from typing import Any
 import pymbolic.primitives as p
 from loopy.kernel.data import UnrollHintTag
 
+from loopwright.codegen import tree as t
 from loopwright.codegen.lower.assignments import statement
-from loopwright.codegen.lower.expressions import LaneLoop, Symbols, Translator, indented
+from loopwright.codegen.lower.expressions import LaneLoop, Symbols, Translator
 from loopwright.codegen.lower.guards import Guard
-from loopwright.codegen.printers.base import INDEX
 from loopwright.common.errors import BuildError
 from loopwright.ir.domains import Domains, limit, sides
 from loopwright.ir.grid import Grid
 from loopwright.ir.linear import Linear, names_in
 from loopwright.ir.loops import Kind, kind_of
-from loopwright.ir.names import identifier
 from loopwright.ir.nest import Barrier, Loop, Node, Statement, has_barrier, instructions, walk
 from loopwright.ir.polyhedra import Condition, Region
 from loopwright.ir.storage import lanes_of
 
 _UNROLLED = (Kind.UNROLLED, Kind.TILE, Kind.LANES)
 
-Frame = Callable[[Sequence[Node], list[str]], list[str]]
-"""Takes a stretch of code between barriers and its lines, and gives the lines that run it for all work-items."""
+Frame = Callable[[Sequence[Node], list[t.Statement]], list[t.Statement]]
+"""Takes a stretch of code between barriers and its statements, and gives those that run it for all work-items."""
 
 
 @dataclass(frozen=True)
@@ -68,7 +67,7 @@ class Control:
         self.knl, self.domains, self.grid, self.symbols, self.guards = knl, domains, grid, symbols, guards
         self.kinds = {iname: kind_of(knl, iname) for iname in domains.inames}
 
-    def body(self, nodes: Sequence[Node], host_loops: frozenset[str], frame: Frame | None = None) -> list[str]:
+    def body(self, nodes: Sequence[Node], host_loops: frozenset[str], frame: Frame | None = None) -> list[t.Statement]:
         inames = frozenset(self.grid.axes)
         scope = Scope(self.grid.context, inames | host_loops, slabs=self._with_slabs(inames), frame=frame)
         return self._block(nodes, scope)
@@ -76,22 +75,24 @@ class Control:
     def _with_slabs(self, inames: frozenset[str]) -> frozenset[str]:
         return frozenset(iname for iname in inames if any(self.knl.iname_slab_increments.get(iname, ())))
 
-    def _block(self, nodes: Sequence[Node], scope: Scope) -> list[str]:
-        lines = []
+    def _block(self, nodes: Sequence[Node], scope: Scope) -> list[t.Statement]:
+        done: list[t.Statement] = []
         for is_synchronised, group in itertools.groupby(nodes, key=has_barrier):
             run = list(group)
             if not is_synchronised:
                 if scope.frame:
-                    lines += scope.frame(run, self._copies(run, replace(scope, frame=None)))
+                    done += scope.frame(run, self._copies(run, replace(scope, frame=None)))
                 else:
-                    lines += self._copies(run, scope)
+                    done += self._copies(run, scope)
                 continue
             for node in run:
-                is_barrier = isinstance(node, Barrier)
-                lines += [self.symbols.dialect.barrier(node.fences_global)] if is_barrier else self._loop(node, scope)  # type: ignore[union-attr,arg-type]
-        return lines
+                if isinstance(node, Barrier):
+                    done.append(self.symbols.make(t.Barrier, node.fences_global))
+                elif isinstance(node, Loop):
+                    done += self._loop(node, scope)
+        return done
 
-    def _copies(self, run: list[Node], scope: Scope) -> list[str]:
+    def _copies(self, run: list[Node], scope: Scope) -> list[t.Statement]:
         """Emit barrier-free code, twice over where one copy can do without some tests."""
         run = [node for node in run if not all(self._is_idle(insn, scope) for insn in instructions([node]))]
         if scope.slabs and run:
@@ -113,7 +114,7 @@ class Control:
     def _is_idle(self, insn: Any, scope: Scope) -> bool:
         return (self.guards[insn.id].region & scope.context).is_empty
 
-    def _either(self, tests: list[Condition], run: list[Node], inside: Scope, outside: Scope) -> list[str]:
+    def _either(self, tests: list[Condition], run: list[Node], inside: Scope, outside: Scope) -> list[t.Statement]:
         where = Region.all_of(test.region for test in tests)
         if (inside.context & where).is_empty or inside.context <= where:
             return self._copies(run, inside.given(tests) if inside.context <= where else outside)
@@ -121,10 +122,7 @@ class Control:
         if len(tests) == 1 and tests[0].slack is not None:
             outside = outside.given([Condition.at_least_zero(tests[0].slack * -1 - 1)])
         fast, slow = self._copies(run, inside.given(tests)), self._copies(run, outside)
-        if fast == slow:
-            return fast
-        otherwise = ["} else {", *indented(slow)] if slow else []
-        return [f"if ({self._test(tests, inside)}) {{", *indented(fast), *otherwise, "}"]
+        return fast if fast == slow else [t.If(self._test(tests, inside), fast, slow)]
 
     def _bulk(self, iname: str, run: list[Node], scope: Scope) -> list[Condition]:
         """Tests for the iterations of a loop that lie between its slabs."""
@@ -168,9 +166,9 @@ class Control:
         ready = [c for c in each[0] if c.names & self.domains.inames <= scope.open and not self._per_lane(c)]
         return [condition for condition in ready if all(condition in others for others in each)]
 
-    def _hoisted(self, run: list[Node], scope: Scope) -> list[str]:
+    def _hoisted(self, run: list[Node], scope: Scope) -> list[t.Statement]:
         tests = [self._shared_tests(node, scope) for node in run]
-        lines: list[str] = []
+        done: list[t.Statement] = []
         start = 0
         while start < len(run):
             shared, stop, node = tests[start], start + 1, run[start]
@@ -178,33 +176,33 @@ class Control:
                 shared, stop = fewer, stop + 1
             if shared:
                 inner = self._hoisted(run[start:stop], scope.given(shared))
-                lines += [f"if ({self._test(shared, scope)}) {{", *indented(inner), "}"]
+                done.append(t.If(self._test(shared, scope), inner))
             elif isinstance(node, Loop):
-                lines += self._loop(node, scope)
+                done += self._loop(node, scope)
             elif isinstance(node, Statement):
                 guard = self.guards[node.insn.id]
                 masks = [condition.expr for condition in scope.remaining(guard.region)]
-                lines += statement(self.symbols, node.insn, [*masks, *guard.predicates], scope.context, scope.lanes)
+                done += statement(self.symbols, node.insn, [*masks, *guard.predicates], scope.context, scope.lanes)
             start = stop
-        return lines
+        return done
 
     def _per_lane(self, condition: Condition) -> bool:
         return any(self.symbols.storage[name].width > 1 for name in condition.names & self.symbols.storage.keys())
 
-    def _test(self, conditions: Sequence[Condition], scope: Scope) -> str:
-        code = Translator(self.symbols, scope.context)
+    def _test(self, conditions: Sequence[Condition], scope: Scope) -> t.All:
+        code, make = Translator(self.symbols, scope.context), self.symbols.make
 
-        def text(condition: Condition) -> str:
+        def lowered(condition: Condition) -> t.Expression:
             if condition.slack and not condition.slack.is_affine:
                 # As an index, since a division of computed bounds would otherwise need statements of its own.
-                return f"{code.index(condition.slack)} >= 0"
-            value = code.condition(condition.expr)
-            return value.text if condition.slack else value.operand()
+                return make(t.Compare, ">=", code.index(condition.slack), code.index(0))
+            node = code.condition(condition.expr).node
+            return make(t.Group, node) if isinstance(node, t.Compare) and not condition.slack else node
 
-        return " && ".join(map(text, conditions))
+        return make(t.All, tuple(map(lowered, conditions)))
 
-    def _loop(self, loop: Loop, scope: Scope) -> list[str]:
-        iname, kind, name = loop.iname, self.kinds[loop.iname], identifier(loop.iname)
+    def _loop(self, loop: Loop, scope: Scope) -> list[t.Statement]:
+        iname, kind, name = loop.iname, self.kinds[loop.iname], self.symbols.name(loop.iname)
         if kind is Kind.LANES:
             return self._lanes(loop, scope)
         lower, upper = self._sides(loop, scope)
@@ -216,26 +214,21 @@ class Control:
         if has_barrier(loop) and not scope.context <= Region.all_of(c.region for c in lower + upper).without([iname]):
             # A loop that may be empty would put its barriers under a condition. This one runs at least once.
             body = self._block(loop.body, inner.given(lower))
-            lines = [f"{INDEX} {name} = {start};", "do {", *indented(body), f"}} while (++{name} < {stop});"]
-            return ["{", *indented(lines), "}"]
+            return [t.Block([self.symbols.let_index(name, start, is_constant=False), t.DoWhile(name, stop, body)])]
         inner = inner.given(lower + upper)
         hints = self.knl.iname_tags_of_type(iname, UnrollHintTag)
         counts = [hint.value for hint in hints] or [None] * (kind in _UNROLLED)
-        pragma = [line for count in counts for line in self.symbols.dialect.unroll(count, self.domains.length(iname))]
-        if end := self._end_of_whole_vectors(loop, inner):
+        length = self.domains.length(iname) if counts else None
+        if (end := self._end_of_whole_vectors(loop, inner)) and end.slack:
             last = replace(inner, copy_for=()).given([Condition.at_least_zero(end.slack * -1 - 1)])
             bulk, rest = self._block(loop.body, inner.given([end])), self._block(loop.body, last)
-            lines = [f"{INDEX} {name} = {start};", *pragma]
-            lines += [f"for (; {name} < {code.index(limit([*upper, end], iname))}; ++{name}) {{", *indented(bulk), "}"]
-            return ["{", *indented([*lines, f"for (; {name} < {stop}; ++{name}) {{", *indented(rest), "}"]), "}"]
+            first = t.For(name, None, code.index(limit([*upper, end], iname)), bulk, counts, length)
+            counter = self.symbols.let_index(name, start, is_constant=False)
+            return [t.Block([counter, first, t.For(name, None, stop, rest)])]
         body = self._block(loop.body, inner)
-        return (
-            [*pragma, f"for ({INDEX} {name} = {start}; {name} < {stop}; ++{name}) {{", *indented(body), "}"]
-            if body
-            else []
-        )
+        return [t.For(name, start, stop, body, counts, length)] if body else []
 
-    def _end_of_whole_vectors(self, loop: Loop, scope: Scope) -> Any:
+    def _end_of_whole_vectors(self, loop: Loop, scope: Scope) -> Condition | None:
         """The bound of an innermost loop up to which its vectors need no mask, if that is all that they depend on.
 
         The rest then gets a loop of its own. As a branch in the same loop, masked code takes registers from the bulk.
@@ -281,7 +274,7 @@ class Control:
             raise BuildError(f"loop {iname} has no {'upper' if lower else 'lower'} bound")
         return lower, upper
 
-    def _lanes(self, loop: Loop, scope: Scope) -> list[str]:
+    def _lanes(self, loop: Loop, scope: Scope) -> list[t.Statement]:
         if inner := next((node for node in loop.body if isinstance(node, Loop)), None):
             if self.kinds[inner.iname] is Kind.LANES:
                 raise BuildError(f"the nested loops {loop.iname} and {inner.iname} are both vector loops")

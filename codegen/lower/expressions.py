@@ -1,4 +1,4 @@
-"""Translate loopy's expressions into scalar or vector source."""
+"""Translate loopy's expressions into scalar or vector expressions of the tree."""
 
 from __future__ import annotations
 
@@ -15,18 +15,10 @@ import pymbolic.primitives as p
 from loopy.symbolic import LinearSubscript, TypeCast
 
 from loopwright.backends.program import NARROW_LIMIT
-from loopwright.codegen.lower.complex_numbers import (
-    ONE,
-    Complex,
-    Number,
-    Numbers,
-    parts,
-    real_only,
-    whole,
-)
+from loopwright.codegen import tree as t
+from loopwright.codegen.lower.complex_numbers import ONE, Complex, Number, Numbers, parts, real_only, whole
 from loopwright.codegen.lower.memory import Memory, Place
 from loopwright.codegen.lower.values import BOOL, FLOAT32, FLOAT64, INT32, INT64, Arithmetic, Value, literal
-from loopwright.codegen.printers.base import INDEX, Dialect
 from loopwright.common.errors import BuildError
 from loopwright.ir.functions import built_in_name
 from loopwright.ir.linear import Expr, Linear, is_integer, names_in
@@ -51,13 +43,23 @@ class LaneLoop:
 class Symbols:
     """The names that the statements of one launch can use."""
 
-    dialect: Dialect
+    make: t.Nodes
+    features: t.Features
     storage: Mapping[str, Storage]
     indices: frozenset[str]
     """Loop counters, sizes and work-item ids, which are all declared with the index type."""
     index_dtype: np.dtype
     """Their type where they serve as values."""
     callables: Mapping[str, Any]
+
+    def name(self, name: str) -> t.Name:
+        return self.make(t.Name, identifier(name))
+
+    def let_index(self, name: t.Expression, value: t.Expression, *, is_constant: bool = True) -> t.Let:
+        return self.make(t.Let, self.make(t.Type, None, 1), name, value, is_constant)
+
+    def as_index(self, value: t.Expression) -> t.Cast:
+        return self.make(t.Cast, self.make(t.Type, None, 1), value)
 
 
 _CONSTANTS: dict[str, Any] = {
@@ -75,9 +77,9 @@ class Translator:
     def __init__(
         self, symbols: Symbols, context: Region, lanes: LaneLoop | None = None, result: np.dtype | None = None
     ) -> None:
-        self.symbols, self.context, self.lanes = symbols, context, lanes
+        self.symbols, self.context, self.lanes, self.make = symbols, context, lanes, symbols.make
         precision = None if result is None or result.kind != "f" else np.result_type(result, FLOAT32)
-        self.reals = Arithmetic(symbols.dialect, lanes.width if lanes else 1, precision)
+        self.reals = Arithmetic(symbols.make, symbols.features, lanes.width if lanes else 1, precision)
         self.numbers = Numbers(self.reals)
         self.memory = Memory(self.reals)
         self.mask: Value | None = None
@@ -105,25 +107,29 @@ class Translator:
     def varies(self, expr: Expr) -> bool:
         return self._lane is None and not self._varying.isdisjoint(names_in(expr))
 
-    def index(self, expr: Expr | Linear) -> str:
+    def index(self, expr: Expr | Linear) -> t.Index:
         """An integer that is the same in every lane, computed in the index type."""
         form = Linear.of(expr)
         if self.lanes and self._lane is not None:
             form = form.substituted({self.lanes.iname: self.lanes.first + self._lane})
-        return form.text(self._index_term)
+        return self.make(t.Index, tuple((self._index_term(term), weight) for term, weight in form.terms), form.constant)
 
-    def _index_term(self, term: Expr) -> str:
-        def operand(expr: Expr) -> str:
-            text = self.index(expr)
-            return text if text.replace("_", "").isalnum() else f"({text})"
+    def _index_term(self, term: Expr) -> t.Expression:
+        make = self.make
+
+        def binary(symbol: str, left: Expr, right: Expr) -> t.Expression:
+            return make(t.Group, make(t.Binary, symbol, self.index(left), self.index(right)))
+
+        def operands(exprs: Sequence[Expr]) -> Iterator[t.Expression]:
+            return map(self.index, exprs)
 
         if isinstance(term, p.Variable) and term.name in self.symbols.indices:
-            return identifier(term.name)
+            return self.symbols.name(term.name)
         if isinstance(term, p.Product):
-            return " * ".join(map(operand, term.children))
+            return reduce(lambda a, b: make(t.Binary, "*", a, b), operands(term.children))
         if isinstance(term, p.Min | p.Max):
-            name = self.symbols.dialect.index_function("min" if isinstance(term, p.Min) else "max")
-            return reduce(lambda a, b: f"{name}({a}, {b})", map(self.index, term.children))
+            function = make(t.IntegerFunction, "min" if isinstance(term, p.Min) else "max", None)
+            return reduce(lambda a, b: make(t.Apply, function, a, b), operands(term.children))
         if isinstance(term, p.FloorDiv | p.Remainder):
             top, bottom, is_division = term.numerator, term.denominator, isinstance(term, p.FloorDiv)
             is_power_of_two = is_integer(bottom) and bottom > 0 and bottom & (bottom - 1) == 0
@@ -131,11 +137,11 @@ class Translator:
                 with self._counting_in(INT64):
                     return self._as_index(term)
             if is_power_of_two:
-                return f"({operand(top)} {f'>> {int(bottom).bit_length() - 1}' if is_division else f'& {bottom - 1}'})"
+                return binary(">>", top, int(bottom).bit_length() - 1) if is_division else binary("&", top, bottom - 1)
             if is_integer(bottom) and bottom > 0 and self._decide(p.Comparison(top, ">=", 0)):
-                return f"({operand(top)} {'/' if is_division else '%'} {bottom})"
-            name = self.symbols.dialect.index_function("floor_div" if is_division else "floor_mod")
-            return f"{name}({self.index(top)}, {self.index(bottom)})"
+                return binary("/" if is_division else "%", top, bottom)
+            function = make(t.IntegerFunction, "floor_div" if is_division else "floor_mod", None)
+            return make(t.Apply, function, self.index(top), self.index(bottom))
         return self._as_index(term)
 
     def _outgrows_an_index(self, expr: Expr) -> bool:
@@ -160,16 +166,17 @@ class Translator:
         finally:
             self._index_dtype = saved
 
-    def _as_index(self, term: Expr) -> str:
+    def _as_index(self, term: Expr) -> t.Expression:
         value = real_only(self(term), "an index")
         if value.dtype.kind == "f":
             raise BuildError(f"the index {term} is not an integer")
-        return f"({INDEX}) {value.operand()}"
+        return self.symbols.as_index(value.node)
 
     def place(self, expr: Expr) -> Place:
         """Where a variable or array element is, for each lane."""
         is_element = isinstance(expr, p.Subscript | LinearSubscript)
-        storage = self.symbols.storage[expr.aggregate.name if is_element else expr.name]
+        variable = expr.aggregate.name if is_element else expr.name
+        storage = self.symbols.storage[variable]
         index = (expr.index if isinstance(expr.index, tuple) else (expr.index,)) if is_element else ()
         address = storage.offset + index[0] if isinstance(expr, LinearSubscript) else storage.address(index)
         address *= storage.parts
@@ -178,17 +185,14 @@ class Translator:
             iname = self.lanes.iname
             stride = None if self.varies(address.without(iname).expr) else address.weight(iname)
 
-        def at(lane: int, shift: int) -> str:
+        def at(lane: int, shift: int) -> t.Index:
             with self.in_lane(lane if self._lane is None else self._lane):
                 return self.index(address + shift)
 
-        first = address.substituted({self.lanes.iname: self.lanes.first}) if self.lanes else address
         needs_mask = self.mask is not None and not (
             isinstance(expr, p.Subscript | p.Variable) and storage.holds(index, self.context)
         )
-        return Place(
-            storage, at, stride, math.gcd(first.constant, *(w for _, w in first.terms)), not needs_mask, self._lane
-        )
+        return Place(variable, storage, at, stride, not needs_mask, self._lane)
 
     def share_repeats(self, expr: Expr) -> None:
         """Have the parts that `expr` holds more than once written once."""
@@ -271,7 +275,7 @@ class Translator:
 
     def _constant(self, number: Any) -> Number:
         if isinstance(number, bool | np.bool_):
-            return Value(str(int(number)), BOOL)
+            return _truth(bool(number))
         if isinstance(number, complex | np.complexfloating):
             # loopy reads 1j as complex128. It is taken as a plain number, so that single precision stays single.
             kind = np.float32 if isinstance(number, np.complex64) else float
@@ -279,7 +283,7 @@ class Translator:
         if isinstance(number, np.generic):
             dtype = number.dtype if number.itemsize >= 4 else FLOAT32 if number.dtype.kind == "f" else INT32
             if dtype == FLOAT64:
-                self.symbols.dialect.type(dtype)
+                self.make(t.Type, dtype, 1)  # OpenCL enables doubles only for code that has the type.
             return Value(literal(number.item(), dtype), dtype)
         return Value.plain(number)
 
@@ -291,12 +295,15 @@ class Translator:
         if name in self.symbols.indices:
             dtype = np.result_type(dtype, self.symbols.storage[name].dtype) if name in self.symbols.storage else dtype
             dtype = dtype if dtype.kind == "i" else INT64
-            return Value(f"(({self.symbols.dialect.type(dtype)}) {identifier(name)})", dtype)
+            return self._as_value(self.symbols.name(name), dtype)
         if name in self.symbols.storage:
             return self.memory.load(self.place(variable), self.mask)
         if name in _CONSTANTS:
             return self._constant(_CONSTANTS[name])
         raise Unsupported(f"the name {name} is neither a loop, an argument nor a temporary")
+
+    def _as_value(self, index: t.Expression, dtype: np.dtype) -> Value:
+        return Value(self.make(t.Group, self.make(t.Cast, self.make(t.Type, dtype, 1), index)), dtype)
 
     def _decide(self, condition: Expr) -> bool | None:
         """Its value, if the context settles it."""
@@ -330,22 +337,22 @@ class Translator:
             symbol, difference = "<", difference * -1 - 1
         if not self.varies(expr):
             left = Linear(tuple(pair for pair in difference.terms if pair[1] > 0))
-            return Value.compound(f"{self.index(left)} {symbol} {self.index(left - difference)}", BOOL)
+            return Value(self.make(t.Compare, symbol, self.index(left), self.index(left - difference)), BOOL)
         left = Linear(tuple(pair for pair in difference.terms if self.varies(pair[0])))
         with self._counting_in(self._counter_dtype):
             varying = self._real(left.expr)
-        bound = f"({self.symbols.dialect.type(varying.dtype)}) ({self.index(left - difference)})"
-        return self.reals.compare(symbol, varying, Value.compound(bound, varying.dtype))
+        bound = self._as_value(self.make(t.Group, self.index(left - difference)), varying.dtype)
+        return self.reals.compare(symbol, varying, bound)
 
     def _junction(self, is_and: bool, terms: Sequence[Expr]) -> Value:
         terms = [term for term in terms if self._decide(term) is not is_and]
         if len(terms) < 2:
-            return self.condition(terms[0]) if terms else Value(str(int(is_and)), BOOL)
+            return self.condition(terms[0]) if terms else _truth(is_and)
         if all(names_in(term) <= self.symbols.indices and Region.where(term) for term in terms):
             return reduce(lambda a, b: self.reals.logical("&&" if is_and else "||", a, b), map(self.condition, terms))
         sides: list[Callable[[], Number]] = [
             lambda: self._junction(is_and, terms[1:]),
-            lambda: Value(str(int(not is_and)), BOOL),
+            lambda: _truth(not is_and),
         ]
         return real_only(self._choose(terms[0], *(sides if is_and else reversed(sides))), "a condition")
 
@@ -362,26 +369,26 @@ class Translator:
                 results.append(side())
             self.mask = outer
             return self.numbers.each(lambda a, b: reals.select(condition, a, b), *results)
-        with reals.aside() as then_lines:
+        with reals.aside() as then_body:
             first = then()
-        with reals.aside() as other_lines:
+        with reals.aside() as other_body:
             second = otherwise()
-        if not then_lines and not other_lines:
+        if not then_body and not other_body:
             return self.numbers.each(lambda a, b: reals.select(condition, a, b), first, second)
         count = max(len(parts(first)), len(parts(second)))
         chosen = []
         for a, b in zip(parts(first, count), parts(second, count), strict=True):
             a, b = reals.alike([a, b], reals.select(condition, a, b).dtype, spread=True)
             chosen.append(Value(reals.fresh(), a.dtype, a.is_vector))
-            reals.lines.append(f"{reals.type_of(a)} {chosen[-1].text};")
-            then_lines.append(f"{chosen[-1].text} = {a.text};")
-            other_lines.append(f"{chosen[-1].text} = {b.text};")
-        reals.lines += [f"if ({condition.text}) {{", *indented(then_lines), "} else {", *indented(other_lines), "}"]
+            reals.body.append(self.make(t.Let, reals.type_of(a), chosen[-1].node, None, is_constant=False))
+            then_body.append(self.make(t.Assign, chosen[-1].node, a.node))
+            other_body.append(self.make(t.Assign, chosen[-1].node, b.node))
+        reals.body.append(t.If(condition.node, then_body, other_body))
         return whole(chosen)
 
 
-def indented(lines: Sequence[str]) -> list[str]:
-    return [f"  {line}" for line in lines]
+def _truth(holds: bool) -> Value:
+    return Value(t.Integer(int(holds)), BOOL)
 
 
 def _is_negated(expr: Expr) -> bool:

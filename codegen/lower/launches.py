@@ -1,26 +1,28 @@
-"""From a prepared kernel to a Program: one device function for each stretch between global barriers."""
+"""From a prepared kernel to a tree: one device function for each stretch between global barriers."""
 
 from __future__ import annotations
 
 import itertools
-import re
 import textwrap
 from collections.abc import Collection, Sequence
+from functools import partial
 from typing import Any
 
+import loopy as lp
 import numpy as np
 
-from loopwright.backends.program import NARROW_INDEX_MACRO, HostLoop, Launch, Program
+from loopwright.backends.program import HostLoop, Launch
+from loopwright.codegen import tree as t
 from loopwright.codegen.lower.control import Control
-from loopwright.codegen.lower.expressions import Symbols, Translator, indented
+from loopwright.codegen.lower.expressions import Symbols, Translator
 from loopwright.codegen.lower.guards import guard_of
+from loopwright.codegen.lower.item_loops import Items
 from loopwright.codegen.lower.values import INT32, INT64, literal
 from loopwright.codegen.passes.barriers import with_barriers
 from loopwright.codegen.passes.index_width import reaches_far
 from loopwright.codegen.passes.pipelines import with_fewer_barriers, with_second_buffers
 from loopwright.codegen.passes.shuffles import with_shuffles, with_views
 from loopwright.codegen.passes.tiles import with_thrifty_tiles
-from loopwright.codegen.printers.base import INDEX, Dialect
 from loopwright.common.errors import BuildError
 from loopwright.ir import interface
 from loopwright.ir.domains import Domains, limit, sides
@@ -29,45 +31,33 @@ from loopwright.ir.linear import Linear
 from loopwright.ir.loops import Kind
 from loopwright.ir.names import identifier
 from loopwright.ir.nest import Loop, Node, has_barrier, instructions, nest, with_tiles
-from loopwright.ir.storage import Storage, describe, lay_out
+from loopwright.ir.storage import Storage, describe, lay_out, mentioned_in
 from loopwright.ir.tags import loaded_ahead, resident_groups
 
 
-class Writer:
-    """Writes the source of one Program. `accumulators` are the temporaries that its reductions were given."""
+class Lowering:
+    """Builds the tree of one kernel. `accumulators` are the temporaries that its reductions were given."""
 
-    def __init__(self, unit: Any, dialect: Dialect, accumulators: Collection[str]) -> None:
+    def __init__(self, unit: Any, features: t.Features, accumulators: Collection[str]) -> None:
         self.knl, self.callables = unit.default_entrypoint, unit.callables_table
-        self.dialect, self.accumulators = dialect, accumulators
-        self.knl, self.views = with_shuffles(self.knl, accumulators) if dialect.has_shuffles else (self.knl, {})
+        self.features, self.accumulators = features, accumulators
+        self.knl, self.views = with_shuffles(self.knl, accumulators) if features.has_shuffles else (self.knl, {})
         self.domains = Domains(self.knl)
         self.sizes = interface.size_names(self.knl)
-        self.functions: list[str] = []
+        self.functions: list[t.Function] = []
         self.reaches_far = False
 
-    def program(self) -> Program:
-        knl, dialect = self.knl, self.dialect
-        for tag, text in sorted(knl.preambles):
-            dialect.preamble(tag, textwrap.dedent(text))
-        launches = self._plan(nest(knl), ())
-        return Program(
-            name=knl.name,
-            target=dialect.target,
-            source=self._source(launches),
-            arguments=tuple(interface.argument(knl, arg.name) for arg in knl.args),
-            temporaries=interface.global_temporaries(knl),
+    def module(self) -> t.Module:
+        knl, launches = self.knl, self._plan(nest(self.knl), ())
+        passed = [*knl.arg_dict, *(array.name for array in interface.global_temporaries(knl))]
+        return t.Module(
+            preambles=[(tag, textwrap.dedent(text)) for tag, text in sorted(knl.preambles)],
+            has_verbatim=any(isinstance(insn, lp.CInstruction) for insn in knl.instructions),
+            arguments=[t.Parameter(describe(knl, name), name in knl.get_written_variables()) for name in passed],
+            functions=self.functions,
             launches=launches,
-            assumptions=interface.assumptions(knl),
+            needs_wide_indices=self.reaches_far,
         )
-
-    def _source(self, launches: Sequence[Launch | HostLoop]) -> str:
-        return f"{self._index_type()}\n\n{self.dialect.source(self.functions)}"
-
-    def _index_type(self) -> str:
-        narrow, wide = (f"typedef {self.dialect.type(dtype)} {INDEX};" for dtype in (INT32, INT64))
-        if self.reaches_far:
-            return f"{wide}  // The tiles reach too far for {NARROW_INDEX_MACRO}."
-        return f"#ifdef {NARROW_INDEX_MACRO}\n{narrow}\n#else\n{wide}\n#endif"
 
     def _plan(self, nodes: Sequence[Node], counters: tuple[str, ...]) -> tuple[Launch | HostLoop, ...]:
         plan: list[Launch | HostLoop] = []
@@ -87,115 +77,112 @@ class Writer:
         return HostLoop(counter=loop.iname, start=start, stop=stop, body=self._plan(loop.body, (*counters, loop.iname)))
 
     def _launch(self, nodes: Sequence[Node], counters: tuple[str, ...]) -> Launch:
-        knl, domains, dialect = self.knl, self.domains, self.dialect
+        knl, domains, features, make = self.knl, self.domains, self.features, t.Nodes()
         insns = instructions(nodes)
         grid = Grid(knl, domains, insns)
         nodes = with_tiles(with_fewer_barriers(knl, with_barriers(knl, domains, grid, nodes)))
-        if dialect.has_vector_registers:  # NVIDIA's compiler schedules a tile by itself.
+        if features.has_vector_registers:  # NVIDIA's compiler schedules a tile by itself.
             nodes = with_thrifty_tiles(knl, domains, nodes)
         storage = with_second_buffers(knl, lay_out(knl, domains, nodes))
-        resident = resident_groups(knl) if dialect.target == "cuda" else 0
-        dialect.begin(storage, resident, loaded_ahead(knl))
         is_far = reaches_far(domains, grid, insns)
         self.reaches_far |= is_far
         symbols = Symbols(
-            dialect=dialect,
+            make=make,
+            features=features,
             storage=with_views(storage, self.views),
             indices=domains.inames | self.sizes | set(map(id_name, grid.axes.values())),
             index_dtype=INT64 if is_far else knl.index_dtype.numpy_dtype,
             callables=self.callables,
         )
         guards = {insn.id: guard_of(knl, insn, domains, grid, symbols, self.accumulators) for insn in insns}
-        body, further = self._body(Control(knl, domains, grid, symbols, guards), nodes, counters, storage)
+        control = Control(knl, domains, grid, symbols, guards)
+        own = {name: v for name, v in storage.items() if name not in knl.arg_dict and v.space != "global"}
+        tables = [name for name, variable in own.items() if variable.space == "constant"]
+        own = {name: variable for name, variable in own.items() if name not in tables}
+        # loopy gives initial values only to read-only temporaries, and those are tables.
+        items = Items(symbols, grid.items, own, nodes, self._uses) if features.loops_over_items else None
+        body = control.body(nodes, frozenset(counters), partial(self._for_each_item, control, items) if items else None)
+        kinds = [Kind.GROUP] if items else [Kind.GROUP, Kind.ITEM]
+        opening = self._limits(control) + self._positions(control, body, kinds)
+        declared = [self._declared(make, storage[name]) for name in tables]
+        body = [*opening, *(items.opening() if items else (self._declared(make, v) for v in own.values())), *body]
 
         passed = [s for s in storage.values() if s.name in knl.arg_dict or s.space == "global"]
         passed += [Storage(name=counter, dtype=INT32, space="value") for counter in counters]
-        written, mentioned = knl.get_written_variables(), _words(body)
-        parameters, widened = [], []
-        for variable in passed:
-            name = identifier(variable.name)
-            if variable.name in symbols.indices:
-                given = dialect.size_prefix + name
-                if name in mentioned:
-                    value = dialect.size(variable.name, given) if variable.name in self.sizes else given
-                    widened.append(f"const {INDEX} {name} = {value};")
-                name = given
-            parameters.append(dialect.parameter(variable, name, variable.name in written))
+        written, mentioned = knl.get_written_variables(), t.identifiers_in(body)
+        given = [v.name for v in passed if v.name in symbols.indices and identifier(v.name) in mentioned]
+        body[:0] = [symbols.let_index(symbols.name(name), make(t.Given, name, name in self.sizes)) for name in given]
 
         # The suffix keeps a kernel called `dot` or `step` apart from the built-in function of that name.
         name = knl.name if knl.name.endswith("_kernel") else f"{knl.name}_kernel"
-        name += f"_{len(self.functions)}" if self.functions else ""
-        self.functions.append(dialect.kernel(name, parameters + further, grid.items, indented(widened + body)))
-        return Launch(
-            name=name,
+        unit = features.local_alignment
+        launch = Launch(
+            name=f"{name}_{len(self.functions)}" if self.functions else name,
             arguments=tuple(variable.name for variable in passed),
             groups=tuple(map(interface.formula, grid.groups)),
             items=grid.items,
-            local_bytes=dialect.local_bytes(list(storage.values())),
+            local_bytes=sum(-(-s.nbytes // unit) * unit for s in storage.values() if s.space == "local"),
             private_bytes=sum(s.nbytes for s in storage.values() if s.space == "private"),
             has_barrier=any(map(has_barrier, nodes)),
-            resident_groups=resident,
+            resident_groups=resident_groups(knl) if features.takes_launch_bounds else 0,
         )
+        function = t.Function(
+            launch=launch,
+            parameters=[t.Parameter(v, v.name in written, v.name in symbols.indices) for v in passed],
+            variables=symbols.storage,
+            loaded_ahead=loaded_ahead(knl),
+            tables=declared,
+            slots=items.slots if items else (),
+            scratch_bytes=items.scratch_bytes if items else 0,
+            body=body,
+            nodes=make,
+        )
+        self.functions.append(function)
+        return launch
 
-    def _body(
-        self, control: Control, nodes: Sequence[Node], counters: tuple[str, ...], storage: dict[str, Storage]
-    ) -> tuple[list[str], list[str]]:
-        """The lines of a device function, and the parameters that it needs besides the launch's arguments."""
-        grid, symbols = control.grid, control.symbols
-        body = control.body(nodes, frozenset(counters))
-        opening = self._limits(grid, symbols) + self._positions(grid, symbols, body, Kind.GROUP, Kind.ITEM)
-        for name, initial in self._own_variables(storage).items():
-            opening.append(self.dialect.declare(storage[name], identifier(name), initial))
-        return opening + body, []
+    def _uses(self, run: Sequence[Node]) -> frozenset[str]:
+        return frozenset().union(*(mentioned_in(self.knl, self.domains, insn) for insn in instructions(run)))
 
-    def _limits(self, grid: Grid, symbols: Symbols) -> list[str]:
-        code, used = Translator(symbols, self.domains.assumptions), set(grid.axes.values())
+    def _for_each_item(
+        self, control: Control, items: Items, run: Sequence[Node], body: list[t.Statement]
+    ) -> list[t.Statement]:
+        positions = self._positions(control, body, [Kind.ITEM])
+        body = items.each(run, positions + body)
+        return [t.Block(body)] if positions and max(control.grid.items) == 1 else body
+
+    def _limits(self, control: Control) -> list[t.Statement]:
+        grid, make = control.grid, control.symbols.make
+        code, used = Translator(control.symbols, self.domains.assumptions), set(grid.axes.values())
         if loaded_ahead(self.knl):  # Told the items' ranges, ptxas schedules pipelined loops worse.
             used = {axis for axis in used if axis[0] is Kind.GROUP}
-        return self.dialect.assumed(
-            [
-                f"{self.dialect.position(kind, axis)} < {code.index(count)}"
-                for kind, counts in ((Kind.GROUP, grid.groups), (Kind.ITEM, grid.items))
-                for axis, count in enumerate(counts)
-                if (kind, axis) in used and self.dialect.target == "cuda"
-            ]
-        )
-
-    def _positions(self, grid: Grid, symbols: Symbols, body: list[str], *kinds: Kind) -> list[str]:
-        code, mentioned = Translator(symbols, self.domains.assumptions), _words(body)
-        values = {id_name(axis): (axis, 0) for axis in grid.axes.values()}
-        values |= {identifier(iname): (axis, grid.bases[iname]) for iname, axis in grid.axes.items()}
         return [
-            f"const {INDEX} {name} = ({INDEX}) {self.dialect.position(*axis)}"
-            + (f" + ({code.index(base)});" if Linear.of(base) != Linear() else ";")
-            for name, (axis, base) in values.items()
-            if name in mentioned and axis[0] in kinds
+            make(t.Assume, make(t.Compare, "<", make(t.Position, kind, axis), code.index(count)))
+            for kind, counts in ((Kind.GROUP, grid.groups), (Kind.ITEM, grid.items))
+            for axis, count in enumerate(counts)
+            if (kind, axis) in used and self.features.takes_launch_bounds
         ]
 
-    def _own_variables(self, storage: dict[str, Storage]) -> dict[str, str | None]:
-        """The private and local variables, with their initial values. Constant tables go to the dialect."""
-        own = {}
-        for variable in storage.values():
-            if variable.name in self.knl.arg_dict or variable.space == "global":
-                continue
-            initial = None if variable.initial is None else _table(variable, describe(self.knl, variable.name))
-            if variable.space == "constant":
-                self.dialect.table(variable, identifier(variable.name), initial)
-            else:
-                own[variable.name] = initial
-        return own
+    def _positions(self, control: Control, body: list[t.Statement], kinds: Sequence[Kind]) -> list[t.Statement]:
+        """Give values to the ids and the parallel loops that `body` uses."""
+        grid, symbols, make = control.grid, control.symbols, control.symbols.make
+        values = {id_name(axis): (axis, 0) for axis in grid.axes.values() if axis[0] in kinds}
+        values |= {iname: (axis, grid.bases[iname]) for iname, axis in grid.axes.items() if axis[0] in kinds}
+        code, mentioned = Translator(symbols, self.domains.assumptions), t.identifiers_in(body if values else ())
+        found: list[t.Statement] = []
+        for name, (axis, base) in values.items():
+            if identifier(name) in mentioned:
+                value: t.Expression = symbols.as_index(make(t.Position, *axis))
+                if Linear.of(base) != Linear():
+                    value = make(t.Binary, "+", value, make(t.Group, code.index(base)))
+                found.append(symbols.let_index(symbols.name(name), value))
+        return found
 
-
-def _table(variable: Storage, declared: Storage) -> str:
-    assert variable.initial is not None
-    if variable.space == "local" or variable.count != declared.count or variable.width > 1:
-        raise BuildError(f"{variable.name} has initial values, so it must be read-only or one private copy")
-    flat = np.zeros(variable.count, variable.dtype)
-    for index, value in np.ndenumerate(variable.initial):
-        flat[variable.address(index).constant] = value
-    values = ", ".join(literal(value.item(), variable.real) for value in flat.view(variable.real))
-    return f"{{{values}}}" if variable.is_array else values
-
-
-def _words(lines: list[str]) -> set[str]:
-    return set(re.findall(r"\w+", "\n".join(lines)))
+    def _declared(self, make: t.Nodes, variable: Storage) -> t.Declare:
+        if variable.initial is None:
+            return make(t.Declare, variable.name, None)
+        if variable.space == "local" or variable.count != describe(self.knl, variable.name).count or variable.width > 1:
+            raise BuildError(f"{variable.name} has initial values, so it must be read-only or one private copy")
+        flat = np.zeros(variable.count, variable.dtype)
+        for index, value in np.ndenumerate(variable.initial):
+            flat[variable.address(index).constant] = value
+        return make(t.Declare, variable.name, tuple(literal(v.item(), variable.real) for v in flat.view(variable.real)))

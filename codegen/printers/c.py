@@ -1,75 +1,62 @@
-"""The C dialect: GNU vector types, which GCC and Clang share, and OpenMP.
+"""C with GNU vector types, which GCC and Clang share, and OpenMP.
 
 One text serves every CPU, and the preprocessor picks the instructions. A device function runs a range of work-groups,
-one after another. `c_items` has the loops over their work-items, and `c_entry` the function that the host calls.
+one after another. `c_entry` writes the function that the host calls.
 """
 
 from __future__ import annotations
 
+import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from loopwright.backends.program import C_TYPES
-from loopwright.codegen.printers import c_maths, c_prelude, c_vectors
-from loopwright.codegen.printers.base import INDEX, Dialect
-from loopwright.common.errors import BuildError
+from loopwright.codegen import tree as t
+from loopwright.codegen.printers import c_entry, c_maths, c_prelude, c_vectors
+from loopwright.codegen.printers.base import INDEX, Printer, declarator, indented, short_name
 from loopwright.ir.loops import Kind
 from loopwright.ir.storage import Storage
 
-_INTEGERS = {1: "char", 2: "short", 4: "int", 8: "long"}
-_FLOATS = {2: "half", 4: "float", 8: "double"}
 _MASK = np.dtype(np.int32)
 _MOST_UNROLLED = 65534
 
 
-class C(Dialect):
-    target = "c"
+class C(Printer):
+    features = t.Features(division_traps=True, loops_over_items=True)
     inline = "LW_INLINE"
-    division_traps = True
     size_prefix = "lw_given_"  # A size may be called `groups` or `g0`.
 
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, module: t.Module) -> None:
+        super().__init__(module)
         self._types: dict[str, str] = {}
-        self._writes_uncached = False
-
-    def begin(self, variables: Mapping[str, Storage], resident_groups: int, ahead: frozenset[str]) -> None:
-        self._tables: list[str] = []
-        self._writes_uncached = False
+        self.helper("basics", c_prelude.BASICS)
+        if module.has_verbatim:
+            self.helper("math", "#include <math.h>")
+        self.helper("lw_launch", c_prelude.LAUNCH)
 
     def preamble(self, tag: str, text: str) -> None:
         super().preamble(tag, c_prelude.LOOK_AHEAD if tag == "lw_look_ahead" else text)
 
-    def source(self, functions: Sequence[str]) -> str:
+    def sections(self, functions: Sequence[str]) -> list[str]:
         """Each definition has a guard, so that the sources of several kernels can be joined."""
-        helpers = {"basics": c_prelude.BASICS.strip(), **self._helpers}
-        guarded = []
-        for name, text in helpers.items():
+        entry, guarded = c_entry.sections(self), []
+        for name, text in self.helpers.items():
             guard = "LW_HAS_" + re.sub(r"\W", "_", name.removeprefix("lw_"), flags=re.ASCII)
             guarded.append(f"#ifndef {guard}\n#define {guard}\n{text}\n#endif")
-        return (
-            "\n\n".join(filter(None, [c_prelude.OPENING, "\n".join(self._types.values()), *guarded, *functions])) + "\n"
-        )
+        return [*filter(None, [c_prelude.OPENING, "\n".join(self._types.values())]), *guarded, *functions, *entry]
 
     def function(self, name: str, result: str, parameters: str, *body: str) -> str:
         lines = "".join(f"{'  ' * (not line.startswith('#'))}{line}\n" for line in body)
         return self.helper(name, f"{self.inline} {result} {name}({parameters})\n{{\n{lines}}}")
 
     def index_function(self, name: str) -> str:
-        if name in ("min", "max"):
-            return super().index_function(name)
-        self.helper("lw_launch", c_prelude.LAUNCH)
-        return "lw_size_div" if name == "floor_div" else "lw_size_mod"
+        return {"floor_div": "lw_size_div", "floor_mod": "lw_size_mod"}.get(name) or super().index_function(name)
 
     def unroll(self, count: int | None, length: int | None) -> list[str]:
         count = count or length
         return [f"#pragma GCC unroll {min(count, _MOST_UNROLLED)}"] if count else []
-
-    def short_name(self, dtype: np.dtype, width: int = 1) -> str:
-        name = _FLOATS[dtype.itemsize] if dtype.kind == "f" else "u" * (dtype.kind == "u") + _INTEGERS[dtype.itemsize]
-        return name if width == 1 else f"{name}{width}"
 
     def type(self, dtype: np.dtype, width: int = 1) -> str:
         if dtype == np.float16:
@@ -80,7 +67,7 @@ class C(Dialect):
         return self._vector_type("lw_unaligned_", dtype, width, f", aligned({dtype.itemsize}), may_alias")
 
     def _vector_type(self, prefix: str, dtype: np.dtype, width: int, attributes: str) -> str:
-        name, size = prefix + self.short_name(dtype, width), width * dtype.itemsize
+        name, size = prefix + short_name(dtype, width), width * dtype.itemsize
         self._types[name] = f"typedef {self.type(dtype)} {name} __attribute__((vector_size({size}){attributes}));"
         return name
 
@@ -92,16 +79,13 @@ class C(Dialect):
         if len(lanes) > 1:
             return f"(({kind}){{{', '.join(lanes)}}})"
         body = f"return {self.vector('a' * width, dtype, width)};"
-        name = self.function(f"lw_all_{self.short_name(dtype, width)}", kind, f"{self.type(dtype)} a", body)
+        name = self.function(f"lw_all_{short_name(dtype, width)}", kind, f"{self.type(dtype)} a", body)
         return f"{name}({lanes[0]})"
 
     def lane(self, text: str, number: int) -> str:
         return f"{text}[{number}]"
 
-    def mask(self, comparison: str, dtype: np.dtype, width: int) -> str:
-        return f"({comparison})" if dtype.itemsize == 4 else self.convert(comparison, _MASK, width)
-
-    def any(self, mask: str, width: int) -> str:
+    def any_lane(self, mask: str, width: int) -> str:
         kind = self.type(_MASK, width)
         pairs = " | ".join(f"mask.pair[{n}]" for n in range(width // 2))
         body = f"union {{ {kind} whole; long pair[{width // 2}]; }} mask = {{a}};", f"return ({pairs}) != 0;"
@@ -111,7 +95,7 @@ class C(Dialect):
         whole = np.dtype(f"i{dtype.itemsize}")
         kind, bits = self.type(dtype, width), self.type(whole, width)
         name = self.function(
-            f"lw_select_{self.short_name(dtype, width)}",
+            f"lw_select_{short_name(dtype, width)}",
             kind,
             f"{self.type(_MASK, width)} mask, {kind} a, {kind} b",
             f"const {bits} first = {'mask' if whole == _MASK else self.convert('mask', whole, width)};",
@@ -122,45 +106,48 @@ class C(Dialect):
     def call(self, name: str, arguments: Sequence[str], dtype: np.dtype, width: int) -> str:
         return f"{c_maths.function(self, name, len(arguments), dtype, width)}({', '.join(arguments)})"
 
-    def load(self, storage: Storage, at: str, width: int, mask: str | None = None, alignment: int = 1) -> str:
+    def load(self, storage: Storage, at: t.Index, width: int, mask: str | None) -> str:
+        element = f"{storage.name}[{self.text(at)}]"
         if mask:
-            return f"{c_vectors.masked(self, storage.real, width, False)}({storage.name} + ({at}), {mask})"
+            return f"{c_vectors.masked(self, storage.real, width, False)}({storage.name} + ({self.text(at)}), {mask})"
         if width == 1 and storage.real != np.float16:
-            return f"{storage.name}[{at}]"
-        return c_vectors.read(self, storage.real, f"&{storage.name}[{at}]", width)
+            return element
+        return c_vectors.read(self, storage.real, f"&{element}", width)
 
-    def store(
-        self, storage: Storage, at: str, text: str, width: int, mask: str | None = None, alignment: int = 1
-    ) -> str:
+    def store(self, storage: Storage, at: t.Index, text: str, width: int, mask: str | None) -> str:
+        real, element = storage.real, f"{storage.name}[{self.text(at)}]"
         if mask:
-            return f"{c_vectors.masked(self, storage.real, width, True)}({storage.name} + ({at}), {text}, {mask});"
-        if width == 1 and storage.real != np.float16:
-            return f"{storage.name}[{at}] = {text};"
-        if storage.is_uncached and storage.real != np.float16 and width * storage.real.itemsize >= 16:
-            self._writes_uncached = True
-            return f"{c_vectors.uncached(self, storage.real, width)}(&{storage.name}[{at}], {text});"
-        return c_vectors.write(self, storage.real, f"&{storage.name}[{at}]", text, width)
+            return f"{c_vectors.masked(self, real, width, True)}({storage.name} + ({self.text(at)}), {text}, {mask});"
+        if width == 1 and real != np.float16:
+            return f"{element} = {text};"
+        if storage.is_uncached and real != np.float16 and width * real.itemsize >= 16:
+            self.writes_uncached = True
+            return f"{c_vectors.uncached(self, real, width)}(&{element}, {text});"
+        return c_vectors.write(self, real, f"&{element}", text, width)
 
-    def _atomic(self, storage: Storage, at: str) -> str:
-        if storage.real.itemsize not in (4, 8) or storage.space not in ("global", "local"):
-            raise BuildError(f"atomics need 32 or 64 bits of global or local memory, which {storage.name} is not")
-        return f"&{storage.name}[{at}]"
+    def old(self, storage: Storage) -> str:
+        return "lw_old"
 
-    def atomic_add(self, storage: Storage, at: str, text: str) -> str | None:
-        if storage.real.kind == "f":
-            return None
-        return f"__atomic_fetch_add({self._atomic(storage, at)}, {text}, __ATOMIC_RELAXED);"
+    def atomic_add(self, storage: Storage, at: str, text: str) -> str:
+        return f"__atomic_fetch_add(&{storage.name}[{at}], {text}, __ATOMIC_RELAXED);"
 
-    def atomic_update(self, storage: Storage, at: str, update: Callable[[str], tuple[list[str], str]]) -> list[str]:
-        lines, new = update("lw_old")
+    def atomic_update(self, storage: Storage, at: str, body: Sequence[str], new: str) -> list[str]:
         return [
-            f"{self.type(storage.real)} lw_old, lw_new, *const lw_target = {self._atomic(storage, at)};",
+            f"{self.type(storage.real)} lw_old, lw_new, *const lw_target = &{storage.name}[{at}];",
             "__atomic_load(lw_target, &lw_old, __ATOMIC_RELAXED);",
             "do {",
-            *(f"  {line}" for line in lines),
+            *body,
             f"  lw_new = {new};",
             "} while (!__atomic_compare_exchange(lw_target, &lw_old, &lw_new, 1, __ATOMIC_RELAXED, __ATOMIC_RELAXED));",
         ]
+
+    def item_copy(self, storage: Storage, slot: str, use: str) -> str:
+        name, shape, length = storage.name, self.current.launch.items, storage.count * storage.parts
+        steps = [f"{length * math.prod(shape[:axis])} * {self.position(Kind.ITEM, axis)}" for axis in range(len(shape))]
+        copy = " + ".join([slot, *steps])
+        if use == "point":
+            return f"{self.type(storage.real, storage.width)} *const {name} = {copy};"
+        return f"__builtin_memcpy({f'&{name}, {copy}' if use == 'load' else f'{copy}, &{name}'}, sizeof {name});"
 
     def position(self, kind: Kind, axis: int) -> str:
         return f"lw_{'g' if kind is Kind.GROUP else 'l'}{axis}"
@@ -178,18 +165,15 @@ class C(Dialect):
             return f"const {self.value_type(storage)} {name}"
         return f"{'' if is_written else 'const '}{self.type(storage.real)} *restrict {name}"
 
-    def table(self, storage: Storage, name: str, initial: str | None) -> None:
-        self._tables.append(f"  static const {self.declare(storage, name, initial)}")
-
-    def declare(self, storage: Storage, name: str, initial: str | None) -> str:
-        length = f"[{storage.count * storage.parts}]" if storage.is_array else ""
-        aligned = " __attribute__((aligned(64)))" if storage.nbytes >= 256 and storage.width == 1 else ""
+    def declare(self, storage: Storage, initial: str | None) -> str:
         # A masked store passes the other lanes through, and Clang takes reading what was never written for unreachable.
         initial = initial or "{0}" * (storage.width > 1)
-        return f"{self.type(storage.real, storage.width)} {name}{length}{aligned}{f' = {initial}' if initial else ''};"
+        return f"{self.type(storage.real, storage.width)} {declarator(storage, initial)}"
 
-    def kernel(self, name: str, parameters: Sequence[str], items: Sequence[int], body: Sequence[str]) -> str:
-        listed = ",".join(f"\n    {parameter}" for parameter in [*parameters, "const lw_groups lw_range"])
+    def kernel(self, function: t.Function, parameters: Sequence[str], body: Sequence[str]) -> str:
+        name, items = function.launch.name, function.launch.items
+        slots = [f"{self.type(slot.dtype, slot.width)} *restrict {slot.name}" for slot in function.slots]
+        listed = ",".join(f"\n    {parameter}" for parameter in [*parameters, *slots, "const lw_groups lw_range"])
         if len(items) == 1:
             loops = [f"  for ({INDEX} lw_g0 = lw_range.first; lw_g0 < lw_range.last; ++lw_g0) {{"]
         else:
@@ -207,12 +191,12 @@ class C(Dialect):
         return "\n".join(
             [
                 f"LW_KERNEL void LW_NAME({name})({listed})\n{{",
-                *self._tables,
+                *(f"  static const {self.text(table)}" for table in function.tables),
                 *loops,
-                *(f"  {line}" for line in body),
+                *indented(body),
                 *step * (len(items) > 1),
                 "  }",
-                *["  LW_FINISH_STORES();"] * self._writes_uncached,
+                *["  LW_FINISH_STORES();"] * self.writes_uncached,
                 "}",
             ]
         )

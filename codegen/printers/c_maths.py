@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from loopwright.codegen.printers import c_prelude
+from loopwright.codegen.printers.base import short_name
 from loopwright.codegen.printers.c_vectors import either, in_halves
 
 if TYPE_CHECKING:
@@ -41,7 +42,7 @@ def function(c: C, name: str, arity: int, dtype: np.dtype, width: int) -> str:
     kind, names = c.type(dtype, width), "abc"[:arity]
     body = _composed(c, name, dtype, width) or (_scalar if width == 1 else _vector)(c, name, names, dtype, width)
     parameters = ", ".join(f"{kind} {each}" for each in names)
-    return c.function(f"lw_{name}_{c.short_name(dtype, width)}", kind, parameters, *body)
+    return c.function(f"lw_{name}_{short_name(dtype, width)}", kind, parameters, *body)
 
 
 def _composed(c: C, name: str, dtype: np.dtype, width: int) -> list[str]:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from loopwright.codegen.printers import c_prelude
+from loopwright.codegen.printers.base import short_name
 
 if TYPE_CHECKING:
     from loopwright.codegen.printers.c import C
@@ -113,7 +114,7 @@ def masked(c: C, stored: np.dtype, width: int, is_store: bool) -> str:
             at, part, some = f"at + {n * width // 2}", f"a_.half[{n}]", f"mask_.half[{n}]"
             lines.append(f"{half}({at}, {part}, {some});" if is_store else f"{part} = {half}({at}, {some});")
         branches.append(("defined(__AVX__)", lines + ["return a_.whole;"] * (not is_store)))
-    name = f"lw_{'store' if is_store else 'load'}_some_{c.short_name(stored, width)}"
+    name = f"lw_{'store' if is_store else 'load'}_some_{short_name(stored, width)}"
     return c.function(name, *signature, *either(*branches, otherwise=body))
 
 
@@ -148,5 +149,5 @@ def uncached(c: C, stored: np.dtype, width: int) -> str:
         branches.append(("defined(__x86_64__)", halves()))
     body = either(*branches, otherwise=[write(c, stored, "at", "a", width)])
     return c.function(
-        f"lw_store_uncached_{c.short_name(stored, width)}", "void", f"{c.type(stored)} *at, {vector} a", *body
+        f"lw_store_uncached_{short_name(stored, width)}", "void", f"{c.type(stored)} *at, {vector} a", *body
     )

@@ -1,30 +1,23 @@
-"""The CUDA C++ dialect. Its source includes no header, and compiles under both nvcc and NVRTC."""
+"""CUDA C++. The source includes no header, and compiles under both nvcc and NVRTC."""
 
 from __future__ import annotations
 
-import ast
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import pymbolic.primitives as p
 
-from loopwright.backends.program import ALIGN_MACRO, SIZE_MACRO, STATIC_SHARED_BYTES, WIDEST_ACCESS
+from loopwright.backends.program import ALIGN_MACRO, C_TYPES, SIZE_MACRO, STATIC_SHARED_BYTES, WIDEST_ACCESS
+from loopwright.codegen import tree as t
 from loopwright.codegen.printers import cuda_prelude
-from loopwright.codegen.printers.base import Dialect
-from loopwright.common.errors import BuildError
+from loopwright.codegen.printers.base import Printer, declarator, short_name
 from loopwright.ir.loops import Kind
 from loopwright.ir.names import identifier
 from loopwright.ir.storage import WARP, Fold, Folded, Storage
 
-_TYPES = {
-    "i1": ("char", "signed char"), "u1": ("uchar", "unsigned char"),
-    "i2": ("short", "short"), "u2": ("ushort", "unsigned short"),
-    "i4": ("int", "int"), "u4": ("uint", "unsigned"),
-    "i8": ("long", "long long"), "u8": ("ulong", "unsigned long long"),
-    "f2": ("half", "lw_half"), "f4": ("float", "float"), "f8": ("double", "double"),
-}  # fmt: skip
+_TYPES = C_TYPES | {"uint32": "unsigned", "int64": "long long", "uint64": "unsigned long long"}
 _COMPOSED = {
     "min": "b < a ? b : a",
     "max": "a < b ? b : a",
@@ -36,39 +29,30 @@ _BITS = {
 }
 
 
-class Cuda(Dialect):
-    target = "cuda"
-    has_shuffles = True
-    has_vector_registers = False
+class Cuda(Printer):
+    features = t.Features(
+        has_shuffles=True,
+        has_vector_registers=False,
+        has_float_atomics=True,
+        takes_launch_bounds=True,
+        local_alignment=WIDEST_ACCESS,
+    )
     inline = "__device__ inline"
 
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, module: t.Module) -> None:
+        super().__init__(module)
         self._vectors: dict[str, str] = {}
         self._has_integer_vectors = self._has_masks = False
         self._alignments: dict[str, str] = {}
         self._sizes: dict[str, str] = {}
-
-    def begin(self, variables: Mapping[str, Storage], resident_groups: int, ahead: frozenset[str]) -> None:
-        self._declared = {identifier(name): variable for name, variable in variables.items()}
-        self._resident_groups, self._ahead = resident_groups, ahead
-        self._tables: list[str] = []
-        self._pairs: list[str] = []
         self._shared_offset = 0
-        self._is_dynamic = self.local_bytes(list(variables.values())) > STATIC_SHARED_BYTES
 
     def size(self, name: str, parameter: str) -> str:
         macro = f"{SIZE_MACRO}{name}"
         self._sizes[macro] = f"#ifndef {macro}\n#define {macro} {parameter}\n#endif"
         return macro
 
-    def assumed(self, conditions: Sequence[str]) -> list[str]:
-        return [f"__builtin_assume({condition});" for condition in conditions]
-
-    def local_bytes(self, variables: Sequence[Storage]) -> int:
-        return sum(-(-v.nbytes // WIDEST_ACCESS) * WIDEST_ACCESS for v in variables if v.space == "local")
-
-    def source(self, functions: Sequence[str]) -> str:
+    def sections(self, functions: Sequence[str]) -> list[str]:
         top = []
         if self._sizes:
             note = f"// Define {SIZE_MACRO}n as a number for faster code that is right at that size n only."
@@ -78,24 +62,24 @@ class Cuda(Dialect):
                 f"// Define {ALIGN_MACRO}x as {WIDEST_ACCESS} for wide loads and stores, where array x and each of its "
                 f"rows start on {WIDEST_ACCESS} bytes.\n" + "\n".join(self._alignments.values())
             )
-        if re.search(r"\b(INFINITY|NAN)\b", "\n".join([*self.helpers(), *functions])):
+        if self.has_non_finite or any(re.search(r"\b(INFINITY|NAN)\b", own) for _, own in self.module.preambles):
             top.append(cuda_prelude.NON_FINITE.strip())
         if self._vectors:
             more = (
                 cuda_prelude.INTEGER_OPERATORS * self._has_integer_vectors + cuda_prelude.COMPARISONS * self._has_masks
             )
             top += [(cuda_prelude.VECTOR % more).strip(), "\n".join(self._vectors.values())]
-        return "\n\n".join([*top, *self.helpers(), *functions]) + "\n"
+        return top + super().sections(functions)
 
     def _use(self, *names: str) -> str:
         return [self.helper(name, cuda_prelude.NAMED[name]) for name in names][-1]
 
     def type(self, dtype: np.dtype, width: int = 1) -> str:
-        short, scalar = _TYPES[f"{dtype.kind}{dtype.itemsize}"]
+        scalar = self._use("lw_half") if dtype == np.float16 else _TYPES[dtype.name]
         if width == 1:
-            return self._use(scalar) if dtype == np.float16 else scalar
+            return scalar
         self._has_integer_vectors |= dtype.kind != "f"
-        name = f"lw_{short}{width}"
+        name = f"lw_{short_name(dtype, width)}"
         self._vectors[name] = f"typedef lw_vector<{scalar}, {width}> {name};"
         return name
 
@@ -112,7 +96,7 @@ class Cuda(Dialect):
         self._has_masks = self._has_integer_vectors = True
         return f"({comparison})"
 
-    def any(self, mask: str, width: int) -> str:
+    def any_lane(self, mask: str, width: int) -> str:
         return f"{self._use('lw_any')}({mask})"
 
     def select(self, mask: str, then: str, otherwise: str, dtype: np.dtype, width: int) -> str:
@@ -120,7 +104,7 @@ class Cuda(Dialect):
 
     def call(self, name: str, arguments: Sequence[str], dtype: np.dtype, width: int) -> str:
         kind, names = self.type(dtype, width), "abc"[: len(arguments)]
-        own = f"lw_{name}_{_short_name(dtype)}{width if width > 1 else ''}"
+        own = f"lw_{name}_{short_name(dtype, width)}"
         parameters = ", ".join(f"{kind} {each}" for each in names)
         if width > 1:
             single = self.call(name, [f"{each}.s[l]" for each in names], dtype, 1)
@@ -134,12 +118,12 @@ class Cuda(Dialect):
         return f"{name}({', '.join(arguments)})"
 
     def _alignment_macro(self, name: str) -> str:
-        variable = self._declared[name]
+        variable = next(v for v in self.current.variables.values() if identifier(v.name) == name)
         macro = f"{ALIGN_MACRO}{variable.name}"
         self._alignments[macro] = f"#ifndef {macro}\n#define {macro} {variable.real.itemsize}\n#endif"
         return macro
 
-    def _alignment(self, storage: Storage, at: str, width: int) -> str:
+    def _alignment(self, storage: Storage, at: t.Index, width: int) -> str:
         """A constant expression for a number of bytes that divides the address."""
         size = storage.real.itemsize
         is_passed = storage.space == "global" or (storage.space == "constant" and storage.initial is None)
@@ -165,7 +149,7 @@ class Cuda(Dialect):
             "f" * (dtype.kind == "f") + fold.operation, ["value", other], dtype, 1
         )
         return self.function(
-            f"lw_{fold.operation}_of_{fold.items}_{_short_name(dtype)}",
+            f"lw_{fold.operation}_of_{fold.items}_{short_name(dtype)}",
             kind,
             f"{kind} value",
             f"const unsigned mask = {mask};",
@@ -178,50 +162,41 @@ class Cuda(Dialect):
     def _loaded(self, storage: Storage, width: int) -> str:
         return self.type(np.dtype(np.float32) if storage.real == np.float16 else storage.real, width)
 
-    def load(self, storage: Storage, at: str, width: int, mask: str | None = None, alignment: int = 1) -> str:
-        kind, element = self._loaded(storage, width), f"{storage.name}[{at}]"
+    def load(self, storage: Storage, at: t.Index, width: int, mask: str | None) -> str:
+        kind, element = self._loaded(storage, width), f"{storage.name}[{self.text(at)}]"
         if isinstance(storage, Folded):
             return f"{self._fold(storage.fold, storage.real)}({element})"
         if mask:
-            return f"{self._use('lw_load_some')}<{kind}>({storage.name} + ({at}), {mask})"
+            return f"{self._use('lw_load_some')}<{kind}>({storage.name} + ({self.text(at)}), {mask})"
         if width == 1:
             return f"float({element})" if storage.real == np.float16 else element
         return f"{self._use('lw_piece', 'lw_load')}<{kind}, {self._alignment(storage, at, width)}>(&{element})"
 
-    def store(
-        self, storage: Storage, at: str, text: str, width: int, mask: str | None = None, alignment: int = 1
-    ) -> str:
-        kind, element = self._loaded(storage, width), f"{storage.name}[{at}]"
+    def store(self, storage: Storage, at: t.Index, text: str, width: int, mask: str | None) -> str:
+        kind, element = self._loaded(storage, width), f"{storage.name}[{self.text(at)}]"
         if mask:
-            return f"{self._use('lw_store_some')}<{kind}>({storage.name} + ({at}), {text}, {mask});"
+            return f"{self._use('lw_store_some')}<{kind}>({storage.name} + ({self.text(at)}), {text}, {mask});"
         if width == 1:
             return f"{element} = {text};"
         function = self._use("lw_piece", "lw_store")
         return f"{function}<{kind}, {self._alignment(storage, at, width)}>(&{element}, {text});"
 
-    def _atomic_bits(self, storage: Storage) -> str:
-        if storage.real.itemsize not in (4, 8) or storage.space not in ("global", "local"):
-            raise BuildError(f"atomics need 32 or 64 bits of global or local memory, which {storage.name} is not")
-        return self.type(np.dtype(f"u{storage.real.itemsize}"))
+    def _bits(self, storage: Storage) -> tuple[str, str, str]:
+        """The integer type in which a value is swapped, and the functions that convert to it and from it."""
+        kind, bits = self.type(storage.real), self.type(np.dtype(f"u{storage.real.itemsize}"))
+        return bits, *_BITS.get(kind, (f"static_cast<{bits}>", f"static_cast<{kind}>"))
 
-    def atomic_add(self, storage: Storage, at: str, text: str) -> str | None:
-        bits = self._atomic_bits(storage)
-        cast = f"({bits} *) " if storage.real == np.int64 else ""
+    def old(self, storage: Storage) -> str:
+        return f"{self._bits(storage)[2]}(lw_old)"
+
+    def atomic_add(self, storage: Storage, at: str, text: str) -> str:
+        cast = f"({self._bits(storage)[0]} *) " if storage.real == np.int64 else ""
         return f"atomicAdd({cast}&{storage.name}[{at}], {text});"
 
-    def atomic_update(self, storage: Storage, at: str, update: Callable[[str], tuple[list[str], str]]) -> list[str]:
-        kind, bits = self.type(storage.real), self._atomic_bits(storage)
-        to_bits, from_bits = _BITS.get(kind, (f"static_cast<{bits}>", f"static_cast<{kind}>"))
+    def atomic_update(self, storage: Storage, at: str, body: Sequence[str], new: str) -> list[str]:
+        bits, to_bits, _ = self._bits(storage)
         swap = f"atomicCAS(({bits} *) &{storage.name}[{at}]"
-        lines, new = update(f"{from_bits}(lw_old)")
-        return [
-            f"{bits} lw_old, lw_seen = {swap}, 0, 0);",
-            "do {",
-            "  lw_old = lw_seen;",
-            *(f"  {line}" for line in lines),
-            f"  lw_seen = {swap}, lw_old, {to_bits}({new}));",
-            "} while (lw_seen != lw_old);",
-        ]
+        return self.swap_loop(bits, lambda a, b: f"{swap}, {a}, {b})", body, f"{to_bits}({new})")
 
     def position(self, kind: Kind, axis: int) -> str:
         return f"{'blockIdx' if kind is Kind.GROUP else 'threadIdx'}.{'xyz'[axis]}"
@@ -233,69 +208,51 @@ class Cuda(Dialect):
         kind = self.type(storage.real)
         if storage.space == "value":
             return f"const {kind}{'2' * (storage.parts == 2)} {name}"
-        kind = kind if is_written else f"const {kind}"
-        if storage.parts == 2:  # This lets the compiler move both parts of a complex number at once.
-            self._pairs.append(
-                f"  {name} = ({kind} *) __builtin_assume_aligned({name}, {self._alignment_macro(name)});"
-            )
         # The compiler may move a load from read-only memory past a barrier, and down to its use.
-        return f"{kind} *{name}" if storage.name in self._ahead else f"{kind} *__restrict__ {name}"
+        restrict = "" if storage.name in self.current.loaded_ahead else "__restrict__ "
+        return f"{'' if is_written else 'const '}{kind} *{restrict}{name}"
 
-    def table(self, storage: Storage, name: str, initial: str | None) -> None:
-        # At file scope its name could clash with one of the maths library's.
-        self._tables.append(f"  const {self.declare(storage, name, initial)}")
+    @property
+    def _is_dynamic(self) -> bool:
+        return self.current.launch.local_bytes > STATIC_SHARED_BYTES
 
-    def declare(self, storage: Storage, name: str, initial: str | None) -> str:
+    def declare(self, storage: Storage, initial: str | None) -> str:
         kind = self.type(storage.real, storage.width)
-        length = f"[{storage.count * storage.parts}]" if storage.is_array else ""
-        if storage.space != "local":
-            is_static = storage.space == "constant" and not re.search("INFINITY|NAN", initial or "")
-            return f"{'static ' * is_static}{kind} {name}{length}{f' = {initial}' if initial else ''};"
+        text = f"{kind} {declarator(storage, initial, aligns=False)}"
+        if storage.space != "local":  # Here INFINITY and NAN are no constant expressions.
+            is_static = storage.space == "constant" and np.isfinite(np.asarray(storage.initial, storage.dtype)).all()
+            return f"static {text}" if is_static else text
         if not self._is_dynamic:
-            return f"__shared__ __align__({WIDEST_ACCESS}) {kind} {name}{length};"
+            return f"__shared__ __align__({WIDEST_ACCESS}) {text}"
         self.helper("lw_shared", f"extern __shared__ __align__({WIDEST_ACCESS}) unsigned char lw_shared[];")
-        offset = self._shared_offset
-        self._shared_offset += self.local_bytes([storage])
-        return f"{kind} (&{name}){length} = *({kind} (*){length}) &lw_shared[{offset}];"
+        offset, length = self._shared_offset, f"[{storage.count * storage.parts}]"
+        self._shared_offset += -(-storage.nbytes // WIDEST_ACCESS) * WIDEST_ACCESS
+        return f"{kind} (&{storage.name}){length} = *({kind} (*){length}) &lw_shared[{offset}];"
 
-    def kernel(self, name: str, parameters: Sequence[str], items: Sequence[int], body: Sequence[str]) -> str:
-        bounds = ", ".join(str(bound) for bound in (math.prod(items), self._resident_groups) if bound)
-        shared = f" and {self._shared_offset} bytes of dynamic shared memory" if self._is_dynamic else ""
+    def kernel(self, function: t.Function, parameters: Sequence[str], body: Sequence[str]) -> str:
+        launch, self._shared_offset = function.launch, 0
+        bounds = ", ".join(str(bound) for bound in (math.prod(launch.items), launch.resident_groups) if bound)
+        shared = f" and {launch.local_bytes} bytes of dynamic shared memory" if self._is_dynamic else ""
         listed = ",".join(f"\n    {parameter}" for parameter in parameters)
-        return "\n".join(
-            [
-                f"// Launch with blocks of {' x '.join(map(str, items))} threads{shared}.",
-                f'extern "C" __global__ __launch_bounds__({bounds})\nvoid {name}({listed})\n{{',
-                *self._pairs,
-                *self._tables,
-                *body,
-                "}",
-            ]
-        )
+        lines = [
+            f"// Launch with blocks of {' x '.join(map(str, launch.items))} threads{shared}.",
+            f'extern "C" __global__ __launch_bounds__({bounds})\nvoid {launch.name}({listed})\n{{',
+        ]
+        for storage, is_written, _ in function.parameters:
+            if storage.parts == 2 and storage.space != "value":  # The compiler can then move both parts at once.
+                name, kind = identifier(storage.name), "const " * (not is_written) + self.type(storage.real)
+                lines.append(f"  {name} = ({kind} *) __builtin_assume_aligned({name}, {self._alignment_macro(name)});")
+        # At file scope a table's name could clash with one of the maths library's.
+        return "\n".join([*lines, *(f"  const {self.text(table)}" for table in function.tables), *body, "}"])
 
 
-def _short_name(dtype: np.dtype) -> str:
-    return _TYPES[f"{dtype.kind}{dtype.itemsize}"][0]
-
-
-def divisor(index: str, multiples: Mapping[str, int]) -> int:
-    """A number that divides `index`, as it is written in the source, given `multiples` that divide some names."""
-
-    def of(node: ast.expr) -> int:
-        match node:
-            case ast.Constant(value=int(value)):
-                return value
-            case ast.Name():
-                return multiples.get(node.id, 1)
-            case ast.UnaryOp(op=ast.USub()):
-                return of(node.operand)
-            case ast.BinOp(op=ast.Add() | ast.Sub()):
-                return math.gcd(of(node.left), of(node.right))
-            case ast.BinOp(op=ast.Mult()):
-                return of(node.left) * of(node.right)
-        return 1
-
-    try:
-        return of(ast.parse(index.replace("(lw_index) ", ""), mode="eval").body)
-    except SyntaxError:
-        return 1
+def divisor(node: t.Expression, multiples: Mapping[str, int]) -> int:
+    """A number that divides an index, given `multiples` that divide some names."""
+    match node:
+        case t.Index(terms, constant):
+            return math.gcd(constant, *(weight * divisor(term, multiples) for term, weight in terms))
+        case t.Name(name):
+            return multiples.get(name, 1)
+        case t.Binary("*", left, right):
+            return divisor(left, multiples) * divisor(right, multiples)
+    return 1

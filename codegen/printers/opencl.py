@@ -1,20 +1,16 @@
-"""The OpenCL C dialect."""
+"""OpenCL C."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
-from loopwright.codegen.printers.base import Dialect
+from loopwright.codegen import tree as t
+from loopwright.codegen.printers.base import Printer, declarator, short_name
 from loopwright.codegen.printers.opencl_inline import any_lane, written_out
-from loopwright.common.errors import BuildError
 from loopwright.ir.loops import Kind
 from loopwright.ir.storage import Storage
-
-_INTEGERS = {1: "char", 2: "short", 4: "int", 8: "long"}
-_FLOATS = {2: "half", 4: "float", 8: "double"}
-_MASK = np.dtype(np.int32)
 
 _ACCESS = """
 // On CPUs a cast to an unaligned vector type is up to twice as fast as vloadn.
@@ -29,7 +25,6 @@ _ACCESS = """
 #endif
 """
 
-_UNCACHED = "lw_store_uncached_"
 
 _FENCE = """
 #if defined(__clang__) && defined(__x86_64__)
@@ -60,14 +55,11 @@ _MASKED_MOVES = {
 """By the number of 32-bit words in a vector. Besides being fast, these halve the time to compile a register tile."""
 
 
-class OpenCL(Dialect):
-    target = "opencl"
-
+class OpenCL(Printer):
     def type(self, dtype: np.dtype, width: int = 1) -> str:
         if dtype == np.float64:
             self._enable("cl_khr_fp64")
-        name = _FLOATS[dtype.itemsize] if dtype.kind == "f" else "u" * (dtype.kind == "u") + _INTEGERS[dtype.itemsize]
-        return name if width == 1 else f"{name}{width}"
+        return short_name(dtype, width)
 
     def _enable(self, extension: str) -> None:
         self.helper(extension, f"#pragma OPENCL EXTENSION {extension} : enable")
@@ -81,10 +73,7 @@ class OpenCL(Dialect):
     def lane(self, text: str, number: int) -> str:
         return f"{text}.s{number:x}"
 
-    def mask(self, comparison: str, dtype: np.dtype, width: int) -> str:
-        return f"({comparison})" if dtype.itemsize == 4 else self.convert(comparison, _MASK, width)
-
-    def any(self, mask: str, width: int) -> str:
+    def any_lane(self, mask: str, width: int) -> str:
         return f"{self._either('any', 'int', f'int{width}', 'a', *any_lane(width))}({mask})"
 
     def select(self, mask: str, then: str, otherwise: str, dtype: np.dtype, width: int) -> str:
@@ -110,8 +99,8 @@ class OpenCL(Dialect):
             "#endif",
         )
 
-    def _pointer(self, storage: Storage, at: str) -> str:
-        return storage.name if at == "0" else f"&{storage.name}[{at}]"
+    def _pointer(self, storage: Storage, at: t.Index) -> str:
+        return f"&{storage.name}[{self.text(at)}]" if at.terms or at.constant else storage.name
 
     def _vector_access(self, storage: Storage, width: int) -> str:
         kind = self.type(storage.real)
@@ -141,7 +130,7 @@ class OpenCL(Dialect):
         plain = self._write(storage, "at", "whole", width)
         store = "for (int n = 0; n < {}; ++n) __builtin_nontemporal_store(value.{}[n], (__global {} *) at + n);"
         return self.function(
-            f"{_UNCACHED}{kind}{width}",
+            f"lw_store_uncached_{kind}{width}",
             "void",
             f"__global {kind} *at, {kind}{width} whole",
             "#if defined(__clang__) && defined(__x86_64__)",
@@ -182,49 +171,43 @@ class OpenCL(Dialect):
             f"lw_{'store' if is_store else 'load'}_some_{storage.space}_{kind}{width}", *signature, *body
         )
 
-    def load(self, storage: Storage, at: str, width: int, mask: str | None = None, alignment: int = 1) -> str:
+    def load(self, storage: Storage, at: t.Index, width: int, mask: str | None) -> str:
         if mask:
             return f"{self._masked(storage, width, False)}({self._pointer(storage, at)}, {mask})"
         if width == 1 and storage.real != np.float16:
-            return f"{storage.name}[{at}]"
+            return f"{storage.name}[{self.text(at)}]"
         return self._read(storage, self._pointer(storage, at), width)
 
-    def store(
-        self, storage: Storage, at: str, text: str, width: int, mask: str | None = None, alignment: int = 1
-    ) -> str:
+    def store(self, storage: Storage, at: t.Index, text: str, width: int, mask: str | None) -> str:
         if mask:
             return f"{self._masked(storage, width, True)}({self._pointer(storage, at)}, {text}, {mask});"
         if width == 1 and storage.real != np.float16:
-            return f"{storage.name}[{at}] = {text};"
+            return f"{storage.name}[{self.text(at)}] = {text};"
         if storage.is_uncached and storage.real != np.float16 and width * storage.real.itemsize >= 16:
+            self.writes_uncached = True
             return f"{self._uncached(storage, width)}({self._pointer(storage, at)}, {text});"
         return self._write(storage, self._pointer(storage, at), text, width)
 
-    def _atomic(self, storage: Storage, operation: str, kind: str, at: str) -> str:
-        if storage.real.itemsize not in (4, 8) or storage.space not in ("global", "local"):
-            raise BuildError(f"atomics need 32 or 64 bits of global or local memory, which {storage.name} is not")
+    def _atomic_prefix(self, storage: Storage) -> str:
         if storage.real.itemsize == 8:
             self._enable("cl_khr_int64_base_atomics")
-        prefix = "atomic" if storage.real.itemsize == 4 else "atom"
-        return f"{prefix}_{operation}((volatile __{storage.space} {kind} *) &{storage.name}[{at}]"
+        return "atomic" if storage.real.itemsize == 4 else "atom"
 
-    def atomic_add(self, storage: Storage, at: str, text: str) -> str | None:
-        if storage.real.kind == "f":
-            return None
+    def _atomic(self, storage: Storage, operation: str, kind: str, at: str) -> str:
+        return f"{self._atomic_prefix(storage)}_{operation}((volatile __{storage.space} {kind} *) &{storage.name}[{at}]"
+
+    def old(self, storage: Storage) -> str:
+        kind = self.type(storage.real)
+        self._atomic_prefix(storage)
+        return f"as_{kind}(lw_old)"
+
+    def atomic_add(self, storage: Storage, at: str, text: str) -> str:
         return f"{self._atomic(storage, 'add', self.type(storage.real), at)}, {text});"
 
-    def atomic_update(self, storage: Storage, at: str, update: Callable[[str], tuple[list[str], str]]) -> list[str]:
-        kind, bits = self.type(storage.real), _INTEGERS[storage.real.itemsize]
+    def atomic_update(self, storage: Storage, at: str, body: Sequence[str], new: str) -> list[str]:
+        bits = short_name(np.dtype(f"i{storage.real.itemsize}"))
         swap = self._atomic(storage, "cmpxchg", bits, at)
-        lines, new = update(f"as_{kind}(lw_old)")
-        return [
-            f"{bits} lw_old, lw_seen = {swap}, 0, 0);",
-            "do {",
-            "  lw_old = lw_seen;",
-            *(f"  {line}" for line in lines),
-            f"  lw_seen = {swap}, lw_old, as_{bits}({new}));",
-            "} while (lw_seen != lw_old);",
-        ]
+        return self.swap_loop(bits, lambda a, b: f"{swap}, {a}, {b})", body, f"as_{bits}({new})")
 
     def position(self, kind: Kind, axis: int) -> str:
         return f"get_{'group' if kind is Kind.GROUP else 'local'}_id({axis})"
@@ -237,16 +220,16 @@ class OpenCL(Dialect):
             return f"const {self.type(storage.real, storage.parts)} {name}"
         return f"__{storage.space} {'' if is_written else 'const '}{self.type(storage.real)} *restrict {name}"
 
-    def declare(self, storage: Storage, name: str, initial: str | None) -> str:
+    def declare(self, storage: Storage, initial: str | None) -> str:
         space = "" if storage.space == "private" else f"__{storage.space} "
-        length = f"[{storage.count * storage.parts}]" if storage.is_array else ""
-        aligned = " __attribute__((aligned(64)))" if storage.nbytes >= 256 and storage.width == 1 else ""
-        value = f" = {initial}" if initial else ""
-        return f"{space}{self.type(storage.real, storage.width)} {name}{length}{aligned}{value};"
+        text = f"{space}{self.type(storage.real, storage.width)} {declarator(storage, initial)}"
+        if storage.space == "constant":  # Tables stand at file scope.
+            self.helper(f"table {storage.name}", text)
+        return text
 
-    def kernel(self, name: str, parameters: Sequence[str], items: Sequence[int], body: Sequence[str]) -> str:
-        shape = ", ".join(map(str, [*items, 1, 1][:3]))
-        if any(_UNCACHED in line for line in body):
+    def kernel(self, function: t.Function, parameters: Sequence[str], body: Sequence[str]) -> str:
+        name, shape = function.launch.name, ", ".join(map(str, [*function.launch.items, 1, 1][:3]))
+        if self.writes_uncached:
             body = [*body, f"  {self.helper('LW_FINISH_STORES', _FENCE)}();"]
         listed = ",".join(f"\n    {parameter}" for parameter in parameters)
         return "\n".join(

@@ -13,7 +13,6 @@ import loopwright as lw
 from loopwright.backends.cuda import nvrtc
 from loopwright.backends.devices import resolve
 from loopwright.backends.limits import check_limits
-from loopwright.codegen.printers.cuda import divisor
 
 SM_90 = resolve("sm_90")
 LINE = "{[i]: 0 <= i < n}"
@@ -191,21 +190,6 @@ def test_source_assumes_no_alignment_unless_told():
 
 def test_vectors_are_right_at_every_row_length(cuda):
     agrees(rows(), cuda, *(({"a": numbers(3, n)}, {"out": numbers(3, n)}) for n in (40, 41, 42)))
-
-
-@pytest.mark.parametrize(
-    ("index", "found"),
-    [
-        ("8 * i + 4", 4),
-        ("n * j - 8 * i", 4),
-        ("m * j + 8", 1),
-        ("n * (2 * i + 6)", 8),
-        ("4 * (i >> 1) + 2", 2),
-        ("0", 0),
-    ],
-)
-def test_what_divides_an_index(index, found):
-    assert divisor(index, {"n": 4}) == found
 
 
 def test_only_the_helpers_in_use_are_emitted():

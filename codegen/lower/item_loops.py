@@ -13,15 +13,13 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import NamedTuple
 
 from loopwright.backends.program import WIDEST_VECTOR
-from loopwright.codegen.lower.expressions import indented
-from loopwright.codegen.printers.base import INDEX
-from loopwright.codegen.printers.c import C
+from loopwright.codegen import tree as t
+from loopwright.codegen.lower.expressions import Symbols
 from loopwright.ir.loops import Kind
 from loopwright.ir.names import identifier
-from loopwright.ir.nest import Loop, Node, has_barrier
+from loopwright.ir.nest import Loop, Node, has_barrier, instructions
 from loopwright.ir.storage import Storage
 
 _MOST_ON_STACK = 4 << 10
@@ -29,33 +27,25 @@ _STACK_BYTES = 64 << 10
 """For one array and for all. A caller's thread may have a small stack, so the rest lie in scratch memory."""
 
 
-class Slot(NamedTuple):
-    """An array in a thread's scratch memory."""
-
-    name: str
-    type: str
-    offset: int
-
-
 class Items:
     """`uses(nodes)` names the variables that some code mentions."""
 
     def __init__(
         self,
-        dialect: C,
+        symbols: Symbols,
         shape: Sequence[int],
         variables: Mapping[str, Storage],
         nodes: Sequence[Node],
         uses: Callable[[Sequence[Node]], frozenset[str]],
     ) -> None:
-        self._dialect, self._shape, self._uses = dialect, shape, uses
+        self._symbols, self._make, self._shape, self._uses = symbols, symbols.make, shape, uses
         self._variables = variables
         self._count = math.prod(shape)
         self._private = {name for name, v in variables.items() if v.space == "private" and self._count > 1}
         stretches = Counter(name for run in _stretches(nodes) for name in uses(run))
         self._kept = {name for name in self._private if stretches[name] > 1}
 
-        self.slots: list[Slot] = []
+        self.slots: list[t.Slot] = []
         self.scratch_bytes = WIDEST_VECTOR  # The launch keeps a counter at the start.
         self._on_stack: set[str] = set()
         left = _STACK_BYTES
@@ -64,55 +54,47 @@ class Items:
                 left -= variable.nbytes
                 self._on_stack.add(name)
             if name in self._kept:
-                self._reserve(f"lw_all_{identifier(name)}_", variable, self._count)
+                self._reserve(_copies(name), variable, self._count)
             elif name not in self._on_stack:
                 self._reserve(identifier(name), variable, 1)
 
     def _reserve(self, name: str, variable: Storage, copies: int) -> None:
-        self.slots.append(Slot(name, self._dialect.type(variable.real, variable.width), self.scratch_bytes))
+        self.slots.append(t.Slot(name, variable.real, variable.width, self.scratch_bytes))
         self.scratch_bytes += -(-copies * variable.nbytes // WIDEST_VECTOR) * WIDEST_VECTOR
 
-    def opening(self) -> list[str]:
-        """The lines that start a group."""
-        lines = [f"const {INDEX} {self._id(axis)} = 0;" for axis, length in enumerate(self._shape) if length == 1]
-        return lines + [line for name in self._variables if name not in self._private for line in self._declared(name)]
+    def opening(self) -> list[t.Statement]:
+        """The statements that start a group."""
+        single = [self._make(t.Position, Kind.ITEM, axis) for axis, length in enumerate(self._shape) if length == 1]
+        shared = [name for name in self._variables if name in self._on_stack - self._private]
+        return [*(self._symbols.let_index(item, t.Integer(0)) for item in single), *map(self._declared, shared)]
 
-    def each(self, run: Sequence[Node], written: frozenset[str], lines: list[str]) -> list[str]:
-        """Have every item run the `lines` of one stretch."""
-        if self._count == 1 or not lines:
-            return lines
-        before, after = [], []
+    def each(self, run: Sequence[Node], body: list[t.Statement]) -> list[t.Statement]:
+        """Have every item run the `body` of one stretch."""
+        if self._count == 1 or not body:
+            return body
+        make, written = self._make, {name for insn in instructions(run) for name in insn.assignee_var_names()}
+        before: list[t.Statement] = []
+        after: list[t.Statement] = []
         for name in sorted(self._uses(run) & self._private):
-            variable, own = self._variables[name], identifier(name)
-            if name not in self._kept:
-                before += self._declared(name)
-            elif name not in self._on_stack:
-                before.append(f"{self._dialect.type(variable.real, variable.width)} *const {own} = {self._copy(name)};")
-            else:  # A copy can stay in registers.
-                before.append(self._dialect.declare(variable, own, None))
-                before.append(f"__builtin_memcpy(&{own}, {self._copy(name)}, sizeof {own});")
-                after += [f"__builtin_memcpy({self._copy(name)}, &{own}, sizeof {own});"] * (name in written)
-        return self._for_each(before + lines + after)
-
-    def _id(self, axis: int) -> str:
-        return self._dialect.position(Kind.ITEM, axis)
-
-    def _declared(self, name: str) -> list[str]:
-        return [self._dialect.declare(self._variables[name], identifier(name), None)] * (name in self._on_stack)
-
-    def _copy(self, name: str) -> str:
-        """A pointer to the current item's copy."""
-        variable = self._variables[name]
-        length = variable.count * variable.parts
-        steps = [f"{length * math.prod(self._shape[:axis])} * {self._id(axis)}" for axis in range(len(self._shape))]
-        return f"lw_all_{identifier(name)}_ + {' + '.join(steps)}"
-
-    def _for_each(self, lines: list[str]) -> list[str]:
+            if name in self._on_stack:
+                before.append(self._declared(name))
+            if name in self._kept:  # A small one is copied, so that it can stay in registers.
+                before.append(make(t.ItemCopy, name, _copies(name), "load" if name in self._on_stack else "point"))
+                if name in self._on_stack and name in written:
+                    after.append(make(t.ItemCopy, name, _copies(name), "save"))
+        body = before + body + after
         for axis, length in enumerate(self._shape):
             if length > 1:
-                item = self._id(axis)
-                lines = [f"for ({INDEX} {item} = 0; {item} < {length}; ++{item}) {{", *indented(lines), "}"]
-        return lines
+                body = [t.For(make(t.Position, Kind.ITEM, axis), t.Integer(0), t.Integer(length), body)]
+        return body
+
+    def _declared(self, name: str) -> t.Declare:
+        return self._make(t.Declare, name, None)
+
+
+def _copies(name: str) -> str:
+    """The slot that holds every item's copy of a variable."""
+    return f"lw_all_{identifier(name)}_"
 
 
 def _stretches(nodes: Sequence[Node]) -> Iterator[list[Node]]:
