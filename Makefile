@@ -1,5 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
+CONSTRAINTS ?= constraints.txt
 PYTEST_ARGS ?= -n 2
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
@@ -11,13 +12,23 @@ GPU_TESTS := tests/backends/cuda $(wildcard tests/backends/export/test_cuda*.py)
 SOURCES := $(sort $(shell find api backends codegen common ir kernels search transforms -type f ! -name '*.pyc' ! -name '.*'))
 INSTALLED := $(CURDIR) $(SOURCES)
 
-.PHONY: demo test gpu-check lint format install clean
+.PHONY: demo test test-fast test-lowest gpu-check lint format install clean
 
 demo: install
 	$(BIN)/loopwright tune dg-diff --device native --time-limit 60
 
 test: install
 	$(BIN)/python -m pytest $(PYTEST_ARGS)
+
+test-fast: install
+	$(BIN)/python -m pytest --fast $(PYTEST_ARGS)
+
+test-lowest: build/lowest.txt
+	$(MAKE) test VENV=.venv-lowest CONSTRAINTS=$<
+
+build/lowest.txt: pyproject.toml
+	@mkdir -p build
+	grep -oE '"[A-Za-z0-9_-]+>=[0-9.]+' $< | sed 's/"//; s/>=/==/' | sort -u > $@
 
 # Uses the PyTorch and CuPy that $(PYTHON) has, if any, and installs neither pyopencl nor PoCL.
 gpu-check: $(GPU_SITE)/dependencies.stamp
@@ -48,9 +59,9 @@ install: $(VENV)/dependencies.stamp
 		echo '$(INSTALLED)' > build/sources.stamp; \
 	fi
 
-$(VENV)/dependencies.stamp: pyproject.toml constraints.txt | $(BIN)/pip
+$(VENV)/dependencies.stamp: pyproject.toml $(CONSTRAINTS) | $(BIN)/pip
 	@echo "Installing dependencies into $(VENV)"
-	@$(PIP) --constraint constraints.txt --config-settings editable_mode=strict --editable '.[check,cuda,dev,notebook]'
+	@$(PIP) --constraint $(CONSTRAINTS) --config-settings editable_mode=strict --editable '.[check,cuda,dev,notebook]'
 	@touch $@
 
 $(BIN)/pip:

@@ -11,7 +11,11 @@ import pytest
 import loopwright
 
 
+DEVICES = {"device", "native", "opencl", "simulator", "emulator", "cuda", "toolchain"}
+
+
 def pytest_addoption(parser):
+    parser.addoption("--fast", action="store_true", help="run only what needs no device and is not marked slow")
     parser.addoption("--renew-golden", action="store_true", help="write tests/codegen/golden from the generator")
 
 
@@ -26,6 +30,15 @@ def pytest_configure(config):
         for source in glob.glob(f"{glob.escape(loopwright.__path__[0])}/**/*.py", recursive=True):
             compileall.compile_file(source, quiet=2)
     os.environ.pop("PYOPENCL_CTX", None)
+    if config.getoption("--fast"):  # A test that opens a device without asking for its fixture then fails.
+        os.environ.update(OCL_ICD_VENDORS="none", CC="false", CUDA_VISIBLE_DEVICES="")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--fast"):
+        slow = {item for item in items if DEVICES.intersection(item.fixturenames) or item.get_closest_marker("slow")}
+        config.hook.pytest_deselected(items=list(slow))
+        items[:] = [item for item in items if item not in slow]
 
 
 def pytest_generate_tests(metafunc):
