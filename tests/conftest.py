@@ -11,7 +11,7 @@ import pytest
 import loopwright
 
 
-DEVICES = {"device", "native", "opencl", "simulator", "emulator", "cuda", "toolchain"}
+DEVICES = {"device", "native", "opencl", "simulator", "emulator", "cuda", "gpu", "build"}
 
 
 def pytest_addoption(parser):

@@ -3,13 +3,18 @@
 import ast
 import collections
 import graphlib
+import importlib.metadata
+import re
 import shutil
 import subprocess
 import sys
+import tomllib
 import zipfile
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 ROOT = Path(__file__).parent.parent
 LAYERS = ["common", "backends", "ir", "codegen", "transforms", "kernels", "search", "api"]
@@ -114,7 +119,8 @@ SEARCH = [
         ("backends.export", RUNTIMES, []),
         ("ir", ["backends"], ["backends.program", "backends.device"]),
         ("codegen.passes", ["codegen.lower", "codegen.printers"], []),
-        ("codegen.printers", ["codegen.passes"], []),
+        ("codegen.lower", ["codegen.printers"], []),
+        ("codegen.printers", ["codegen.passes", "codegen.lower", "loopy"], []),
         ("transforms", ["codegen"], ["codegen.generate"]),
         ("kernels.planning", ["kernels.builtin"], []),
         ("search.workers", SEARCH, []),
@@ -140,6 +146,23 @@ def test_no_imports_form_a_cycle():
         if is_run:
             order.add(a, b)
     assert set(MODULES) >= {module for module in order.static_order() if "." in module} != set()
+
+
+def test_every_import_is_a_declared_dependency_with_a_lower_bound():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+    extras = [line for name, lines in project["optional-dependencies"].items() if name != "dev" for line in lines]
+    bounded = {
+        canonicalize_name(requirement.name)
+        for requirement in map(Requirement, [*project["dependencies"], *extras])
+        if any(bound.operator in (">=", "==") for bound in requirement.specifier)
+    }
+    late = [
+        re.findall(r'from_extra\("(\w+)', (ROOT / source).read_text(encoding="utf-8")) for source in MODULES.values()
+    ]
+    packages = {b for _, b, _ in IMPORTS}.union(*late) - MODULES.keys() - sys.stdlib_module_names
+    homes = importlib.metadata.packages_distributions()
+    assert {"loopy", "matplotlib"} <= packages
+    assert [name for name in packages if bounded.isdisjoint(map(canonicalize_name, homes.get(name, [name])))] == []
 
 
 def test_no_folder_is_crowded():
