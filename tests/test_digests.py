@@ -13,7 +13,7 @@ from loopwright.backends.device import Device
 from loopwright.backends.devices import resolve
 from loopwright.search.checks.oracle import Oracle
 from loopwright.search.clock import Clock
-from loopwright.search.measurer import Judge
+from loopwright.search.measurer import Measurer
 from loopwright.search.store.database import Store
 from loopwright.search.task import make_task
 
@@ -45,4 +45,4 @@ def test_a_task_keeps_its_key(pin):
     }
     device = Device() if pin["device"] == "generic" else resolve(pin["device"])
     task = make_task(problem.kernel, problem.sizes, inputs, None, device)
-    assert Judge(task, None, Store(False), Clock(None, 30)).key == pin["key"]
+    assert Measurer(task, None, Store(False), Clock(None, 30)).key == pin["key"]
