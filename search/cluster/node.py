@@ -149,7 +149,7 @@ class Node:
             self._pool.submit(self._build(reply, *arguments))
         elif method == "measure":
             self._pool.submit(self._compile(reply, *arguments))
-        elif method != "judge_built" or self._is_building:
+        elif method != "measure_built" or self._is_building:
             try:
                 reply.set_result((getattr(self, f"_{method}")(*arguments), None))
             except NoWorker:
@@ -169,7 +169,7 @@ class Node:
     def _compile(self, reply: Future[Reply], standing: Standing, program: Program) -> Job:
         try:
             binary = yield ("compile", program)
-            self._inbox.put((reply, "judge_built", (standing, Code(program, binary))))
+            self._inbox.put((reply, "measure_built", (standing, Code(program, binary))))
         except CandidateFault as error:
             reply.set_result((None, error))
 

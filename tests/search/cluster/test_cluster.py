@@ -11,7 +11,7 @@ import pytest
 import loopwright as lw
 from loopwright.backends.device import Device
 from loopwright.search.cluster import members
-from loopwright.search.cluster import node as node
+from loopwright.search.cluster import node
 
 distributed = pytest.importorskip("distributed")
 
@@ -83,7 +83,7 @@ def test_each_device_gets_one_station_and_unlike_devices_none(client, monkeypatc
 
     monkeypatch.setattr(node, "describe", describe)
     monkeypatch.setattr(node, "Node", lambda *arguments: None)
-    monkeypatch.setattr(node, "_stations", {})
+    monkeypatch.setattr(node, "_nodes", {})
     monkeypatch.setattr(members, "_MUSTER_SECONDS", 0)
     team = members.Members(client, "search", None)
     with pytest.warns(UserWarning, match=r"left out: its a GPU \(2, 4 units\) is unlike the search's"):
