@@ -19,7 +19,7 @@ from loopwright.search.evaluator import Evaluator
 from loopwright.search.failures import OutOfTime
 from loopwright.search.finals import hold_finals, is_local_optimum, ties
 from loopwright.search.measurer import Measurer
-from loopwright.search.placement import LocalPlacement, Order, Placement
+from loopwright.search.placement import LocalPlacement, Placement
 from loopwright.search.plan import Plan, check_limits, check_progress, check_search, make_plan
 from loopwright.search.result import Progress, ProgressCallback, Result, home_of
 from loopwright.search.store.database import Store
@@ -91,7 +91,7 @@ def tune(
             check_search(strategy, plan, seed)
             most = min((count for count in (budget, total_size(plan.spaces)) if count is not None), default=None)
             shipped = ship((task.schedule, plan.recipes), plan.functions)
-            pool, measurer = placement.open(Order(task, shipped, most), records, clock)
+            pool, measurer = placement.open(task, shipped, most, records, clock)
             proposer = None
             if plan.recipes:
                 is_blind = strategy in ("exhaustive", "random")

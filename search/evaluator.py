@@ -44,11 +44,16 @@ class Outcome:
 
 
 class Evaluator:
-    """Keeps the pool building ahead of the Measurer, and sends it nothing whose outcome is known."""
+    """Keeps the pool building ahead of the Measurer, and sends it nothing whose outcome is known.
 
-    def __init__(self, task: Task, plan: Plan, pool: Pool, measurer: Measurer, store: Store, clock: Clock) -> None:
+    Where searches share the pool, `reload` is what a worker must load before each of this one's jobs.
+    """
+
+    def __init__(
+        self, task: Task, plan: Plan, pool: Pool, measurer: Measurer, store: Store, clock: Clock, reload: bytes = b""
+    ) -> None:
         self._task, self._pool, self._measurer, self._store, self._clock = task, pool, measurer, store, clock
-        self._plan = plan
+        self._plan, self._reload = plan, reload
         self._prints = [fingerprint(recipe, plan.functions) for recipe in plan.recipes]
         self._built: deque[Outcome] = deque()
         self._twins: dict[str, list[Outcome]] = {}
@@ -108,6 +113,8 @@ class Evaluator:
         raise InputError(f"{recipe.describe(params)} failed in a worker, though not in this process:\n{outcome.bug}")
 
     def _build(self, outcome: Outcome) -> Job:
+        if self._reload:
+            yield ("load", self._reload)
         doing, key, limit = "the recipe", None, self._clock.timeout
         params = ship(outcome.point.params, self._plan.functions)
         parts = (self._prints[outcome.point.space], params, self._measurer.key, generator_version())

@@ -21,7 +21,7 @@ def hold_finals(log: TrialLog, measurer: Measurer, clock: Clock) -> None:
     """Another round follows if the winner has slipped behind the first timing of one that was left out."""
     finalists: dict[str | None, Entry] = {}
     for _ in range(_ROUNDS):
-        if not _invite(log, measurer, clock, finalists):
+        if not _add_finalists(log, measurer, clock, finalists):
             return
         one_turn = sum(entry.trial.seconds for entry in finalists.values())
         # A slow kernel times steadily, and a very slow baseline must not be waited for again.
@@ -42,24 +42,24 @@ def hold_finals(log: TrialLog, measurer: Measurer, clock: Clock) -> None:
             return
 
 
-def _invite(log: TrialLog, measurer: Measurer, clock: Clock, finalists: dict[str | None, Entry]) -> bool:
+def _add_finalists(log: TrialLog, measurer: Measurer, clock: Clock, finalists: dict[str | None, Entry]) -> bool:
     """Add the leaders that are right at other sizes too, and say whether there were any."""
-    invited = 0
+    added = 0
     baseline = log.entries[BASELINE_NUMBER]
     for entry in log.passed():
         lead = min((rival.trial.seconds for rival in finalists.values()), default=math.inf)
         if entry.trial.seconds > _CONTENDS_WITHIN * lead:
             break
-        is_full = invited >= _FINALISTS or (finalists and clock.left < min(_RACE_SECONDS, clock.finals_seconds / 2))
+        is_full = added >= _FINALISTS or (finalists and clock.left < min(_RACE_SECONDS, clock.finals_seconds / 2))
         program = entry.trial.program
         if entry.digest in finalists or program is None or (is_full and entry is not baseline):
             continue
         if (verdict := measurer.verify(program)).status == "ok":
             finalists[entry.digest] = entry
-            invited += 1
+            added += 1
         else:
             log.revise(entry.digest, verdict)
-    return invited > 0
+    return added > 0
 
 
 def is_local_optimum(best: Trial, trials: Mapping[Point, Trial], spaces: Sequence[Space]) -> bool:

@@ -296,7 +296,7 @@ class Measurer:
     def _measure(self, code: Code) -> Measurement:
         oracle, clock = self._oracle, self._clock
         by_agreement = self._by_agreement
-        if oracle.is_blunt or by_agreement:
+        if oracle.is_coarse or by_agreement:
             verdict = self.remember(code.program, self._check_small(code), OTHER_SIZES)
             if verdict.status != "ok":
                 return verdict
@@ -319,7 +319,7 @@ class Measurer:
                     oracle.learn(self.build(self._best) if self._best else code, allowed)
                 self._client.candidates_run += 1
                 found = self._time(code, oracle.keys, allowed)
-                if " within " in found.reason and oracle.look_again(clock.left_to_search):
+                if " within " in found.reason and oracle.refine_tolerances(clock.left_to_search):
                     found = self._time(code, oracle.keys, allowed)
                 break
             except CandidateFault as error:

@@ -2,7 +2,6 @@
 
 import contextlib
 import shutil
-from dataclasses import dataclass
 from typing import Any, Protocol
 
 from loopwright.backends.cpu import usable_cpus
@@ -17,16 +16,6 @@ from loopwright.search.workers.device_client import DeviceClient
 from loopwright.search.workers.process import make_scratch
 
 _MOST_BUILDERS = 16
-
-
-@dataclass(frozen=True, eq=False)
-class Order:
-    """What a site needs to know of a search."""
-
-    task: Task
-    shipped: bytes
-    """The untransformed Schedule and the recipes, as build workers load them."""
-    most_at_once: int | None
 
 
 class Pool(Protocol):
@@ -50,7 +39,8 @@ class Pool(Protocol):
 class Placement(Protocol):
     device: Device
 
-    def open(self, order: Order, store: Store, clock: Clock) -> tuple[Pool, Measurer]: ...
+    def open(self, task: Task, shipped: bytes, most: int | None, store: Store, clock: Clock) -> tuple[Pool, Measurer]:
+        """Start on `task`, with `most` build workers at most, which load the Schedule and recipes in `shipped`."""
 
     def close(self) -> None: ...
 
@@ -69,10 +59,10 @@ class LocalPlacement:
             self.client = stack.enter_context(contextlib.closing(DeviceClient(self.device, scratch, self.pool)))
             self._stack = stack.pop_all()
 
-    def open(self, order: Order, store: Store, clock: Clock) -> tuple[BuildPool, Measurer]:
-        self.pool.load(order.shipped, order.most_at_once)
+    def open(self, task: Task, shipped: bytes, most: int | None, store: Store, clock: Clock) -> tuple[Pool, Measurer]:
+        self.pool.load(shipped, most)
         self.client.clock = clock
-        return self.pool, Measurer(order.task, self.client, store, clock)
+        return self.pool, Measurer(task, self.client, store, clock)
 
     def close(self) -> None:
         self._stack.close()

@@ -1,4 +1,4 @@
-"""What `backends.views` calls."""
+"""What `common.views` calls."""
 
 from markupsafe import Markup
 

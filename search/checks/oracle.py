@@ -25,15 +25,15 @@ from loopwright.transforms.schedule import Schedule
 CHECKS_VERSION = 2
 """Part of every stored measurement's key. Raise it when the checks or the generated inputs change."""
 
-MAIN, SHARP = "main", "sharp"
+MAIN, STRICT = "main", "strict"
 
 _QUICK = 0.7
-"""Seconds. An oracle this quick is run several more times, to sharpen the tolerances."""
+"""Seconds. An oracle this quick is run several more times, to tighten the tolerances."""
 _SMALL_CASE_SECONDS = 20.0
 _BYTES_PER_SECOND = 5e7  # Moving and comparing arrays, on a busy machine.
 
 
-class _Reserve(NamedTuple):
+class _SlowOracle(NamedTuple):
     """An oracle too slow to run again unless a candidate's fate hangs on it."""
 
     exact: Outputs
@@ -50,10 +50,10 @@ class Oracle:
         self._reference_seconds = 0.0
         self._baseline: Code | None = None
         self._small: dict[Hashable, list[Hashable]] = {}
-        self._in_reserve: _Reserve | None = None
+        self._slow: _SlowOracle | None = None
         self.keys: list[Hashable] = []
         """The cases at full size, the one to time on first. Empty until `learn` has succeeded."""
-        self.is_blunt = False
+        self.is_coarse = False
         """Whether the checks at full size are weak enough that every candidate needs those at small sizes too."""
         if task.reference:
             self.case, self._exact = self._informative(self._ask_reference)
@@ -104,26 +104,26 @@ class Oracle:
             self.case, own = self._informative(run)
         rerun, is_quick = self._rerun(code, 2 * limit + self.transfer_seconds, self.case, own), seconds < _QUICK
         exact = own | (self._exact or (self._in_double() if is_quick and code is self._baseline else {}))
-        self.is_blunt = not self._settle(exact, own, rerun if is_quick else self._rerun_reference(own, 3 * _QUICK))
-        self._in_reserve = _Reserve(exact, own, rerun, seconds) if self.is_blunt and not is_quick else None
+        self.is_coarse = not self._settle(exact, own, rerun if is_quick else self._rerun_reference(own, 3 * _QUICK))
+        self._slow = _SlowOracle(exact, own, rerun, seconds) if self.is_coarse and not is_quick else None
         return seconds
 
     def learn_from_reference(self) -> None:
-        self._in_reserve = None
+        self._slow = None
         if not self._settle(self._exact, None, self._rerun_reference(None, 3 * _QUICK)):
             rerun = self._rerun_reference(None, math.inf)
-            self._in_reserve = _Reserve(self._exact, None, rerun, self._reference_seconds)
-        self.is_blunt = True  # Only the kernel itself can say which elements it leaves unwritten.
+            self._slow = _SlowOracle(self._exact, None, rerun, self._reference_seconds)
+        self.is_coarse = True  # Only the kernel itself can say which elements it leaves unwritten.
 
-    def look_again(self, seconds: float) -> bool:
+    def refine_tolerances(self, seconds: float) -> bool:
         """Have a slow oracle give each element its own tolerance after all, if `seconds` allow. Says whether it did.
 
         One scale for a whole output comes from its values. Where sums cancel, that is too tight for a right answer.
         """
-        if (reserve := self._in_reserve) is None or MOST_RERUNS * reserve.seconds > seconds:
+        if (slow := self._slow) is None or MOST_RERUNS * slow.seconds > seconds:
             return False
-        self._in_reserve = None
-        return self._settle(reserve.exact, reserve.own, reserve.rerun)
+        self._slow = None
+        return self._settle(slow.exact, slow.own, slow.rerun)
 
     def small_keys(self, program: Program) -> list[Hashable]:
         """Cases at awkward small sizes that `program` claims to handle. Empty where none can be made."""
@@ -149,23 +149,23 @@ class Oracle:
 
     def _settle(self, exact: Outputs, own: Outputs | None, rerun: Rerun) -> bool:
         """Says whether each element got a tolerance of its own."""
-        self._client.tend_builders()
+        self._client.feed_build_pool()
         tolerances = Tolerances(self._task, self.case, rerun)
-        self._client.tend_builders()
+        self._client.feed_build_pool()
         expected, wide = tolerances.expect(exact, own)
         for name in self._exact if own else ():
             if own and (problem := compare(name, own[name], wide[name], self.case.layouts[name])):
                 raise InputError(f"the untransformed kernel disagrees with the reference: {problem}")
         self._client.cases[MAIN] = dataclasses.replace(self.case, expected=expected)
         self.keys = [MAIN]
-        if sharp := tolerances.whole_case or sparse_case(self._task, self.case, exact, rerun):
+        if strict := tolerances.whole_case or sparse_case(self._task, self.case, exact, rerun):
             loose = {
                 name: dataclasses.replace(value, zeros_may_be_unwritten=own is None)
-                for name, value in sharp.expected.items()
+                for name, value in strict.expected.items()
             }
-            self._client.cases[SHARP] = dataclasses.replace(sharp, expected=loose)
-            self.keys.append(SHARP)
-        return not tolerances.is_blunt
+            self._client.cases[STRICT] = dataclasses.replace(strict, expected=loose)
+            self.keys.append(STRICT)
+        return not tolerances.is_coarse
 
     def _make(self, sizes: dict[str, int], draw: Draw) -> Case:
         task = self._task
@@ -223,7 +223,7 @@ class Oracle:
                 return None
             if case is self.case:
                 return self._exact
-            self._client.tend_builders()
+            self._client.feed_build_pool()
             try:
                 outputs = self._task.call_reference(case)
             except Exception:  # It was written for the real inputs, and need not take others.

@@ -35,7 +35,7 @@ class Tolerances:
         self._floats = [name for name in case.outputs if case.layouts[name].dtype.kind in "fc"]
         self._terms = {name: sum_length(task, case, name) for name in self._floats}
         self._roundoff = {name: float(np.finfo(task.analysis.precision(name)).eps) / 2 for name in self._floats}
-        self.is_blunt = False
+        self.is_coarse = False
         """Set when the oracle could not be run again, so that one scale serves a whole output."""
         is_long = any(self._terms[name] ** 1.5 * self._roundoff[name] > 2.5e-4 for name in self._floats)
         self.whole_case = self._on_whole_numbers() if is_long or task.has_own_arrays else None
@@ -48,7 +48,7 @@ class Tolerances:
         """
         with np.errstate(all="ignore"):
             scales = self._magnitudes() if self._is_magnitude else self._sensitivities(exact)
-            self.is_blunt = bool(self._floats) and scales is None
+            self.is_coarse = bool(self._floats) and scales is None
             strict, wide = {}, {}
             for name, values in exact.items():
                 mine = None if own is None else own[name]

@@ -14,13 +14,15 @@ from loopwright.search.cluster import node
 from loopwright.search.cluster.measurer import RemoteMeasurer
 from loopwright.search.cluster.members import ClusterLost, Members
 from loopwright.search.cluster.node import NodeLost
-from loopwright.search.placement import Order
+from loopwright.search.measurer import Measurer
+from loopwright.search.placement import Pool
 from loopwright.search.store.database import Store
+from loopwright.search.task import Task
 from loopwright.search.workers.build_pool import Job
 from loopwright.search.workers.pickling import ship
 from loopwright.search.workers.process import WorkerDied
 
-_GLANCE = 0.02
+_POLL_SECONDS = 0.02
 _FETCH_SECONDS = 10
 _MOST_SENDINGS = 4
 
@@ -28,10 +30,10 @@ _MOST_SENDINGS = 4
 @dataclass(eq=False)
 class _Request:
     arguments: tuple[Any, ...]
-    is_for_home: bool = False
+    is_for_first_node: bool = False
     job: Job | None = None
     transform: tuple[Any, ...] = ()
-    """The job's first request. Any station may get the next, and must repeat it."""
+    """The job's first request. Any node may get the next, and must repeat it."""
     future: Any = None
     workers: tuple[str, ...] = ()
     sendings: int = 0
@@ -50,11 +52,10 @@ class Cluster:
             self._stack = stack.pop_all()
         self.device = self._members.device
 
-    def open(self, order: Order, store: Store, clock: Clock) -> tuple["Cluster", RemoteMeasurer]:
-        task = order.task
+    def open(self, task: Task, shipped: bytes, most: int | None, store: Store, clock: Clock) -> tuple[Pool, Measurer]:
         functions = (task.reference, *((task.problem.compute, task.problem.make_inputs) if task.problem else ()))
         with self._connected():
-            self._members.employ(ship(order, functions), clock.timeout)
+            self._members.start(ship((task, shipped, most), functions), clock.timeout)
         self._measurer = RemoteMeasurer(task, self._call, store, clock)
         return self, self._measurer
 
@@ -73,14 +74,14 @@ class Cluster:
         deadline = time.monotonic() + seconds
         with self._connected():
             while True:
-                self._members.muster()
+                self._members.refresh()
                 replies = [(request, reply) for request in self._requests if (reply := self._poll(request))]
                 for request, (answer, error) in replies:
                     self._requests.remove(request)
                     self._finish(request, answer, error)
                 if replies or time.monotonic() >= deadline:
                     return
-                time.sleep(_GLANCE)
+                time.sleep(_POLL_SECONDS)
 
     def drop_jobs(self) -> None:
         self._requests.clear()  # Dask drops the tasks of futures that nobody holds.
@@ -95,7 +96,7 @@ class Cluster:
         assert request.job is not None
         if request.arguments[0] == "measure":
             if isinstance(error, InputError):
-                self._measurer.doubt()
+                self._measurer.forget_unchecked()
             elif error is None:
                 self._measurer.deliver(request.arguments[-1], answer)
                 answer = None  # The binary stays where it ran.
@@ -115,15 +116,15 @@ class Cluster:
         self._requests.append(request)
 
     def _call(self, *arguments: Any) -> Any:
-        """Ask the home station, and wait. The candidates' requests run meanwhile, and are answered later."""
-        request = _Request(arguments, is_for_home=True)
+        """Ask the first node, and wait. The candidates' requests run meanwhile, and are answered later."""
+        request = _Request(arguments, is_for_first_node=True)
         with self._connected():
             while not (reply := self._poll(request)):
                 for unsent in self._requests:
                     if not unsent.sendings:
                         self._poll(unsent)
-                time.sleep(_GLANCE)
-                self._members.muster()
+                time.sleep(_POLL_SECONDS)
+                self._members.refresh()
         answer, error = reply
         if error:
             raise error
@@ -148,7 +149,7 @@ class Cluster:
                 request.sendings -= 1
         elif future is not None and not future.cancelled() and {*request.workers} & {*self._members.workers}:
             return None
-        request.future, request.workers = None, tuple(self._members.workers[: 1 if request.is_for_home else None])
+        request.future, request.workers = None, tuple(self._members.workers[: 1 if request.is_for_first_node else None])
         if request.sendings >= _MOST_SENDINGS:
             if request.job is None:
                 raise ClusterLost(f"the cluster lost the same request {_MOST_SENDINGS} times.")

@@ -1,4 +1,4 @@
-"""The Measurer of a search on a cluster. It keeps the store and the lead here, and leaves the devices to stations."""
+"""The Measurer of a search on a cluster. It keeps the store and the lead here, and leaves the devices to nodes."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, cast
@@ -15,13 +15,13 @@ from loopwright.search.workers.device_service import Code
 
 
 class RemoteMeasurer(Measurer):
-    """`call(method, *arguments)` asks one station, and the same one for as long as it lives."""
+    """`call(method, *arguments)` asks one node, and the same one for as long as it lives."""
 
     has_one_device = False
 
     def __init__(self, task: Task, call: Callable[..., Any], store: Store, clock: Clock) -> None:
         super().__init__(task, cast(DeviceClient, None), store, clock)
-        self._ask = call
+        self._call_node = call
         self._delivered: dict[str, tuple[Measurement, Measurement | None]] = {}
 
     @property
@@ -30,11 +30,11 @@ class RemoteMeasurer(Measurer):
         return self._oracle.needs_kernel and (self.baseline is None or self.baseline.status != "ok")
 
     def deliver(self, program: Program, findings: tuple[Measurement, Measurement | None]) -> None:
-        """Take what a station found when it had built `program`: at full size, and perhaps at others."""
+        """Take what a node found when it had built `program`: at full size, and perhaps at others."""
         self._delivered[program.digest()] = findings
 
-    def doubt(self) -> None:
-        """A station has stopped the search. If candidates vouched for each other, none of them can be trusted."""
+    def forget_unchecked(self) -> None:
+        """For when the checks are in doubt. Candidates checked only against each other cannot be trusted."""
         if self.needs_one_node:
             self._store.forget(self.key)
 
@@ -45,22 +45,26 @@ class RemoteMeasurer(Measurer):
         return self.remember(code.program, found)
 
     def measure_again(self, program: Program) -> Measurement:
-        found = self._ask("consult", self.standing, "measure_again", program)
+        found = self._ask("measure_again", program)
         return found if found.status == "ok" else self.remember(program, found)
 
     def time_in_turn(self, programs: Sequence[Program], seconds: float, left: float) -> list[tuple[float, ...]] | None:
-        return self._ask("consult", self.standing, "time_in_turn", programs, seconds, left)
+        return self._ask("time_in_turn", programs, seconds, left)
+
+    def _ask(self, method: str, *arguments: Any) -> Any:
+        """Call a method of the node's own Measurer."""
+        return self._call_node("call_measurer", self.standing, method, *arguments)
 
     def _verify_afresh(self, program: Program) -> Measurement:
-        return self.remember(program, self._ask("consult", self.standing, "verify", program), OTHER_SIZES)
+        return self.remember(program, self._ask("verify", program), OTHER_SIZES)
 
     def _prepare(self) -> None:
         standing = self.standing
         try:
-            found = self._ask("baseline", standing, self._limit)
+            found, _ = self._ask("measure_baseline", self._limit)
         except InputError:
-            self.doubt()
+            self.forget_unchecked()
             raise
         if standing.baseline and standing.baseline.status != "ok" and found.status == "ok":
-            self.doubt()
+            self.forget_unchecked()
         self.baseline = self.remember(self._task.program, found)

@@ -16,7 +16,7 @@ from loopwright.search.cluster.node import Description
 PATIENCE_SECONDS = 600.0
 """How long to wait while the cluster has no worker to use. A batch system may be about to start one."""
 
-_MUSTER_SECONDS = 0.5
+_REFRESH_SECONDS = 0.5
 
 
 class ClusterLost(Error):
@@ -29,18 +29,18 @@ class Members:
             raise InputError(f"on a cluster, device must be an id or part of a name, not a {type(spec).__name__}")
         self._client, self._search, self._spec = client, search, spec
         self._threads: dict[str, int] = {}
-        self._surveys: dict[str, Any] = {}
+        self._probes: dict[str, Any] = {}
         self._known: dict[str, Description] = {}
         self._unfit: dict[str, str] = {}
         self._unreported: list[str] = []
-        self._order: tuple[bytes, float] | None = None
-        self._mustered, self._staffed = 0.0, time.monotonic()
+        self._setup: tuple[bytes, float] | None = None
+        self._refreshed, self._last_served = 0.0, time.monotonic()
         self.workers: list[str] = []
-        """Those with a station. The first is home to the baseline and the finals."""
-        while not self._known or self._surveys:
+        """Those with a node. The first runs the baseline and the finals."""
+        while not self._known or self._probes:
             time.sleep(0.05)
-            self._survey()
-            self._check_hope(bool(self._known or self._surveys))
+            self._probe_workers()
+            self._check_has_workers(bool(self._known or self._probes))
         places = {found.place: found.device for found in self._known.values()}
         counts = Counter(map(_model, places.values()))
         self.device = max(places.values(), key=lambda device: (device.kind == "gpu", counts[_model(device)]))
@@ -49,26 +49,26 @@ class Members:
     def threads(self) -> int:
         return sum(self._threads[worker] for worker in self.workers)
 
-    def employ(self, order: bytes, timeout: float) -> None:
-        self._order = order, timeout
-        self.muster()
+    def start(self, shipped: bytes, timeout: float) -> None:
+        self._setup = shipped, timeout
+        self.refresh()
 
-    def muster(self) -> None:
-        """Forget the workers that have gone, and open a station on each device that has none."""
-        if self._order is None or time.monotonic() - self._mustered < _MUSTER_SECONDS:
+    def refresh(self) -> None:
+        """Forget the workers that have gone, and open a node on each device that has none."""
+        if self._setup is None or time.monotonic() - self._refreshed < _REFRESH_SECONDS:
             return
-        self._survey()
+        self._probe_workers()
         for worker, found in list(self._known.items()):
             if _model(found.device) != _model(self.device):
                 self._reject(worker, f"its {_label(found.device)} is unlike the search's {_label(self.device)}")
             elif found.place not in [self._known[other].place for other in self.workers]:
-                order, timeout = self._order
-                arguments = self._search, order, found.device, self._threads[worker], timeout
+                shipped, timeout = self._setup
+                arguments = self._search, shipped, found.device, self._threads[worker], timeout
                 with contextlib.suppress(OSError):  # It has only just gone.
                     self._client.run(node.open_node, *arguments, workers=[worker])
                     self.workers.append(worker)
-        self._check_hope(bool(self.workers or self._surveys))
-        self._mustered = time.monotonic()
+        self._check_has_workers(bool(self.workers or self._probes))
+        self._refreshed = time.monotonic()
         while self._unreported:
             warnings.warn(self._unreported.pop(0), stacklevel=1)
 
@@ -83,16 +83,16 @@ class Members:
             with contextlib.suppress(OSError):
                 self._client.run(function, self._search, workers=self.workers, on_error="ignore")
 
-    def _survey(self) -> None:
+    def _probe_workers(self) -> None:
         self._threads = self._client.nthreads()
         self.workers = [worker for worker in self.workers if worker in self._threads]
         self._known = {worker: found for worker, found in self._known.items() if worker in self._threads}
-        self._surveys = {worker: future for worker, future in self._surveys.items() if worker in self._threads}
-        for worker in sorted(self._threads.keys() - {*self._known, *self._surveys, *self._unfit}):
-            self._surveys[worker] = self._client.submit(_describer(self._spec), workers=[worker], pure=False)
-        for worker, future in list(self._surveys.items()):
+        self._probes = {worker: future for worker, future in self._probes.items() if worker in self._threads}
+        for worker in sorted(self._threads.keys() - {*self._known, *self._probes, *self._unfit}):
+            self._probes[worker] = self._client.submit(_describer(self._spec), workers=[worker], pure=False)
+        for worker, future in list(self._probes.items()):
             if future.done():
-                del self._surveys[worker]
+                del self._probes[worker]
                 try:
                     found, error = future.result(timeout=10)
                 except TimeoutError:
@@ -111,14 +111,14 @@ class Members:
         self._unfit[worker] = why
         self._unreported.append(f"the Dask worker {worker} is left out: {why}")
 
-    def _check_hope(self, is_staffed: bool) -> None:
-        if is_staffed:
-            self._staffed = time.monotonic()
+    def _check_has_workers(self, has_workers: bool) -> None:
+        if has_workers:
+            self._last_served = time.monotonic()
         elif self._threads and self._threads.keys() <= self._unfit.keys():
             worker = next(worker for worker in reversed(self._unfit) if worker in self._threads)
-            kind = DeviceError if self._order is None else ClusterLost
+            kind = DeviceError if self._setup is None else ClusterLost
             raise kind(f"no worker of the cluster can serve. {worker}: {self._unfit[worker].rstrip('.')}.")
-        elif time.monotonic() - self._staffed > PATIENCE_SECONDS:
+        elif time.monotonic() - self._last_served > PATIENCE_SECONDS:
             raise ClusterLost(f"the cluster has had no worker for {PATIENCE_SECONDS:.0f} s.")
 
 

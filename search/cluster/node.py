@@ -1,6 +1,6 @@
 """What runs on a Dask worker: a Node holds the build workers, the device worker and a Measurer for one search.
 
-The functions here are the Dask tasks. They hand their request to the station's own thread, and wait for it.
+The functions here are the Dask tasks. They hand their request to the node's own thread, and wait for it.
 """
 
 import contextlib
@@ -23,7 +23,7 @@ from loopwright.search.clock import Clock
 from loopwright.search.failures import CandidateFault
 from loopwright.search.measurement import Measurement
 from loopwright.search.measurer import Standing
-from loopwright.search.placement import LocalPlacement, Order
+from loopwright.search.placement import LocalPlacement
 from loopwright.search.store.database import Store
 from loopwright.search.workers.build_pool import Job
 from loopwright.search.workers.build_service import RecipeBug
@@ -31,7 +31,7 @@ from loopwright.search.workers.device_client import NoWorker
 from loopwright.search.workers.device_service import Code
 
 _ABANDONED_SECONDS = 1800.0
-_GLANCE = 0.01
+_POLL_SECONDS = 0.01
 
 _nodes: dict[str, "Node"] = {}
 
@@ -71,9 +71,9 @@ def place_of(device: Device) -> tuple[str, ...]:
     return socket.gethostname(), os.environ.get("SLURM_JOB_GPUS", ""), number
 
 
-def open_node(search: str, order: bytes, device: Device, threads: int, timeout: float) -> None:
+def open_node(search: str, shipped: bytes, device: Device, threads: int, timeout: float) -> None:
     close_node(search)
-    _nodes[search] = Node(order, device, threads, timeout)
+    _nodes[search] = Node(shipped, device, threads, timeout)
 
 
 def stop_building(search: str) -> None:
@@ -91,7 +91,7 @@ def ask(search: str, request: bytes) -> bytes:
     from distributed import get_worker
 
     node = _nodes.get(search)
-    reply = node.ask(*pickle.loads(request)) if node else (None, NodeLost("its station has closed"))
+    reply = node.ask(*pickle.loads(request)) if node else (None, NodeLost("its node has closed"))
     return pickle.dumps((get_worker().address, reply))
 
 
@@ -99,12 +99,12 @@ class Node:
     """One thread does all the work. So timings cannot overlap, and the workers, which die with the thread that
     started them, outlive each Dask task."""
 
-    def __init__(self, order: bytes, device: Device, threads: int, timeout: float) -> None:
+    def __init__(self, shipped: bytes, device: Device, threads: int, timeout: float) -> None:
         self._inbox: queue.SimpleQueue[tuple[Future[Reply], str, tuple[Any, ...]]] = queue.SimpleQueue()
         self._end: Future[Reply] = Future()
         self._is_open = self._is_building = True
         self._heard = time.monotonic()
-        threading.Thread(target=self._live, args=(order, device, threads, timeout), daemon=True).start()
+        threading.Thread(target=self._run, args=(shipped, device, threads, timeout), daemon=True).start()
 
     def ask(self, method: str, *arguments: Any) -> Reply:
         reply: Future[Reply] = Future()
@@ -120,15 +120,15 @@ class Node:
     def close(self) -> None:
         self._is_open = False
 
-    def _live(self, shipped: bytes, device: Device, threads: int, timeout: float) -> None:
+    def _run(self, shipped: bytes, device: Device, threads: int, timeout: float) -> None:
         why = "it heard nothing from the search for too long"
         try:
-            order: Order = pickle.loads(shipped)
+            task, recipes, most = pickle.loads(shipped)
             with (
                 contextlib.closing(LocalPlacement(device, timeout, threads)) as placement,
                 contextlib.closing(Store(False)) as store,
             ):
-                self._pool, self._measurer = placement.open(order, store, Clock(None, timeout))
+                self._pool, self._measurer = placement.open(task, recipes, most, store, Clock(None, timeout))
                 while self._is_open and time.monotonic() - self._heard < _ABANDONED_SECONDS + 2 * timeout:
                     self._serve()
         except Exception as error:
@@ -136,12 +136,12 @@ class Node:
         finally:
             self._end.set_result((None, NodeLost(why)))
             with contextlib.suppress(AttributeError):
-                del self._pool, self._measurer  # An abandoned station must not hold the inputs for ever.
+                del self._pool, self._measurer  # An abandoned node must not hold the inputs for ever.
 
     def _serve(self) -> None:
         if not self._is_building:
             self._pool.drop_jobs()
-        self._pool.work(_GLANCE if self._inbox.empty() else 0)
+        self._pool.work(_POLL_SECONDS if self._inbox.empty() else 0)
         if self._inbox.empty():
             return
         reply, method, arguments = self._inbox.get()
@@ -179,10 +179,6 @@ class Node:
         found = self._measurer.measure(code)
         return found, self._measurer.verify(code.program) if found.seconds < self._measurer.best_seconds else None
 
-    def _baseline(self, standing: Standing, limit: float) -> Measurement:
-        self._measurer.catch_up(standing)
-        return self._measurer.measure_baseline(limit)[0]
-
-    def _consult(self, standing: Standing, method: str, *arguments: Any) -> Any:
+    def _call_measurer(self, standing: Standing, method: str, *arguments: Any) -> Any:
         self._measurer.catch_up(standing)
         return getattr(self._measurer, method)(*arguments)

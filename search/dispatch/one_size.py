@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from loopwright.backends.portfolio import Variant
-from loopwright.search.dispatch.shared_workers import Post
+from loopwright.search.dispatch.shared_workers import SizeContext
 from loopwright.search.evaluator import Outcome
 from loopwright.search.plan import Plan
 from loopwright.search.strategies import Point, make_strategy
@@ -50,8 +50,8 @@ def first_points(task: Task, plan: Plan, is_space_given: bool) -> list[Point]:
 class Search:
     """New candidates at one size."""
 
-    def __init__(self, post: Post, width: int, options: Options, hear: Callable[[Outcome], None]) -> None:
-        self._post, self._width, self._options, self._hear = post, width, options, hear
+    def __init__(self, context: SizeContext, width: int, options: Options, hear: Callable[[Outcome], None]) -> None:
+        self._context, self._width, self._options, self._hear = context, width, options, hear
         self._pending: set[Point] = set()
         self._times: dict[Point, float] = {}
         self._heard = 0
@@ -60,11 +60,11 @@ class Search:
         for point in points:
             if point not in self._pending and point not in self._times and self._has_budget():
                 self._pending.add(point)
-                self._post.evaluator.submit(point)
+                self._context.evaluator.submit(point)
 
     def confirms(self, holder: Variant, seconds: float, deadline: float) -> bool:
         """The local-optimum check: none of the recipes' starts, nor of the holder's neighbours, is over 3% faster."""
-        plan = self._post.plan
+        plan = self._context.plan
         waiting = deque(plan.starts[: 2 * len(plan.recipes)])
         for number, (recipe, space) in enumerate(zip(plan.recipes, plan.spaces, strict=True)):
             if recipe.name == holder.recipe and (own := nearest_point(space, holder.params)) is not None:
@@ -84,7 +84,7 @@ class Search:
         return seconds < math.inf and not is_beaten()
 
     def go_on(self, deadline: float, is_desperate: Callable[[], bool]) -> None:
-        plan, options = self._post.plan, self._options
+        plan, options = self._context.plan, self._options
         if not plan.recipes:
             return
         budget = None if options.budget == math.inf else int(options.budget)
@@ -107,9 +107,9 @@ class Search:
         while True:
             while len(self._pending) < self._width and self._has_budget() and (points := propose()):
                 self.submit(points)
-            if not self._pending or self._post.is_out_of_time:
+            if not self._pending or self._context.is_out_of_time:
                 return
-            if (outcome := self._post.evaluator.collect(0.25)) is None:
+            if (outcome := self._context.evaluator.collect(0.25)) is None:
                 continue
             self._hear(outcome)
             assert outcome.measurement is not None

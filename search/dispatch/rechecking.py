@@ -1,6 +1,6 @@
 """A saved dispatcher, checked again on a driver that was found, after it was tuned, to get wide vectors wrong.
 
-The file holds no kernel and no reference. So each variant with wide vectors is compared with a witness that the fault
+The file holds no kernel and no reference. So each variant with wide vectors is compared with code that the fault
 cannot touch: a variant with none, or else the most general one with its built-in functions called two lanes at a time.
 """
 
@@ -63,11 +63,11 @@ def _first_fault(portfolio: Portfolio, wide: Sequence[Variant], device: Device) 
         worker.receive(STARTUP_SECONDS)
         for variant in wide:
             sizes = _small_sizes(portfolio, variant)
-            witness, program = _witness(portfolio, wide, sizes), variant.program
+            trusted, program = _trusted_program(portfolio, wide, sizes), variant.program
             try:
                 for case in _cases(portfolio.interface, sizes):
                     ours, theirs = (
-                        worker.call("run", Code(each), case, timeout=_TIMEOUT_SECONDS) for each in (program, witness)
+                        worker.call("run", Code(each), case, timeout=_TIMEOUT_SECONDS) for each in (program, trusted)
                     )
                     faults = (
                         _difference(name, ours.outputs[name], theirs.outputs[name], case) for name in case.outputs
@@ -80,7 +80,7 @@ def _first_fault(portfolio: Portfolio, wide: Sequence[Variant], device: Device) 
 
 
 def _small_sizes(portfolio: Portfolio, variant: Variant) -> dict[str, int]:
-    """The witness may well be the untransformed kernel, which is too slow for those that `variant` was tuned at."""
+    """The trusted code may be the untransformed kernel, which is too slow at the sizes `variant` was tuned at."""
     from loopwright.search.checks.other_sizes import nearest
 
     tuned = {**portfolio.defaults, **variant.sizes}
@@ -88,7 +88,7 @@ def _small_sizes(portfolio: Portfolio, variant: Variant) -> dict[str, int]:
     return nearest(tuned, wanted, (*portfolio.interface.assumptions, *variant.program.assumptions))
 
 
-def _witness(portfolio: Portfolio, wide: Sequence[Variant], sizes: dict[str, int]) -> Program:
+def _trusted_program(portfolio: Portfolio, wide: Sequence[Variant], sizes: dict[str, int]) -> Program:
     for variant in reversed(portfolio.variants):
         with contextlib.suppress(InputError):
             check_assumptions(variant.program, sizes)
@@ -105,11 +105,11 @@ def _cases(program: Program, sizes: dict[str, int]) -> Iterator[Case]:
     return (make_case(program, sizes, given, draw, zeros=False) for draw in DRAWS[:2])
 
 
-def _difference(name: str, got: np.ndarray, witnessed: np.ndarray, case: Case) -> str:
+def _difference(name: str, got: np.ndarray, trusted: np.ndarray, case: Case) -> str:
     """Variants add in different orders, so half the digits of the coarsest type must agree."""
     tolerance = None
     if got.dtype.kind in "fc":
         epsilon = max(float(np.finfo(each.dtype).eps) for each in case.layouts.values() if each.dtype.kind in "fc")
-        size = np.nan_to_num(np.abs(witnessed), posinf=0).astype(np.float64)
+        size = np.nan_to_num(np.abs(trusted), posinf=0).astype(np.float64)
         tolerance = 4 * epsilon**0.5 * (size + size.sum() / max(size.size, 1))
-    return compare(name, got, Expected(witnessed, tolerance), case.layouts[name])
+    return compare(name, got, Expected(trusted, tolerance), case.layouts[name])

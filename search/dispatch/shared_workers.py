@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Hashable
-from typing import Any
 
 from loopwright.backends.arguments import fits_narrow_index
 from loopwright.backends.program import Program
@@ -11,11 +10,10 @@ from loopwright.search.clock import Clock
 from loopwright.search.evaluator import Evaluator
 from loopwright.search.failures import CandidateFault, as_failure
 from loopwright.search.measurement import Measurement
-from loopwright.search.placement import LocalPlacement, Order
+from loopwright.search.placement import LocalPlacement
 from loopwright.search.plan import Plan
 from loopwright.search.store.database import Store
 from loopwright.search.task import Task
-from loopwright.search.workers.build_pool import BuildPool, Job
 from loopwright.search.workers.cases import Case
 from loopwright.search.workers.device_service import Code
 from loopwright.search.workers.pickling import ship
@@ -24,7 +22,7 @@ _MOST_STAGED_BYTES = 1 << 30
 _NOT_RUN = Measurement("timeout", "it was not run, since it was far behind at another size", limit=0.0)
 
 
-class Share(Clock):
+class SizeClock(Clock):
     """One size's view of the run's clock. Its own `time_limit` only sets how long a slow baseline is waited for."""
 
     def __init__(self, run: Clock, seconds: float, has_result: bool) -> None:
@@ -43,44 +41,26 @@ class SharedWorkers:
         self.binaries: dict[Hashable, bytes] = {}
         self._staged: dict[str, int] = {}
 
-    def turn_to(self, post: "Post") -> None:
+    def switch_to(self, context: "SizeContext") -> None:
         """The device worker keeps memory for every shape that it has seen, until it is restarted."""
-        client, key = self.placement.client, post.measurer.key
-        client.cases = post.cases
+        client, key = self.placement.client, context.measurer.key
+        client.cases = context.cases
         most = min(_MOST_STAGED_BYTES, self.placement.device.global_bytes // 4)
-        if self._staged and key not in self._staged and sum(self._staged.values()) + post.nbytes > most:
+        if self._staged and key not in self._staged and sum(self._staged.values()) + context.nbytes > most:
             client.restart()
             self._staged.clear()
-        self._staged[key] = post.nbytes
+        self._staged[key] = context.nbytes
 
 
-class _Aimed:
-    """A pool whose workers are told before each job which sizes to plan for."""
-
-    def __init__(self, pool: BuildPool, shipped: bytes) -> None:
-        self._pool, self._shipped = pool, shipped
-
-    def submit(self, job: Job) -> None:
-        def aimed() -> Job:
-            yield ("load", self._shipped)
-            yield from job
-
-        self._pool.submit(aimed())
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._pool, name)
-
-
-class Post:
-    """The checks and timings at one size. Call `SharedWorkers.turn_to` before using it."""
+class SizeContext:
+    """The checks and timings at one size. Call `SharedWorkers.switch_to` before using it."""
 
     def __init__(self, workers: SharedWorkers, task: Task, plan: Plan, clock: Clock) -> None:
         self._workers, self.task, self.plan, self.clock = workers, task, plan, clock
         shipped = ship((task.schedule, plan.recipes), plan.functions)
-        pool, self.measurer = workers.placement.open(Order(task, shipped, None), workers.store, clock)
-        aimed: Any = _Aimed(pool, shipped)
+        pool, self.measurer = workers.placement.open(task, shipped, None, workers.store, clock)
         self.cases: dict[Hashable, Case] = {}
-        self.evaluator = Evaluator(task, plan, aimed, self.measurer, workers.store, clock)
+        self.evaluator = Evaluator(task, plan, pool, self.measurer, workers.store, clock, reload=shipped)
         self.nbytes = sum(bytes_of(array, task.sizes) for array in task.program.arrays if array.shape is not None)
 
     @property

@@ -17,7 +17,7 @@ from loopwright.common.errors import InputError
 from loopwright.search.clock import Clock
 from loopwright.search.dispatch.learning import Learner, Timings, distance, shares
 from loopwright.search.dispatch.one_size import Options, Search, first_points
-from loopwright.search.dispatch.shared_workers import Post, Share, SharedWorkers
+from loopwright.search.dispatch.shared_workers import SharedWorkers, SizeClock, SizeContext
 from loopwright.search.evaluator import Outcome
 from loopwright.search.failures import OutOfTime
 from loopwright.search.measurement import Measurement
@@ -40,7 +40,7 @@ class Row:
     number: int
     sizes: Sizes
     key: str
-    post: Post | None
+    context: SizeContext | None
     found: dict[str, Measurement] = field(default_factory=dict)
     best: Trial | None = None
 
@@ -107,58 +107,58 @@ class Trainer:
             varying=sorted(name for name in first if name in self._varying or name in moving),
         )
 
-    def _open(self, number: int, seconds: float) -> Post:
-        clock = Share(self._clock, seconds, has_result=any(row.best for row in self.rows))
-        post = Post(self._workers, *self._prepare(number), clock)
-        self._workers.turn_to(post)
-        return post
+    def _open(self, number: int, seconds: float) -> SizeContext:
+        clock = SizeClock(self._clock, seconds, has_result=any(row.best for row in self.rows))
+        context = SizeContext(self._workers, *self._prepare(number), clock)
+        self._workers.switch_to(context)
+        return context
 
     def _visit(self, number: int, seconds: float) -> None:
         began = time.monotonic()
         deadline = began + seconds
-        post = self._open(number, seconds)
-        task = post.task
+        context = self._open(number, seconds)
+        task = context.task
         self.baseline = self.baseline or task.program.digest()
         if task.program.digest() != self.baseline:
             raise InputError(f"the inputs give {task.name} other dtypes at {task.sizes} than at the first size")
         self.variants.setdefault(
             self.baseline, Variant(program=task.program, recipe=BASELINE, params={}, sizes=task.sizes)
         )
-        row = Row(number, task.sizes, post.measurer.key, post)
+        row = Row(number, task.sizes, context.measurer.key, context)
         search = Search(
-            post, self._workers.placement.pool.size, self._options, functools.partial(self._hear, row, post)
+            context, self._workers.placement.pool.size, self._options, functools.partial(self._hear, row, context)
         )
         # These build while the known variants are checked.
-        search.submit(first_points(task, post.plan, self._options.is_space_given))
+        search.submit(first_points(task, context.plan, self._options.is_space_given))
 
-        self._record(row, self.baseline, post.baseline(any(map(self._is_baseline_hopeless, self.rows))))
+        self._record(row, self.baseline, context.baseline(any(map(self._is_baseline_hopeless, self.rows))))
         self.rows.append(row)
         self._openings.append(time.monotonic() - began)
         for digest in self._predicted(row)[:_PREDICTED]:
-            self._time(row, post, digest)
+            self._time(row, context, digest)
         try:
             holder = min((*self.contenders, self.baseline), key=row.seconds)
             if not search.confirms(self.variants[holder], row.seconds(holder), deadline):
-                search.go_on(deadline, lambda: row.best is None and post.clock.left > 0)
+                search.go_on(deadline, lambda: row.best is None and context.clock.left > 0)
         finally:
-            self._promote(row, post)
-        if sum(other.post.nbytes for other in self.rows if other.post) > _MOST_KEPT_BYTES:
-            row.post = None
+            self._promote(row, context)
+        if sum(other.context.nbytes for other in self.rows if other.context) > _MOST_KEPT_BYTES:
+            row.context = None
 
     def _fill(self, row: Row, seconds: float) -> None:
         """Time the variants that other sizes have brought, the most promising first."""
         deadline = time.monotonic() + seconds
         is_orphaned = bool(self._faulty & row.found.keys())  # Its leader may have failed at another size.
-        opening = 0.0 if row.post else self._openings[row.number]
+        opening = 0.0 if row.context else self._openings[row.number]
         if seconds > 0 and self._clock.left_to_search > opening and (is_orphaned or self._predicted(row)):
-            post, row.post = row.post or self._open(row.number, seconds), None
-            self._workers.turn_to(post)
-            post.baseline(is_hopeless=True)
+            context, row.context = row.context or self._open(row.number, seconds), None
+            self._workers.switch_to(context)
+            context.baseline(is_hopeless=True)
             if is_orphaned:
-                self._promote(row, post)
+                self._promote(row, context)
             for digest in self._predicted(row):
                 if time.monotonic() < deadline:
-                    self._time(row, post, digest)
+                    self._time(row, context, digest)
 
     def _is_baseline_hopeless(self, row: Row) -> bool:
         return row.best is not None and row.seconds(self.baseline) > _HOPELESS * row.best.seconds
@@ -181,19 +181,19 @@ class Trainer:
 
         return sorted(untimed, key=promise, reverse=True)
 
-    def _time(self, row: Row, post: Post, digest: str) -> None:
-        if post.is_out_of_time:
+    def _time(self, row: Row, context: SizeContext, digest: str) -> None:
+        if context.is_out_of_time:
             return
         began = time.monotonic()
         with contextlib.suppress(OutOfTime):
-            self._record(row, digest, post.measure(self.variants[digest].program))
+            self._record(row, digest, context.measure(self.variants[digest].program))
             self._costs.append(time.monotonic() - began)
 
-    def _hear(self, row: Row, post: Post, outcome: Outcome) -> None:
+    def _hear(self, row: Row, context: SizeContext, outcome: Outcome) -> None:
         assert outcome.measurement is not None
         found, program, point = outcome.measurement, outcome.program, outcome.point
-        recipe = post.plan.recipes[point.space].name
-        if program and found.status == "ok" and not same_interface(program, post.task.program):
+        recipe = context.plan.recipes[point.space].name
+        if program and found.status == "ok" and not same_interface(program, context.task.program):
             found = outcome.measurement = Measurement("rejected", "it fixes a size, and so cannot serve at others")
             program = None
         if program is None:
@@ -202,7 +202,7 @@ class Trainer:
             return
         details = {"recipe": recipe, "params": plain(point.params), "steps": outcome.steps}
         self.variants.setdefault(program.digest(), Variant(program=program, sizes=row.sizes, **details))
-        post.keep(program, outcome.binary)
+        context.keep(program, outcome.binary)
         self._record(row, program.digest(), found)
 
     def _record(self, row: Row, digest: str, found: Measurement) -> None:
@@ -228,7 +228,7 @@ class Trainer:
             row.best = trial
         self._options.report(trial, row.best)
 
-    def _promote(self, row: Row, post: Post) -> None:
+    def _promote(self, row: Row, context: SizeContext) -> None:
         """Add the variants that are clearly the fastest at this size, or are expected to be near it."""
         while passed := [d for d in row.found if d not in self._faulty and row.seconds(d) < math.inf]:
             timings = self.timings([row], passed)
@@ -239,7 +239,7 @@ class Trainer:
                 chosen.append(fastest)
             for digest in [digest for digest in dict.fromkeys(chosen) if digest not in self.contenders]:
                 try:
-                    verdict = post.measurer.verify(self.variants[digest].program)
+                    verdict = context.measurer.verify(self.variants[digest].program)
                 except OutOfTime:
                     return
                 if verdict.status != "ok":

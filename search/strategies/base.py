@@ -108,7 +108,7 @@ class Strategy:
         )
 
     def _propose(self, history: History) -> Index | None:
-        """A point of this space that is not in `ledger.seen`, or None when the strategy is done with the space."""
+        """A point of this space that is not in `history.seen`, or None when the strategy is done with the space."""
         raise NotImplementedError
 
     def _next(self) -> tuple[History, Index] | None:

@@ -30,7 +30,7 @@ _POWER = 2  # On speeds, so that differences among the fast points count for mor
 _TYPICAL = 0.3  # The guess at an unknown point, on that scale. It weighs as one measurement.
 _DOUBT = 1.3  # On the deviation: a model fitted to few points is too sure of itself.
 _SMALL = 8  # Hardware has no preference among numbers up to this.
-_GLANCE = 1000  # Values of an axis that are read to tell its kind.
+_SAMPLED_VALUES = 1000  # Values of an axis that are read to tell its kind.
 _AWKWARD = 0.8  # On the deviation, for each of up to two larger numbers that are no power of two: they seldom surprise.
 
 
@@ -57,7 +57,7 @@ class _Guide:
         self._scouts = _SCOUTS if budget is None else max(3, min(_SCOUTS, budget // 4))
         self._process = Process(history.grid.axes)
         self._learnt_at = 0
-        self._sizes = [slot for slot, axis in enumerate(history.grid.axes) if _is_mixed(axis.values[:_GLANCE])]
+        self._sizes = [slot for slot, axis in enumerate(history.grid.axes) if _is_mixed(axis.values[:_SAMPLED_VALUES])]
         """The axes that offer awkward numbers beside powers of two."""
         self._pool: deque[Index] = deque(maxlen=_POOL)
         self._neighbours = functools.lru_cache(maxsize=256)(history.grid.neighbours)

@@ -74,9 +74,9 @@ class BuildPool:
         self._waited += min(time.monotonic() - began, seconds + 0.01)  # Ctrl-Z or a closed laptop times nothing out.
         for slot in busy:
             if self._waited >= slot.deadline:
-                self._excuse(slot)
+                self._extend_deadline(slot)
             if slot.worker.connection.poll() or self._waited >= slot.deadline:
-                self._hear(slot)
+                self._receive(slot)
         self._assign()
 
     @contextlib.contextmanager
@@ -114,13 +114,13 @@ class BuildPool:
                 self._advance(slot, None, None)
                 slot.deadline = self._waited + self._timeout
 
-    def _excuse(self, slot: _Slot) -> None:
+    def _extend_deadline(self, slot: _Slot) -> None:
         """Give back the time that a busy machine took from a worker, or good candidates would be stored as slow."""
         lost = slot.worker.kept_waiting()
         slot.deadline += lost - slot.excused
         slot.excused = lost
 
-    def _hear(self, slot: _Slot) -> None:
+    def _receive(self, slot: _Slot) -> None:
         answer = None
         failure: Error | None = None
         try:
@@ -142,7 +142,7 @@ class BuildPool:
 
     def _advance(self, slot: _Slot, answer: Any, failure: Error | None) -> None:
         assert slot.job is not None
-        self._excuse(slot)
+        self._extend_deadline(slot)
         slot.excused = 0.0
         try:
             slot.worker.send(*(slot.job.throw(failure) if failure else slot.job.send(answer)))

@@ -22,8 +22,6 @@ class NoWorker(DeviceError):
 
 
 class DeviceClient:
-    __test__ = False
-
     def __init__(self, device: Device, scratch: Path, builders: BuildPool) -> None:
         self._device, self._scratch = device, scratch
         self._builders = builders
@@ -76,7 +74,7 @@ class DeviceClient:
             self.restart()  # Now, so that it starts up while the search does other things.
             raise
 
-    def tend_builders(self) -> None:
+    def feed_build_pool(self) -> None:
         """Hand them their next requests, before this process turns to work of its own."""
         self._builders.work(0)
 

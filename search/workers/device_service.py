@@ -68,7 +68,7 @@ class _GuardedArray:
         return ""
 
 
-class _Stage:
+class _CaseMemory:
     """Device memory for the cases of one shape."""
 
     def __init__(self, runtime: Runtime, case: Case) -> None:
@@ -149,7 +149,7 @@ class DeviceService:
     def __init__(self, device: Device) -> None:
         self._runtime = open_runtime(device)
         self._cases: dict[Hashable, Case] = {}
-        self._stages: dict[Any, _Stage] = {}
+        self._memories: dict[Any, _CaseMemory] = {}
         self._loaded: tuple[Case, Callable[[], float]]
 
     def keep(self, key: Hashable, case: Case) -> None:
@@ -178,7 +178,7 @@ class DeviceService:
         self.stage(code, self._cases[key])
 
     def stage(self, code: Code, case: Case) -> None:
-        memory = self._stage(case)
+        memory = self._memory(case)
         memory.load(case)
         self._loaded = case, memory.bind(code, case)
 
@@ -195,17 +195,17 @@ class DeviceService:
 
     def fault(self) -> str:
         """What the last run of what is loaded did wrong. Empty if nothing."""
-        return self._stage(self._loaded[0]).fault(self._loaded[0])
+        return self._memory(self._loaded[0]).fault(self._loaded[0])
 
     def outcome(self) -> Run:
         """Of the last run of what is loaded."""
         case, fault = self._loaded[0], self.fault()
-        return Run({name: self._stage(case).arrays[name].read() for name in case.outputs}, fault)
+        return Run({name: self._memory(case).arrays[name].read() for name in case.outputs}, fault)
 
     def race(self, codes: Sequence[Code], key: Hashable, seconds: float) -> list[tuple[float, ...]]:
         """Time `codes` in turn for about `seconds`, so that a drift in the machine's speed touches all alike."""
         case = self._cases[key]
-        stage = self._stage(case)
+        stage = self._memory(case)
         stage.load(case)
         runs = [stage.bind(code, case) for code in codes]
         began = time.monotonic()
@@ -219,11 +219,11 @@ class DeviceService:
                 break
         return [tuple(times) for times in samples]
 
-    def _stage(self, case: Case) -> _Stage:
+    def _memory(self, case: Case) -> _CaseMemory:
         shape = tuple(case.layouts.items())
-        if shape not in self._stages:
-            self._stages[shape] = _Stage(self._runtime, case)
-        return self._stages[shape]
+        if shape not in self._memories:
+            self._memories[shape] = _CaseMemory(self._runtime, case)
+        return self._memories[shape]
 
 
 def _is_enough(samples: list[float], spent: float, best: float, allowance: float) -> bool:

@@ -1,4 +1,4 @@
-"""The finals, with a judge whose findings are set in advance."""
+"""The finals, with a measurer whose findings are set in advance."""
 
 from contextlib import closing
 from types import SimpleNamespace
@@ -25,7 +25,7 @@ def timed(milliseconds):
 
 
 def finals(first, again, wrong=(), crashes=(), has_one_device=True):
-    """The ledger after the finals, given each candidate's first and later time."""
+    """The trial log after the finals, given each candidate's first and later time."""
 
     def race(programs, seconds):
         if not any(each.name in crashes for each in programs):
@@ -55,7 +55,7 @@ def test_a_lucky_leader_loses_and_close_rivals_tie():
     assert [trial.recipe for trial in others if not trial.is_finalist] == ["slow", "untransformed"]
 
 
-def test_one_left_out_is_invited_when_the_leader_slips():
+def test_one_left_out_joins_them_when_the_leader_slips():
     log = finals({"lucky": 1, "steady": 2}, {"lucky": 3, "steady": 2.1})
     assert [(e.trial.recipe, e.trial.is_finalist) for e in log.passed()[:2]] == [("steady", True), ("lucky", True)]
 

@@ -1,4 +1,4 @@
-"""Right and wrong kernels put before the Measurer, with the device worker's service run in this process."""
+"""Right and wrong kernels given to the Measurer, with the device worker's service run in this process."""
 
 import contextlib
 import copy
@@ -25,27 +25,27 @@ UNBEATABLE = Measurement("ok", samples=(1e-12,))
 
 class InProcess:
     def __init__(self, device, too_slow):
-        self.bench, self.cases, self.candidates_run, self.too_slow = DeviceService(device), {}, 0, too_slow
+        self.service, self.cases, self.candidates_run, self.too_slow = DeviceService(device), {}, 0, too_slow
 
     def call(self, method, *arguments, cases=(), timeout, timed):
         if method in ("run", "stage") and self.too_slow(*arguments):
             raise WorkerTimedOut
         for key in cases:
-            self.bench.keep(key, self.cases[key])
-        return copy.deepcopy(getattr(self.bench, method)(*arguments))
+            self.service.keep(key, self.cases[key])
+        return copy.deepcopy(getattr(self.service, method)(*arguments))
 
     def restart(self):
         pass
 
-    tend_builders = restart
+    feed_build_pool = restart
 
 
 @pytest.fixture
-def court(device):
-    """Makes a function that judges kernels against `knl`, and gives "ok" or the reason."""
+def checker(device):
+    """Makes a function that checks kernels against `knl`, and gives "ok" or the reason."""
     with contextlib.closing(Store(False)) as store:
 
-        def convene(knl, sizes=None, inputs=None, reference=None, slow_baseline=False):
+        def against(knl, sizes=None, inputs=None, reference=None, slow_baseline=False):
             task = make_task(knl, sizes, inputs, reference, device)
 
             def too_slow(code, case):
@@ -62,7 +62,7 @@ def court(device):
 
             return verdict
 
-        yield convene
+        yield against
 
 
 def kernel(domain, code, dtype=np.float32, **shapes):
@@ -78,8 +78,8 @@ def vector(code, dtype=np.float32, domain="{[i]: 0<=i<n}"):
 
 
 @pytest.mark.devices("native", "opencl")
-def test_each_way_of_being_wrong_is_named(court):
-    verdict = court(vector("out[i] = 2*x[i]"), {"n": 100_003})
+def test_each_way_of_being_wrong_is_named(checker):
+    verdict = checker(vector("out[i] = 2*x[i]"), {"n": 100_003})
     assert verdict(vector("out[i] = x[i] + x[i]")) == "ok"
     assert verdict(vector("out[i] = 2*x[i]", domain="{[i]: 0<=i<n-1}")).startswith(
         "out[100002] was never written (1 of"
@@ -90,7 +90,7 @@ def test_each_way_of_being_wrong_is_named(court):
 
 
 @pytest.mark.devices("native", "opencl")
-def test_global_temporaries_are_guarded_and_start_as_nans(court):
+def test_global_temporaries_are_guarded_and_start_as_nans(checker):
     def staged(written, more=""):
         code = f"held[j] = x[j % n] {{id=hold}}\nout[i] = 2*held[i] {more} {{dep=hold}}"
         held = lp.TemporaryVariable("held", np.float32, shape=("n + 1",), address_space=lp.AddressSpace.GLOBAL)
@@ -99,66 +99,66 @@ def test_global_temporaries_are_guarded_and_start_as_nans(court):
         domains = ["{[i]: 0<=i<n}", f"{{[j]: 0<=j<{written}}}"]
         return lp.make_kernel(domains, code, arguments, options=options, lang_version=(2018, 2))
 
-    verdict = court(vector("out[i] = 2*x[i]"), {"n": 50})
+    verdict = checker(vector("out[i] = 2*x[i]"), {"n": 50})
     assert verdict(staged("n")) == "ok"
     assert verdict(staged("n + 2")) == "it wrote past the end of held"
     assert verdict(staged("n", "+ 0.0f*held[n]")).startswith("out[0] is nan")
 
 
-def test_elements_that_the_kernel_leaves_alone_must_stay_unwritten(court):
+def test_elements_that_the_kernel_leaves_alone_must_stay_unwritten(checker):
     def reference(x):
         return np.concatenate([[0], np.diff(x)])
 
-    verdict = court(vector("out[i] = x[i] - x[i-1]", domain="{[i]: 1<=i<n}"), {"n": 50}, reference=reference)
+    verdict = checker(vector("out[i] = x[i] - x[i-1]", domain="{[i]: 1<=i<n}"), {"n": 50}, reference=reference)
     assert verdict(vector("out[i] = -x[i-1] + x[i]", domain="{[i]: 1<=i<n}")) == "ok"
     assert "out[0] was written, but" in verdict(vector("out[i] = x[i] - x[i-1] if i > 0 else 0"))
 
 
-def test_the_smallest_of_outputs_that_differ_widely_in_scale_is_still_checked(court):
+def test_the_smallest_of_outputs_that_differ_widely_in_scale_is_still_checked(checker):
     x = np.geomspace(1e-12, 1e12, 1000, dtype=np.float32)
-    verdict = court(vector("out[i] = sqrt(x[i])/3"), inputs={"x": x})
+    verdict = checker(vector("out[i] = sqrt(x[i])/3"), inputs={"x": x})
     assert verdict(vector("out[i] = sqrt(x[i]/9)")) == "ok"
     assert verdict(vector("out[i] = sqrt(x[i])/(3 if i > 0 else 3.01)")).startswith("out[0] is")
 
 
 @pytest.mark.parametrize("reference", [None, lambda x: np.square(x, dtype=np.float64).sum()])
-def test_one_term_lost_from_millions_is_caught_though_the_baseline_is_inaccurate(court, reference):
+def test_one_term_lost_from_millions_is_caught_though_the_baseline_is_inaccurate(checker, reference):
     def total(domain, code):
         return kernel(domain, code, x=("n",), out=())
 
     x = np.full(4_000_000, 0.3, np.float32)  # Added in sequence, these drift by over 1%.
-    verdict = court(total("{[i]: 0<=i<n}", "out = sum(i, x[i]*x[i])"), inputs={"x": x}, reference=reference)
+    verdict = checker(total("{[i]: 0<=i<n}", "out = sum(i, x[i]*x[i])"), inputs={"x": x}, reference=reference)
     blocks, code = "{[i,j]: 0<=i<2000 and 0<=j<2000}", "out = sum(i, sum(j, x[2000*i+j]*x[2000*i+j]{}))"
     assert verdict(total(blocks, code.replace("{}", ""))) == "ok"
     assert "whole-number inputs" in verdict(total(blocks, code.replace("{}", " if i+j < 3998 else 0")))
 
 
 @pytest.mark.parametrize("term", ["sqrt(x[{}])", "1/x[{}]"])
-def test_the_last_term_lost_from_a_million_is_caught_in_a_sum_that_cannot_be_exact(court, term):
+def test_the_last_term_lost_from_a_million_is_caught_in_a_sum_that_cannot_be_exact(checker, term):
     def total(index, last="n"):
         return kernel(f"{{[i]: 0<=i<{last}}}", f"out = sum(i, {term.format(index)})", x=("n",), out=())
 
-    verdict = court(total("i"), inputs={"x": np.random.default_rng(0).uniform(1, 2, 10**6).astype(np.float32)})
+    verdict = checker(total("i"), inputs={"x": np.random.default_rng(0).uniform(1, 2, 10**6).astype(np.float32)})
     assert verdict(total("n-1-i")) == "ok"
     assert verdict(total("i", last="n-1")).endswith("with most terms switched off")
 
 
-def test_a_reordered_sum_that_cancels_passes_and_a_dropped_term_does_not(court):
+def test_a_reordered_sum_that_cancels_passes_and_a_dropped_term_does_not(checker):
     def rows(code):
         return kernel("{[i,j]: 0<=i<n and 0<=j<1000}", code, x=("n", 1000), out=("n",))
 
-    verdict = court(rows("out[i] = sum(j, x[i,j]/(2 + x[i,j]*x[i,j]))"), {"n": 2000})
+    verdict = checker(rows("out[i] = sum(j, x[i,j]/(2 + x[i,j]*x[i,j]))"), {"n": 2000})
     assert verdict(rows("out[i] = sum(j, x[i,999-j]/(2 + x[i,999-j]*x[i,999-j]))")) == "ok"
     assert "(1 of 2000" in verdict(rows("out[i] = sum(j, x[i,j]/(2 + x[i,j]*x[i,j]) if i+j > 0 else 0)"))
 
 
-def test_a_slow_oracle_looks_again_before_a_sum_that_cancels_is_called_wrong(court, monkeypatch):
+def test_a_slow_oracle_refines_its_tolerances_before_a_sum_that_cancels_is_called_wrong(checker, monkeypatch):
     def total(term):
         return kernel("{[i]: 0<=i<n}", f"out = sum(i, {term})", x=("n",), out=())
 
     monkeypatch.setattr(oracle, "_QUICK", 0)
     x = np.random.default_rng(0).permutation(np.linspace(-1, 1, 100_001, dtype=np.float32))
-    verdict = court(total("x[i]"), inputs={"x": x})
+    verdict = checker(total("x[i]"), inputs={"x": x})
     assert verdict(total("x[n-1-i]")) == "ok"
     assert "whole-number inputs" in verdict(total("x[i] if i != 77777 else 0"))
 
@@ -167,57 +167,57 @@ def test_a_slow_oracle_looks_again_before_a_sum_that_cancels_is_called_wrong(cou
     ("dtype", "error"),
     [(np.float16, "*1.01"), (np.float64, "*1.00000000001"), (np.complex64, "*1.0001"), (np.int64, "+1")],
 )
-def test_the_tolerance_follows_the_dtype(court, dtype, error):
+def test_the_tolerance_follows_the_dtype(checker, dtype, error):
     large = {"x": np.arange(300) + 2**55} if dtype is np.int64 else None
-    verdict = court(vector("out[i] = 7*x[i]", dtype), {"n": 300}, large)
+    verdict = checker(vector("out[i] = 7*x[i]", dtype), {"n": 300}, large)
     assert verdict(vector("out[i] = 3*x[i] + 4*x[i]", dtype)) == "ok"
     assert "values are wrong" in verdict(vector(f"out[i] = 7*x[i]{error}", dtype))
 
 
-def test_generated_inputs_suit_the_kernel(court):
-    verdict = court(vector("out[i] = sqrt(log(x[i]))"), {"n": 64})
+def test_generated_inputs_suit_the_kernel(checker):
+    verdict = checker(vector("out[i] = sqrt(log(x[i]))"), {"n": 64})
     assert "(64 of 64 values" in verdict(vector("out[i] = 2*sqrt(log(x[i]))"))
 
 
 @pytest.mark.devices("native", "opencl")
-def test_nan_and_infinity_must_match(court):
-    verdict = court(vector("out[i] = 1/x[i]"), inputs={"x": np.array([np.nan, 0, np.inf, 2], np.float32)})
+def test_nan_and_infinity_must_match(checker):
+    verdict = checker(vector("out[i] = 1/x[i]"), inputs={"x": np.array([np.nan, 0, np.inf, 2], np.float32)})
     assert verdict(vector("out[i] = 2/(2*x[i])")) == "ok"
     assert verdict(vector("out[i] = 1/x[i]", domain="{[i]: 1<=i<n}")).startswith("out[0] was never written")
     assert verdict(vector("out[i] = (-1 if i == 1 else 1)/x[i]")).startswith("out[1] is -inf, not inf")
 
 
 @pytest.mark.devices("native", "opencl")
-def test_in_place_arguments_are_restored_and_the_users_arrays_untouched(court):
+def test_in_place_arguments_are_restored_and_the_users_arrays_untouched(checker):
     def reference(x, out):
         out += x
         return (out,)
 
     inputs = {"x": np.arange(9, dtype=np.float32), "out": np.ones(9, np.float32)}
-    assert court(vector("out[i] = out[i] + x[i]"), None, inputs, reference)(vector("out[i] = x[i] + out[i]")) == "ok"
+    assert checker(vector("out[i] = out[i] + x[i]"), None, inputs, reference)(vector("out[i] = x[i] + out[i]")) == "ok"
     assert inputs["out"].tolist() == [1] * 9
 
 
-def test_code_that_is_right_only_at_the_tuned_size_is_found_out_unless_it_says_so(court):
-    verdict = court(vector("out[i] = 2*x[i]"), {"n": 64})
+def test_code_that_is_right_only_at_the_tuned_size_is_found_out_unless_it_says_so(checker):
+    verdict = checker(vector("out[i] = 2*x[i]"), {"n": 64})
     fours = vector("out[4*i+j] = 2*x[4*i+j]", domain="{[i,j]: 0<=4*i<=n-4 and 0<=j<4}")
     assert verdict(fours) == "ok"
     assert verdict(fours, takes_the_lead=True) == "out[0] was never written (1 of 1 values are wrong) at n=1"
     assert verdict(lp.assume(fours, "n mod 4 = 0"), takes_the_lead=True) == "ok"
 
 
-def test_without_the_baseline_at_full_size_candidates_must_pass_at_small_ones_and_agree(court):
-    verdict = court(vector("out[i] = 2*x[i]"), {"n": 9000}, slow_baseline=True)
+def test_without_the_baseline_at_full_size_candidates_must_pass_at_small_ones_and_agree(checker):
+    verdict = checker(vector("out[i] = 2*x[i]"), {"n": 9000}, slow_baseline=True)
     assert verdict(vector("out[i] = 3*x[i]")).endswith("at n=1")
     assert verdict(vector("out[i] = x[i] + x[i]")) == "ok"
     with pytest.raises(lw.Error, match=r"two candidates disagree at full size \(out\[8000\]"):
         verdict(vector("out[i] = 2*x[i] if i < 8000 else 0"))
 
 
-def test_a_slow_baseline_is_not_run_again_in_double_precision(court, monkeypatch):
+def test_a_slow_baseline_is_not_run_again_in_double_precision(checker, monkeypatch):
     monkeypatch.setattr(Analysis, "in_double", lambda self: pytest.fail("it would be slower still"))
     sums = [kernel("{[i]: 0<=i<n}", f"out = sum(i, x[{i}])", x=("n",), out=()) for i in ("i", "n-1-i")]
-    assert court(sums[0], {"n": 9000}, slow_baseline=True)(sums[1]) == "ok"
+    assert checker(sums[0], {"n": 9000}, slow_baseline=True)(sums[1]) == "ok"
 
 
 @pytest.mark.parametrize(("reference", "wait"), [(None, 7.5), (lambda x: 2 * x, 2)])
@@ -228,20 +228,20 @@ def test_a_baseline_that_is_not_the_oracle_gets_little_of_the_time_limit(device,
         assert Measurer(task, client, store, Clock(30, 60)).measure_baseline()[0].limit == wait
 
 
-def test_a_reference_that_disagrees_with_the_kernel_is_an_error(court):
+def test_a_reference_that_disagrees_with_the_kernel_is_an_error(checker):
     with pytest.raises(lw.Error, match=r"disagrees with the reference: out\[0\] is"):
-        court(vector("out[i] = 2*x[i]"), {"n": 64}, reference=lambda x: {"out": 2.001 * x})
+        checker(vector("out[i] = 2*x[i]"), {"n": 64}, reference=lambda x: {"out": 2.001 * x})
 
 
-def test_a_candidate_may_not_change_the_arguments(court):
+def test_a_candidate_may_not_change_the_arguments(checker):
     with pytest.raises(lw.Error, match="changes the type of 'x' from float32 to float64"):
-        court(vector("out[i] = 2*x[i]"), {"n": 64})(vector("out[i] = 2*x[i]", np.float64))
+        checker(vector("out[i] = 2*x[i]"), {"n": 64})(vector("out[i] = 2*x[i]", np.float64))
 
 
 def test_a_cold_cache_is_emptied_before_each_run_at_full_size_and_stored_apart(device, monkeypatch):
     task, keys, copies = make_task(vector("out[i] = 2*x[i]"), {"n": 64}, None, None, device), set(), []
     client = InProcess(device, lambda *arguments: False)
-    monkeypatch.setattr(client.bench._runtime, "copy", lambda target, source, nbytes: copies.append(nbytes))
+    monkeypatch.setattr(client.service._runtime, "copy", lambda target, source, nbytes: copies.append(nbytes))
     with contextlib.closing(Store(False)) as store:
         for cold_cache in (False, True):
             measurer = Measurer(dataclasses.replace(task, cold_cache=cold_cache), client, store, Clock(None, 60))

@@ -10,8 +10,7 @@ import pytest
 
 import loopwright as lw
 from loopwright.backends.device import Device
-from loopwright.search.cluster import members
-from loopwright.search.cluster import node
+from loopwright.search.cluster import members, node
 
 distributed = pytest.importorskip("distributed")
 
@@ -66,7 +65,7 @@ def test_a_worker_killed_in_mid_run_loses_no_candidate(client, tmp_path, device)
 
 
 @pytest.mark.parametrize("client", [{"n_workers": 4, "threads_per_worker": 1, "processes": False}], indirect=True)
-def test_each_device_gets_one_station_and_unlike_devices_none(client, monkeypatch):
+def test_each_device_gets_one_node_and_unlike_devices_none(client, monkeypatch):
     first, twin, other, unlike = sorted(client.nthreads())
     found = {
         first: (GPU, "a"),
@@ -84,16 +83,16 @@ def test_each_device_gets_one_station_and_unlike_devices_none(client, monkeypatc
     monkeypatch.setattr(node, "describe", describe)
     monkeypatch.setattr(node, "Node", lambda *arguments: None)
     monkeypatch.setattr(node, "_nodes", {})
-    monkeypatch.setattr(members, "_MUSTER_SECONDS", 0)
+    monkeypatch.setattr(members, "_REFRESH_SECONDS", 0)
     team = members.Members(client, "search", None)
     with pytest.warns(UserWarning, match=r"left out: its a GPU \(2, 4 units\) is unlike the search's"):
-        team.employ(b"", 1.0)
+        team.start(b"", 1.0)
     assert team.device == GPU and len(team.workers) == 2 and other in team.workers
 
     (serving,) = {first, twin}.intersection(team.workers)
     team.dismiss(serving, "its disk is full")
     with pytest.warns(UserWarning, match="left out: its disk is full"):
-        team.muster()
+        team.refresh()
     assert set(team.workers) == {first, twin, other} - {serving}
 
     with pytest.raises(lw.Error, match=r"no worker of the cluster can serve.*no device 'abacus'"):
