@@ -12,12 +12,20 @@ class InputError(Error, ValueError):
     """A kernel, size, array, space or option that cannot be used as given."""
 
 
+class UnknownSize(InputError):
+    """A size that was not given, and that no array's shape determines."""
+
+
 class DeviceError(Error):
     """A device that is missing, broken or out of memory."""
 
 
 class DeviceLost(DeviceError):
     """A fault after which the device cannot be used again in this process, such as CUDA's illegal address."""
+
+
+class OutOfMemory(DeviceError):
+    """An allocation that failed, and may succeed once others have freed their memory."""
 
 
 class BuildError(Error):
@@ -38,6 +46,10 @@ class IllegalStep(StepError):
 
 class Rejected(Error):
     """A candidate ruled out before it runs, by `require` or by a limit of the device."""
+
+
+class InternalError(Error):
+    """A bug in Loopwright that a worker met. The message ends with its traceback."""
 
 
 def unknown(what: str, name: object, choices: Iterable[str]) -> str:
