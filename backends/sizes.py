@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from loopwright.backends.program import Array, Formula, HostLoop, Launch, Program
-from loopwright.common.errors import InputError
+from loopwright.common.errors import InputError, UnknownSize
 
 Sizes = Mapping[str, int]
 
@@ -190,7 +190,7 @@ def infer_sizes(
                         f"{fact.array!r} has an axis of length {fact.value}, but {program.name} needs "
                         f"{fact.formula} there, which no whole {name} gives."
                     )
-            raise InputError(f"size {name!r} cannot be inferred from the arrays given. Pass {name}=... as well.")
+            raise UnknownSize(f"size {name!r} cannot be inferred from the arrays given. Pass {name}=... as well.")
     return sizes
 
 

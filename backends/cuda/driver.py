@@ -10,7 +10,7 @@ from loopwright.backends.cuda import nvrtc
 from loopwright.backends.cuda.launches import Launches
 from loopwright.backends.device import Device
 from loopwright.backends.profiles import nvidia_gpu
-from loopwright.common.errors import DeviceError, DeviceLost
+from loopwright.common.errors import DeviceError, DeviceLost, OutOfMemory
 
 LEGACY_STREAM = 1
 """The default stream. The handle 0 means another one where the bindings are set to a stream for each thread."""
@@ -62,7 +62,7 @@ def failure(function: str, status: Any) -> DeviceError:
     if status.name in _STICKY:
         return DeviceLost(f"a kernel failed with {status.name}. CUDA cannot be used again until the process restarts.")
     if status.name == "CUDA_ERROR_OUT_OF_MEMORY":
-        return DeviceError(f"the GPU is out of memory ({function}). Use smaller sizes, or free some.")
+        return OutOfMemory(f"the GPU is out of memory ({function}). Use smaller sizes, or free some.")
     return DeviceError(f"{function} failed with {status.name}.")
 
 

@@ -56,7 +56,7 @@ class CudaRuntime:
             except DeviceLost:
                 raise
             except DeviceError as error:
-                raise DeviceError(f"{self.device.name} could not allocate {nbytes} bytes: {error}") from None
+                raise type(error)(f"{self.device.name} could not allocate {nbytes} bytes: {error}") from None
         driver.release_with(memory, self._context, "cuMemFree", memory.address)
         return memory
 

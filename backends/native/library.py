@@ -15,7 +15,7 @@ import numpy as np
 from loopwright.backends import cpu
 from loopwright.backends.native import compiler
 from loopwright.backends.program import C_ENTRY, C_SCRATCH_BYTES, Array, Program, Scalar
-from loopwright.common.errors import BuildError, DeviceError, InputError
+from loopwright.common.errors import BuildError, DeviceError, InputError, OutOfMemory
 
 _HUGE_PAGE = 2 << 20
 _MOST_KEPT_BYTES = 256 << 20
@@ -89,7 +89,7 @@ class Memory:
         try:
             pages = mmap.mmap(-1, (-(-nbytes // unit) + 1) * unit, mmap.MAP_PRIVATE)
         except (OSError, OverflowError):
-            raise DeviceError(f"the machine is out of memory: {nbytes} bytes cannot be allocated.") from None
+            raise OutOfMemory(f"the machine is out of memory: {nbytes} bytes cannot be allocated.") from None
         whole = np.frombuffer(pages, np.uint8)
         if unit == _HUGE_PAGE and os.path.exists("/sys/kernel/mm/transparent_hugepage"):
             pages.madvise(mmap.MADV_HUGEPAGE)

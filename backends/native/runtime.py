@@ -13,7 +13,7 @@ from loopwright.backends.native import compiler, library
 from loopwright.backends.numpy_arrays import zeros
 from loopwright.backends.program import Program, Scalar
 from loopwright.backends.runtime import Buffer, buffers_for
-from loopwright.common.errors import DeviceError
+from loopwright.common.errors import OutOfMemory
 
 _GROUP_ITEMS = 4096
 _GROUP_BYTES = 16 << 20
@@ -57,7 +57,7 @@ class NativeRuntime:
         try:
             return zeros(nbytes)
         except MemoryError:
-            raise DeviceError(f"the machine is out of memory: {nbytes} bytes cannot be allocated.") from None
+            raise OutOfMemory(f"the machine is out of memory: {nbytes} bytes cannot be allocated.") from None
 
     def borrow(self, host: np.ndarray, is_written: bool) -> Buffer | None:
         return _bytes(host)
