@@ -3,15 +3,16 @@
 import hashlib
 import math
 import time
+import warnings
 from collections import deque
 from dataclasses import dataclass
 from typing import NoReturn
 
 from loopwright.backends.program import Program
-from loopwright.common.errors import Error, InputError, Rejected
+from loopwright.common.errors import Error, InputError, InternalError, Rejected
 from loopwright.search.clock import Clock
-from loopwright.search.failures import CandidateFault, OutOfTime, as_failure, is_lasting
-from loopwright.search.measurement import Measurement
+from loopwright.search.failures import CandidateFault, OutOfTime, as_failure
+from loopwright.search.measurement import Cause, Measurement
 from loopwright.search.measurer import Measurer
 from loopwright.search.placement import Pool
 from loopwright.search.plan import Plan
@@ -55,6 +56,7 @@ class Evaluator:
         self._task, self._pool, self._measurer, self._store, self._clock = task, pool, measurer, store, clock
         self._plan, self._reload = plan, reload
         self._prints = [fingerprint(recipe, plan.functions) for recipe in plan.recipes]
+        self._has_warned = False
         self._built: deque[Outcome] = deque()
         self._twins: dict[str, list[Outcome]] = {}
         """For each program on its way to the device, the other candidates that gave the same code."""
@@ -87,6 +89,10 @@ class Evaluator:
     def _finish(self, outcome: Outcome) -> Outcome:
         if outcome.bug:
             self._raise_bug(outcome)
+        if outcome.measurement and outcome.measurement.cause is Cause.INTERNAL and not self._has_warned:
+            self._has_warned = True
+            label = self._plan.recipes[outcome.point.space].describe(outcome.point.params)
+            warnings.warn(f"the search goes on without {label}: {outcome.measurement.reason}", stacklevel=1)
         if (program := outcome.program) is None:
             return outcome
         if outcome.is_generated:  # Only now, since a builder would have to wait for the disk.
@@ -146,11 +152,11 @@ class Evaluator:
                 outcome.binary = yield ("compile", program)
         except RecipeBug as bug:
             outcome.bug = bug
-        except CandidateFault as error:
+        except (InternalError, *CandidateFault) as error:
             outcome.measurement = failure = as_failure(error, doing, limit)
             if outcome.program is not None and not isinstance(error, Rejected):
                 self._measurer.remember(outcome.program, failure)
-            elif outcome.program is None and is_lasting(failure) and (key or isinstance(error, WorkerLost)):
+            elif outcome.program is None and failure.is_lasting and (key or isinstance(error, WorkerLost)):
                 self._store.add_failed_build(key or attempt, failure)  # Recipes run again, unless they hung or crashed.
         self._built.append(outcome)
 

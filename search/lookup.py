@@ -11,7 +11,7 @@ from loopwright.backends.device import Device
 from loopwright.backends.devices import resolve
 from loopwright.backends.opencl.width_probe import is_in_doubt, present
 from loopwright.backends.portfolio import Variant, is_alike, spell_device
-from loopwright.common.errors import Error, InputError
+from loopwright.common.errors import BuildError, Error, InputError
 from loopwright.kernels.problem import Problem
 from loopwright.search import driver
 from loopwright.search.dispatch.learning import distance
@@ -83,7 +83,11 @@ def lookup(
 def find(
     knl: Any, sizes: Any, inputs: Any, device: Device | None, store: Any, cure: str
 ) -> tuple[Tuned, Variant, Schedule]:
-    """The best stored task, its winner and the untransformed schedule. With no `device`, just one may have a winner."""
+    """The best stored task, its winner and the untransformed schedule. With no `device`, just one may have a winner.
+
+    A task is this kernel's if its baseline has the same digest, which holds in every process while the generator
+    writes the same code. An equal `kernel_key` is enough too, and needs no code, but may depend on the hash seed.
+    """
     if isinstance(knl, Problem) and not sizes:
         name, plain = knl.name, Schedule(knl.kernel, knl.sizes, device)
     else:
@@ -97,14 +101,15 @@ def find(
         raise NotTuned(f"{wanted}: there is no store ({where}). {cure}")
 
     def is_this_kernel(tuned: Tuned) -> bool:
-        return (key is not None and tuned.kernel == key) or tuned.baseline == plain.program(
-            tuned.device.target
-        ).digest()
+        try:
+            is_same = key is not None and tuned.kernel == key
+            return is_same or tuned.baseline == plain.program(tuned.device.target).digest()
+        except BuildError:  # This kernel has no code for that device.
+            return False
 
     with contextlib.closing(Archive(store)) as archive:
         named = [tuned for tuned in archive.tuned(name) if tuned.winner]
-        same = [tuned for tuned in named if key is not None and tuned.kernel == key and tuned.sizes == plain.sizes]
-        same = same or [tuned for tuned in named if tuned.sizes == plain.sizes and is_this_kernel(tuned)]
+        same = [tuned for tuned in named if tuned.sizes == plain.sizes and is_this_kernel(tuned)]
         if found := [tuned for tuned in same if device is None or is_alike(tuned.device, device)]:
             if not all(is_alike(tuned.device, found[0].device) for tuned in found):
                 raise InputError(f"{name} has winners on several devices. Choose from {_devices(found)}.")

@@ -1,5 +1,6 @@
 """What was found out about one piece of code, whichever candidates share it."""
 
+import enum
 import math
 import statistics
 from dataclasses import dataclass
@@ -8,6 +9,21 @@ from typing import Literal
 from loopwright.backends.resources import Resources
 
 Status = Literal["ok", "rejected", "build_failed", "wrong", "crashed", "timeout"]
+
+FAR_BEHIND_WORDS = ", far behind the best"
+"""Ends the reason of a `Cause.FAR_BEHIND`. The store keeps no cause, and knows this one again by them."""
+
+
+class Cause(enum.Enum):
+    """The kind of a failure, where the search must know more than its status. The reason is only for people."""
+
+    INEXACT = "a number lies outside its tolerance"
+    MISMATCH = "an element is wrong in a way that no tolerance would excuse"
+    OVERRUN = "it wrote outside an array"
+    CHANGED_INPUT = "it wrote to an input"
+    FAR_BEHIND = "it was stopped before its timeout, since it could not win"
+    EXTERNAL = "it was killed from outside, or others held the memory"
+    INTERNAL = "it met a bug in Loopwright"
 
 
 @dataclass(frozen=True)
@@ -19,6 +35,12 @@ class Measurement:
     limit: float | None = None
     """For a timeout, the seconds that it was given."""
     resources: tuple[Resources, ...] = ()
+    cause: Cause | None = None
+
+    @property
+    def is_lasting(self) -> bool:
+        """Whether it says something about the candidate, and so is worth storing."""
+        return self.cause not in (Cause.EXTERNAL, Cause.INTERNAL)
 
     @property
     def seconds(self) -> float:

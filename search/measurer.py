@@ -13,8 +13,8 @@ from loopwright.common.errors import InputError
 from loopwright.search.checks.oracle import MAIN, Oracle
 from loopwright.search.checks.other_sizes import other_sizes
 from loopwright.search.clock import Clock
-from loopwright.search.failures import CandidateFault, OutOfTime, as_failure, is_lasting
-from loopwright.search.measurement import Measurement
+from loopwright.search.failures import CandidateFault, OutOfTime, as_failure
+from loopwright.search.measurement import FAR_BEHIND_WORDS, Cause, Measurement
 from loopwright.search.store.database import Store
 from loopwright.search.task import Task
 from loopwright.search.workers.build_service import kernel_key
@@ -89,6 +89,11 @@ class Measurer:
             self.baseline = None
 
     @property
+    def needs_baseline(self) -> bool:
+        """Whether some right answers can be had only by running the untransformed kernel."""
+        return self._oracle.needs_kernel
+
+    @property
     def checked_against(self) -> str:
         if not self._oracle.needs_kernel:
             return "the reference"
@@ -130,11 +135,11 @@ class Measurer:
             return self.baseline
         found = self._stored(program, RUN)
         if found and found.limit is not None and found.limit < self._clock.timeout:
-            return found if found.reason.endswith("the best") and self.best_seconds < found.limit / 10 else None
+            return found if found.cause is Cause.FAR_BEHIND and self.best_seconds < found.limit / 10 else None
         return found
 
     def remember(self, program: Program, found: Measurement, kind: str = RUN) -> Measurement:
-        if is_lasting(found):
+        if found.is_lasting:
             self._store.add_measurement(self.key, program.digest(), kind, found)
         return found
 
@@ -319,7 +324,7 @@ class Measurer:
                     oracle.learn(self.build(self._best) if self._best else code, allowed)
                 self._client.candidates_run += 1
                 found = self._time(code, oracle.keys, allowed)
-                if " within " in found.reason and oracle.refine_tolerances(clock.left_to_search):
+                if found.cause is Cause.INEXACT and oracle.refine_tolerances(clock.left_to_search):
                     found = self._time(code, oracle.keys, allowed)
                 break
             except CandidateFault as error:
@@ -330,8 +335,8 @@ class Measurer:
                 if found.status != "crashed" or was_fresh or is_retry:
                     break
         if found.status == "timeout" and limit < clock.timeout:
-            return dataclasses.replace(found, reason=f"{found.reason}, far behind the best")
-        if found.status == "wrong" and by_agreement and "values are wrong" in found.reason:
+            return dataclasses.replace(found, reason=found.reason + FAR_BEHIND_WORDS, cause=Cause.FAR_BEHIND)
+        if by_agreement and found.cause in (Cause.INEXACT, Cause.MISMATCH):
             self._store.forget(self.key)
             raise InputError(
                 f"two candidates disagree at full size ({found.reason}), and the untransformed kernel is too slow "
@@ -358,7 +363,7 @@ class Measurer:
         if not fault and samples[0] <= min(SLOW_RUN, allowance, max(0.05, 10 * self.best_seconds)):
             samples = call("repeat", self.best_seconds, allowance, timed=True)
             if fault := call("fault"):  # A race, or state that one run leaves for the next, may show only now.
-                fault = f"on a later run, {fault}"
+                fault = dataclasses.replace(fault, reason=f"on a later run, {fault.reason}")
         found = self._verdict(fault or call("check", code, keys[1:]), samples=samples)
         return dataclasses.replace(found, resources=resources_of(code.binary))
 
@@ -371,7 +376,7 @@ class Measurer:
         except CandidateFault as error:
             return as_failure(error, "at small sizes, the kernel", limit)
 
-    def _verdict(self, fault: str, **passed: Any) -> Measurement:
-        if "it wrote" in fault:  # It may have written further than the guard zone.
+    def _verdict(self, fault: Measurement | None, samples: tuple[float, ...] = ()) -> Measurement:
+        if fault and fault.cause is Cause.OVERRUN:  # It may have written further than the guard zone.
             self._client.restart()
-        return Measurement("wrong", fault) if fault else Measurement("ok", **passed)
+        return fault or Measurement("ok", samples=samples)

@@ -14,7 +14,7 @@ from loopwright.backends.limits import check_limits, check_memory
 from loopwright.backends.numpy_arrays import as_host_array
 from loopwright.backends.program import Array, Program
 from loopwright.backends.sizes import check_assumptions, infer_sizes
-from loopwright.common.errors import DeviceError, InputError, Rejected, unknown
+from loopwright.common.errors import DeviceError, InputError, Rejected, UnknownSize, unknown
 from loopwright.kernels.problem import Problem
 from loopwright.search.checks.inputs import layouts_at, needed_inputs, to_host
 from loopwright.search.checks.kernel_facts import Analysis
@@ -207,9 +207,7 @@ def _all_sizes(program: Program, sizes: dict[str, int], given: dict[str, Any]) -
         found = infer_sizes(
             program, shapes, strides, {name: sizes[name] for name in program.size_names if name in sizes}
         )
-    except InputError as error:
-        if "cannot be inferred" not in str(error):
-            raise
+    except UnknownSize:
         example = ", ".join(f"{name!r}: ..." for name in program.size_names if name not in sizes)
         raise InputError(f"{program.name} needs its sizes. Pass sizes={{{example}}}, or arrays in inputs=.") from None
     layouts = layouts_at(program, found, given)

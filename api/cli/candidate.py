@@ -119,7 +119,9 @@ def _apply(
         except Exception as error:
             if isinstance(error, Error) or not space or params in space:
                 raise
-            raise InputError(f"{recipe.describe(params)} lies outside the recipe's space, and fails: {error}") from None
+            raise InputError(
+                f"{recipe.describe(params)} lies outside the recipe's space, and fails: {error}"
+            ) from error
     raise InputError(refusals[0])
 
 

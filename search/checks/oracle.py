@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from loopwright.backends.program import Program
-from loopwright.common.errors import Error, InputError
+from loopwright.common.errors import Error, InputError, InternalError
 from loopwright.search.checks.inputs import DRAWS, Draw, make_case, needed_inputs
 from loopwright.search.checks.other_sizes import other_sizes
 from loopwright.search.checks.sparse_case import sparse_case
@@ -95,7 +95,7 @@ class Oracle:
             seconds = call("run_once", timeout=limit, timed=True)
             outputs, fault = call("outcome", timeout=moving, timed=False)
             if fault:
-                raise InputError(f"the untransformed kernel is at fault: {fault}. Check its bounds and inputs.")
+                raise InputError(f"the untransformed kernel is at fault: {fault.reason}. Check its bounds and inputs.")
             return outputs
 
         if self._task.reference:
@@ -155,7 +155,7 @@ class Oracle:
         expected, wide = tolerances.expect(exact, own)
         for name in self._exact if own else ():
             if own and (problem := compare(name, own[name], wide[name], self.case.layouts[name])):
-                raise InputError(f"the untransformed kernel disagrees with the reference: {problem}")
+                raise InputError(f"the untransformed kernel disagrees with the reference: {problem.reason}")
         self._client.cases[MAIN] = dataclasses.replace(self.case, expected=expected)
         self.keys = [MAIN]
         if strict := tolerances.whole_case or sparse_case(self._task, self.case, exact, rerun):
@@ -260,6 +260,8 @@ class Oracle:
                 values={name: value.astype(dtypes[name]) for name, value in case.values.items()},
             )
             outputs = self._rerun(Code(program), _SMALL_CASE_SECONDS)(wide)
+        except InternalError:
+            raise
         except Error:  # Twice the memory may not fit.
             return {}
         return {name: outputs[name] for name in names} if outputs else {}

@@ -20,7 +20,7 @@ from loopwright.search.store.database import Store
 from loopwright.search.task import Task
 from loopwright.search.workers.build_pool import Job
 from loopwright.search.workers.pickling import ship
-from loopwright.search.workers.process import WorkerDied
+from loopwright.search.workers.process import WorkerKilled
 
 _POLL_SECONDS = 0.02
 _FETCH_SECONDS = 10
@@ -153,7 +153,7 @@ class Cluster:
         if request.sendings >= _MOST_SENDINGS:
             if request.job is None:
                 raise ClusterLost(f"the cluster lost the same request {_MOST_SENDINGS} times.")
-            return None, WorkerDied(f"was lost with its Dask worker {_MOST_SENDINGS} times, as if by SIGKILL")
+            return None, WorkerKilled(f"was lost with its Dask worker {_MOST_SENDINGS} times, as if by SIGKILL")
         if request.workers:
             request.sendings += 1
             priority = 2 if request.job is None else int(request.arguments[0] == "measure")

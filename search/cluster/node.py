@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 from loopwright.backends.device import Device
 from loopwright.backends.devices import check_can_time, resolve
 from loopwright.backends.program import Program
-from loopwright.common.errors import Error
+from loopwright.common.errors import Error, InternalError
 from loopwright.search.clock import Clock
 from loopwright.search.failures import CandidateFault
 from loopwright.search.measurement import Measurement
@@ -132,11 +132,11 @@ class Node:
                 while self._is_open and time.monotonic() - self._heard < _ABANDONED_SECONDS + 2 * timeout:
                     self._serve()
         except Exception as error:
-            why = str(error) if isinstance(error, Error) else traceback.format_exc(limit=-1).strip()
+            why = str(error) if isinstance(error, Error) else traceback.format_exc().strip()
         finally:
             self._end.set_result((None, NodeLost(why)))
-            with contextlib.suppress(AttributeError):
-                del self._pool, self._measurer  # An abandoned node must not hold the inputs for ever.
+            for name in ("_pool", "_measurer"):  # An abandoned node must not hold the inputs for ever.
+                vars(self).pop(name, None)
 
     def _serve(self) -> None:
         if not self._is_building:
@@ -163,14 +163,14 @@ class Node:
             for request in requests:
                 answer = yield request
             reply.set_result((answer, None))
-        except (RecipeBug, *CandidateFault) as error:
+        except (RecipeBug, InternalError, *CandidateFault) as error:
             reply.set_result((None, error))
 
     def _compile(self, reply: Future[Reply], standing: Standing, program: Program) -> Job:
         try:
             binary = yield ("compile", program)
             self._inbox.put((reply, "measure_built", (standing, Code(program, binary))))
-        except CandidateFault as error:
+        except (InternalError, *CandidateFault) as error:
             reply.set_result((None, error))
 
     def _measure_built(self, standing: Standing, code: Code) -> tuple[Measurement, Measurement | None]:

@@ -198,7 +198,7 @@ def read(path: str | os.PathLike[str]) -> tuple[list[Portfolio], list[Timed]]:
         return portfolios, [Timed(**row) for row in stored["timed"]]
     except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
         fault = f"it lacks {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
-        raise InputError(f"the dispatcher {Path(path)} is damaged: {fault}.") from None
+        raise InputError(f"the dispatcher {Path(path)} is damaged: {fault}.") from error
 
 
 def with_settings(portfolios: Sequence[Portfolio], settings: Mapping[str, Any]) -> Portfolio:

@@ -19,8 +19,9 @@ from loopwright.backends.opencl.width_probe import is_in_doubt, probe_path
 from loopwright.backends.portfolio import Portfolio, Variant
 from loopwright.backends.program import Program
 from loopwright.backends.sizes import check_assumptions
-from loopwright.common.errors import Error, InputError
+from loopwright.common.errors import Error, InputError, InternalError
 from loopwright.search.checks.inputs import DRAWS, layouts_at, make_case
+from loopwright.search.measurement import Measurement
 from loopwright.search.workers.cases import Case, Expected, compare
 from loopwright.search.workers.device_service import Code
 from loopwright.search.workers.process import STARTUP_SECONDS, Worker, make_scratch
@@ -72,8 +73,10 @@ def _first_fault(portfolio: Portfolio, wide: Sequence[Variant], device: Device) 
                     faults = (
                         _difference(name, ours.outputs[name], theirs.outputs[name], case) for name in case.outputs
                     )
-                    if fault := ours.fault or theirs.fault or next(filter(None, faults), ""):
-                        return f"{variant.label}: {fault}"
+                    if fault := ours.fault or theirs.fault or next(filter(None, faults), None):
+                        return f"{variant.label}: {fault.reason}"
+            except InternalError:
+                raise
             except Error as error:
                 return f"{variant.label}: {error}"
     return ""
@@ -105,7 +108,7 @@ def _cases(program: Program, sizes: dict[str, int]) -> Iterator[Case]:
     return (make_case(program, sizes, given, draw, zeros=False) for draw in DRAWS[:2])
 
 
-def _difference(name: str, got: np.ndarray, trusted: np.ndarray, case: Case) -> str:
+def _difference(name: str, got: np.ndarray, trusted: np.ndarray, case: Case) -> Measurement | None:
     """Variants add in different orders, so half the digits of the coarsest type must agree."""
     tolerance = None
     if got.dtype.kind in "fc":

@@ -68,7 +68,7 @@ class SizeContext:
         return self.clock.left <= 0 and self.measurer.has_result
 
     def baseline(self, is_hopeless: bool) -> Measurement:
-        if is_hopeless and self.measurer.baseline is None and self.measurer.checked_against == "the reference":
+        if is_hopeless and self.measurer.baseline is None and not self.measurer.needs_baseline:
             self.measurer.baseline = _NOT_RUN
         return self.measurer.measure_baseline()[0]
 

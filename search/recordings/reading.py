@@ -79,7 +79,7 @@ def read(path: str | os.PathLike[str]) -> list[Recording]:
         raise InputError(f"{path}: {error}") from None
     except (KeyError, TypeError, AttributeError, ValueError, OverflowError) as error:
         fault = f"{error} is missing" if isinstance(error, KeyError) else str(error)
-        raise InputError(f"{path} is not laid out as its format requires: {fault}") from None
+        raise InputError(f"{path} is not laid out as its format requires: {fault}") from error
     if is_cut_off:
         raise InputError(f"{path} is cut off before its timings end")
     raise InputError(f"{path} is JSON, but not a Kernel Tuner cache, a T4 file or results that Loopwright wrote")

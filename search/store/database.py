@@ -16,7 +16,7 @@ import platformdirs
 from loopwright.backends.program import Program
 from loopwright.backends.resources import Resources
 from loopwright.common.errors import InputError, StoreError
-from loopwright.search.measurement import Measurement
+from loopwright.search.measurement import FAR_BEHIND_WORDS, Cause, Measurement
 from loopwright.search.trial import Trial, pack_program, plain, unpack_program
 
 STORE_VERSION = 1
@@ -145,8 +145,11 @@ class Store:
                 WHERE (task, program, kind) = (?, ?, ?)"""
             if not (row := self._get(query, task, program, kind)):
                 return None
-            resources = tuple(Resources(**used) for used in json.loads(row[4]))
-            return Measurement(row[0], row[1], tuple(map(float, json.loads(row[2]))), row[3], resources)
+            status, reason, samples, limit, resources = row
+            # Rows hold no cause. This is the only one that is acted on once it is stored.
+            cause = Cause.FAR_BEHIND if status == "timeout" and reason.endswith(FAR_BEHIND_WORDS) else None
+            used = tuple(Resources(**each) for each in json.loads(resources))
+            return Measurement(status, reason, tuple(map(float, json.loads(samples))), limit, used, cause)
 
     def add_trial(self, task: str, trial: Trial, program: str | None, steps: str | None) -> None:
         self._put(
@@ -237,13 +240,15 @@ class Store:
     def _guard(self) -> Iterator[None]:
         try:
             yield
+        except sqlite3.ProgrammingError:
+            raise
         except (OSError, sqlite3.OperationalError) as error:
             raise StoreError(f"the store {self.path} cannot be used ({error}). Name another store, or none.") from None
         except (sqlite3.DatabaseError, zlib.error, ValueError, TypeError, KeyError) as error:
             raise StoreError(
                 f"the store {self.path} is damaged ({error}), and was left as it is. "
                 "Move it aside, or name another store."
-            ) from None
+            ) from error
 
 
 def _json(value: Any) -> str:

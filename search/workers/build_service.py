@@ -4,6 +4,7 @@ that the search can stop at the first whose outcome it already knows."""
 import functools
 import hashlib
 import importlib.metadata
+import inspect
 import pickle
 import traceback
 from pathlib import Path
@@ -52,8 +53,10 @@ class BuildService:
         except (Rejected, IllegalStep) as error:
             raise Rejected(str(error)) from None
         except Exception as error:
-            if _is_build_failure(error):
+            if _is_build_failure(origin := _origin(error)):
                 raise BuildError(_brief(error)) from None
+            if isinstance(error, BuildError) or _is_from_generator(origin):  # A recipe may ask for its own code.
+                raise origin from None
             raise RecipeBug(traceback.format_exc()) from None
         try:
             steps = self._schedule.to_json()
@@ -68,7 +71,9 @@ class BuildService:
         except (Rejected, IllegalStep) as error:
             raise Rejected(str(error)) from None
         except Exception as error:
-            raise BuildError(_brief(error)) from None
+            if isinstance(origin := _origin(error), Error) or _is_build_failure(origin):
+                raise BuildError(_brief(error)) from None
+            raise origin from None  # The worker reports it as an `InternalError`.
 
     def compile(self, program: Program) -> bytes:
         binary = self._runtime.build(program, self._base.sizes)
@@ -77,14 +82,20 @@ class BuildService:
 
 
 def kernel_key(kernel: Any) -> str | None:
-    """A hash of a loopy kernel, the same in every process. None if it holds functions, whose code the hash misses."""
+    """loopy's hash of a kernel. None if it holds what loopy cannot hash, or functions, whose code the hash misses.
+
+    Equal keys mean equal kernels. But one kernel may get another key in another process, since the key can depend on
+    Python's hash seed. So a key that differs proves nothing.
+    """
     for callable_ in kernel.callables_table.values():
         knl = getattr(callable_, "subkernel", None)
         if knl is not None and (knl.preamble_generators or knl.symbol_manglers):
             return None
     try:
         return LoopyKeyBuilder()(kernel)
-    except Exception:
+    except Exception as error:
+        if not _is_from_loopy(error):
+            raise
         return None
 
 
@@ -105,17 +116,33 @@ def generator_version() -> str:
     return digest.hexdigest()
 
 
+def _origin(error: BaseException) -> BaseException:
+    """What was first raised, where our own errors have wrapped it."""
+    return _origin(error.__cause__) if isinstance(error, Error) and error.__cause__ else error
+
+
 def _is_build_failure(error: BaseException) -> bool:
-    """Whether loopy could not do what was asked, as opposed to the recipe being miswritten."""
-    if isinstance(error, BuildError | LoopyError | MemoryError):
-        return True
+    """Whether loopy or the generator could not do what was asked, as opposed to a bug in a recipe or in Loopwright."""
     if isinstance(error, Error):
-        return error.__cause__ is not None and _is_build_failure(error.__cause__)
-    if isinstance(error, TypeError) and "argument" in str(error):  # loopy's decorators raise these for the caller.
-        return False
+        return isinstance(error, BuildError)
     *_, (frame, _) = traceback.walk_tb(error.__traceback__)
-    modules = (frame.f_globals.get("__name__", ""), type(error).__module__)
-    return any(module.partition(".")[0] in _STACK for module in modules)
+    passed = inspect.getargvalues(frame)
+    if isinstance(error, TypeError) and passed.varargs and passed.keywords:
+        return False  # One of loopy's decorators has handed on its caller's mistake.
+    return isinstance(error, LoopyError | MemoryError) or _is_from_loopy(error)
+
+
+def _is_from_loopy(error: BaseException) -> bool:
+    """Whether it was raised in loopy or a library under it. They raise built-in errors as well as their own."""
+    return any(module.partition(".")[0] in _STACK for module in (_modules(error)[-1], type(error).__module__))
+
+
+def _is_from_generator(error: BaseException) -> bool:
+    return not isinstance(error, Error) and any(name.startswith(f"{codegen.__name__}.") for name in _modules(error))
+
+
+def _modules(error: BaseException) -> list[str]:
+    return [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
 
 
 def _brief(error: BaseException) -> str:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from loopwright.backends.sizes import row_major, span
+from loopwright.search.measurement import Cause, Measurement
 
 _CHUNK = 1 << 16  # Elements. The temporaries of one chunk stay in cache.
 _POISON_NANS = {2: 0x7EA5, 4: 0x7FE5A5A5, 8: 0x7FFDA5A5A5A5A5A5}
@@ -94,8 +95,8 @@ def same_bytes(first: np.ndarray, second: np.ndarray) -> bool:
     return np.array_equal(first.view(np.uint8).view(word), second.view(np.uint8).view(word))
 
 
-def compare(name: str, got: np.ndarray, expected: Expected, layout: Layout) -> str:
-    """Say how the flat array `got` is wrong. Empty if it is right."""
+def compare(name: str, got: np.ndarray, expected: Expected, layout: Layout, label: str = "") -> Measurement | None:
+    """How the flat array `got` is wrong, or None if it is right. `label` ends the reason."""
     first, count = -1, 0
     with np.errstate(all="ignore"):
         for start in range(0, got.size, _CHUNK):
@@ -104,8 +105,8 @@ def compare(name: str, got: np.ndarray, expected: Expected, layout: Layout) -> s
                 first = start + int(wrong[0])
             count += wrong.size
     if not count:
-        return ""
-    one = slice(first, first + 1)
+        return None
+    one, cause = slice(first, first + 1), Cause.MISMATCH
     if is_poison(got[one])[0]:
         problem = "was never written"
     elif is_poison(expected.values[one])[0]:
@@ -113,8 +114,9 @@ def compare(name: str, got: np.ndarray, expected: Expected, layout: Layout) -> s
     else:
         problem = f"is {got[first]!s}, not {expected.values[first]!s}"
         if expected.tolerance is not None and np.isfinite(expected.tolerance[first]):
-            problem += f" within {expected.tolerance[first]:.2g}"
-    return f"{name}{layout.subscript(first)} {problem} ({count} of {math.prod(layout.shape)} values are wrong)"
+            problem, cause = f"{problem} within {expected.tolerance[first]:.2g}", Cause.INEXACT
+    extent = f"{count} of {math.prod(layout.shape)} values are wrong"
+    return Measurement("wrong", f"{name}{layout.subscript(first)} {problem} ({extent}){label}", cause=cause)
 
 
 def _wrong_elements(got: np.ndarray, expected: Expected, part: slice) -> np.ndarray:

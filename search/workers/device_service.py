@@ -15,6 +15,7 @@ from loopwright.backends.device import Device
 from loopwright.backends.devices import open_runtime
 from loopwright.backends.program import Program
 from loopwright.backends.runtime import VIEW_ALIGNMENT, Buffer, Runtime
+from loopwright.search.measurement import Cause, Measurement
 from loopwright.search.workers.cases import Case, Layout, compare, poison, same_bytes
 
 GUARD_BYTES = 16 * VIEW_ALIGNMENT
@@ -126,23 +127,23 @@ class _CaseMemory:
 
         return run
 
-    def fault(self, case: Case) -> str:
-        """What the last run did wrong. Empty if nothing."""
+    def fault(self, case: Case) -> Measurement | None:
+        """What the last run did wrong, if anything."""
         for name, array in (self.arrays | self._temporaries).items():
             if side := array.broken_guard():
-                return f"it wrote {side} of {name}{case.label}"
+                return Measurement("wrong", f"it wrote {side} of {name}{case.label}", cause=Cause.OVERRUN)
         for name, array in self.arrays.items():
             if name in case.expected:
-                if problem := compare(name, array.read(), case.expected[name], case.layouts[name]):
-                    return problem + case.label
+                if fault := compare(name, array.read(), case.expected[name], case.layouts[name], case.label):
+                    return fault
             elif name in case.values and name not in case.outputs and not same_bytes(array.read(), case.values[name]):
-                return f"it changed its input {name}{case.label}"
-        return ""
+                return Measurement("wrong", f"it changed its input {name}{case.label}", cause=Cause.CHANGED_INPUT)
+        return None
 
 
 class Run(NamedTuple):
     outputs: dict[str, np.ndarray]
-    fault: str
+    fault: Measurement | None
 
 
 class DeviceService:
@@ -163,14 +164,14 @@ class DeviceService:
         self.run_once()
         return self.outcome()
 
-    def check(self, code: Code, keys: Sequence[Hashable]) -> str:
-        """The first fault in these cases. Empty if there is none."""
+    def check(self, code: Code, keys: Sequence[Hashable]) -> Measurement | None:
+        """The first fault in these cases, if any."""
         for key in keys:
             self.load(code, key)
             self.run_once()
             if fault := self.fault():
                 return fault
-        return ""
+        return None
 
     # A measurement is several requests, so that only those which time need have the machine to themselves.
 
@@ -193,8 +194,8 @@ class DeviceService:
             samples.append(self.run_once())
         return tuple(samples)
 
-    def fault(self) -> str:
-        """What the last run of what is loaded did wrong. Empty if nothing."""
+    def fault(self) -> Measurement | None:
+        """What the last run of what is loaded did wrong, if anything."""
         return self._memory(self._loaded[0]).fault(self._loaded[0])
 
     def outcome(self) -> Run:

@@ -16,7 +16,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from loopwright.backends.opencl import width_probe
-from loopwright.common.errors import Error
+from loopwright.common.errors import Error, InternalError
 
 _PR_SET_PDEATHSIG = 1
 
@@ -47,8 +47,9 @@ def main(channel: int, parent: int, maker: str) -> None:
                 reply = getattr(service, method)(*arguments), None
         except Error as error:
             reply = None, error
-        except Exception:
-            reply = None, Error(f"a worker failed in {method}:\n{traceback.format_exc()}")
+        except Exception as error:
+            summary = f"internal error in Loopwright ({type(error).__name__}: {error})"
+            reply = None, InternalError(f"{summary}. A worker failed in {method}:\n{traceback.format_exc()}")
         connection.send_bytes(pickle.dumps(reply, pickle.HIGHEST_PROTOCOL))
         del reply, arguments
 

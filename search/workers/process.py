@@ -35,6 +35,10 @@ class WorkerDied(WorkerLost):
     pass
 
 
+class WorkerKilled(WorkerDied):
+    """By SIGKILL, which comes from outside: from the system when memory is short, or from a batch system."""
+
+
 class WorkerTimedOut(WorkerLost):
     pass
 
@@ -139,7 +143,8 @@ class Worker:
         self.kill()
         code = self._process.returncode
         how = f"exit code {code}" if code >= 0 else {int(s): s.name for s in signal.Signals}.get(-code, str(code))
-        return WorkerDied(f"died with {how}" + (f": {said[-1][:300]}" if said else ""))
+        kind = WorkerKilled if code == -signal.SIGKILL else WorkerDied
+        return kind(f"died with {how}" + (f": {said[-1][:300]}" if said else ""))
 
 
 def _environment(folder: Path, runs_kernels: bool) -> dict[str, str]:

@@ -290,3 +290,25 @@ def test_the_device_worker_does_not_import_loopy():
     modules = "loopwright.search.workers.main, loopwright.search.workers.device_service"
     script = f"import sys, {modules}; sys.exit('loopy' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
+def test_a_bug_in_the_generator_is_reported_as_ours_and_costs_only_its_candidate(tmp_path):
+    @lw.recipe
+    def sabotaged(s, *, size):
+        from loopwright.codegen import generate
+
+        # This runs in the worker, so it can break the generator for one candidate.
+        sound = vars(generate).setdefault("sound_prepare", generate.prepare)
+        generate.prepare = sound if size == 8 else lambda unit: {}["oops"]
+        s = s.split("i", size)
+        if size == 32:
+            s.program()
+        return s
+
+    options = {"sizes": {"n": 64}, "strategy": "exhaustive", "store": tmp_path / "store"}
+    with pytest.warns(UserWarning, match=r"(?s)goes on without sabotaged\(size=\d+\): internal error.*Traceback"):
+        result = lw.tune(doubling(), sabotaged, lw.Space(size=[16, 8, 32]), **options)
+    assert [trial.status for trial in result.trials] == ["build_failed", "ok", "build_failed"]
+    for trial in result.trials[::2]:
+        assert trial.reason.startswith("internal error in Loopwright (KeyError: 'oops')")
+    assert [status for _, _, status, *_ in rows(tmp_path / "store", "builds")] == ["ok"]

@@ -118,6 +118,12 @@ def test_lookup_gives_the_stored_winner_or_says_what_there_is(run, default, tmp_
         lw.lookup("gemm", budget=3)
 
 
+def test_lookup_needs_no_equal_kernel_key(run, monkeypatch):
+    monkeypatch.setattr("loopwright.search.lookup.kernel_key", lambda kernel: "under another hash seed")
+    winner = lw.lookup(run.make(), sizes={"n": 200_000}, store=run.store)
+    assert winner.seconds == run.report["timed"][1]["best_seconds"]
+
+
 def test_lookup_tunes_only_when_it_must(run, monkeypatch):
     asked = []
     monkeypatch.setattr("loopwright.search.driver.tune", lambda *_, **o: asked.append(o) or SimpleNamespace(best="new"))
