@@ -1,6 +1,7 @@
 """Reading and writing the user's files, with short errors and nothing half written."""
 
 import contextlib
+import json
 import os
 import uuid
 from pathlib import Path
@@ -26,6 +27,11 @@ def read_bytes(path: Any, limit: int) -> bytes:
     if len(data) > limit:
         raise InputError(f"{path} is larger than the limit of {limit >> 20} MB")
     return data
+
+
+def decoded(data: bytes, errors: str) -> str:
+    """Text in UTF-8, UTF-16 or UTF-32, less its BOM. `errors` says what becomes of other bytes, as for `decode`."""
+    return data.decode(json.detect_encoding(data), errors)
 
 
 def check_writable(path: Any) -> None:

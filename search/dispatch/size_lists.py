@@ -1,6 +1,6 @@
 """Size lists, as editors and spreadsheets really save them."""
 
-import codecs
+import contextlib
 import csv
 import difflib
 import io
@@ -10,13 +10,14 @@ from decimal import Decimal, InvalidOperation
 from typing import Any
 
 from loopwright.common.errors import InputError, unknown
-from loopwright.common.files import read_bytes
+from loopwright.common.files import decoded, read_bytes
 
 MAX_BYTES = 1 << 20
 MAX_ROWS = 1000
 _MOST_DIGITS = 18
 _DELIMITERS = ",;\t| "
-_GROUPED = re.compile(r"[1-9]\d{0,2}([.,'\u2019\s])\d{3}(?:\1\d{3})*")
+_HARD_SPACE, _APOSTROPHE = "\udca0", "\udc92"  # Windows' own, with which spreadsheets group digits.
+_GROUPED = re.compile(rf"[1-9]\d{{0,2}}([.,'\u2019\s{_HARD_SPACE}{_APOSTROPHE}])\d{{3}}(?:\1\d{{3}})*")
 
 Lines = list[tuple[int, list[str]]]
 
@@ -33,7 +34,7 @@ def read_sizes(
     `check` may refuse a row with an `InputError`, to which the row's number is added. With `is_partial`, other columns
     may hold numbers too.
     """
-    text = _decoded(path, read_bytes(path, MAX_BYTES))
+    text = _text(path)
     tables = [(delimiter, _lines(path, text, delimiter)) for delimiter in _DELIMITERS]
     headers = [(_header(lines, names), delimiter, lines) for delimiter, lines in tables]
     (matches, start), delimiter, lines = max(headers, key=lambda found: found[0][0])
@@ -61,15 +62,12 @@ def read_sizes(
     return rows
 
 
-def _decoded(path: Any, data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16", errors="replace")
-    if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")) or b"\0" in data:
-        raise InputError(f"{path} is not text. If it is a workbook, save the sheet as CSV.")
-    try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return data.decode("cp1252", errors="replace")
+def _text(path: Any) -> str:
+    """Only digits and column names matter, so a label in a Windows code page may stay undecoded."""
+    with contextlib.suppress(UnicodeDecodeError):
+        if "\0" not in (text := decoded(read_bytes(path, MAX_BYTES), "surrogateescape")):
+            return text
+    raise InputError(f"{path} is not text. If it is a workbook, save the sheet as CSV.")
 
 
 def _lines(path: Any, text: str, delimiter: str) -> Lines:
@@ -81,7 +79,7 @@ def _lines(path: Any, text: str, delimiter: str) -> Lines:
             table = list(csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True))
         except csv.Error as error:
             raise InputError(f"{path} is not a table: {error}") from None
-    rows = [(number, [cell.strip() for cell in cells]) for number, cells in enumerate(table, 1)]
+    rows = [(number, [cell.strip().strip(_HARD_SPACE) for cell in cells]) for number, cells in enumerate(table, 1)]
     return [(number, cells) for number, cells in rows if any(cells) and not re.match(r"#(\s|$)", cells[0])]
 
 
@@ -119,7 +117,7 @@ def _columns(header: list[str], body: Lines, names: Sequence[str]) -> dict[str, 
 
 
 def _is_number(cell: str) -> bool:
-    return bool(re.fullmatch(r"[-+]?\d[\d.,'\s]*([eE][-+]?\d+)?", cell[:100]))
+    return bool(re.fullmatch(rf"[-+]?\d[\d.,'\s{_HARD_SPACE}]*([eE][-+]?\d+)?", cell[:100]))
 
 
 def _value(name: str, cell: str, is_word: bool, delimiter: str) -> Any:

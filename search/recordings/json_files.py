@@ -7,20 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from loopwright.common.errors import InputError
+from loopwright.common.files import decoded, read_bytes
 
 MOST_BYTES = 1 << 30
 
 _GZIP = b"\x1f\x8b"
 _STRUCTURE = re.compile(r'"(?:[^"\\]|\\.)*+(?:"|\\?\Z)|[][{}]')
 _UNFINISHED = re.compile(r'\s*(?:"(?:[^"\\]|\\.)*+\\?|\\?u[0-9a-fA-F]*|[-+.\w]*)\s*')
-
-
-def first_bytes(path: Path, count: int) -> bytes:
-    try:
-        with open(path, "rb") as file:
-            return file.read(count)
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from None
 
 
 def load(path: Path) -> tuple[Any, bool]:
@@ -45,18 +38,11 @@ def load(path: Path) -> tuple[Any, bool]:
 
 
 def _text(path: Path) -> str:
-    is_zipped = first_bytes(path, 2) == _GZIP
-    data = b"" if path.stat().st_size > MOST_BYTES else first_bytes(path, path.stat().st_size)
-    if is_zipped:
-        data = _unzipped(data, path)
-    if max(len(data), path.stat().st_size) > MOST_BYTES:
+    data = read_bytes(path, MOST_BYTES)
+    if data.startswith(_GZIP) and len(data := _unzipped(data, path)) > MOST_BYTES:
         raise InputError(f"{path} holds over {MOST_BYTES} bytes, which is the limit")
-    try:
-        text = data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError as error:
-        is_cut = error.end == len(data) and error.start >= len(data) - 3  # In the middle of its last character.
-        text = data[: error.start].decode(json.detect_encoding(data)) if is_cut else data.decode("cp1252", "replace")
-    return text.lstrip("\ufeff").strip().rstrip("\0\x1a")
+    # A file that was cut off may end in padding, or in half a character.
+    return decoded(data, "replace").lstrip("\ufeff").strip().rstrip("\0\x1a\N{REPLACEMENT CHARACTER}")
 
 
 def _unzipped(data: bytes, path: Path) -> bytes:

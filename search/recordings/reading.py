@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, get_args
 from loopwright.common.errors import InputError
 from loopwright.search.measurement import Status
 from loopwright.search.recordings import json_files
-from loopwright.search.store.database import Store
+from loopwright.search.store.database import Store, is_database
 
 RECORDINGS_VERSION = 1
 
@@ -34,7 +34,7 @@ _KERNEL_TUNER_WORDS: dict[str, Status] = {
 }
 _SECONDS = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "\N{MICRO SIGN}s": 1e-6, "\N{GREEK SMALL LETTER MU}s": 1e-6, "ns": 1e-9}
 _SECONDS |= {"second": 1.0, "millisecond": 1e-3, "milisecond": 1e-3, "microsecond": 1e-6, "nanosecond": 1e-9}
-_SQLITE = b"SQLite format 3\0"
+_SECONDS["\N{REPLACEMENT CHARACTER}s"] = 1e-6  # The micro sign of a Windows code page.
 
 
 class Row(NamedTuple):
@@ -64,7 +64,7 @@ class Recording:
 def read(path: str | os.PathLike[str]) -> list[Recording]:
     """All that a file holds. Its contents say which format it has, and it is never changed."""
     path = Path(path).expanduser()
-    if json_files.first_bytes(path, len(_SQLITE)) == _SQLITE:
+    if is_database(path):
         with contextlib.closing(Store(path)) as store:
             return of_store(store)
     data, is_cut_off = json_files.load(path)

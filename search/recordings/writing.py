@@ -4,13 +4,13 @@ import csv
 import io
 import json
 import os
-import uuid
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 from loopwright.common.errors import InputError, unknown
+from loopwright.common.files import as_path, write_text
 from loopwright.search.recordings.reading import RECORDINGS_VERSION, T4_WORDS, Recording, Row
+from loopwright.search.store.database import is_database
 
 _COLUMNS = ("kernel", "settings", "device", "recipe", "status", "seconds", "reason")
 
@@ -23,31 +23,15 @@ def text(recordings: Sequence[Recording], format: str) -> str:
 
 def write(recordings: Sequence[Recording], path: str | os.PathLike[str], format: str | None = None) -> None:
     """By default the name gives the format: ``.json``, ``.csv``, or ``.t4.json``. A file is replaced whole or not."""
-    if not isinstance(path, str | os.PathLike):
-        raise InputError(f"path must name a file, not {path!r}")
-    path = Path(path).expanduser()
+    path = as_path(path)
     endings = path.name.lower().split(".")[1:]
     format = format or ("t4" if endings[-2:] == ["t4", "json"] else "".join(endings[-1:]))
     if format not in FORMATS:
         raise InputError(f"cannot write {path} as {format!r}. End its name with .json, .csv or .t4.json.")
-    # Without the mark, Excel reads a CSV file in the local code page.
-    data = text(recordings, format).encode("utf-8-sig" if format == "csv" else "utf-8", "backslashreplace")
-    draft = path.with_name(f".{uuid.uuid4().hex}.part")
-    try:
-        if path.is_file():
-            with open(path, "rb") as old:
-                if old.read(13) == b"SQLite format":
-                    raise InputError(f"{path} is a database, and was left as it is. Name another file.")
-        if path.exists() and not path.is_file():  # Such as a pipe.
-            path.write_bytes(data)
-            return
-        try:
-            draft.write_bytes(data)
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}") from None
+    if is_database(path):
+        raise InputError(f"{path} is a database, and was left as it is. Name another file.")
+    mark = "\N{BYTE ORDER MARK}" if format == "csv" else ""  # Without it, Excel reads the local code page.
+    write_text(path, mark + text(recordings, format))
 
 
 def _json(recordings: Sequence[Recording]) -> str:

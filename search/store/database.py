@@ -21,6 +21,7 @@ from loopwright.search.trial import Trial, pack_program, plain, unpack_program
 
 STORE_VERSION = 1
 _APPLICATION_ID = int.from_bytes(b"LpWr")
+_MAGIC = b"SQLite format 3\0"
 _SMALLEST_DATABASE = 512
 _PATIENCE_SECONDS = 60
 
@@ -42,6 +43,14 @@ BY_TASK = ("measurements", "trials", "races", "rankings")
 
 def default_path() -> Path:
     return Path(os.environ.get("LOOPWRIGHT_DATA_DIR") or platformdirs.user_data_dir("loopwright")) / "store.sqlite"
+
+
+def is_database(path: Path) -> bool:
+    with contextlib.suppress(OSError):  # Whoever goes on to use the file says why it cannot be.
+        if path.is_file():
+            with path.open("rb") as file:
+                return file.read(len(_MAGIC)) == _MAGIC
+    return False
 
 
 class Store:

@@ -58,14 +58,26 @@ def outcomes(recording):
         gzip.compress(CACHE[:50].encode()) + gzip.compress(CACHE[50:].encode()),
         f"\r\n{CACHE}\r\n".encode("utf-8-sig"),
         CACHE.encode("utf-16"),
-        CACHE.encode("cp1252"),
+        CACHE.encode("utf-16-le"),
     ],
-    ids=["plain", "gzip", "two gzips", "bom", "utf-16", "cp1252"],
+    ids=["plain", "gzip", "two gzips", "bom", "utf-16", "utf-16 with no bom"],
 )
 def test_a_kernel_tuner_cache_reads_alike_however_it_was_saved(tmp_path, data):
     found = read(tmp_path, data)
     assert found.title == "conv size=8x9 on GPU" and not found.is_cut_off
     assert outcomes(found) == ROWS and found.rows[2].params == {"x": 32, "mode": '}"é'}
+
+
+def test_a_windows_code_page_costs_only_its_accents(tmp_path):
+    found = read(tmp_path, CACHE.encode("cp1252"))
+    assert outcomes(found) == ROWS and found.rows[2].params == {"x": 32, "mode": '}"\N{REPLACEMENT CHARACTER}'}
+    result = {"configuration": {}, "invalidity": "correct", "times": {"runtimes": [1]}}
+    t4 = json.dumps({"metadata": {"timeunit": "\N{MICRO SIGN}s"}, "results": [result]}, ensure_ascii=False)
+    assert outcomes(read(tmp_path, t4.encode("cp1252"))) == [("ok", 1e-6)]
+
+
+def test_utf_16_may_be_cut_off_in_mid_character(tmp_path):
+    assert outcomes(read(tmp_path, CACHE.encode("utf-16")[:-3])) == ROWS
 
 
 @pytest.mark.parametrize("ascii_only", [False, True])
@@ -146,7 +158,7 @@ def test_an_export_that_cannot_be_made_leaves_the_file_alone(tmp_path):
         writing.write([OURS, OURS], old)
     for name, message in {
         "a.xlsx": "End its name with",
-        "no/a.csv": "cannot write",
+        "old.t4.json/a.csv": "cannot write",
         "store.json": "a database",
     }.items():
         with pytest.raises(lw.Error, match=message):
