@@ -1,6 +1,7 @@
 """Every error that Loopwright raises on purpose."""
 
 import difflib
+import numbers
 from collections.abc import Iterable
 
 
@@ -60,3 +61,9 @@ def unknown(what: str, name: object, choices: Iterable[str]) -> str:
     close = difflib.get_close_matches(str(name), known, n=1)
     hint = f" Did you mean {close[0]!r}?" if close else ""
     return f"no {what} {name!r}. The {what}s are {', '.join(known)}.{hint}"
+
+
+def check_count(name: str, value: object, least: int = 1, unit: str = "") -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+        raise InputError(f"{name} must be a whole number{unit}, {least} or more, not {value!r}")
+    return int(value)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from loopwright.common.errors import Error
+from loopwright.common.errors import Error, InputError
 
 _load: Callable[[], ModuleType]
 
@@ -27,6 +27,8 @@ class Displayed:
 
 def live_progress(given: Any) -> contextlib.AbstractContextManager[Any]:
     """Gives the function to tell of each trial: the one `given`, or else a bar in a notebook, and None elsewhere."""
+    if given is not None and not callable(given):
+        raise InputError(f"progress must be a function of one argument, not {given!r}")
     shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
     return _load().progress_bar() if given is None and hasattr(shell, "kernel") else contextlib.nullcontext(given)
 

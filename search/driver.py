@@ -1,7 +1,6 @@
 """`tune`: ask a strategy for candidates, have them built, checked and timed, and hold the finals."""
 
 import contextlib
-import dataclasses
 import math
 import time
 import warnings
@@ -19,14 +18,14 @@ from loopwright.search.evaluator import Evaluator
 from loopwright.search.failures import OutOfTime
 from loopwright.search.finals import hold_finals, is_local_optimum, ties
 from loopwright.search.measurer import Measurer
-from loopwright.search.placement import LocalPlacement, Placement
-from loopwright.search.plan import Plan, check_limits, check_progress, check_search, make_plan
-from loopwright.search.result import Progress, ProgressCallback, Result, home_of
+from loopwright.search.placement import LocalPlacement, Placement, Pool
+from loopwright.search.plan import Plan, check_limits, check_search, make_plan
+from loopwright.search.result import ProgressCallback, Result, home_of, progress_at
 from loopwright.search.store.database import Store
 from loopwright.search.strategies import Point, Strategy, make_strategy
 from loopwright.search.strategies.base import total_size
 from loopwright.search.task import Task, make_task
-from loopwright.search.trial import Trial, by_reason
+from loopwright.search.trial import Trial, as_finalist, by_reason
 from loopwright.search.trial_log import BASELINE_NUMBER, TrialLog
 from loopwright.search.warm_start import warm_starts
 from loopwright.search.workers.pickling import ship
@@ -72,7 +71,6 @@ def tune(
     Ctrl-C ends the search and returns the best so far.
     """
     budget, time_limit, timeout = check_limits(budget, time_limit, timeout, strategy)
-    check_progress(progress)
     if not isinstance(cold_cache, bool):
         raise InputError(f"cold_cache must be True or False, not {cold_cache!r}")
     with contextlib.ExitStack() as stack:
@@ -84,9 +82,7 @@ def tune(
         with clock.phase("setup"):
             placement = placement or stack.enter_context(contextlib.closing(LocalPlacement(device, timeout, budget)))
             records = stack.enter_context(contextlib.closing(Store(store)))
-            task = dataclasses.replace(
-                make_task(knl, sizes, inputs, reference, placement.device), cold_cache=cold_cache
-            )
+            task = make_task(knl, sizes, inputs, reference, placement.device, cold_cache)
             plan = make_plan(task, recipe, space)
             check_search(strategy, plan, seed)
             most = min((count for count in (budget, total_size(plan.spaces)) if count is not None), default=None)
@@ -105,7 +101,7 @@ def tune(
         run = _Run(task, plan, measurer, log, clock, most, progress)
         interrupted = False
         try:
-            run.search(proposer, evaluator)
+            run.search(proposer, evaluator, pool)
             pool.drop_jobs()
             run.conclude()
         except (KeyboardInterrupt, ClusterLost) as error:
@@ -134,7 +130,7 @@ class _Run:
         self.best: Trial | None = None
         """The fastest so far. It has passed every check."""
 
-    def search(self, strategy: Strategy | None, evaluator: Evaluator) -> None:
+    def search(self, strategy: Strategy | None, evaluator: Evaluator, pool: Pool) -> None:
         """The strategy hears of candidates in the order that it proposed them, and always the same number behind.
 
         So what it proposes does not depend on which build ends first, and a repeated run retraces the stored one.
@@ -154,7 +150,7 @@ class _Run:
                 evaluator.submit(point)
             return bool(points)
 
-        while len(untold) < evaluator.window and propose():
+        while len(untold) < pool.window and propose():
             pass
         self._report(self._log.add_baseline(*self._measurer.measure_baseline()))
         heard = time.monotonic()
@@ -175,7 +171,7 @@ class _Run:
                 strategy.tell(untold[0], times.pop(untold[0]))
                 untold.popleft()
                 heard = time.monotonic()
-                while len(untold) < evaluator.window and propose():
+                while len(untold) < pool.window and propose():
                     pass
         self._is_cut_short = self._clock.left_to_search <= 0 and len(numbers) != self._budget
 
@@ -207,11 +203,7 @@ class _Run:
             leaders.insert(0, baseline)
         best, problem = leaders[0].trial, self._task.problem
         tied = ties(best, [entry.trial for entry in leaders])
-        finalists = [
-            {"program": entry.digest, "is_tied": entry.trial in tied}
-            | {name: getattr(entry.trial, name) for name in ("recipe", "params", "seconds", "spread", "runs")}
-            for entry in leaders
-        ]
+        finalists = [as_finalist(entry.trial, entry.digest, entry.trial in tied) for entry in leaders]
         store.add_ranking(self._measurer.key, finalists, is_complete=not interrupted)
         notes = [
             note
@@ -244,17 +236,7 @@ class _Run:
         if trial.seconds == self._measurer.best_seconds < (self.best.seconds if self.best else math.inf):
             self.best = trial
         if self._progress:
-            clock, done = self._clock, len(self._log.entries) - 1
-            self._progress(
-                Progress(
-                    trial=trial,
-                    best=self.best,
-                    done=done,
-                    budget=self._budget,
-                    elapsed=clock.elapsed,
-                    time_limit=clock.time_limit,
-                )
-            )
+            self._progress(progress_at(self._clock, trial, self.best, len(self._log.entries) - 1, self._budget))
 
 
 def _count_reasons(trials: Sequence[Trial]) -> str:

@@ -62,10 +62,6 @@ class Evaluator:
         """For each program on its way to the device, the other candidates that gave the same code."""
 
     @property
-    def window(self) -> int:
-        return self._pool.window
-
-    @property
     def is_starved(self) -> bool:
         return self._pool.is_starved and not self._built
 

@@ -267,7 +267,7 @@ class Measurer:
         limit = self._limit if found is None or found.status != "ok" else max(self._limit, 5 * found.seconds)
         try:
             task.admit(task.program)
-            oracle.set_baseline(code := self.build(task.program))
+            oracle.baseline = code = self.build(task.program)
             if found is None or found.status == "ok":
                 seconds = oracle.learn(code, limit)
                 if found is None and earlier and earlier.status != "ok" and oracle.needs_kernel:

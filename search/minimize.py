@@ -1,14 +1,13 @@
 """The strategies alone, on any function."""
 
 import math
-import numbers
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from loopwright.common.errors import InputError
+from loopwright.common.errors import InputError, check_count
 from loopwright.search.strategies import Point, make_strategy
 from loopwright.transforms.axis import plain
 from loopwright.transforms.space import Space, grid_of
@@ -54,8 +53,8 @@ def minimize(
         if strategy == "exhaustive" and (size is None or size > _MOST_EXHAUSTED):
             raise InputError("this space is too large to exhaust: give a budget, or use another strategy")
         budget = size if strategy == "exhaustive" else DEFAULT_BUDGET
-    elif isinstance(budget, bool) or not isinstance(budget, numbers.Integral) or budget < 1:
-        raise InputError(f"budget must be a whole number, 1 or more, not {budget!r}")
+    else:
+        budget = check_count("budget", budget)
     starts = list(starts)
     for start in starts:
         if start not in space:

@@ -1,7 +1,7 @@
 """Where candidates are built and run: this machine's workers, or a cluster that stands in for them."""
 
 import contextlib
-import shutil
+from pathlib import Path
 from typing import Any, Protocol
 
 from loopwright.backends.cpu import usable_cpus
@@ -13,7 +13,7 @@ from loopwright.search.store.database import Store
 from loopwright.search.task import Task
 from loopwright.search.workers.build_pool import BuildPool, Job
 from loopwright.search.workers.device_client import DeviceClient
-from loopwright.search.workers.process import make_scratch
+from loopwright.search.workers.process import scratch_folder
 
 _MOST_BUILDERS = 16
 
@@ -50,8 +50,7 @@ class LocalPlacement:
 
     def __init__(self, device: Any, timeout: float, most: int | None = None) -> None:
         with contextlib.ExitStack() as stack:
-            scratch = make_scratch()
-            stack.callback(shutil.rmtree, scratch, ignore_errors=True)
+            scratch = Path(stack.enter_context(scratch_folder()))
             builders = min(len(usable_cpus()), _MOST_BUILDERS, most or _MOST_BUILDERS)
             self.pool = stack.enter_context(contextlib.closing(BuildPool(builders, scratch, timeout)))
             self.device = resolve(device)

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from loopwright.common.errors import InputError, unknown
+from loopwright.common.errors import InputError, check_count, unknown
 from loopwright.kernels.planning.derived import derive
 from loopwright.search.strategies import NAMES, Point, make_strategy
 from loopwright.search.task import Task
@@ -93,15 +93,9 @@ def check_search(strategy: Any, plan: Plan, seed: Any) -> None:
         make_strategy("random", plan.spaces, seed=seed)
 
 
-def check_progress(progress: Any) -> None:
-    if progress is not None and not callable(progress):
-        raise InputError(f"progress must be a function of one argument, not {progress!r}")
-
-
 def check_limits(budget: Any, time_limit: Any, timeout: Any, strategy: Any) -> tuple[int | None, float | None, float]:
     """`budget`, `time_limit` and `timeout`, with their defaults."""
-    if budget is not None and (isinstance(budget, bool) or not isinstance(budget, numbers.Integral) or budget < 1):
-        raise InputError(f"budget must be a whole number of candidates, 1 or more, not {budget!r}")
+    budget = None if budget is None else check_count("budget", budget, unit=" of candidates")
     for name, value in (("time_limit", time_limit), ("timeout", timeout)):
         if value is not None and (
             isinstance(value, bool) or not isinstance(value, numbers.Real) or not float(value) > 0
@@ -109,8 +103,4 @@ def check_limits(budget: Any, time_limit: Any, timeout: Any, strategy: Any) -> t
             raise InputError(f"{name} must be a number of seconds above 0, not {value!r}")
     if budget is None and time_limit is None and strategy != "exhaustive":
         time_limit = DEFAULT_TIME_LIMIT
-    return (
-        None if budget is None else int(budget),
-        None if time_limit in (None, math.inf) else float(time_limit),
-        float(timeout or DEFAULT_TIMEOUT),
-    )
+    return budget, None if time_limit in (None, math.inf) else float(time_limit), float(timeout or DEFAULT_TIMEOUT)

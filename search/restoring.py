@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import json
 import math
 from typing import Any
 
@@ -15,7 +14,8 @@ from loopwright.search.trial import BASELINE, Trial, as_params, pack_program
 from loopwright.transforms.schedule import Schedule
 
 # The finals write a trial again, so its first measurement says when it was tried.
-_TRIALS = """SELECT t.recipe, t.params, t.program, t.status, t.reason, t.seconds, t.spread, json_array_length(m.samples)
+_TRIALS = """SELECT t.recipe, t.params, t.program, t.status, t.reason, t.seconds, t.spread,
+    coalesce(json_array_length(m.samples), 0) AS runs
     FROM trials t LEFT JOIN measurements m ON (m.task, m.program, m.kind) = (t.task, t.program, ?)
     WHERE t.task = ? ORDER BY coalesce(m.made_at, t.made_at), t.made_at"""
 
@@ -25,29 +25,23 @@ class Restorer(Archive):
         """All the searches of a task that has a winner, as one. The winner is the one that `lookup` gives."""
         assert tuned.winner is not None
         with self._guard():
-            rankings = self._db.execute("SELECT finalists, is_complete FROM rankings WHERE task = ?", (tuned.key,))
-            finalists, is_complete = max(
-                ((listed, bool(whole)) for text, whole in rankings if tuned.winner in (listed := json.loads(text))),
-                key=lambda ranking: ranking[1],
-            )
-            trials = {}
-            for recipe, text, digest, status, reason, seconds, spread, runs in self._db.execute(
-                _TRIALS, (RUN, tuned.key)
-            ):
-                found = {"status": status, "reason": reason, "seconds": seconds or math.inf, "spread": spread}
-                trial = Trial(recipe=recipe, params=as_params(json.loads(text)), runs=runs or 0, **found)
-                trials[_key(trial, digest)] = trial
-            tied = []
-            for entry in finalists:
+            rankings = self._select("SELECT finalists, is_complete FROM rankings WHERE task = ?", tuned.key)
+            ranking = max((row for row in rankings if tuned.winner in row["finalists"]), key=lambda r: r["is_complete"])
+            trials, tied = {}, []
+            for row in self._select(_TRIALS, RUN, tuned.key):
+                digest, params, seconds = map(row.pop, ("program", "params", "seconds"))
+                trial = Trial(params=as_params(params), seconds=seconds or math.inf, **row)
+                trials[trial.label, digest] = trial
+            for entry in ranking["finalists"]:
                 timing = {name: entry[name] for name in ("recipe", "seconds", "spread", "runs")}
                 trial = Trial(params=as_params(entry["params"]), status="ok", is_finalist=True, **timing)
-                key = _key(trial, entry["program"])
+                key = trial.label, entry["program"]
                 if entry == tuned.winner:
                     best = trials[key] = self._with_code(trial, tuned)
                 elif trials.get(key, trial).status == "ok":
                     trials[key] = trial
                     tied += [trial] * entry["is_tied"]
-            flops, nbytes, metric = self._get("SELECT flops, bytes, metric FROM tasks WHERE key = ?", tuned.key)
+            work = self._get("SELECT flops, bytes, metric FROM tasks WHERE key = ?", tuned.key)
         untimed = Trial(recipe=BASELINE, params={}, status="timeout", reason="the store has no time for it")
         return Result(
             name=tuned.name,
@@ -57,21 +51,15 @@ class Restorer(Archive):
             baseline=next((trial for trial in trials.values() if trial.recipe == BASELINE), untimed),
             trials=tuple(trial for trial in trials.values() if trial.recipe != BASELINE),
             ties=tuple(tied),
-            flops=flops,
-            bytes=nbytes,
-            metric=metric,
             dtype=tuned.settings.get("dtype", "float32"),
-            interrupted=not is_complete,
+            interrupted=not ranking["is_complete"],
+            **work,
         )
 
     def _with_code(self, winner: Trial, tuned: Tuned) -> Trial:
         variant = self.variant(tuned)
         schedule: Any = functools.partial(_replayed, tuned, variant.steps, variant.program.digest())
         return dataclasses.replace(winner, _packed_program=pack_program(variant.program), _make_schedule=schedule)
-
-
-def _key(trial: Trial, digest: str) -> tuple[str, str]:
-    return trial.label, digest
 
 
 def _replayed(tuned: Tuned, steps: str | None, digest: str) -> Schedule | None:

@@ -8,20 +8,17 @@ import os
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import numpy as np
 
 from loopwright.backends.device import Device
 from loopwright.common.errors import Error
 from loopwright.common.views import Displayed, from_extra
+from loopwright.search.clock import Clock
 from loopwright.search.recordings import writing
 from loopwright.search.recordings.reading import Recording, Row
 from loopwright.search.trial import Trial, plain
-
-if TYPE_CHECKING:
-    pass
-
 
 RESULT_VERSION = 1
 
@@ -202,6 +199,12 @@ class Result(Displayed):
             f"<Result {self.name} on {self.device.name}: {self.best.label} in {self.best.seconds * 1e3:.4g} ms, "
             f"the best of {len(self.trials)} candidates and the baseline>"
         )
+
+
+def progress_at(clock: Clock, trial: Trial, best: Trial | None, done: int, budget: int | None = None) -> Progress:
+    return Progress(
+        trial=trial, best=best, done=done, budget=budget, elapsed=clock.elapsed, time_limit=clock.time_limit
+    )
 
 
 def recording_of(result: Result) -> Recording:

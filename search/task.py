@@ -88,7 +88,7 @@ class Task:
         return outputs
 
 
-def make_task(knl: Any, sizes: Any, inputs: Any, reference: Any, device: Device) -> Task:
+def make_task(knl: Any, sizes: Any, inputs: Any, reference: Any, device: Device, cold_cache: bool = False) -> Task:
     problem = knl if isinstance(knl, Problem) else None
     sizes, inputs = _named("sizes", sizes, "{'n': 1000}"), _named("inputs", inputs, "{'x': x}")
     if reference is not None and not callable(reference):
@@ -155,6 +155,7 @@ def make_task(knl: Any, sizes: Any, inputs: Any, reference: Any, device: Device)
         has_own_arrays=has_own_arrays,
         reference=reference or (problem.reference if problem else None),
         problem=problem,
+        cold_cache=cold_cache,
     )
 
 

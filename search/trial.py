@@ -14,7 +14,7 @@ import numpy as np
 from loopwright.backends.program import Program
 from loopwright.backends.resources import Resources
 from loopwright.common.errors import InputError
-from loopwright.search.measurement import Status
+from loopwright.search.measurement import Measurement, Status
 
 if TYPE_CHECKING:
     from loopwright.transforms.schedule import Schedule
@@ -115,6 +115,18 @@ class Trial:
     def __repr__(self) -> str:
         outcome = f"{self.seconds * 1e3:.4g} ms" if self.status == "ok" else f"{self.status}: {self.reason}"
         return f"<Trial {self.label}: {outcome}>"
+
+
+def measured(found: Measurement) -> dict[str, Any]:
+    """The fields of a Trial that a measurement sets."""
+    fields = {name: getattr(found, name) for name in ("status", "reason", "seconds", "spread")}
+    return fields | {"runs": len(found.samples)} | ({"resources": found.resources} if found.resources else {})
+
+
+def as_finalist(trial: Trial, digest: str | None, is_tied: bool = False) -> dict[str, Any]:
+    """An entry of a stored ranking."""
+    fields = {name: getattr(trial, name) for name in ("recipe", "params", "seconds", "spread", "runs")}
+    return fields | {"program": digest, "is_tied": is_tied}
 
 
 def by_reason(trials: Iterable[Trial]) -> list[list[Trial]]:

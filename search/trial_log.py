@@ -13,7 +13,7 @@ from loopwright.search.measurement import Measurement
 from loopwright.search.store.database import Store
 from loopwright.search.strategies import Point
 from loopwright.search.task import Task
-from loopwright.search.trial import BASELINE, Trial, pack_program
+from loopwright.search.trial import BASELINE, Trial, measured, pack_program
 from loopwright.transforms.recipe import Recipe
 from loopwright.transforms.schedule import Schedule
 
@@ -58,7 +58,7 @@ class TrialLog:
             _packed_program=pack_program(program),
             _make_schedule=functools.partial(_same, schedule),
             _compile=self._compile,
-            **_fields(found),
+            **measured(found),
         )
         return self._put(BASELINE_NUMBER, Entry(trial, program.digest(), None))
 
@@ -73,7 +73,7 @@ class TrialLog:
             _packed_program=pack_program(program) if program else None,
             _make_schedule=make_schedule if outcome.has_schedule else None,
             _compile=self._compile,
-            **_fields(outcome.measurement),
+            **measured(outcome.measurement),
         )
         return self._put(number, Entry(trial, program.digest() if program else None, outcome.steps, point))
 
@@ -81,24 +81,13 @@ class TrialLog:
         """Give every candidate with this code its result from the finals."""
         for number, entry in self.entries.items():
             if entry.digest == digest:
-                entry.trial = dataclasses.replace(entry.trial, is_finalist=found.status == "ok", **_fields(found))
+                entry.trial = dataclasses.replace(entry.trial, is_finalist=found.status == "ok", **measured(found))
                 self._put(number, entry)
 
     def _put(self, number: int, entry: Entry) -> Trial:
         self.entries[number] = entry
         self._store.add_trial(self._key, entry.trial, entry.digest, entry.steps)
         return entry.trial
-
-
-def _fields(found: Measurement) -> dict[str, Any]:
-    return {
-        "status": found.status,
-        "reason": found.reason,
-        "seconds": found.seconds,
-        "spread": found.spread,
-        "runs": len(found.samples),
-        **({"resources": found.resources} if found.resources else {}),
-    }
 
 
 def _same(schedule: Schedule) -> Schedule:

@@ -6,7 +6,7 @@ import contextlib
 from loopwright.backends.profiles import PROFILES
 from loopwright.cli import candidate, dump_cuda, dump_series, files
 from loopwright.cli.report import Report
-from loopwright.common.errors import Error
+from loopwright.common.errors import Error, InputError
 from loopwright.common.files import as_path, write_text
 from loopwright.wording import printable
 
@@ -20,13 +20,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
     where.add_argument("--device", metavar="D", help="write for this device, not for a generic one")
     where.add_argument("--arch", choices=list(PROFILES), help=f"write for such a GPU; for CUDA by default {_ARCH}")
     parser.add_argument("--out", metavar="DIR", help="write the source, launches and schedule there; for CUDA, PTX too")
-    dump_series.configure(parser)
+    parser.add_argument("--steps", action="store_true", help="with --out: also write the source after each step")
+    parser.add_argument("--all", action="store_true", help="with --out: also write every candidate that --set leaves")
 
 
 def run(args: argparse.Namespace) -> Report:
     from loopwright.backends.export.formats import SOURCE_SUFFIXES
 
-    dump_series.check(args)
+    if (args.steps or args.all) and args.out is None:
+        raise InputError("--steps and --all write several files: add --out DIR")
     chosen = candidate.load(args, args.device or args.arch or (_ARCH if args.target == "cuda" else None))
     schedule = chosen.schedule
     target = args.target or schedule.device.target

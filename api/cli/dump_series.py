@@ -20,16 +20,6 @@ if TYPE_CHECKING:
 MAX_CANDIDATES = 1000
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--steps", action="store_true", help="with --out: also write the source after each step")
-    parser.add_argument("--all", action="store_true", help="with --out: also write every candidate that --set leaves")
-
-
-def check(args: argparse.Namespace) -> None:
-    if (args.steps or args.all) and args.out is None:
-        raise InputError("--steps and --all write several files: add --out DIR")
-
-
 def texts(args: argparse.Namespace, chosen: Candidate, target: str, suffix: str) -> dict[str, str]:
     """The further files, by how their names end."""
     from loopwright.backends.export.c_header import comment

@@ -78,16 +78,13 @@ def size(text: str) -> Any:
 
 
 def count(text: str) -> int:
-    value = size(text)
-    if type(value) is not int or value < 1:
-        raise argparse.ArgumentTypeError(f"expected a whole number, 1 or more, not {text!r}")
-    return value
+    return whole(text, least=1)
 
 
-def whole(text: str) -> int:
+def whole(text: str, least: int = 0) -> int:
     value = size(text)
-    if type(value) is not int or value < 0:
-        raise argparse.ArgumentTypeError(f"expected a whole number, 0 or more, not {text!r}")
+    if type(value) is not int or value < least:
+        raise argparse.ArgumentTypeError(f"expected a whole number, {least} or more, not {text!r}")
     return value
 
 

@@ -28,7 +28,7 @@ LANGUAGES = {"opencl": "OpenCL", "cuda": "CUDA", "c": "C"}
 def show(schedule: Schedule | Trial, *parts: str) -> m.View:
     """Some parts of what a Schedule displays: "steps", "loops", "launches", "opencl", "cuda", "c". By default all."""
     s = _as_schedule(schedule)
-    shown = [_part(s, part, is_folded=not parts) for part in _checked(parts) or PARTS]
+    shown = [_section([s], part, is_folded=not parts) for part in _checked(parts) or PARTS]
     return m.View(m.panel(m.title(s._knl.name, setting(s.sizes, s.device)), *shown))
 
 
@@ -36,7 +36,7 @@ def compare(left: Schedule | Trial, right: Schedule | Trial, *parts: str) -> m.V
     """Two schedules side by side, with their differences marked. `parts` are as for `show`."""
     pair = _as_schedule(left), _as_schedule(right)
     titles = [m.title(s._knl.name, setting(s.sizes, s.device)) for s in pair]
-    shown = [_compared(pair, part, is_folded=not parts) for part in _checked(parts) or PARTS]
+    shown = [_section(pair, part, is_folded=not parts) for part in _checked(parts) or PARTS]
     return m.View(m.panel(m.columns(*dict.fromkeys(titles)), *shown))
 
 
@@ -59,31 +59,22 @@ def _checked(parts: Sequence[str]) -> Sequence[str]:
     return parts
 
 
-def _part(s: Schedule, part: str, is_folded: bool) -> Markup:
-    def body() -> Markup:
-        if part == "steps":
-            return _steps(s)
-        if part == "launches":
-            return launches(s.program(), s.device, s.sizes)
-        return listings.listing(*_text(s, part))
-
-    return _section(part, body, is_folded)
-
-
-def _compared(pair: Sequence[Schedule], part: str, is_folded: bool) -> Markup:
-    def body() -> Markup:
-        if part == "launches":
-            return m.columns(*(launches(s.program(), s.device, s.sizes) for s in pair))
-        (left, language), (right, _) = (_text(s, part) for s in pair)
+def _part(schedules: Sequence[Schedule], part: str) -> Markup:
+    """Of one schedule, or of two side by side."""
+    s, *others = schedules
+    if part == "launches":
+        tables = [launches(each.program(), each.device, each.sizes) for each in schedules]
+        return m.columns(*tables) if others else tables[0]
+    if others:
+        (left, language), (right, _) = (_text(each, part) for each in schedules)
         return listings.side_by_side(left, right, language)
+    return _steps(s) if part == "steps" else listings.listing(*_text(s, part))
 
-    return _section(part, body, is_folded)
 
-
-def _section(part: str, body: Callable[[], Markup], is_folded: bool) -> Markup:
+def _section(schedules: Sequence[Schedule], part: str, is_folded: bool) -> Markup:
     """A part that cannot be made says why, and leaves the others standing."""
     try:
-        content = body()
+        content = _part(schedules, part)
     except Error as error:
         content = m.trouble(error)
     name = LANGUAGES.get(part, part.capitalize())

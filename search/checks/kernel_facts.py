@@ -14,6 +14,7 @@ from loopy.library.reduction import SumReductionOperation
 from loopy.symbolic import LinearSubscript, Reduction, get_dependencies
 
 from loopwright.common.errors import Error
+from loopwright.ir.statements import subexpressions
 from loopwright.transforms.schedule import Schedule
 
 
@@ -45,7 +46,7 @@ class Analysis:
         """The arguments whose values decide an address or a loop bound."""
         direct = set(self._knl.all_params())
         for insn in self._assignments:
-            for node in _nodes((insn.assignee, insn.expression, tuple(insn.predicates))):
+            for node in subexpressions((insn.assignee, insn.expression, tuple(insn.predicates))):
                 if isinstance(node, p.Subscript | LinearSubscript):
                     direct |= get_dependencies(node.index)
         for insn in self._opaque:
@@ -59,7 +60,7 @@ class Analysis:
             isinstance(node, p.QuotientBase)
             and self._sources(set(get_dependencies(node.denominator))) & self._arguments
             for insn in self._assignments
-            for node in _nodes(insn.expression)
+            for node in subexpressions(insn.expression)
         )
 
     @property
@@ -160,7 +161,7 @@ class Analysis:
         if name not in self._sources(get_dependencies(insn.expression)):
             return frozenset()
         loops = set(insn.within_inames)
-        reads = [n for n in _nodes(insn.expression) if isinstance(n, p.Subscript) and n.aggregate.name == name]
+        reads = [n for n in subexpressions(insn.expression) if isinstance(n, p.Subscript) and n.aggregate.name == name]
         if isinstance(insn.assignee, p.Subscript) and all(read == insn.assignee for read in reads):
             index = set(get_dependencies(insn.assignee.index))
             if index <= loops | self.loop_parameters - {a.name for a in self._knl.args if hasattr(a, "shape")}:
@@ -221,12 +222,6 @@ def _children(node: Any) -> list[Any]:
         elif isinstance(item, p.ExpressionNode) or (_is_number(item) and not isinstance(item, bool)):
             found.append(item)
     return found
-
-
-def _nodes(node: Any) -> Iterator[Any]:
-    yield node
-    for child in _children(node):
-        yield from _nodes(child)
 
 
 def _longest_sum(expr: Any, length: Any) -> int:

@@ -48,7 +48,8 @@ class Oracle:
         self._draw = DRAWS[0]
         self._exact: Outputs = {}
         self._reference_seconds = 0.0
-        self._baseline: Code | None = None
+        self.baseline: Code | None = None
+        """The untransformed kernel, once it is built."""
         self._small: dict[Hashable, list[Hashable]] = {}
         self._slow: _SlowOracle | None = None
         self.keys: list[Hashable] = []
@@ -79,9 +80,6 @@ class Oracle:
             digest.update(np.atleast_1d(value).view(np.uint8).data)
         return digest.hexdigest()
 
-    def set_baseline(self, code: Code) -> None:
-        self._baseline = code
-
     def learn(self, code: Code, limit: float) -> float:
         """Run a trusted kernel at full size, settle the expectations, and return the seconds of one run.
 
@@ -103,7 +101,7 @@ class Oracle:
         else:
             self.case, own = self._informative(run)
         rerun, is_quick = self._rerun(code, 2 * limit + self.transfer_seconds, self.case, own), seconds < _QUICK
-        exact = own | (self._exact or (self._in_double() if is_quick and code is self._baseline else {}))
+        exact = own | (self._exact or (self._in_double() if is_quick and code is self.baseline else {}))
         self.is_coarse = not self._settle(exact, own, rerun if is_quick else self._rerun_reference(own, 3 * _QUICK))
         self._slow = _SlowOracle(exact, own, rerun, seconds) if self.is_coarse and not is_quick else None
         return seconds
@@ -128,7 +126,7 @@ class Oracle:
     def small_keys(self, program: Program) -> list[Hashable]:
         """Cases at awkward small sizes that `program` claims to handle. Empty where none can be made."""
         keys: list[Hashable] = []
-        for sizes in other_sizes(self._task, program) if self._baseline else ():
+        for sizes in other_sizes(self._task, program) if self.baseline else ():
             key = tuple(sizes.items())
             if key not in self._small:
                 self._small[key] = self._small_cases(sizes)
@@ -136,12 +134,12 @@ class Oracle:
         return keys
 
     def _small_cases(self, sizes: dict[str, int]) -> list[Hashable]:
-        assert self._baseline is not None
+        assert self.baseline is not None
         case = self._make(sizes, self._draw)
-        rerun = self._rerun(self._baseline, _SMALL_CASE_SECONDS)
+        rerun = self._rerun(self.baseline, _SMALL_CASE_SECONDS)
         if (own := rerun(case)) is None:  # The untransformed kernel itself does not work at these sizes.
             return []
-        tolerances = Tolerances(self._task, case, self._rerun(self._baseline, _SMALL_CASE_SECONDS, case, own))
+        tolerances = Tolerances(self._task, case, self._rerun(self.baseline, _SMALL_CASE_SECONDS, case, own))
         cases = [dataclasses.replace(case, expected=tolerances.expect(own, own)[0]), tolerances.whole_case]
         made: dict[Hashable, Case] = {case.label: case for case in cases if case}
         self._client.cases |= made

@@ -47,7 +47,9 @@ class Tolerances:
         A candidate may be as far from `exact` as the baseline is, since it may well add in the same order.
         """
         with np.errstate(all="ignore"):
-            scales = self._magnitudes() if self._is_magnitude else self._sensitivities(exact)
+            scales = None
+            if self._floats:
+                scales = self._magnitudes() if self._is_magnitude else self._sensitivities(exact)
             self.is_coarse = bool(self._floats) and scales is None
             strict, wide = {}, {}
             for name, values in exact.items():
@@ -113,15 +115,11 @@ class Tolerances:
 
     def _magnitudes(self) -> Outputs | None:
         """For each element, the sum of the absolute values of its terms."""
-        if not self._floats:
-            return None
         outputs = self._rerun(varied(self._case, np.abs, "fci", self._analysis.indices))
         return outputs and {name: np.abs(outputs[name]) for name in self._floats if name in outputs}
 
     def _sensitivities(self, exact: Outputs) -> Outputs | None:
         """For each element, how far it moves for each unit of relative change in the inputs."""
-        if not self._floats:
-            return None
         rng = np.random.default_rng(1)
 
         def shaken(flat: np.ndarray) -> np.ndarray:

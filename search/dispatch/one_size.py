@@ -50,11 +50,13 @@ def first_points(task: Task, plan: Plan, is_space_given: bool) -> list[Point]:
 class Search:
     """New candidates at one size."""
 
-    def __init__(self, context: SizeContext, width: int, options: Options, hear: Callable[[Outcome], None]) -> None:
-        self._context, self._width, self._options, self._hear = context, width, options, hear
+    def __init__(
+        self, context: SizeContext, width: int, options: Options, on_outcome: Callable[[Outcome], None]
+    ) -> None:
+        self._context, self._width, self._options, self._on_outcome = context, width, options, on_outcome
         self._pending: set[Point] = set()
         self._times: dict[Point, float] = {}
-        self._heard = 0
+        self._finished = 0
 
     def submit(self, points: Iterable[Point]) -> None:
         for point in points:
@@ -62,13 +64,13 @@ class Search:
                 self._pending.add(point)
                 self._context.evaluator.submit(point)
 
-    def confirms(self, holder: Variant, seconds: float, deadline: float) -> bool:
-        """The local-optimum check: none of the recipes' starts, nor of the holder's neighbours, is over 3% faster."""
+    def confirms(self, leader: Variant, seconds: float, deadline: float) -> bool:
+        """The local-optimum check: none of the recipes' starts, nor of the leader's neighbours, is over 3% faster."""
         plan = self._context.plan
         waiting = deque(plan.starts[: 2 * len(plan.recipes)])
         for number, (recipe, space) in enumerate(zip(plan.recipes, plan.spaces, strict=True)):
-            if recipe.name == holder.recipe and (own := nearest_point(space, holder.params)) is not None:
-                if plain(own) == holder.params and seconds < math.inf:
+            if recipe.name == leader.recipe and (own := nearest_point(space, leader.params)) is not None:
+                if plain(own) == leader.params and seconds < math.inf:
                     self._times.setdefault(Point(number, own), seconds)
                 waiting += (Point(number, params) for params in (own, *space.neighbours(own)))
         waiting = deque([point for point in waiting if point.params in plan.spaces[point.space]][:_CHALLENGERS])
@@ -83,7 +85,7 @@ class Search:
         self._work(challenger, lambda point, seconds: None)
         return seconds < math.inf and not is_beaten()
 
-    def go_on(self, deadline: float, is_desperate: Callable[[], bool]) -> None:
+    def run_strategy(self, deadline: float, has_no_result: Callable[[], bool]) -> None:
         plan, options = self._context.plan, self._options
         if not plan.recipes:
             return
@@ -94,14 +96,14 @@ class Search:
                 strategy.tell(point, seconds)
 
         def proposal() -> list[Point]:
-            has_time = time.monotonic() < deadline or is_desperate() or not (self._times or self._pending)
+            has_time = time.monotonic() < deadline or has_no_result() or not (self._times or self._pending)
             is_done = options.strategy != "exhaustive" and strategy.at_local_optimum()
             return strategy.ask(1) if has_time and not is_done else []
 
         self._work(proposal, strategy.tell)
 
     def _has_budget(self) -> bool:
-        return len(self._pending) + self._heard < self._options.budget
+        return len(self._pending) + self._finished < self._options.budget
 
     def _work(self, propose: Callable[[], list[Point]], tell: Callable[[Point, float], None]) -> None:
         while True:
@@ -111,9 +113,9 @@ class Search:
                 return
             if (outcome := self._context.evaluator.collect(0.25)) is None:
                 continue
-            self._hear(outcome)
+            self._on_outcome(outcome)
             assert outcome.measurement is not None
             self._pending.remove(outcome.point)
-            self._heard += 1
+            self._finished += 1
             self._times[outcome.point] = outcome.measurement.seconds
             tell(outcome.point, outcome.measurement.seconds)

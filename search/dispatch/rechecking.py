@@ -8,8 +8,8 @@ import contextlib
 import dataclasses
 import hashlib
 import os
-import shutil
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 import numpy as np
 
@@ -23,8 +23,8 @@ from loopwright.common.errors import Error, InputError, InternalError
 from loopwright.search.checks.inputs import DRAWS, layouts_at, make_case
 from loopwright.search.measurement import Measurement
 from loopwright.search.workers.cases import Case, Expected, compare
-from loopwright.search.workers.device_service import Code
-from loopwright.search.workers.process import STARTUP_SECONDS, Worker, make_scratch
+from loopwright.search.workers.device_service import DEVICE_SERVICE, Code
+from loopwright.search.workers.process import STARTUP_SECONDS, Worker, scratch_folder
 
 _TIMEOUT_SECONDS = 120.0
 _TWO_FLOATS_BYTES = 8
@@ -55,10 +55,8 @@ def _rechecked(portfolio: Portfolio, device: Device) -> Portfolio:
 
 
 def _first_fault(portfolio: Portfolio, wide: Sequence[Variant], device: Device) -> str:
-    with contextlib.ExitStack() as stack:
-        scratch = make_scratch()
-        stack.callback(shutil.rmtree, scratch, ignore_errors=True)
-        worker = Worker("loopwright.search.workers.device_service.DeviceService", scratch, runs_kernels=True)
+    with scratch_folder() as scratch, contextlib.ExitStack() as stack:
+        worker = Worker(DEVICE_SERVICE, Path(scratch), runs_kernels=True)
         stack.callback(worker.kill)
         worker.begin(device)
         worker.receive(STARTUP_SECONDS)

@@ -67,8 +67,8 @@ class SizeContext:
     def is_out_of_time(self) -> bool:
         return self.clock.left <= 0 and self.measurer.has_result
 
-    def baseline(self, is_hopeless: bool) -> Measurement:
-        if is_hopeless and self.measurer.baseline is None and not self.measurer.needs_baseline:
+    def baseline(self, is_far_behind: bool) -> Measurement:
+        if is_far_behind and self.measurer.baseline is None and not self.measurer.needs_baseline:
             self.measurer.baseline = _NOT_RUN
         return self.measurer.measure_baseline()[0]
 

@@ -24,10 +24,10 @@ from loopwright.search.measurement import Measurement
 from loopwright.search.plan import Plan
 from loopwright.search.strategies.base import TOLERANCE
 from loopwright.search.task import Task
-from loopwright.search.trial import BASELINE, Trial, pack_program, plain
+from loopwright.search.trial import BASELINE, Trial, measured, pack_program, plain
 
 _PREDICTED = 3
-_HOPELESS = 10
+_FAR_BEHIND = 10
 _MOST_RESERVED = 0.45
 _MOST_KEPT_BYTES = 400 << 20
 """Of the arrays at all sizes. Their references and tolerances take several times as much."""
@@ -62,6 +62,7 @@ class Trainer:
     ) -> None:
         self._prepare, self._count, self._varying = prepare, count, varying
         self._workers, self._clock, self._options = workers, clock, options
+        self._device = workers.placement.device
         self.rows: list[Row] = []
         self.variants: dict[str, Variant] = {}
         """By digest."""
@@ -71,23 +72,23 @@ class Trainer:
         self.failures: list[Trial] = []
         self._faulty: set[str] = set()
         self._costs: list[float] = []
-        self._openings: list[float] = []
+        self._setup_seconds: list[float] = []
         """Seconds that each size took before a variant could be timed: its reference and its tolerances."""
 
     def run(self, seconds: float) -> None:
         began = time.monotonic()
         for number in range(self._count):
             left = began + seconds - time.monotonic()
-            if self.rows and left <= statistics.median(self._openings):
+            if self.rows and left <= statistics.median(self._setup_seconds):
                 break
             cells = self._count**2 * max(len(self.contenders), 1) / max(number, 1)
             reserved = min(_MOST_RESERVED * seconds, 1.2 * cells * statistics.fmean(self._costs or [1.0]))
             try:
-                self._visit(number, max(left - reserved, 0.0) / (self._count - number))
+                self._search_at(number, max(left - reserved, 0.0) / (self._count - number))
             except OutOfTime:
                 return
         for done, row in enumerate(reversed(self.rows)):
-            self._fill(row, (began + seconds - time.monotonic()) / (len(self.rows) - done))
+            self._time_remaining(row, (began + seconds - time.monotonic()) / (len(self.rows) - done))
 
     @property
     def has_candidate(self) -> bool:
@@ -103,8 +104,18 @@ class Trainer:
             sizes=[row.sizes for row in rows],
             variants=[self.variants[digest] for digest in columns],
             seconds=np.array([[row.seconds(digest) for digest in columns] for row in rows]),
-            units=self._workers.placement.device.compute_units,
+            units=self._device.compute_units,
             varying=sorted(name for name in first if name in self._varying or name in moving),
+        )
+
+    def trial(self, row: Row, digest: str) -> Trial:
+        variant = self.variants[digest]
+        return Trial(
+            recipe=variant.recipe,
+            params=dict(variant.params),
+            _packed_program=pack_program(variant.program),
+            _compile=functools.partial(Compiled, device=self._device, sizes=row.sizes),
+            **measured(row.found[digest]),
         )
 
     def _open(self, number: int, seconds: float) -> SizeContext:
@@ -113,7 +124,7 @@ class Trainer:
         self._workers.switch_to(context)
         return context
 
-    def _visit(self, number: int, seconds: float) -> None:
+    def _search_at(self, number: int, seconds: float) -> None:
         began = time.monotonic()
         deadline = began + seconds
         context = self._open(number, seconds)
@@ -126,51 +137,52 @@ class Trainer:
         )
         row = Row(number, task.sizes, context.measurer.key, context)
         search = Search(
-            context, self._workers.placement.pool.size, self._options, functools.partial(self._hear, row, context)
+            context,
+            self._workers.placement.pool.size,
+            self._options,
+            functools.partial(self._add_outcome, row, context),
         )
         # These build while the known variants are checked.
         search.submit(first_points(task, context.plan, self._options.is_space_given))
 
-        self._record(row, self.baseline, context.baseline(any(map(self._is_baseline_hopeless, self.rows))))
+        self._record(row, self.baseline, context.baseline(any(map(self._is_baseline_far_behind, self.rows))))
         self.rows.append(row)
-        self._openings.append(time.monotonic() - began)
+        self._setup_seconds.append(time.monotonic() - began)
         for digest in self._predicted(row)[:_PREDICTED]:
             self._time(row, context, digest)
         try:
-            holder = min((*self.contenders, self.baseline), key=row.seconds)
-            if not search.confirms(self.variants[holder], row.seconds(holder), deadline):
-                search.go_on(deadline, lambda: row.best is None and context.clock.left > 0)
+            leader = min((*self.contenders, self.baseline), key=row.seconds)
+            if not search.confirms(self.variants[leader], row.seconds(leader), deadline):
+                search.run_strategy(deadline, lambda: row.best is None and context.clock.left > 0)
         finally:
-            self._promote(row, context)
+            self._add_contenders(row, context)
         if sum(other.context.nbytes for other in self.rows if other.context) > _MOST_KEPT_BYTES:
             row.context = None
 
-    def _fill(self, row: Row, seconds: float) -> None:
+    def _time_remaining(self, row: Row, seconds: float) -> None:
         """Time the variants that other sizes have brought, the most promising first."""
         deadline = time.monotonic() + seconds
-        is_orphaned = bool(self._faulty & row.found.keys())  # Its leader may have failed at another size.
-        opening = 0.0 if row.context else self._openings[row.number]
-        if seconds > 0 and self._clock.left_to_search > opening and (is_orphaned or self._predicted(row)):
+        has_faulty = bool(self._faulty & row.found.keys())  # Its leader may have failed at another size.
+        setup = 0.0 if row.context else self._setup_seconds[row.number]
+        if seconds > 0 and self._clock.left_to_search > setup and (has_faulty or self._predicted(row)):
             context, row.context = row.context or self._open(row.number, seconds), None
             self._workers.switch_to(context)
-            context.baseline(is_hopeless=True)
-            if is_orphaned:
-                self._promote(row, context)
+            context.baseline(is_far_behind=True)
+            if has_faulty:
+                self._add_contenders(row, context)
             for digest in self._predicted(row):
                 if time.monotonic() < deadline:
                     self._time(row, context, digest)
 
-    def _is_baseline_hopeless(self, row: Row) -> bool:
-        return row.best is not None and row.seconds(self.baseline) > _HOPELESS * row.best.seconds
+    def _is_baseline_far_behind(self, row: Row) -> bool:
+        return row.best is not None and row.seconds(self.baseline) > _FAR_BEHIND * row.best.seconds
 
     def _predicted(self, row: Row) -> list[str]:
         """The contenders not yet timed at this size: first those that led at near sizes, and keep the device busy."""
         untimed = [digest for digest in self.contenders if digest not in row.found]
         if not untimed:
             return []
-        busy = shares(
-            [self.variants[digest] for digest in untimed], [row.sizes], self._workers.placement.device.compute_units
-        )
+        busy = shares([self.variants[digest] for digest in untimed], [row.sizes], self._device.compute_units)
 
         def promise(digest: str) -> float:
             return busy[0, untimed.index(digest)] * max(
@@ -189,7 +201,7 @@ class Trainer:
             self._record(row, digest, context.measure(self.variants[digest].program))
             self._costs.append(time.monotonic() - began)
 
-    def _hear(self, row: Row, context: SizeContext, outcome: Outcome) -> None:
+    def _add_outcome(self, row: Row, context: SizeContext, outcome: Outcome) -> None:
         assert outcome.measurement is not None
         found, program, point = outcome.measurement, outcome.program, outcome.point
         recipe = context.plan.recipes[point.space].name
@@ -206,19 +218,9 @@ class Trainer:
         self._record(row, program.digest(), found)
 
     def _record(self, row: Row, digest: str, found: Measurement) -> None:
-        variant, row.found[digest] = self.variants[digest], found
-        trial = Trial(
-            recipe=variant.recipe,
-            params=dict(variant.params),
-            status=found.status,
-            reason=found.reason,
-            seconds=found.seconds,
-            spread=found.spread,
-            runs=len(found.samples),
-            _packed_program=pack_program(variant.program),
-            _compile=functools.partial(Compiled, device=self._workers.placement.device, sizes=row.sizes),
-        )
-        self._workers.store.add_trial(row.key, trial, digest, variant.steps)
+        row.found[digest] = found
+        trial = self.trial(row, digest)
+        self._workers.store.add_trial(row.key, trial, digest, self.variants[digest].steps)
         if found.status in ("wrong", "crashed"):  # At one size is enough.
             self._faulty.add(digest)
             self.contenders = [other for other in self.contenders if other != digest]
@@ -228,7 +230,7 @@ class Trainer:
             row.best = trial
         self._options.report(trial, row.best)
 
-    def _promote(self, row: Row, context: SizeContext) -> None:
+    def _add_contenders(self, row: Row, context: SizeContext) -> None:
         """Add the variants that are clearly the fastest at this size, or are expected to be near it."""
         while passed := [d for d in row.found if d not in self._faulty and row.seconds(d) < math.inf]:
             timings = self.timings([row], passed)

@@ -3,16 +3,16 @@
 import contextlib
 import itertools
 import math
-import numbers
 import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from loopwright.backends.device import Device
 from loopwright.backends.devices import check_can_time, resolve
-from loopwright.backends.portfolio import Portfolio, Variant
-from loopwright.common.errors import InputError
+from loopwright.backends.portfolio import Portfolio
+from loopwright.common.errors import InputError, check_count
 from loopwright.common.views import live_progress
 from loopwright.kernels.problem import Problem
 from loopwright.search.clock import Clock
@@ -22,13 +22,12 @@ from loopwright.search.dispatch.learning import Learner
 from loopwright.search.dispatch.one_size import Options
 from loopwright.search.dispatch.shared_workers import SharedWorkers
 from loopwright.search.dispatch.trainer import Trainer
-from loopwright.search.measurement import Measurement
 from loopwright.search.placement import LocalPlacement
-from loopwright.search.plan import Plan, check_limits, check_progress, check_search, make_plan
-from loopwright.search.result import Progress, ProgressCallback, home_of
+from loopwright.search.plan import Plan, check_limits, check_search, make_plan
+from loopwright.search.result import ProgressCallback, home_of, progress_at
 from loopwright.search.store.database import Store
 from loopwright.search.task import Task, make_task
-from loopwright.search.trial import Trial, plain
+from loopwright.search.trial import Trial, as_finalist, plain
 
 SECONDS_PER_SIZE = 25.0
 
@@ -64,9 +63,7 @@ def tune_sizes(
     """
     is_unlimited = budget is None and time_limit is None and strategy != "exhaustive"
     budget, time_limit, timeout = check_limits(budget, time_limit, timeout, strategy)
-    if isinstance(variants, bool) or not isinstance(variants, numbers.Integral) or variants < 1:
-        raise InputError(f"variants must be a whole number, 1 or more, not {variants!r}")
-    check_progress(progress)
+    variants = check_count("variants", variants)
     families = families_of(knl, read_rows(knl, sizes))
     count = sum(len(family.rows) for family in families)
     clock = Clock(SECONDS_PER_SIZE * count if is_unlimited else time_limit, timeout)
@@ -78,38 +75,34 @@ def tune_sizes(
             given = inputs(**family.rows[number]) if callable(inputs) else inputs
             return make_task(*family.subjects[number], given, reference, described)
 
-    def preparer(family: Family) -> Callable[[int], tuple[Task, Plan]]:
-        def prepare(number: int) -> tuple[Task, Plan]:
-            plan = make_plan(task := task_of(family, number), recipe, space)
-            check_search(strategy, plan, seed)
-            return task, plan
-
-        return prepare
+    def prepare(family: Family, number: int) -> tuple[Task, Plan]:
+        plan = make_plan(task := task_of(family, number), recipe, space)
+        check_search(strategy, plan, seed)
+        return task, plan
 
     def report(trial: Trial, best: Trial | None) -> None:
         if progress:
-            spent: dict[str, Any] = {"elapsed": clock.elapsed, "time_limit": clock.time_limit}
-            progress(Progress(trial=trial, best=best, done=next(done), budget=None, **spent))
+            progress(progress_at(clock, trial, best, next(done)))
 
     if len(families) > 1:
         check_apart(families, [task_of(family, 0).program for family in families])
     done, options = itertools.count(), Options(budget or math.inf, strategy, seed, space is not None, report)
     trainers: list[Trainer] = []
     interrupted = False
-    with contextlib.closing(Store(store)) as records, live_progress(progress) as progress:
+    with live_progress(progress) as progress, contextlib.closing(Store(store)) as records:
         try:
             with contextlib.closing(LocalPlacement(described, timeout)) as placement:
                 workers = SharedWorkers(placement, records)
                 for at, family in enumerate(families):
                     listed, rest = family.sizes, sum(len(later.rows) for later in families[at:])
                     varying = sorted(name for name in listed[0] if len({row.get(name) for row in listed}) > 1)
-                    trainers.append(Trainer(preparer(family), len(listed), varying, workers, clock, options))
+                    trainers.append(Trainer(partial(prepare, family), len(listed), varying, workers, clock, options))
                     trainers[-1].run(clock.left_to_search * len(listed) / rest)
         except KeyboardInterrupt:
             if not any(trainer.contenders for trainer in trainers):
                 raise
             interrupted = True
-        portfolios, timed = _conclude(zip(families, trainers, strict=False), described, records, int(variants))
+        portfolios, timed = _conclude(zip(families, trainers, strict=False), described, records, variants)
     if len(timed) < count:
         warnings.warn(f"the search ended with only {len(timed)} of the {count} sizes timed", stacklevel=2)
     return Dispatcher(portfolios, timed, home_of(device, described), interrupted)
@@ -145,7 +138,7 @@ def _conclude(
                 )
             )
             winner = min(usable, key=row.seconds)
-            store.add_ranking(row.key, [_finalist(trainer.variants[winner], row.found[winner])], is_complete=True)
+            store.add_ranking(row.key, [as_finalist(trainer.trial(row, winner), winner)], is_complete=True)
         first_sizes, subject = rows[0].sizes, family.subjects[0][0]
         portfolios.append(
             Portfolio(
@@ -160,8 +153,3 @@ def _conclude(
     if not portfolios:
         raise InputError("nothing could be timed. Give it a longer time_limit or timeout, or smaller sizes.")
     return portfolios, timed
-
-
-def _finalist(variant: Variant, found: Measurement) -> dict[str, Any]:
-    timing = {"seconds": found.seconds, "spread": found.spread, "runs": len(found.samples), "is_tied": False}
-    return {"program": variant.program.digest(), "recipe": variant.recipe, "params": variant.params, **timing}

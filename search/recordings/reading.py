@@ -6,7 +6,7 @@ import contextlib
 import math
 import os
 import statistics
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, get_args
@@ -85,17 +85,12 @@ def read(path: str | os.PathLike[str]) -> list[Recording]:
     raise InputError(f"{path} is JSON, but not a Kernel Tuner cache, a T4 file or results that Loopwright wrote")
 
 
-def of_store(store: Store, tasks: Iterable[str] | None = None) -> list[Recording]:
+def of_store(store: Store, tasks: Container[str] | None = None) -> list[Recording]:
     """One for each of `tasks`, by key. By default, all that have trials."""
     return [
-        Recording(
-            task["name"],
-            task["device"]["name"],
-            task["settings"] or task["sizes"],
-            [_our_row(trial) for trial in trials],
-        )
-        for task in store.tasks(keys=None if tasks is None else set(tasks))
-        if (trials := store.trials(task["key"]))
+        Recording(task["name"], task["device"]["name"], task["settings"] or task["sizes"], list(map(_our_row, trials)))
+        for task in store.tasks()
+        if (tasks is None or task["key"] in tasks) and (trials := store.trials(task["key"]))
     ]
 
 

@@ -52,25 +52,21 @@ class Archive(Store):
     def tuned(self, name: str | None = None) -> list[Tuned]:
         """Every task, or those of one name. The winner is the fastest finalist that no check has failed since."""
         with self._guard():
-            cursor = self._db.execute(
-                "SELECT * FROM tasks WHERE ? IS NULL OR name = ? ORDER BY name, key", (name, name)
-            )
-            rows = [dict(zip((d[0] for d in cursor.description), row, strict=True)) for row in cursor.fetchall()]
-            return [self._tuned(row) for row in rows]
+            return sorted(map(self._tuned, self.tasks(name)), key=lambda tuned: (tuned.name, tuned.key))
 
     def _tuned(self, row: Mapping[str, Any]) -> Tuned:
         def column(query: str) -> list[Any]:
-            return [value for (value,) in self._db.execute(query, (row["key"],))]
+            return [value for found in self._select(query, row["key"]) for value in found.values()]
 
         faulty = column(f"SELECT program FROM measurements WHERE task = ? AND status IN {_FAULTS}")
-        rankings = map(json.loads, column("SELECT finalists FROM rankings WHERE task = ?"))
+        rankings = column("SELECT finalists FROM rankings WHERE task = ?")
         leaders = [next((entry for entry in ranking if entry["program"] not in faulty), None) for ranking in rankings]
         times = [at for table in BY_TASK for at in column(f"SELECT max(made_at) FROM {table} WHERE task = ?")]
         return Tuned(
             **{name: row[name] for name in ("key", "name", "kernel", "baseline")},
-            sizes=dict(json.loads(row["sizes"])),
-            settings=dict(json.loads(row["settings"])),
-            device=device_from(json.loads(row["device"])),
+            sizes=dict(row["sizes"]),
+            settings=dict(row["settings"]),
+            device=device_from(row["device"]),
             trials=column("SELECT count(*) FROM trials WHERE task = ?")[0],
             made_at=max((at for at in times if at is not None), default=0.0),
             winner=min(filter(None, leaders), key=lambda entry: (entry["seconds"], entry["program"]), default=None),
@@ -83,7 +79,7 @@ class Archive(Store):
         if (program := self.program(digest)) is None:
             raise StoreError(f"the store {self.path} has lost the code of the winner for {tuned.name}. Tune it again.")
         query = "SELECT steps FROM trials WHERE (task, program) = (?, ?) ORDER BY steps IS NULL, recipe, params"
-        steps = (self._get(query, tuned.key, digest) or (None,))[0]
+        steps = (self._get(query, tuned.key, digest) or {}).get("steps")
         details = {name: tuned.winner[name] for name in ("recipe", "params")}
         return Variant(program=program, sizes=tuned.sizes, steps=steps, **details)
 
@@ -132,8 +128,8 @@ class Archive(Store):
                 self._db.execute(f"DELETE FROM {table} WHERE task = ?", (task.key,))
             self._db.execute("DELETE FROM tasks WHERE key = ?", (task.key,))
             return
-        rankings = self._db.execute("SELECT finalists FROM rankings WHERE task = ?", (task.key,)).fetchall()
-        kept = json.dumps([task.baseline, *(entry["program"] for (text,) in rankings for entry in json.loads(text))])
+        rankings = self._select("SELECT finalists FROM rankings WHERE task = ?", task.key)
+        kept = json.dumps([task.baseline, *(entry["program"] for row in rankings for entry in row["finalists"])])
         losers = "task = ? AND program NOT IN (SELECT value FROM json_each(?))"
         self._db.execute(f"DELETE FROM trials WHERE {losers}", (task.key, kept))
         self._db.execute(f"DELETE FROM measurements WHERE {losers} AND status NOT IN {_FAULTS}", (task.key, kept))

@@ -7,7 +7,7 @@ import os
 import sqlite3
 import time
 import zlib
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +25,7 @@ _MAGIC = b"SQLite format 3\0"
 _SMALLEST_DATABASE = 512
 _PATIENCE_SECONDS = 60
 
-# Columns named for a plural or a record hold JSON. `program` is a Program's digest, and `task` a task's key.
+# `program` is a Program's digest, and `task` a task's key.
 _TABLES = {
     "tasks": """key TEXT PRIMARY KEY, name TEXT, kernel TEXT, baseline TEXT, sizes TEXT, settings TEXT,
         device TEXT, has_reference INTEGER, flops INTEGER, bytes INTEGER, metric TEXT""",
@@ -39,6 +39,7 @@ _TABLES = {
     "rankings": """task TEXT, finalists TEXT, is_complete INTEGER, made_at REAL, PRIMARY KEY (task, finalists)""",
 }
 BY_TASK = ("measurements", "trials", "races", "rankings")
+_JSON_COLUMNS = {"sizes", "settings", "device", "params", "samples", "resources", "programs", "finalists"}
 
 
 def default_path() -> Path:
@@ -74,6 +75,7 @@ class Store:
                 self.path.parent.mkdir(parents=True, exist_ok=True)
             # The rollback journal, unlike a write-ahead log, also works on a cluster's shared file system.
             self._db = sqlite3.connect(self.path or "", timeout=_PATIENCE_SECONDS, isolation_level=None)
+            self._db.row_factory = sqlite3.Row
             try:
                 self._prepare()
             except BaseException:
@@ -110,8 +112,7 @@ class Store:
         self._db.close()
 
     def add_task(self, key: str, **columns: Any) -> None:
-        encoded = {name: _json(value) if isinstance(value, Mapping) else value for name, value in columns.items()}
-        self._put("tasks", key=key, **encoded)
+        self._put("tasks", key=key, **columns)
 
     def add_program(self, program: Program, schedule: str | None = None) -> None:
         """With the key of a `schedule`, also remember that it gave this code."""
@@ -123,7 +124,7 @@ class Store:
     def program(self, digest: str) -> Program | None:
         with self._guard():
             row = self._get("SELECT zipped_json FROM programs WHERE digest = ?", digest)
-            program = unpack_program(row[0]) if row else None
+            program = unpack_program(row["zipped_json"]) if row else None
             if program and program.digest() != digest:
                 raise ValueError("a program does not match its hash")
             return program
@@ -132,83 +133,56 @@ class Store:
         self._put("builds", schedule=schedule, status=found.status, reason=found.reason, time_allowed=found.limit)
 
     def build(self, schedule: str) -> Program | Measurement | None:
-        row = self._get("SELECT program, status, reason, time_allowed FROM builds WHERE schedule = ?", schedule)
-        return row and (self.program(row[0]) if row[0] else Measurement(row[1], row[2], (), row[3]))
+        if not (row := self._get("SELECT * FROM builds WHERE schedule = ?", schedule)):
+            return None
+        failure = Measurement(row["status"], row["reason"], limit=row["time_allowed"])
+        return self.program(row["program"]) if row["program"] else failure
 
     def add_measurement(self, task: str, program: str, kind: str, found: Measurement) -> None:
-        columns = {"status": found.status, "reason": found.reason, "samples": _json(found.samples)}
-        self._put(
-            "measurements",
-            task=task,
-            program=program,
-            kind=kind,
-            time_allowed=found.limit,
-            resources=_json([dataclasses.asdict(used) for used in found.resources]),
-            made_at=time.time(),
-            **columns,
-        )
+        columns: dict[str, Any] = {"status": found.status, "reason": found.reason, "samples": found.samples}
+        columns |= {"time_allowed": found.limit, "resources": [dataclasses.asdict(used) for used in found.resources]}
+        self._put("measurements", task=task, program=program, kind=kind, **columns)
 
     def measurement(self, task: str, program: str, kind: str) -> Measurement | None:
         with self._guard():
-            query = """SELECT status, reason, samples, time_allowed, resources FROM measurements
-                WHERE (task, program, kind) = (?, ?, ?)"""
+            query = "SELECT * FROM measurements WHERE (task, program, kind) = (?, ?, ?)"
             if not (row := self._get(query, task, program, kind)):
                 return None
-            status, reason, samples, limit, resources = row
+            status, reason, samples = row["status"], row["reason"], tuple(map(float, row["samples"]))
             # Rows hold no cause. This is the only one that is acted on once it is stored.
             cause = Cause.FAR_BEHIND if status == "timeout" and reason.endswith(FAR_BEHIND_WORDS) else None
-            used = tuple(Resources(**each) for each in json.loads(resources))
-            return Measurement(status, reason, tuple(map(float, json.loads(samples))), limit, used, cause)
+            resources = tuple(Resources(**used) for used in row["resources"])
+            return Measurement(status, reason, samples, row["time_allowed"], resources, cause)
 
     def add_trial(self, task: str, trial: Trial, program: str | None, steps: str | None) -> None:
-        self._put(
-            "trials",
-            task=task,
-            recipe=trial.recipe,
-            params=_json(trial.params),
-            program=program or "",
-            steps=steps,
-            status=trial.status,
-            reason=trial.reason,
-            seconds=trial.seconds if trial.status == "ok" else None,
-            spread=trial.spread,
-            made_at=time.time(),
-        )
+        columns = {name: getattr(trial, name) for name in ("recipe", "params", "status", "reason", "spread")}
+        seconds = trial.seconds if trial.status == "ok" else None
+        self._put("trials", task=task, program=program or "", steps=steps, seconds=seconds, **columns)
 
     def add_race(self, task: str, samples: Mapping[str, Sequence[float]]) -> None:
-        self._put("races", task=task, programs=_json(sorted(samples)), samples=_json(samples), made_at=time.time())
+        self._put("races", task=task, programs=sorted(samples), samples=samples)
 
     def race(self, task: str, programs: Sequence[str]) -> dict[str, tuple[float, ...]] | None:
         """The timings of just these programs, taken in turn."""
         with self._guard():
             row = self._get("SELECT samples FROM races WHERE (task, programs) = (?, ?)", task, _json(sorted(programs)))
-            return row and {digest: tuple(map(float, json.loads(row[0])[digest])) for digest in programs}
+            return row and {digest: tuple(map(float, row["samples"][digest])) for digest in programs}
 
     def add_ranking(self, task: str, finalists: Sequence[Mapping[str, Any]], is_complete: bool) -> None:
         """The end of one search: its finalists, the winner first."""
-        self._put("rankings", task=task, finalists=_json(finalists), is_complete=is_complete, made_at=time.time())
+        self._put("rankings", task=task, finalists=finalists, is_complete=is_complete)
 
-    def tasks(self, *, name: str | None = None, keys: Container[str] | None = None) -> list[dict[str, Any]]:
-        """The key, name, kernel, sizes, settings and device of each task, or of those with this name or these keys."""
-        query = """SELECT key, name, kernel, sizes, settings, device FROM tasks WHERE name = coalesce(?, name)
-            ORDER BY name, sizes, settings, key"""
-        with self._guard():
-            return [
-                {"key": key, "name": called, "kernel": kernel}
-                | dict(zip(("sizes", "settings", "device"), map(json.loads, records), strict=True))
-                for key, called, kernel, *records in self._db.execute(query, (name,)).fetchall()
-                if keys is None or key in keys
-            ]
+    def tasks(self, name: str | None = None) -> list[dict[str, Any]]:
+        """Every task, or those of one name."""
+        return self._select(
+            "SELECT * FROM tasks WHERE name = coalesce(?, name) ORDER BY name, sizes, settings, key", name
+        )
 
     def trials(self, task: str) -> list[dict[str, Any]]:
         """The latest trial of each recipe and parameters, oldest first."""
         query = """SELECT recipe, params, status, reason, seconds, max(made_at) AS latest FROM trials WHERE task = ?
             GROUP BY recipe, params ORDER BY latest"""
-        with self._guard():
-            return [
-                {"recipe": recipe, "params": json.loads(params), "status": status, "reason": reason, "seconds": seconds}
-                for recipe, params, status, reason, seconds, _ in self._db.execute(query, (task,)).fetchall()
-            ]
+        return self._select(query, task)
 
     def leaders(self, task: str, *, as_of: str, most: int) -> list[tuple[str, dict[str, Any]]]:
         """The recipes and parameters of the fastest trials, among those measured before the task `as_of` began.
@@ -220,8 +194,7 @@ class Store:
             HAVING min(m.made_at) < (SELECT coalesce(min(made_at), 9e999) FROM measurements WHERE task = ?)
             ORDER BY min(t.seconds), t.recipe, t.params LIMIT ?"""
         with self._guard():
-            rows = self._db.execute(query, (task, as_of, most)).fetchall()
-            return [(recipe, dict(json.loads(params))) for recipe, params in rows]
+            return [(row["recipe"], dict(row["params"])) for row in self._select(query, task, as_of, most)]
 
     def forget(self, task: str) -> None:
         """Drop what was found for `task`, once the checks behind it are in doubt."""
@@ -229,15 +202,23 @@ class Store:
             for table in BY_TASK:
                 self._db.execute(f"DELETE FROM {table} WHERE task = ?", (task,))
 
-    def _get(self, query: str, *values: Any) -> Any:
+    def _select(self, query: str, *values: Any) -> list[dict[str, Any]]:
+        """Rows by the names of their columns, with those that hold JSON decoded."""
         with self._guard():
-            rows = self._db.execute(query, values).fetchall()
-            return rows[0] if rows else None
+            return [
+                {name: json.loads(value) if name in _JSON_COLUMNS else value for name, value in dict(row).items()}
+                for row in self._db.execute(query, values).fetchall()
+            ]
+
+    def _get(self, query: str, *values: Any) -> Any:
+        return next(iter(self._select(query, *values)), None)
 
     def _put(self, table: str, **columns: Any) -> None:
+        columns |= {"made_at": time.time()} if table in BY_TASK else {}
+        values = [_json(value) if name in _JSON_COLUMNS else value for name, value in columns.items()]
+        query = f"INSERT OR REPLACE INTO {table} ({', '.join(columns)}) VALUES ({', '.join('?' * len(columns))})"
         with self._guard():
-            query = f"INSERT OR REPLACE INTO {table} ({', '.join(columns)}) VALUES ({', '.join('?' * len(columns))})"
-            self._db.execute(query, tuple(columns.values()))
+            self._db.execute(query, values)
 
     @contextlib.contextmanager
     def _transaction(self, writes: bool = True) -> Iterator[None]:

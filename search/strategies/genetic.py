@@ -4,7 +4,7 @@ import numbers
 import time
 from collections.abc import Sequence
 
-from loopwright.common.errors import InputError
+from loopwright.common.errors import InputError, check_count
 from loopwright.search.strategies.base import History, Point, Strategy
 from loopwright.transforms.constraints import Index
 from loopwright.transforms.space import Space
@@ -30,12 +30,10 @@ class Genetic(Strategy):
         time_limit: float | None = None,
     ) -> None:
         super().__init__(spaces, starts=starts, budget=budget, seed=seed)
-        if not isinstance(population, numbers.Integral) or population < 2:
-            raise InputError(f"population must be a whole number, 2 or more, not {population!r}")
+        self._population = check_count("population", population, least=2)
         for name, limit in ("generations", generations), ("time_limit", time_limit):
             if limit is not None and not (isinstance(limit, numbers.Real) and limit > 0):
                 raise InputError(f"{name} must be a positive number, not {limit!r}")
-        self._population: int = int(population)
         self._generations: int | None = generations
         self._deadline: float | None = None if time_limit is None else time.monotonic() + time_limit
         self._parents: dict[int, tuple[int, list[Index]]] = {}

@@ -6,7 +6,6 @@ import math
 import random
 from collections import deque
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from scipy import special
@@ -33,22 +32,24 @@ _SMALL = 8  # Hardware has no preference among numbers up to this.
 _SAMPLED_VALUES = 1000  # Values of an axis that are read to tell its kind.
 _AWKWARD = 0.8  # On the deviation, for each of up to two larger numbers that are no power of two: they seldom surprise.
 
+_thread_pools = functools.cache(ThreadpoolController)
+
 
 class Model(Strategy):
     @functools.cached_property
-    def _guides(self) -> list["_Guide"]:
-        return [_Guide(history, self._rng, self._budget) for history in self._histories]
+    def _models(self) -> list["_SpaceModel"]:
+        return [_SpaceModel(history, self._rng, self._budget) for history in self._histories]
 
     def _propose(self, history: History) -> Index | None:
         if len(history.seen) == history.grid.size:
             return None
         # BLAS threads spin for a while after their work, which would slow a kernel being timed on the same cores.
         with _thread_pools().limit(limits=1):
-            index = self._guides[history.number].propose()
+            index = self._models[history.number].propose()
         return history.fresh() if index is None else index
 
 
-class _Guide:
+class _SpaceModel:
     """The model of one space."""
 
     def __init__(self, history: History, rng: random.Random, budget: int | None) -> None:
@@ -123,11 +124,11 @@ class _Guide:
         values = dict(zip(times, rates.tolist(), strict=True))
         if len(times) >= max(4, self._learnt_at * 1.1):
             self._learnt_at = len(times)
-            self._process.learn(*_digest(values, _LEARNT_FROM))
-        return self._process.given(*_digest(values, _REMEMBERED), self._history.pending[-64:], wary), rates.max()
+            self._process.learn(*_subset(values, _LEARNT_FROM))
+        return self._process.given(*_subset(values, _REMEMBERED), self._history.pending[-64:], wary), rates.max()
 
 
-def _digest(values: dict[Index, float], most: int) -> tuple[Sequence[Index], np.ndarray]:
+def _subset(values: dict[Index, float], most: int) -> tuple[Sequence[Index], np.ndarray]:
     """At most `most` of the points and their values: the best, the latest, and an even spread of the rest."""
     points = list(values)
     if len(points) > most:
@@ -148,8 +149,3 @@ def _is_mixed(values: Sequence[object]) -> bool:
 def _expected_gain(mean: np.ndarray, deviation: np.ndarray, best: float) -> np.ndarray:
     z = (mean - best) / deviation
     return deviation * (z * special.ndtr(z) + np.exp(-0.5 * z * z) / math.sqrt(2 * math.pi))
-
-
-@functools.cache
-def _thread_pools() -> Any:
-    return ThreadpoolController()

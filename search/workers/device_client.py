@@ -12,6 +12,7 @@ from loopwright.common.errors import DeviceError, Error
 from loopwright.search.clock import Clock
 from loopwright.search.workers.build_pool import BuildPool
 from loopwright.search.workers.cases import Case
+from loopwright.search.workers.device_service import DEVICE_SERVICE
 from loopwright.search.workers.process import STARTUP_SECONDS, Worker, WorkerLost
 
 _TIMING = threading.Lock()  # Searches in one process, such as a cluster's worker, take turns to time.
@@ -32,9 +33,7 @@ class DeviceClient:
         self._start()
 
     def _start(self) -> None:
-        self._worker = Worker(
-            "loopwright.search.workers.device_service.DeviceService", self._scratch, runs_kernels=True
-        )
+        self._worker = Worker(DEVICE_SERVICE, self._scratch, runs_kernels=True)
         self._worker.begin(self._device)
         self._is_ready = False
         self._sent: dict[Hashable, Case] = {}

@@ -18,6 +18,7 @@ from loopwright.backends.runtime import VIEW_ALIGNMENT, Buffer, Runtime
 from loopwright.search.measurement import Cause, Measurement
 from loopwright.search.workers.cases import Case, Layout, compare, poison, same_bytes
 
+DEVICE_SERVICE = f"{__name__}.DeviceService"
 GUARD_BYTES = 16 * VIEW_ALIGNMENT
 SLOW_RUN = 0.5
 """Seconds. A run this long is its own warm-up."""
@@ -88,14 +89,14 @@ class _CaseMemory:
         }
 
     @property
-    def _ballast_bytes(self) -> int:
+    def _filler_bytes(self) -> int:
         return min(self._runtime.device.cache_bytes, self._runtime.device.max_array_bytes)
 
     @functools.cached_property
-    def _ballast(self) -> tuple[Buffer, Buffer]:
+    def _cache_fillers(self) -> tuple[Buffer, Buffer]:
         """Copying one to the other pushes all else out of the cache."""
-        target, source = (self._runtime.allocate(self._ballast_bytes) for _ in range(2))
-        self._runtime.write(source, np.ones(self._ballast_bytes, np.uint8))  # Untouched pages would all be one page.
+        target, source = (self._runtime.allocate(self._filler_bytes) for _ in range(2))
+        self._runtime.write(source, np.ones(self._filler_bytes, np.uint8))  # Untouched pages would all be one page.
         return target, source
 
     def load(self, case: Case) -> None:
@@ -122,7 +123,7 @@ class _CaseMemory:
             for name in in_place:
                 self.arrays[name].write(case.values[name])
             if case.cold_cache:
-                self._runtime.copy(*self._ballast, self._ballast_bytes)
+                self._runtime.copy(*self._cache_fillers, self._filler_bytes)
             return max(launch(), _SHORTEST_RUN)
 
         return run

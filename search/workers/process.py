@@ -167,7 +167,7 @@ def _environment(folder: Path, runs_kernels: bool) -> dict[str, str]:
     return environment
 
 
-def make_scratch() -> Path:
+def scratch_folder() -> tempfile.TemporaryDirectory[str]:
     """A folder for one run's workers. Also clears away the folders of runs that were killed."""
     prefix = f"loopwright-run-{os.getuid()}-{socket.gethostname()}-"
     for old in Path(tempfile.gettempdir()).glob("loopwright-run-*"):
@@ -177,4 +177,4 @@ def make_scratch() -> Path:
                     os.kill(int(old.name.removeprefix(prefix).partition("-")[0]), 0)
                 except ProcessLookupError:
                     shutil.rmtree(old)
-    return Path(tempfile.mkdtemp(prefix=f"{prefix}{os.getpid()}-"))
+    return tempfile.TemporaryDirectory(prefix=f"{prefix}{os.getpid()}-", ignore_cleanup_errors=True)
