@@ -1,6 +1,7 @@
 """Every error that Loopwright raises on purpose."""
 
 import difflib
+import numbers
 from collections.abc import Iterable
 
 
@@ -12,12 +13,20 @@ class InputError(Error, ValueError):
     """A kernel, size, array, space or option that cannot be used as given."""
 
 
+class UnknownSize(InputError):
+    """A size that was not given, and that no array's shape determines."""
+
+
 class DeviceError(Error):
     """A device that is missing, broken or out of memory."""
 
 
 class DeviceLost(DeviceError):
     """A fault after which the device cannot be used again in this process, such as CUDA's illegal address."""
+
+
+class OutOfMemory(DeviceError):
+    """An allocation that failed, and may succeed once others have freed their memory."""
 
 
 class BuildError(Error):
@@ -40,6 +49,10 @@ class Rejected(Error):
     """A candidate ruled out before it runs, by `require` or by a limit of the device."""
 
 
+class InternalError(Error):
+    """A bug in Loopwright that a worker met. The message ends with its traceback."""
+
+
 def unknown(what: str, name: object, choices: Iterable[str]) -> str:
     """Word the answer to an unknown name: ``no loop 'ii'. The loops are i, j. Did you mean 'i'?``"""
     known = sorted(choices)
@@ -48,3 +61,9 @@ def unknown(what: str, name: object, choices: Iterable[str]) -> str:
     close = difflib.get_close_matches(str(name), known, n=1)
     hint = f" Did you mean {close[0]!r}?" if close else ""
     return f"no {what} {name!r}. The {what}s are {', '.join(known)}.{hint}"
+
+
+def check_count(name: str, value: object, least: int = 1, unit: str = "") -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+        raise InputError(f"{name} must be a whole number{unit}, {least} or more, not {value!r}")
+    return int(value)

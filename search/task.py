@@ -14,7 +14,7 @@ from loopwright.backends.limits import check_limits, check_memory
 from loopwright.backends.numpy_arrays import as_host_array
 from loopwright.backends.program import Array, Program
 from loopwright.backends.sizes import check_assumptions, infer_sizes
-from loopwright.common.errors import DeviceError, InputError, Rejected, unknown
+from loopwright.common.errors import DeviceError, InputError, Rejected, UnknownSize, unknown
 from loopwright.kernels.problem import Problem
 from loopwright.search.checks.inputs import layouts_at, needed_inputs, to_host
 from loopwright.search.checks.kernel_facts import Analysis
@@ -88,7 +88,7 @@ class Task:
         return outputs
 
 
-def make_task(knl: Any, sizes: Any, inputs: Any, reference: Any, device: Device) -> Task:
+def make_task(knl: Any, sizes: Any, inputs: Any, reference: Any, device: Device, cold_cache: bool = False) -> Task:
     problem = knl if isinstance(knl, Problem) else None
     sizes, inputs = _named("sizes", sizes, "{'n': 1000}"), _named("inputs", inputs, "{'x': x}")
     if reference is not None and not callable(reference):
@@ -155,6 +155,7 @@ def make_task(knl: Any, sizes: Any, inputs: Any, reference: Any, device: Device)
         has_own_arrays=has_own_arrays,
         reference=reference or (problem.reference if problem else None),
         problem=problem,
+        cold_cache=cold_cache,
     )
 
 
@@ -207,9 +208,7 @@ def _all_sizes(program: Program, sizes: dict[str, int], given: dict[str, Any]) -
         found = infer_sizes(
             program, shapes, strides, {name: sizes[name] for name in program.size_names if name in sizes}
         )
-    except InputError as error:
-        if "cannot be inferred" not in str(error):
-            raise
+    except UnknownSize:
         example = ", ".join(f"{name!r}: ..." for name in program.size_names if name not in sizes)
         raise InputError(f"{program.name} needs its sizes. Pass sizes={{{example}}}, or arrays in inputs=.") from None
     layouts = layouts_at(program, found, given)

@@ -1,6 +1,6 @@
 """A saved dispatcher, checked again on a driver that was found, after it was tuned, to get wide vectors wrong.
 
-The file holds no kernel and no reference. So each variant with wide vectors is compared with a witness that the fault
+The file holds no kernel and no reference. So each variant with wide vectors is compared with code that the fault
 cannot touch: a variant with none, or else the most general one with its built-in functions called two lanes at a time.
 """
 
@@ -8,8 +8,8 @@ import contextlib
 import dataclasses
 import hashlib
 import os
-import shutil
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 import numpy as np
 
@@ -19,11 +19,12 @@ from loopwright.backends.opencl.width_probe import is_in_doubt, probe_path
 from loopwright.backends.portfolio import Portfolio, Variant
 from loopwright.backends.program import Program
 from loopwright.backends.sizes import check_assumptions
-from loopwright.common.errors import Error, InputError
+from loopwright.common.errors import Error, InputError, InternalError
 from loopwright.search.checks.inputs import DRAWS, layouts_at, make_case
+from loopwright.search.measurement import Measurement
 from loopwright.search.workers.cases import Case, Expected, compare
-from loopwright.search.workers.device_service import Code
-from loopwright.search.workers.process import STARTUP_SECONDS, Worker, make_scratch
+from loopwright.search.workers.device_service import DEVICE_SERVICE, Code
+from loopwright.search.workers.process import STARTUP_SECONDS, Worker, scratch_folder
 
 _TIMEOUT_SECONDS = 120.0
 _TWO_FLOATS_BYTES = 8
@@ -54,33 +55,33 @@ def _rechecked(portfolio: Portfolio, device: Device) -> Portfolio:
 
 
 def _first_fault(portfolio: Portfolio, wide: Sequence[Variant], device: Device) -> str:
-    with contextlib.ExitStack() as stack:
-        scratch = make_scratch()
-        stack.callback(shutil.rmtree, scratch, ignore_errors=True)
-        worker = Worker("loopwright.search.workers.device_service.DeviceService", scratch, runs_kernels=True)
+    with scratch_folder() as scratch, contextlib.ExitStack() as stack:
+        worker = Worker(DEVICE_SERVICE, Path(scratch), runs_kernels=True)
         stack.callback(worker.kill)
         worker.begin(device)
         worker.receive(STARTUP_SECONDS)
         for variant in wide:
             sizes = _small_sizes(portfolio, variant)
-            witness, program = _witness(portfolio, wide, sizes), variant.program
+            trusted, program = _trusted_program(portfolio, wide, sizes), variant.program
             try:
                 for case in _cases(portfolio.interface, sizes):
                     ours, theirs = (
-                        worker.call("run", Code(each), case, timeout=_TIMEOUT_SECONDS) for each in (program, witness)
+                        worker.call("run", Code(each), case, timeout=_TIMEOUT_SECONDS) for each in (program, trusted)
                     )
                     faults = (
                         _difference(name, ours.outputs[name], theirs.outputs[name], case) for name in case.outputs
                     )
-                    if fault := ours.fault or theirs.fault or next(filter(None, faults), ""):
-                        return f"{variant.label}: {fault}"
+                    if fault := ours.fault or theirs.fault or next(filter(None, faults), None):
+                        return f"{variant.label}: {fault.reason}"
+            except InternalError:
+                raise
             except Error as error:
                 return f"{variant.label}: {error}"
     return ""
 
 
 def _small_sizes(portfolio: Portfolio, variant: Variant) -> dict[str, int]:
-    """The witness may well be the untransformed kernel, which is too slow for those that `variant` was tuned at."""
+    """The trusted code may be the untransformed kernel, which is too slow at the sizes `variant` was tuned at."""
     from loopwright.search.checks.other_sizes import nearest
 
     tuned = {**portfolio.defaults, **variant.sizes}
@@ -88,7 +89,7 @@ def _small_sizes(portfolio: Portfolio, variant: Variant) -> dict[str, int]:
     return nearest(tuned, wanted, (*portfolio.interface.assumptions, *variant.program.assumptions))
 
 
-def _witness(portfolio: Portfolio, wide: Sequence[Variant], sizes: dict[str, int]) -> Program:
+def _trusted_program(portfolio: Portfolio, wide: Sequence[Variant], sizes: dict[str, int]) -> Program:
     for variant in reversed(portfolio.variants):
         with contextlib.suppress(InputError):
             check_assumptions(variant.program, sizes)
@@ -105,11 +106,11 @@ def _cases(program: Program, sizes: dict[str, int]) -> Iterator[Case]:
     return (make_case(program, sizes, given, draw, zeros=False) for draw in DRAWS[:2])
 
 
-def _difference(name: str, got: np.ndarray, witnessed: np.ndarray, case: Case) -> str:
+def _difference(name: str, got: np.ndarray, trusted: np.ndarray, case: Case) -> Measurement | None:
     """Variants add in different orders, so half the digits of the coarsest type must agree."""
     tolerance = None
     if got.dtype.kind in "fc":
         epsilon = max(float(np.finfo(each.dtype).eps) for each in case.layouts.values() if each.dtype.kind in "fc")
-        size = np.nan_to_num(np.abs(witnessed), posinf=0).astype(np.float64)
+        size = np.nan_to_num(np.abs(trusted), posinf=0).astype(np.float64)
         tolerance = 4 * epsilon**0.5 * (size + size.sum() / max(size.size, 1))
-    return compare(name, got, Expected(witnessed, tolerance), case.layouts[name])
+    return compare(name, got, Expected(trusted, tolerance), case.layouts[name])

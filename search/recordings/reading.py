@@ -6,7 +6,7 @@ import contextlib
 import math
 import os
 import statistics
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, get_args
@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, get_args
 from loopwright.common.errors import InputError
 from loopwright.search.measurement import Status
 from loopwright.search.recordings import json_files
-from loopwright.search.store.database import Store
+from loopwright.search.store.database import Store, is_database
 
 RECORDINGS_VERSION = 1
 
@@ -34,7 +34,7 @@ _KERNEL_TUNER_WORDS: dict[str, Status] = {
 }
 _SECONDS = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "\N{MICRO SIGN}s": 1e-6, "\N{GREEK SMALL LETTER MU}s": 1e-6, "ns": 1e-9}
 _SECONDS |= {"second": 1.0, "millisecond": 1e-3, "milisecond": 1e-3, "microsecond": 1e-6, "nanosecond": 1e-9}
-_SQLITE = b"SQLite format 3\0"
+_SECONDS["\N{REPLACEMENT CHARACTER}s"] = 1e-6  # The micro sign of a Windows code page.
 
 
 class Row(NamedTuple):
@@ -64,7 +64,7 @@ class Recording:
 def read(path: str | os.PathLike[str]) -> list[Recording]:
     """All that a file holds. Its contents say which format it has, and it is never changed."""
     path = Path(path).expanduser()
-    if json_files.first_bytes(path, len(_SQLITE)) == _SQLITE:
+    if is_database(path):
         with contextlib.closing(Store(path)) as store:
             return of_store(store)
     data, is_cut_off = json_files.load(path)
@@ -79,23 +79,18 @@ def read(path: str | os.PathLike[str]) -> list[Recording]:
         raise InputError(f"{path}: {error}") from None
     except (KeyError, TypeError, AttributeError, ValueError, OverflowError) as error:
         fault = f"{error} is missing" if isinstance(error, KeyError) else str(error)
-        raise InputError(f"{path} is not laid out as its format requires: {fault}") from None
+        raise InputError(f"{path} is not laid out as its format requires: {fault}") from error
     if is_cut_off:
         raise InputError(f"{path} is cut off before its timings end")
     raise InputError(f"{path} is JSON, but not a Kernel Tuner cache, a T4 file or results that Loopwright wrote")
 
 
-def of_store(store: Store, tasks: Iterable[str] | None = None) -> list[Recording]:
+def of_store(store: Store, tasks: Container[str] | None = None) -> list[Recording]:
     """One for each of `tasks`, by key. By default, all that have trials."""
     return [
-        Recording(
-            task["name"],
-            task["device"]["name"],
-            task["settings"] or task["sizes"],
-            [_our_row(trial) for trial in trials],
-        )
-        for task in store.tasks(keys=None if tasks is None else set(tasks))
-        if (trials := store.trials(task["key"]))
+        Recording(task["name"], task["device"]["name"], task["settings"] or task["sizes"], list(map(_our_row, trials)))
+        for task in store.tasks()
+        if (tasks is None or task["key"] in tasks) and (trials := store.trials(task["key"]))
     ]
 
 

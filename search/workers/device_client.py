@@ -12,6 +12,7 @@ from loopwright.common.errors import DeviceError, Error
 from loopwright.search.clock import Clock
 from loopwright.search.workers.build_pool import BuildPool
 from loopwright.search.workers.cases import Case
+from loopwright.search.workers.device_service import DEVICE_SERVICE
 from loopwright.search.workers.process import STARTUP_SECONDS, Worker, WorkerLost
 
 _TIMING = threading.Lock()  # Searches in one process, such as a cluster's worker, take turns to time.
@@ -22,8 +23,6 @@ class NoWorker(DeviceError):
 
 
 class DeviceClient:
-    __test__ = False
-
     def __init__(self, device: Device, scratch: Path, builders: BuildPool) -> None:
         self._device, self._scratch = device, scratch
         self._builders = builders
@@ -34,9 +33,7 @@ class DeviceClient:
         self._start()
 
     def _start(self) -> None:
-        self._worker = Worker(
-            "loopwright.search.workers.device_service.DeviceService", self._scratch, runs_kernels=True
-        )
+        self._worker = Worker(DEVICE_SERVICE, self._scratch, runs_kernels=True)
         self._worker.begin(self._device)
         self._is_ready = False
         self._sent: dict[Hashable, Case] = {}
@@ -76,7 +73,7 @@ class DeviceClient:
             self.restart()  # Now, so that it starts up while the search does other things.
             raise
 
-    def tend_builders(self) -> None:
+    def feed_build_pool(self) -> None:
         """Hand them their next requests, before this process turns to work of its own."""
         self._builders.work(0)
 

@@ -15,8 +15,10 @@ from loopwright.backends.device import Device
 from loopwright.backends.devices import open_runtime
 from loopwright.backends.program import Program
 from loopwright.backends.runtime import VIEW_ALIGNMENT, Buffer, Runtime
+from loopwright.search.measurement import Cause, Measurement
 from loopwright.search.workers.cases import Case, Layout, compare, poison, same_bytes
 
+DEVICE_SERVICE = f"{__name__}.DeviceService"
 GUARD_BYTES = 16 * VIEW_ALIGNMENT
 SLOW_RUN = 0.5
 """Seconds. A run this long is its own warm-up."""
@@ -68,7 +70,7 @@ class _GuardedArray:
         return ""
 
 
-class _Stage:
+class _CaseMemory:
     """Device memory for the cases of one shape."""
 
     def __init__(self, runtime: Runtime, case: Case) -> None:
@@ -87,14 +89,14 @@ class _Stage:
         }
 
     @property
-    def _ballast_bytes(self) -> int:
+    def _filler_bytes(self) -> int:
         return min(self._runtime.device.cache_bytes, self._runtime.device.max_array_bytes)
 
     @functools.cached_property
-    def _ballast(self) -> tuple[Buffer, Buffer]:
+    def _cache_fillers(self) -> tuple[Buffer, Buffer]:
         """Copying one to the other pushes all else out of the cache."""
-        target, source = (self._runtime.allocate(self._ballast_bytes) for _ in range(2))
-        self._runtime.write(source, np.ones(self._ballast_bytes, np.uint8))  # Untouched pages would all be one page.
+        target, source = (self._runtime.allocate(self._filler_bytes) for _ in range(2))
+        self._runtime.write(source, np.ones(self._filler_bytes, np.uint8))  # Untouched pages would all be one page.
         return target, source
 
     def load(self, case: Case) -> None:
@@ -121,35 +123,35 @@ class _Stage:
             for name in in_place:
                 self.arrays[name].write(case.values[name])
             if case.cold_cache:
-                self._runtime.copy(*self._ballast, self._ballast_bytes)
+                self._runtime.copy(*self._cache_fillers, self._filler_bytes)
             return max(launch(), _SHORTEST_RUN)
 
         return run
 
-    def fault(self, case: Case) -> str:
-        """What the last run did wrong. Empty if nothing."""
+    def fault(self, case: Case) -> Measurement | None:
+        """What the last run did wrong, if anything."""
         for name, array in (self.arrays | self._temporaries).items():
             if side := array.broken_guard():
-                return f"it wrote {side} of {name}{case.label}"
+                return Measurement("wrong", f"it wrote {side} of {name}{case.label}", cause=Cause.OVERRUN)
         for name, array in self.arrays.items():
             if name in case.expected:
-                if problem := compare(name, array.read(), case.expected[name], case.layouts[name]):
-                    return problem + case.label
+                if fault := compare(name, array.read(), case.expected[name], case.layouts[name], case.label):
+                    return fault
             elif name in case.values and name not in case.outputs and not same_bytes(array.read(), case.values[name]):
-                return f"it changed its input {name}{case.label}"
-        return ""
+                return Measurement("wrong", f"it changed its input {name}{case.label}", cause=Cause.CHANGED_INPUT)
+        return None
 
 
 class Run(NamedTuple):
     outputs: dict[str, np.ndarray]
-    fault: str
+    fault: Measurement | None
 
 
 class DeviceService:
     def __init__(self, device: Device) -> None:
         self._runtime = open_runtime(device)
         self._cases: dict[Hashable, Case] = {}
-        self._stages: dict[Any, _Stage] = {}
+        self._memories: dict[Any, _CaseMemory] = {}
         self._loaded: tuple[Case, Callable[[], float]]
 
     def keep(self, key: Hashable, case: Case) -> None:
@@ -163,14 +165,14 @@ class DeviceService:
         self.run_once()
         return self.outcome()
 
-    def check(self, code: Code, keys: Sequence[Hashable]) -> str:
-        """The first fault in these cases. Empty if there is none."""
+    def check(self, code: Code, keys: Sequence[Hashable]) -> Measurement | None:
+        """The first fault in these cases, if any."""
         for key in keys:
             self.load(code, key)
             self.run_once()
             if fault := self.fault():
                 return fault
-        return ""
+        return None
 
     # A measurement is several requests, so that only those which time need have the machine to themselves.
 
@@ -178,7 +180,7 @@ class DeviceService:
         self.stage(code, self._cases[key])
 
     def stage(self, code: Code, case: Case) -> None:
-        memory = self._stage(case)
+        memory = self._memory(case)
         memory.load(case)
         self._loaded = case, memory.bind(code, case)
 
@@ -193,19 +195,19 @@ class DeviceService:
             samples.append(self.run_once())
         return tuple(samples)
 
-    def fault(self) -> str:
-        """What the last run of what is loaded did wrong. Empty if nothing."""
-        return self._stage(self._loaded[0]).fault(self._loaded[0])
+    def fault(self) -> Measurement | None:
+        """What the last run of what is loaded did wrong, if anything."""
+        return self._memory(self._loaded[0]).fault(self._loaded[0])
 
     def outcome(self) -> Run:
         """Of the last run of what is loaded."""
         case, fault = self._loaded[0], self.fault()
-        return Run({name: self._stage(case).arrays[name].read() for name in case.outputs}, fault)
+        return Run({name: self._memory(case).arrays[name].read() for name in case.outputs}, fault)
 
     def race(self, codes: Sequence[Code], key: Hashable, seconds: float) -> list[tuple[float, ...]]:
         """Time `codes` in turn for about `seconds`, so that a drift in the machine's speed touches all alike."""
         case = self._cases[key]
-        stage = self._stage(case)
+        stage = self._memory(case)
         stage.load(case)
         runs = [stage.bind(code, case) for code in codes]
         began = time.monotonic()
@@ -219,11 +221,11 @@ class DeviceService:
                 break
         return [tuple(times) for times in samples]
 
-    def _stage(self, case: Case) -> _Stage:
+    def _memory(self, case: Case) -> _CaseMemory:
         shape = tuple(case.layouts.items())
-        if shape not in self._stages:
-            self._stages[shape] = _Stage(self._runtime, case)
-        return self._stages[shape]
+        if shape not in self._memories:
+            self._memories[shape] = _CaseMemory(self._runtime, case)
+        return self._memories[shape]
 
 
 def _is_enough(samples: list[float], spent: float, best: float, allowance: float) -> bool:

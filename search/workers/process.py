@@ -35,6 +35,10 @@ class WorkerDied(WorkerLost):
     pass
 
 
+class WorkerKilled(WorkerDied):
+    """By SIGKILL, which comes from outside: from the system when memory is short, or from a batch system."""
+
+
 class WorkerTimedOut(WorkerLost):
     pass
 
@@ -139,7 +143,8 @@ class Worker:
         self.kill()
         code = self._process.returncode
         how = f"exit code {code}" if code >= 0 else {int(s): s.name for s in signal.Signals}.get(-code, str(code))
-        return WorkerDied(f"died with {how}" + (f": {said[-1][:300]}" if said else ""))
+        kind = WorkerKilled if code == -signal.SIGKILL else WorkerDied
+        return kind(f"died with {how}" + (f": {said[-1][:300]}" if said else ""))
 
 
 def _environment(folder: Path, runs_kernels: bool) -> dict[str, str]:
@@ -162,7 +167,7 @@ def _environment(folder: Path, runs_kernels: bool) -> dict[str, str]:
     return environment
 
 
-def make_scratch() -> Path:
+def scratch_folder() -> tempfile.TemporaryDirectory[str]:
     """A folder for one run's workers. Also clears away the folders of runs that were killed."""
     prefix = f"loopwright-run-{os.getuid()}-{socket.gethostname()}-"
     for old in Path(tempfile.gettempdir()).glob("loopwright-run-*"):
@@ -172,4 +177,4 @@ def make_scratch() -> Path:
                     os.kill(int(old.name.removeprefix(prefix).partition("-")[0]), 0)
                 except ProcessLookupError:
                     shutil.rmtree(old)
-    return Path(tempfile.mkdtemp(prefix=f"{prefix}{os.getpid()}-"))
+    return tempfile.TemporaryDirectory(prefix=f"{prefix}{os.getpid()}-", ignore_cleanup_errors=True)
