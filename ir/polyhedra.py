@@ -14,6 +14,7 @@ import islpy as isl
 import pymbolic.primitives as p
 from loopy.symbolic import aff_to_expr
 
+from loopwright.common.errors import BuildError
 from loopwright.ir.linear import Expr, Interval, Linear, is_integer, names_in
 
 _PARAM, _SET, _DIV = isl.dim_type.param, isl.dim_type.set, isl.dim_type.div
@@ -78,7 +79,7 @@ class Region:
         return reduce(Region.__and__, parts) if parts else Region.everywhere()
 
     def to_domain(self, inames: Sequence[str]) -> Any:
-        """As a loopy domain of `inames`, with the other names it depends on as parameters."""
+        """As a loopy domain of `inames`, with the other names it depends on as parameters. It must be convex."""
         points = self.without(self.all_names - self.names - set(inames))._set.coalesce()
         for iname in inames:
             if points.find_dim_by_name(_PARAM, iname) < 0:
@@ -88,7 +89,7 @@ class Region:
             points = points.move_dims(_SET, points.dim(_SET), _PARAM, points.find_dim_by_name(_PARAM, iname), 1)
         pieces = points.get_basic_sets()
         if len(pieces) > 1:
-            raise ValueError(f"the domain of {', '.join(inames)} would not be convex")
+            raise BuildError(f"the domain of {', '.join(inames)} would not be convex")
         return pieces[0] if pieces else isl.BasicSet.empty(points.get_space())
 
     def to_assumptions(self) -> Any:

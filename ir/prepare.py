@@ -24,6 +24,7 @@ from loopwright.ir.interface import size_names
 from loopwright.ir.linear import names_in
 from loopwright.ir.loopy_targets import default_target, with_complex_functions
 from loopwright.ir.reductions import accumulators, preprocessed
+from loopwright.ir.refusals import raised_by_loopy
 from loopwright.ir.statements import subexpressions
 from loopwright.ir.tags import Settled
 
@@ -38,13 +39,13 @@ def without_cache() -> Iterator[None]:
 
 @contextlib.contextmanager
 def quiet_loopy(error_type: type[Error] = BuildError) -> Iterator[None]:
-    """Run loopy with no disk cache and no warnings, and raise what goes wrong in it as one of our errors."""
+    """Run loopy with no disk cache and no warnings, and raise what it refuses as one of our errors. Bugs pass."""
     with without_cache():
         try:
             yield
-        except Error:
-            raise
         except Exception as error:
+            if isinstance(error, Error) or not raised_by_loopy(error):
+                raise
             kind = "" if isinstance(error, lp.LoopyError) else f"{type(error).__name__}: "
             raise error_type(f"{kind}{error}") from error
 

@@ -8,7 +8,6 @@ import functools
 import hashlib
 import json
 import math
-import os
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -22,8 +21,8 @@ from loopwright.backends.device import Device
 from loopwright.backends.devices import open_runtime, resolve
 from loopwright.backends.program import Program
 from loopwright.backends.runtime import Runtime
-from loopwright.common.errors import DeviceError
-from loopwright.common.files import cache_dir
+from loopwright.common.errors import DeviceError, InputError
+from loopwright.common.files import cache_dir, write_text
 from loopwright.kernels.common import maths
 from loopwright.kernels.planning.blocks import blocks_of, registers
 from loopwright.transforms.schedule import Schedule
@@ -74,12 +73,8 @@ def roofline(device: Any = None, *, again: bool = False) -> Roofline:
             tuple((size, max(rate, earlier.get(size, 0))) for size, rate in found.bandwidths),
         )
     _unsaved[described] = found
-    path = _path(described)
-    with contextlib.suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        draft = path.with_suffix(f".{os.getpid()}")
-        draft.write_text(json.dumps({"version": ROOFLINE_VERSION, **dataclasses.asdict(found)}))
-        draft.replace(path)
+    with contextlib.suppress(InputError):
+        write_text(_path(described), json.dumps({"version": ROOFLINE_VERSION, **dataclasses.asdict(found)}))
         del _unsaved[described]
     return found
 
@@ -102,8 +97,9 @@ _measured_again_at: dict[Device, float] = {}
 
 def stored(device: Device) -> Roofline | None:
     """What was measured before, unless the file is missing, damaged or of another version. Opens no device."""
-    with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
-        data = json.loads(_path(device).read_bytes())
+    path = _path(device)
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError):  # JSON of any shape.
+        data = json.loads(path.read_bytes())
         flops = {str(dtype): float(rate) for dtype, rate in data["flops"].items()}
         bandwidths = tuple((int(size), float(rate)) for size, rate in data["bandwidths"])
         rates = [flops["float32"], *flops.values(), *dict(bandwidths).values()]

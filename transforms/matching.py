@@ -11,8 +11,9 @@ import numpy as np
 import pymbolic.primitives as p
 from loopy.symbolic import Reduction, SubstitutionRuleExpander, parse
 
-from loopwright.common.errors import StepError
+from loopwright.common.errors import BuildError, StepError
 from loopwright.ir.linear import Expr, Linear, substituted
+from loopwright.ir.prepare import quiet_loopy
 from loopwright.ir.statements import operands, subexpressions
 from loopwright.transforms.kernel import rewritten, summed_loops
 
@@ -48,8 +49,9 @@ def found(flat: Any, origin: Any, what: str) -> tuple[Any, list[Expr]]:
 
 def _parsed(knl: Any, text: str) -> Expr:
     try:
-        return SubstitutionRuleExpander(knl.substitutions)(parse(text))
-    except Exception as error:
+        with quiet_loopy():
+            return SubstitutionRuleExpander(knl.substitutions)(parse(text))
+    except BuildError as error:
         raise StepError(f"{text!r} is not an expression") from error
 
 

@@ -111,7 +111,11 @@ class Schedule(Displayed):
 
     @property
     def kernel(self) -> Any:
-        """An ordinary `TranslationUnit`. loopy's own executor runs it, with scalar code for the vector loops."""
+        """An ordinary `TranslationUnit`, for loopy's own tools.
+
+        loopy ignores our tags, so it makes no vectors and no pipelines. It runs many such kernels, and refuses some
+        that `compile` takes, such as the library's tuned `gemm`.
+        """
         return self._portable
 
     @property

@@ -62,15 +62,13 @@ def as_method(function: Callable[Concatenate[Schedule, P], Any]) -> Callable[Con
             result = function(start, *values, **named)
             if isinstance(result, Chosen):
                 given = signature.bind(s, *values, **named).arguments
-                result, named = (
-                    result.result,
-                    named | {k: v for k, v in result.arguments.items() if given.get(k) is None},
-                )
+                named |= {key: value for key, value in result.arguments.items() if given.get(key) is None}
+                result = result.result
             return s._followed_by(Step(function.__name__, values, tuple(named.items())), reviewed(start, result))
         except StepError as error:
             step = Step(function.__name__, values, tuple(named.items()))
-            error.cause = getattr(error, "cause", str(error))  # type: ignore[attr-defined]
-            error.args = (f"step {len(s.steps) + 1}, {step}: {error.cause}",)  # type: ignore[attr-defined]
+            cause = vars(error).setdefault("cause", str(error))  # The innermost step's own words.
+            error.args = (f"step {len(s.steps) + 1}, {step}: {cause}",)
             raise
 
     STEPS[function.__name__] = registered = noticing(method)

@@ -39,6 +39,10 @@ class Hazard:
         return self.first.access.name
 
     def error(self) -> IllegalStep:
+        return IllegalStep(self.text(f" {_CONSEQUENCES[self.cause]}."))
+
+    def text(self, consequence: str = "") -> str:
+        """The two accesses, at one point where they meet."""
         first, second = self.first, self.second
         is_exact = first.is_exact and second.is_exact
         axes = {f"~{at}": first.element[at,] for at in range(len(first.access.index))} if is_exact else {}
@@ -54,11 +58,11 @@ class Hazard:
         other = "" if first.insn.id == second.insn.id else f"{_statement(second.insn)} "
         text = (
             f"{_statement(first.insn)} {told(first, element)}, and {other}"
-            f"{told(second, 'it' if is_exact else 'the same element')}. {_CONSEQUENCES[self.cause]}."
+            f"{told(second, 'it' if is_exact else 'the same element')}.{consequence}"
         )
         if not is_exact:
             text += f' If the subscripts never meet, say so first with assume_independent("{self.name}").'
-        return IllegalStep(text)
+        return text
 
 
 def _statement(insn: Any) -> str:

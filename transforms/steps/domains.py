@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Any
@@ -9,10 +10,11 @@ from typing import TYPE_CHECKING, Any
 import loopy as lp
 from loopy.symbolic import parse
 
-from loopwright.common.errors import IllegalStep, StepError, unknown
+from loopwright.common.errors import BuildError, IllegalStep, StepError, unknown
 from loopwright.ir.domains import sides, tied_groups
 from loopwright.ir.interface import size_names
 from loopwright.ir.polyhedra import Region, domain_inames, domain_parameters
+from loopwright.ir.prepare import quiet_loopy
 from loopwright.ir.tags import Independent
 from loopwright.transforms.kernel import Names, count_of, loops_of, names_of
 
@@ -27,17 +29,12 @@ def assume(s: Schedule, condition: str) -> Any:
         for i_inner in 0..3:  ->        for i_inner in 0..3:
             if i < n: f(i)                  f(i)
     """
-    try:
-        region = Region.where(parse(condition.replace(" mod ", " % ").replace(" = ", " == ")))
-    except Exception:
-        region = None
+    region, sizes = None, size_names(s._knl)
+    if isinstance(condition, str):
+        with contextlib.suppress(BuildError), quiet_loopy():
+            region = Region.where(parse(condition.replace(" mod ", " % ").replace(" = ", " == ")))
     if region is None:
         raise StepError(f"{condition!r} is not a linear condition on the sizes, such as 'n % 4 == 0 and n > 0'")
-    return _assuming(s, region)
-
-
-def _assuming(s: Schedule, region: Region) -> Any:
-    sizes = size_names(s._knl)
     if strangers := sorted(region.names - sizes):
         raise StepError(unknown("size", strangers[0], sizes))
     region &= s._domains.assumptions
@@ -45,7 +42,7 @@ def _assuming(s: Schedule, region: Region) -> Any:
         raise IllegalStep(f"it cannot hold with the sizes {dict(s.sizes)} and what is assumed already")
     try:
         return s._knl.copy(assumptions=region.to_assumptions())
-    except ValueError:
+    except BuildError:
         raise StepError("an assumption cannot have alternatives: join its parts with `and` alone") from None
 
 
@@ -156,6 +153,6 @@ def _decoupled(knl: Any, inames: Sequence[str], parents: Collection[str]) -> Any
         )
     try:
         parts = [outer.to_domain(rest), inner(parents).to_domain(inames)]
-    except ValueError as error:
+    except BuildError as error:
         raise IllegalStep(str(error)) from None
     return knl.copy(domains=[*knl.domains[:at], *parts, *knl.domains[at + 1 :]])

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import traceback
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -13,13 +12,12 @@ from loopwright.common.errors import BuildError, Error, IllegalStep, StepError
 from loopwright.ir.interface import size_names
 from loopwright.ir.loops import loop_order
 from loopwright.ir.prepare import as_unit, without_cache
+from loopwright.ir.refusals import raised_by_loopy
 from loopwright.transforms.kernel import pinned
 from loopwright.transforms.legality.review import foreign
 
 if TYPE_CHECKING:
     from loopwright.transforms.schedule import Schedule
-
-_STACK = {"islpy", "loopy", "pymbolic", "pytools"}
 
 
 def apply(s: Schedule, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -29,12 +27,8 @@ def apply(s: Schedule, function: Callable[..., Any], /, *args: Any, **kwargs: An
     unit = _run(function, s._finished, args, kwargs)
     if _contradict(unit.default_entrypoint.loop_priority):
         # The function sets a loop order of its own, so ours gives way and only fills the gaps.
-        unit = _run(
-            function,
-            s._finished.with_kernel(s._finished.default_entrypoint.copy(loop_priority=frozenset())),
-            args,
-            kwargs,
-        )
+        unordered = s._finished.default_entrypoint.copy(loop_priority=frozenset())
+        unit = _run(function, s._finished.with_kernel(unordered), args, kwargs)
         knl = unit.default_entrypoint
         unit = unit.with_kernel(pinned(knl, loop_order(lp.expand_subst(knl), sorted(s._knl.loop_priority))))
     result = s._with(unit)
@@ -54,11 +48,8 @@ def _run(function: Callable[..., Any], unit: Any, args: tuple[Any, ...], kwargs:
     try:
         with without_cache():
             result = function(unit, *args, **kwargs)
-    except Error:
-        raise
     except Exception as error:
-        *_, (frame, _) = traceback.walk_tb(error.__traceback__)
-        if isinstance(error, TypeError) or frame.f_globals.get("__name__", "").partition(".")[0] not in _STACK:
+        if isinstance(error, Error | TypeError) or not raised_by_loopy(error):
             raise
         raise BuildError(f"loopy refused {getattr(function, '__name__', 'the function')}: {error}") from error
     if not isinstance(result, lp.TranslationUnit | lp.LoopKernel):

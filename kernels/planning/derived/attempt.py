@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Concatenate
 
+from loopwright.common.errors import Error
+from loopwright.ir.prepare import quiet_loopy
 from loopwright.kernels.planning.blocks import blocks_of, on_groups
 from loopwright.transforms.kernel import new_name
 from loopwright.transforms.schedule import Schedule
+from loopwright.transforms.step import P
 
 
 class Attempt:
@@ -15,13 +18,15 @@ class Attempt:
         self.s = s
         self.refusals: list[str] = []
 
-    def tried(self, purpose: str, change: Callable[[Schedule], Schedule]) -> bool:
+    def tried(
+        self, purpose: str, change: Callable[Concatenate[Schedule, P], Schedule], /, *args: P.args, **kwargs: P.kwargs
+    ) -> bool:
         """Make all the steps of `change`, or none. An empty `purpose` marks a guess, whose refusal is no news."""
         try:
-            self.s = change(self.s)
-        except Exception as error:  # On unusual kernels loopy and isl raise errors of every type.
-            reason = getattr(error, "cause", None) or f"{type(error).__name__}: {error}"
-            self.refusals += [f"could not {purpose}: {reason}"] * bool(purpose)
+            with quiet_loopy():
+                self.s = change(self.s, *args, **kwargs)
+        except Error as error:
+            self.refusals += [f"could not {purpose}: {getattr(error, 'cause', error)}"] * bool(purpose)
             return False
         return True
 
@@ -42,7 +47,7 @@ class Attempt:
             is_done = not tag or self.tried(purpose, lambda s: s.tag(**{iname: tag}))
             return (None, iname) if is_done else (iname, None)
         outer, inner = map(self.name, names)
-        tags: dict[str, Any] = {"inner": tag} if tag else {}
+        tags: dict[str, Any] = {"inner": tag} if tag else {}  # Only those that are given are recorded.
         if tag == "vec" and self._has_computed_bounds(iname):
             tags["slabs"] = (0, 1)  # Or else every vector would be masked.
         is_done = self.tried(purpose, lambda s: s.split(iname, length, names=f"{outer},{inner}", **tags))

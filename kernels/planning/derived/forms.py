@@ -43,7 +43,7 @@ def prepared(s: Schedule) -> tuple[Structure, list[str]]:
     _inline_terms(attempt)
     _reduce(attempt)
     for iname in sorted(iname for iname, writers in bound_writers(attempt.s._flat).items() if writers):
-        attempt.tried("", lambda s, iname=iname: s.from_zero(iname))  # type: ignore[misc]
+        attempt.tried("", Schedule.from_zero, iname)
     structure = Structure(attempt.s)
     for _ in range(_MOST_FISSIONS):
         if (better := next(_fissions(structure), None)) is None:
@@ -68,7 +68,7 @@ def _inline_indices(attempt: Attempt) -> None:
             is_index &= names_in(insn.expression) <= known and len(knl.writer_map()[name]) == 1
             is_index &= knl.temporary_variables[name].dtype in (None, lp.auto, knl.index_dtype) and not insn.predicates
             if is_index and name not in attempt.s._domains.parameters:
-                known |= {name} if attempt.tried("", lambda s, x=name: s.apply(lp.assignment_to_subst, x)) else set()  # type: ignore[misc]
+                known |= {name} if attempt.tried("", Schedule.apply, lp.assignment_to_subst, name) else set()
 
 
 def _totals(s: Schedule, iname: str) -> list[Any]:
@@ -96,7 +96,7 @@ def _inline_terms(attempt: Attempt) -> None:
         must_split = s.device.kind != "cpu" or any(insn.within_inames <= {iname} for insn in users)
         if sum(_size(insn.expression, sizes) for insn in users) <= _MOST_NODES * (8 if must_split else 1):
             for name in [name for name in sizes if name in attempt.s._knl.temporary_variables]:
-                attempt.tried("", lambda s, name=name: s.apply(lp.assignment_to_subst, name))  # type: ignore[misc]
+                attempt.tried("", Schedule.apply, lp.assignment_to_subst, name)
 
 
 def _size(expr: Any, sizes: dict[str, int]) -> int:
@@ -107,7 +107,7 @@ def _reduce(attempt: Attempt) -> None:
     """Make a reduction of each loop that only updates totals, the innermost first."""
     for iname in reversed(attempt.s._order):
         if _totals(attempt.s, iname):
-            attempt.tried("", lambda s, iname=iname: s.as_reduction(iname))  # type: ignore[misc]
+            attempt.tried("", Schedule.as_reduction, iname)
 
 
 def _score(structure: Structure) -> float:
@@ -132,10 +132,10 @@ def _fissions(structure: Structure) -> Iterator[Structure]:
         body = [insn for insn in structure.placed if iname in insn.within_inames]
         cuts = [at for at in range(1, len(body)) if not _shares_scalars(s, body[:at], body[at:])]
         for first, last in _runs(cuts[:4], len(body)):
-            attempt, loop = Attempt(s), iname
+            attempt = Attempt(s)
             for at in filter(None, (last, first)):
                 later = ",".join(insn.id for insn in body[at : last if at == first else None])
-                attempt.tried("", lambda s, loop=loop, later=later: s.fission(loop, later))  # type: ignore[misc]
+                attempt.tried("", Schedule.fission, iname, later)
             if attempt.s is not s:
                 _reduce(attempt)
                 if _score(found := Structure(attempt.s)) < goal:

@@ -105,8 +105,8 @@ class Items(_Grid):
         self._on_groups(attempt, [across, down, *self.others], part)
         sweep = ",".join(filter(None, (x, column, y, line, step, *self.short, *self.components.loops)))
         for array in self.staged if params["stage"] else ():
-            options = {"pad": 1} if array in self.crossed else {}
-            attempt.tried(f"stage {array}", lambda s, a=array, o=options: s.prefetch(a, sweep, **o))  # type: ignore[misc]
+            options: dict[str, Any] = {"pad": 1} if array in self.crossed else {}
+            attempt.tried(f"stage {array}", Schedule.prefetch, array, sweep, **options)
         self.components.build(attempt)
 
 

@@ -84,12 +84,12 @@ class Components:
 
     def build(self, attempt: Attempt) -> None:
         for iname in self.loops:
-            attempt.tried(f"unroll loop {iname}", lambda s, iname=iname: s.tag(**{iname: "ilp"}))  # type: ignore[misc]
+            attempt.tried(f"unroll loop {iname}", Schedule.tag, **{iname: "ilp"})
         for operand in self.sums:
             swept = sorted(operand.loops & self._summed)
             if (table := operand.staged(attempt, swept, "part")) and swept:
                 tags = {**dict.fromkeys(swept, "unr"), **{f"{table}_{iname}": "ilp" for iname in swept}}
-                attempt.tried(f"keep {table} in registers", lambda s, tags=tags: s.tag(**tags))  # type: ignore[misc]
+                attempt.tried(f"keep {table} in registers", Schedule.tag, **tags)
 
 
 def _operand(s: Schedule, expr: Any) -> Operand:

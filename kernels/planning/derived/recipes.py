@@ -8,7 +8,9 @@ from typing import Any
 
 import loopy as lp
 
+from loopwright.common.errors import Error
 from loopwright.ir.loops import Kind
+from loopwright.ir.prepare import quiet_loopy
 from loopwright.kernels.planning.derived import forms
 from loopwright.kernels.planning.derived.attempt import Attempt
 from loopwright.kernels.planning.derived.choices import Plain, layouts
@@ -73,7 +75,7 @@ class Derived(Recipe):
         spread = {layout.nest.statements[0] for layout in self._layouts if layout.spreads(points[layout])}
         for earlier, first in self._firsts:
             if spread.intersection([earlier, first]):
-                attempt.tried(f"start a launch at {first}", lambda s, first=first: s.new_launch(first))  # type: ignore[misc]
+                attempt.tried(f"start a launch at {first}", Schedule.new_launch, first)
         for layout, point in points.items():
             layout.build(attempt, point)
         return attempt
@@ -127,12 +129,14 @@ def derive(s: Schedule) -> list[Derived]:
         bare = forms.untagged(s)
         for form, most in [(bare, _MOST_RECIPES), (s, 1)] if bare else [(s, _MOST_RECIPES)]:
             try:
-                recipes += _recipes_for(s, form, most, "_as_tagged" * (bare is not None and form is s))
-            except Exception as error:  # On unusual kernels loopy and isl raise errors of every type.
-                troubles.append(f"the kernel could not be analysed: {type(error).__name__}: {error}")
+                with quiet_loopy():
+                    recipes += _recipes_for(s, form, most, "_as_tagged" * (bare is not None and form is s))
+            except Error as error:
+                troubles.append(f"the kernel could not be analysed: {error}")
         try:
-            structure = Structure(bare or s)
-        except Exception:
+            with quiet_loopy():
+                structure = Structure(bare or s)
+        except Error:
             return recipes
         nests = [nest for nest in structure.nests if nest.band and not {Kind.GROUP, Kind.ITEM} & nest.tagged]
         notes = troubles + ([] if recipes else structure.notes)

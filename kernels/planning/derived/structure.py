@@ -93,7 +93,7 @@ class Structure:
     def notes(self) -> list[str]:
         own = self.s._origin.default_entrypoint.all_variable_names()
         hazards = {iname: ties.hazard for iname, ties in self.ties.items() if ties.hazard and ties.hazard.name in own}
-        return [f"loop {iname} stays sequential: {_cause(hazard)}" for iname, hazard in hazards.items()]
+        return [f"loop {iname} stays sequential: {hazard.text()}" for iname, hazard in hazards.items()]
 
     def _nests(self, insns: Sequence[Any], host: tuple[str, ...]) -> list[Nest]:
         nests = []
@@ -165,7 +165,3 @@ def _connected(insns: Sequence[Any], host: tuple[str, ...]) -> list[list[Any]]:
         groups[-1].append(insn)
         end = max(at, end, *(last.get(iname, at) for iname in _loops(insn)))
     return groups
-
-
-def _cause(hazard: Any) -> str:
-    return str(hazard.error()).replace(" The second would no longer wait for the first.", "")
