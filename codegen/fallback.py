@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from importlib import resources
-from typing import Any
 
 import loopy as lp
 import numpy as np
@@ -18,7 +18,7 @@ from loopwright.ir.prepare import without_offsets
 from loopwright.ir.storage import describe
 
 
-def stock_program(unit: Any) -> Program:
+def stock_program(unit: lp.TranslationUnit) -> Program:
     # Only this target goes on past a global barrier, and has complex numbers.
     target = lp.PyOpenCLTarget()
     unit = unit.with_kernel(without_offsets(unit.default_entrypoint)).copy(target=target)
@@ -54,15 +54,16 @@ def _with_headers(source: str, folder: str = "") -> str:
     return re.sub(r'^\s*#include ([<"])([\w./-]+)[>"]', pasted, source, flags=re.MULTILINE)
 
 
-def _plan(unit: Any) -> tuple[Launch | HostLoop, ...]:
+def _plan(unit: lp.TranslationUnit) -> tuple[Launch | HostLoop, ...]:
     knl = unit.default_entrypoint
+    items = knl.linearization or ()
     levels: list[list[Launch | HostLoop]] = [[]]
     counters: list[str] = []
     on_device = False
-    for at, item in enumerate(knl.linearization):
+    for at, item in enumerate(items):
         if isinstance(item, CallKernel | ReturnFromKernel):
             on_device = isinstance(item, CallKernel)
-            levels[-1] += [_launch(unit, at)] if on_device else []
+            levels[-1] += [_launch(unit, items, at, item.kernel_name)] if on_device else []
         elif isinstance(item, EnterLoop) and not on_device:
             counters.append(item.iname)
             levels.append([])
@@ -74,9 +75,8 @@ def _plan(unit: Any) -> tuple[Launch | HostLoop, ...]:
     return tuple(levels[0])
 
 
-def _launch(unit: Any, at: int) -> Launch:
-    knl = unit.default_entrypoint
-    name, ids = knl.linearization[at].kernel_name, get_insn_ids_for_block_at(knl.linearization, at)
+def _launch(unit: lp.TranslationUnit, linear: Sequence[lp.schedule.ScheduleItem], at: int, name: str) -> Launch:
+    knl, ids = unit.default_entrypoint, get_insn_ids_for_block_at(linear, at)
     groups, items = knl.get_grid_sizes_for_insn_ids_as_exprs(ids, unit.callables_table)
     rank = max(len(groups), len(items), 1)
     used = frozenset().union(*(knl.id_to_insn[id_].dependency_names() for id_ in ids))
@@ -85,8 +85,8 @@ def _launch(unit: Any, at: int) -> Launch:
         name=name,
         arguments=tuple(get_subkernel_arg_info(knl, name).passed_names),
         groups=tuple(map(interface.formula, [*groups, 1, 1, 1][:rank])),
-        items=tuple(map(int, [*items, 1, 1, 1][:rank])),
+        items=tuple(int(interface.formula(length)) for length in [*items, 1, 1, 1][:rank]),
         local_bytes=sum(t.nbytes for t in temporaries if t.space == "local"),
         private_bytes=sum(t.nbytes for t in temporaries if t.space == "private"),
-        has_barrier=any(isinstance(item, Barrier) for item in knl.linearization),
+        has_barrier=any(isinstance(item, Barrier) for item in linear),
     )

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from typing import Any
 
+import loopy as lp
 import pymbolic.primitives as p
 
 from loopwright.common.errors import InputError
@@ -12,29 +12,30 @@ from loopwright.ir.domains import Domains
 from loopwright.ir.linear import in_bounds, names_in
 from loopwright.ir.polyhedra import Condition, Region
 from loopwright.ir.statements import accesses
+from loopwright.ir.variables import shape_of
 
 
-def safe_sizes(knl: Any, sizes: Collection[str]) -> list[Condition]:
+def safe_sizes(knl: lp.LoopKernel, sizes: Collection[str]) -> list[Condition]:
     """What the sizes of a flat kernel must satisfy. Raises `InputError` for a subscript that no sizes make safe.
 
     Only what isl can decide counts: a subscript, a condition or a loop bound that depends on data is taken on trust.
     """
     domains, found = Domains(knl), list[Condition]()
     known = domains.inames.union(sizes)
-    natural = Region.where(p.LogicalAnd(tuple(p.Comparison(p.Variable(name), ">=", 0) for name in sorted(sizes))))
-    assert natural is not None
+    natural = Region.exactly(p.LogicalAnd(tuple(p.Comparison(p.Variable(name), ">=", 0) for name in sorted(sizes))))
     usual = natural & domains.assumptions
     for insn in knl.instructions:
         for access in accesses(insn):
-            shape = getattr(knl.arg_dict.get(access.name) or knl.temporary_variables.get(access.name), "shape", None)
-            if not (access.index and access.is_exact and isinstance(shape, tuple) and len(shape) == len(access.index)):
+            shape = shape_of(knl, access.name)
+            if not (access.index and access.is_exact and shape and len(shape) == len(access.index)):
                 continue
             guards = Region.where(p.LogicalAnd(access.guards))
             if guards is None or not (runs := domains.region(access.inames) & guards & usual).names <= known:
                 continue
             for index, length in zip(access.index, shape, strict=True):
-                is_known = length is not None and names_in((index, length)) <= known
-                inside = Region.where(p.LogicalAnd(in_bounds([index], [length]))) if is_known else None
+                if length is None or not names_in((index, length)) <= known:
+                    continue
+                inside = Region.where(p.LogicalAnd(in_bounds([index], [length])))
                 if inside is None or runs <= inside:
                     continue
                 unsafe = (runs - inside).without(domains.inames)

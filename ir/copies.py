@@ -4,27 +4,26 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import loopy as lp
 
 from loopwright.ir.domains import Domains
 from loopwright.ir.linear import Interval, names_in
 from loopwright.ir.loops import Kind, kind_of, loop_order
-from loopwright.ir.statements import accesses
+from loopwright.ir.statements import accesses, index_of
 from loopwright.ir.tags import Staged
 
 
 @dataclass(frozen=True)
 class Copy:
-    insn: Any
+    insn: lp.Assignment
     outer: frozenset[str]
     """The loops that it shares with the uses of its block, less the pipelined one."""
     own: Mapping[str, Interval]
     """Its other loops, which walk the block."""
 
 
-def copies_in(knl: Any, domains: Domains, iname: str) -> list[Copy]:
+def copies_in(knl: lp.LoopKernel, domains: Domains, iname: str) -> list[Copy]:
     """The copies into local memory that each iteration of `iname` makes, and that can be loaded ahead."""
     written, order, found = knl.get_written_variables(), loop_order(knl), []
     for insn in knl.instructions:
@@ -46,7 +45,7 @@ def copies_in(knl: Any, domains: Domains, iname: str) -> list[Copy]:
             and not domains.coupled(own) - own.keys()
             and not insn.read_dependency_names() & written
             and not any(access.is_write for access in uses)
-            and names_in(insn.assignee.index_tuple) <= own.keys()
+            and names_in(index_of(insn.assignee)) <= own.keys()
         ):
             found.append(Copy(insn, shared - {iname}, own))
     return found

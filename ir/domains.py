@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Set
 from functools import lru_cache
-from typing import Any
 
+import loopy as lp
 import pymbolic.primitives as p
 
 from loopwright.common.memo import by_identity
-from loopwright.ir.linear import Expr, Interval
-from loopwright.ir.polyhedra import Condition, Region, domain_inames, domain_parameters
+from loopwright.ir.linear import Arithmetic, Interval
+from loopwright.ir.polyhedra import Condition, Domain, Region, domain_inames, domain_parameters
 
 
 class Domains:
@@ -20,7 +20,7 @@ class Domains:
     same loopy domain, such as a sum over nothing, does not stop the statement from running.
     """
 
-    def __init__(self, knl: Any) -> None:
+    def __init__(self, knl: lp.LoopKernel) -> None:
         self.inames = frozenset(knl.all_inames())
         self.assumptions = Region.of_domain(knl.assumptions)
         self._home = {iname: at for at, domain in enumerate(knl.domains) for iname in domain_inames(domain)}
@@ -68,7 +68,7 @@ class Domains:
 
 
 @by_identity
-def conditions_of(domain: Any) -> list[Condition]:
+def conditions_of(domain: Domain) -> list[Condition]:
     return Region.of_domain(domain).conditions()
 
 
@@ -80,12 +80,12 @@ def _interval(iname: str, conditions: tuple[Condition, ...]) -> Interval | None:
 
 
 @by_identity
-def _answers(*sets: Any) -> tuple[dict[frozenset[str], Region], dict[str, Interval | None]]:
+def _answers(*sets: Domain) -> tuple[dict[frozenset[str], Region], dict[str, Interval | None]]:
     """Kernels with the same domains and assumptions share what is known of them."""
     return {}, {}
 
 
-def tied_groups(inames: Iterable[str], ties: Iterable[frozenset[str]]) -> list[set[str]]:
+def tied_groups(inames: Iterable[str], ties: Iterable[Set[str]]) -> list[set[str]]:
     """Loops in the smallest groups that keep together the loops of each tie."""
     groups = [{iname} for iname in inames]
     for names in ties:
@@ -96,11 +96,12 @@ def tied_groups(inames: Iterable[str], ties: Iterable[frozenset[str]]) -> list[s
 
 def sides(region: Region, iname: str) -> tuple[list[Condition], list[Condition]]:
     """The lower and the upper sides of a region's hull along one loop."""
-    found = [c for c in region.hull().conditions() if c.slack is not None]
-    return tuple([c for c in found if c.slack and sign * c.slack.weight(iname) > 0] for sign in (1, -1))  # type: ignore[return-value]
+    found = region.hull().conditions()
+    lower, upper = ([c for c in found if c.slack and sign * c.slack.weight(iname) > 0] for sign in (1, -1))
+    return lower, upper
 
 
-def limit(conditions: Iterable[Condition], iname: str) -> Expr:
+def limit(conditions: Iterable[Condition], iname: str) -> Arithmetic:
     """The first value that some lower sides allow, or one past the last that some upper sides do."""
     ends, lower = [], False
     for condition in conditions:

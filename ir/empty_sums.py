@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
-from typing import Any
 
 import loopy as lp
 import pymbolic.primitives as p
@@ -13,12 +12,13 @@ from loopy.symbolic import Reduction
 from loopwright.common.memo import by_identity
 from loopwright.ir.domains import conditions_of, sides, tied_groups
 from loopwright.ir.linear import Expr, Linear, in_bounds, names_in
-from loopwright.ir.polyhedra import Condition, Region, domain_inames
-from loopwright.ir.statements import accesses, accumulation
+from loopwright.ir.polyhedra import Condition, Domain, Region, domain_inames
+from loopwright.ir.statements import Instruction, accesses, accumulation
 from loopwright.ir.tags import Settled
+from loopwright.ir.variables import shape_of
 
 
-def keep_empty_sums(knl: Any) -> Any:
+def keep_empty_sums(knl: lp.LoopKernel) -> lp.LoopKernel:
     """Give a sum a domain of its own where it is empty for some iterations of the loops around it.
 
     In ``{[i,k]: 0<=i<n and 0<=k<i}`` no point has ``i = 0``, so loopy would leave row 0 unwritten. It is to be zero.
@@ -31,7 +31,7 @@ def keep_empty_sums(knl: Any) -> Any:
     return knl if len(domains) == len(knl.domains) else knl.copy(domains=domains)
 
 
-def guessed_rows(knl: Any) -> Iterator[str]:
+def guessed_rows(knl: lp.LoopKernel) -> Iterator[str]:
     """A warning for each domain in which `keep_empty_sums` adds rows that the author may have ruled out.
 
     As it parses, isl drops a bound that later ones imply. So ``1<=i and 0<=k<i`` and ``0<=i and 0<=k<i`` can come to
@@ -60,7 +60,7 @@ def guessed_rows(knl: Any) -> Iterator[str]:
 
 
 @by_identity
-def _times_seen(*domains: Any) -> Iterator[int]:
+def _times_seen(*domains: Domain) -> Iterator[int]:
     """A search makes many Schedules of one kernel, and one warning is enough."""
     return itertools.count()
 
@@ -71,14 +71,14 @@ def _is_on_one_side(bound: Condition, edge: Condition, outer: list[str]) -> bool
     return bool(loops and ours and theirs and all(ours.weight(i) * theirs.weight(i) > 0 for i in loops))
 
 
-def _only_adds_a_sum(insn: Any, inner: list[str]) -> bool:
+def _only_adds_a_sum(insn: Instruction, inner: list[str]) -> bool:
     operation, term = accumulation(insn) or (None, None)
     factors = term.children if isinstance(term, p.Product) else [term]
     sums = (factor for factor in factors if isinstance(factor, Reduction) and str(factor.operation) == "sum")
     return operation == "sum" and any(set(inner) <= set(total.inames) for total in sums)
 
 
-def _loops(knl: Any, domain: Any) -> tuple[list[str], list[str]]:
+def _loops(knl: lp.LoopKernel, domain: Domain) -> tuple[list[str], list[str]]:
     """The loops of a domain that only sums use, and the others."""
     plain = frozenset().union(*(insn.within_inames for insn in knl.instructions))
     summed = frozenset().union(*(insn.reduction_inames() for insn in knl.instructions)) - plain
@@ -86,7 +86,7 @@ def _loops(knl: Any, domain: Any) -> tuple[list[str], list[str]]:
     return [iname for iname in inames if iname in summed], [iname for iname in inames if iname not in summed]
 
 
-def _sums(knl: Any, domain: Any, inner: list[str], rows: Region) -> Iterator[Any]:
+def _sums(knl: lp.LoopKernel, domain: Domain, inner: list[str], rows: Region) -> Iterator[Domain]:
     """A domain inside `rows` for each set of summed loops that share a statement or a bound."""
     conditions = conditions_of(domain)
     ties = [c.names for c in conditions] + [insn.reduction_inames() for insn in knl.instructions]
@@ -96,7 +96,7 @@ def _sums(knl: Any, domain: Any, inner: list[str], rows: Region) -> Iterator[Any
         yield points.without(set(domain_inames(domain)) - around - group).to_domain([i for i in inner if i in group])
 
 
-def _rows(knl: Any, domain: Any, inner: list[str], outer: list[str]) -> Region | None:
+def _rows(knl: lp.LoopKernel, domain: Domain, inner: list[str], outer: list[str]) -> Region | None:
     """The iterations of `outer` with those added whose sums over `inner` are empty, or None if that adds none."""
     conditions = conditions_of(domain) if inner and outer else []
     tied = [c for c in conditions if c.names.intersection(inner)]
@@ -112,8 +112,7 @@ def _rows(knl: Any, domain: Any, inner: list[str], outer: list[str]) -> Region |
     # loopy infers shapes from the rows that it would run, so the added ones have to stay inside the arrays.
     loops = knl.all_inames()
     for access in (access for other in knl.instructions for access in accesses(other)):
-        shape = getattr(knl.arg_dict.get(access.name) or knl.temporary_variables.get(access.name), "shape", None)
-        if access.inames & set(outer) and not access.summed and isinstance(shape, tuple):
+        if access.inames & set(outer) and not access.summed and (shape := shape_of(knl, access.name)):
             whole_numbers = (guard for guard in access.guards if names_in(guard) <= loops | knl.all_params())
             guards = Region.all_of(filter(None, map(Region.where, whole_numbers)))
             for inside in filter(None, map(_inside, access.index, shape)):
@@ -134,7 +133,7 @@ def _loosened(condition: Condition, inner: list[str]) -> Region:
     return Condition.at_least_zero(slack + 1).region
 
 
-def _inside(index: Expr, length: Expr) -> Region | None:
+def _inside(index: Expr, length: Expr | None) -> Region | None:
     if length is None or length is lp.auto or not Linear.of(index).is_affine or not names_in(index):
         return None
     return Region.where(p.LogicalAnd(in_bounds([index], [length])))

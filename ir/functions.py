@@ -3,32 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
-from typing import Any
 
 import loopy as lp
 import numpy as np
 import pymbolic.primitives as p
 from constantdict import constantdict
 from loopy.symbolic import ResolvedFunction, UncachedIdentityMapper
-from loopy.translation_unit import resolve_callables
-from loopy.types import NumpyType
+from loopy.translation_unit import CallablesInferenceContext, CallablesTable, resolve_callables
+from loopy.types import LoopyType, NumpyType
 
 from loopwright.common.errors import BuildError, unknown
-from loopwright.ir.statements import subexpressions
+from loopwright.ir.linear import Expr
+from loopwright.ir.statements import Instruction, subexpressions, value_of
 
 _TYPED_BY_LOOPY = """abs acos asin atan ceil clamp conj cos cosh erf erfc exp fabs floor fmax fmin imag isnan log log10
     max min real sin sinh sqrt tan tanh""".split()  # noqa: SIM905
 
 _ARITIES = {
     **dict.fromkeys("acosh asinh atanh cbrt exp2 exp10 expm1 lgamma log1p log2 rint round rsqrt".split(), 1),  # noqa: SIM905
-    "tgamma": 1,
-    "trunc": 1,
-    "atan2": 2,
-    "copysign": 2,
-    "fdim": 2,
-    "fmod": 2,
-    "hypot": 2,
-    "pow": 2,
+    **dict.fromkeys(("tgamma", "trunc"), 1),
+    **dict.fromkeys(("atan2", "copysign", "fdim", "fmod", "hypot", "pow"), 2),
     "fma": 3,
 }
 """loopy gives these no type, or that of their integer arguments. It would make ``<>t = 1 + hypot(x, y)`` an integer."""
@@ -37,18 +31,20 @@ _NAMES = frozenset([*_TYPED_BY_LOOPY, *_ARITIES])
 
 
 class _Maths(lp.ScalarCallable):
-    def with_types(self, arg_id_to_dtype: Any, clbl_inf_ctx: Any) -> tuple[Any, Any]:
+    def with_types(
+        self, arg_id_to_dtype: Mapping[int | str, LoopyType], clbl_inf_ctx: CallablesInferenceContext
+    ) -> tuple[lp.ScalarCallable, CallablesInferenceContext]:
         arity, given = _ARITIES[self.name], constantdict(arg_id_to_dtype)
         if any(given.get(at) is None for at in range(arity)):
             return self.copy(arg_id_to_dtype=given), clbl_inf_ctx
         dtypes = [given[at].numpy_dtype for at in range(arity)]
         floats = [dtype for dtype in dtypes if dtype.kind in "fc"]
-        dtype = NumpyType(np.result_type(*(floats or (dtypes if self.name == "pow" else [np.float32]))))
+        dtype = NumpyType(np.result_type(*(floats or (dtypes if self.name == "pow" else [np.dtype("f4")]))))
         types = constantdict(dict.fromkeys(range(-1, arity), dtype))
         return self.copy(name_in_target=self.name, arg_id_to_dtype=types), clbl_inf_ctx
 
 
-def built_in_name(function: Any, callables: Mapping[str, Any]) -> str | None:
+def built_in_name(function: Expr, callables: CallablesTable) -> str | None:
     """The name of the function of a call, if it is one that our generator writes."""
     name = getattr(function, "name", "")
     if isinstance(function, ResolvedFunction):
@@ -58,11 +54,11 @@ def built_in_name(function: Any, callables: Mapping[str, Any]) -> str | None:
     return name if name in _NAMES else None
 
 
-def with_maths(unit: Any) -> Any:
+def with_maths(unit: lp.TranslationUnit) -> lp.TranslationUnit:
     """A flat kernel with its calls resolved, so that type inference knows every function. The user's own come first."""
     unit = resolve_callables(unit)
     knl, table, ours = unit.default_entrypoint, unit.callables_table, {}
-    parts = [(getattr(insn, "expression", 0), *insn.assignees, *insn.predicates) for insn in knl.instructions]
+    parts = [(value_of(insn), *insn.assignees, *insn.predicates) for insn in knl.instructions]
     calls = [part for part in subexpressions(tuple(parts)) if isinstance(part, p.Call)]
     for call in calls:
         name = built_in_name(call.function, table)
@@ -71,12 +67,12 @@ def with_maths(unit: Any) -> Any:
         if name in _ARITIES:
             if len(call.parameters) != _ARITIES[name]:
                 raise BuildError(f"{name} takes {_ARITIES[name]} argument(s), and {call} has {len(call.parameters)}")
-            ours[call.function.name] = _Maths(name)
+            ours[getattr(call.function, "name", name)] = _Maths(name)
     if not calls:
         return unit
     typed, bare = _Calls(table, ours), _Calls(table, None)
 
-    def edited(insn: Any) -> Any:
+    def edited(insn: Instruction) -> Instruction:
         # loopy's type inference sees only the right-hand side, and then forgets the functions that it has not seen.
         changed = insn.with_transformed_expressions(bare)
         return changed.copy(expression=typed(insn.expression)) if hasattr(insn, "expression") else changed
@@ -88,10 +84,10 @@ def with_maths(unit: Any) -> Any:
 class _Calls(UncachedIdentityMapper):
     """Resolves the calls of the functions `ours`. With None, it takes every built-in function back to its bare name."""
 
-    def __init__(self, callables: Mapping[str, Any], ours: Collection[str] | None) -> None:
+    def __init__(self, callables: CallablesTable, ours: Collection[str] | None) -> None:
         self._callables, self._ours = callables, ours
 
-    def map_call(self, expr: Any) -> Any:
+    def map_call(self, expr: p.Call) -> Expr:
         function = expr.function
         if self._ours is None:
             function = p.Variable(name) if (name := built_in_name(function, self._callables)) else function

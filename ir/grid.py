@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import loopy as lp
 import pymbolic.primitives as p
 
 from loopwright.common.errors import BuildError
 from loopwright.ir.domains import Domains, limit, sides
-from loopwright.ir.linear import Expr, Linear
+from loopwright.ir.linear import Arithmetic, Expr, Linear
 from loopwright.ir.loops import Kind, axis_of, kind_of
 from loopwright.ir.polyhedra import Condition, Region
+from loopwright.ir.statements import Instruction
 
 Axis = tuple[Kind, int]
 
@@ -22,7 +22,7 @@ def id_name(axis: Axis) -> str:
     return f"lw_{'group' if axis[0] is Kind.GROUP else 'item'}{axis[1]}"
 
 
-def base_of(knl: Any, domains: Domains, iname: str) -> Expr:
+def base_of(knl: lp.LoopKernel, domains: Domains, iname: str) -> Arithmetic:
     """The value of a parallel loop on the first group or item of its axis."""
     if kind_of(knl, iname) is Kind.ITEM:
         return (domains.interval(iname) or (0, 0))[0]
@@ -33,16 +33,16 @@ def base_of(knl: Any, domains: Domains, iname: str) -> Expr:
 class Grid:
     """Each parallel loop counts up from its base along its axis. Loops that share an axis may differ in length."""
 
-    def __init__(self, knl: Any, domains: Domains, insns: Sequence[Any]) -> None:
+    def __init__(self, knl: lp.LoopKernel, domains: Domains, insns: Sequence[Instruction]) -> None:
         self._knl = knl
         used = sorted(frozenset().union(*(insn.within_inames for insn in insns)))
         self.axes: dict[str, Axis] = {
             iname: (kind_of(knl, iname), axis_of(knl, iname)) for iname in used if kind_of(knl, iname).is_hardware
         }
         for insn in insns:
-            taken = [self.axes[iname] for iname in insn.within_inames if iname in self.axes]
+            taken = [self.axes.get(iname) for iname in insn.within_inames if iname in self.axes]
             if len(set(taken)) < len(taken):
-                clash = sorted(iname for iname in insn.within_inames if taken.count(self.axes.get(iname)) > 1)  # type: ignore[arg-type]
+                clash = sorted(iname for iname in insn.within_inames if taken.count(self.axes.get(iname)) > 1)
                 raise BuildError(f"the nested loops {' and '.join(clash)} are on the same hardware axis")
         rank = max((number + 1 for _, number in self.axes.values()), default=1)
         if rank > 3:
@@ -74,12 +74,13 @@ class Grid:
         self.items = tuple(items)
         self.uneven = {number for number, count in enumerate(distinct) if len(set(count) - {1}) > 1}
         """The axes on which groups run loops of different lengths."""
-        spans = {i: (self.bases[i], self.bases[i] + items[n] - 1) for i, (k, n) in self.axes.items() if k is Kind.ITEM}
+        firsts = {i: Linear.of(self.bases[i]).constant for i, (kind, _) in self.axes.items() if kind is Kind.ITEM}
+        spans = {iname: (first, first + items[self.axes[iname][1]] - 1) for iname, first in firsts.items()}
         known += [Condition.at_least_zero(Linear.of(id_name(axis))) for axis in self.axes.values()]
         self.context = Region.all_of([Region.box(spans), domains.assumptions, *(c.region for c in known)])
         """What holds in every work-item that is launched."""
 
-    def leaders(self, insn: Any) -> Region:
+    def leaders(self, insn: Instruction) -> Region:
         """Where to run a statement that leaves an axis unused: on its first item, or on all if each has a copy."""
         spaces = {self._knl.get_var_descriptor(name).address_space for name in insn.assignee_var_names()}
         shared = {Kind.ITEM} if spaces - {lp.AddressSpace.PRIVATE} else set()
@@ -87,7 +88,7 @@ class Grid:
         unused = set(self.axes.values()) - set(map(self.axes.get, insn.within_inames))
         return Region.box(dict.fromkeys(sorted(id_name(axis) for axis in unused if axis[0] in shared), (0, 0)))
 
-    def positions(self, insn: Any) -> Region:
+    def positions(self, insn: Instruction) -> Region:
         """Ties a statement's parallel loops to the ids of the work-item that runs it."""
         ties = (
             Region.where(p.Comparison(p.Variable(iname), "==", self.bases[iname] + p.Variable(id_name(axis))))

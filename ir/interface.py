@@ -2,35 +2,35 @@
 
 from __future__ import annotations
 
-from typing import Any
-
+import loopy as lp
 import pymbolic.primitives as p
 
 from loopwright.backends.program import Array, Formula, Scalar
 from loopwright.common.errors import BuildError
-from loopwright.ir.linear import Linear, names_in
+from loopwright.ir.linear import Expr, Linear, names_in
 from loopwright.ir.polyhedra import Region
 from loopwright.ir.storage import describe
+from loopwright.ir.variables import shape_of, variables_of
 
 
-def size_names(knl: Any) -> frozenset[str]:
+def size_names(knl: lp.LoopKernel) -> frozenset[str]:
     """The integer arguments on which loop bounds, shapes and strides depend."""
     names = set(knl.all_params()) | Region.of_domain(knl.assumptions).names
-    for variable in (*knl.args, *knl.temporary_variables.values()):
+    for variable in variables_of(knl):
         strides = [getattr(tag, "stride", None) for tag in getattr(variable, "dim_tags", None) or ()]
-        shape = variable.shape if isinstance(getattr(variable, "shape", None), tuple) else ()
+        shape = shape_of(knl, variable.name) or ()
         names.update(*(names_in(part) for part in (*shape, *strides) if isinstance(part, p.ExpressionNode)))
     return frozenset(name for name in names if name in knl.arg_dict and not hasattr(knl.arg_dict[name], "shape"))
 
 
-def argument(knl: Any, name: str) -> Array | Scalar:
+def argument(knl: lp.LoopKernel, name: str) -> Array | Scalar:
     storage = describe(knl, name)
     if storage.space == "value":
         return Scalar(name=name, dtype=storage.dtype.name, is_size=name in size_names(knl))
     return array(knl, name)
 
 
-def array(knl: Any, name: str) -> Array:
+def array(knl: lp.LoopKernel, name: str) -> Array:
     storage, variable = describe(knl, name), knl.get_var_descriptor(name)
     is_known = storage.shape is not None and None not in storage.shape
     is_output = name in knl.arg_dict and bool(variable.is_output or name in knl.get_written_variables())
@@ -45,17 +45,17 @@ def array(knl: Any, name: str) -> Array:
     )
 
 
-def global_temporaries(knl: Any) -> tuple[Array, ...]:
+def global_temporaries(knl: lp.LoopKernel) -> tuple[Array, ...]:
     used = knl.get_written_variables() | knl.get_read_variables()
     names = sorted(used & knl.temporary_variables.keys())
     return tuple(array(knl, name) for name in names if describe(knl, name).space == "global")
 
 
-def assumptions(knl: Any) -> tuple[Formula, ...]:
+def assumptions(knl: lp.LoopKernel) -> tuple[Formula, ...]:
     return tuple(formula(condition.expr) for condition in Region.of_domain(knl.assumptions).conditions())
 
 
-def formula(expr: Any) -> str:
+def formula(expr: Expr) -> str:
     """An integer expression or condition as a Program's formula."""
     if isinstance(expr, p.Comparison):
         return f"{formula(expr.left)} {expr.operator} {formula(expr.right)}"
@@ -63,9 +63,9 @@ def formula(expr: Any) -> str:
         joint, empty = (" and ", "0 == 0") if isinstance(expr, p.LogicalAnd) else (" or ", "0 == 1")
         return joint.join(f"({formula(child)})" for child in expr.children) or empty
 
-    def term_text(term: Any) -> str:
+    def term_text(term: Expr) -> str:
         if isinstance(term, p.Variable):
-            return str(term.name)
+            return term.name
         if isinstance(term, p.Min | p.Max):
             return f"{'min' if isinstance(term, p.Min) else 'max'}({', '.join(map(formula, term.children))})"
         if isinstance(term, p.Product):

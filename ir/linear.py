@@ -5,16 +5,20 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import TypeGuard, cast
 
 import numpy as np
 import pymbolic.primitives as p
 from loopy.symbolic import SubstitutionMapper, get_dependencies
+from pymbolic.typing import ArithmeticExpression, Expression, Integer
 
 from loopwright.common.memo import by_identity
 
-Expr = Any
-"""A pymbolic expression, or a plain number."""
+Expr = Expression
+"""A pymbolic expression, a plain number, or a tuple of those."""
+
+Arithmetic = ArithmeticExpression
+"""An `Expr` that can be a term or a factor, which a tuple cannot."""
 
 Interval = tuple[int, int]
 """The least and the greatest value."""
@@ -22,18 +26,23 @@ Interval = tuple[int, int]
 
 @by_identity
 def names_in(expr: Expr) -> frozenset[str]:
-    return frozenset(get_dependencies(expr))
+    return get_dependencies(expr)
 
 
-def is_integer(expr: Expr) -> bool:
-    return isinstance(expr, int | np.integer)
+def is_integer(value: object) -> TypeGuard[Integer]:
+    return isinstance(value, int | np.integer)
+
+
+def arithmetic(*operands: Expr) -> tuple[Arithmetic, ...]:
+    """As the children of a sum or a product. pymbolic's types allow a tuple in many places that never hold one."""
+    return cast("tuple[Arithmetic, ...]", operands)
 
 
 def substituted(expr: Expr, values: Mapping[str, Expr]) -> Expr:
     return SubstitutionMapper(lambda e: values.get(e.name) if isinstance(e, p.Variable) else None)(expr)
 
 
-def in_bounds(index: Sequence[Expr], shape: Sequence[Expr]) -> tuple[Expr, ...]:
+def in_bounds(index: Sequence[Expr], shape: Sequence[Expr]) -> tuple[p.Comparison, ...]:
     """The comparisons that put a subscript inside an array."""
     pairs = zip(index, shape, strict=True)
     return tuple(p.Comparison(i, operator, end) for i, n in pairs for operator, end in ((">=", 0), ("<", n)))
@@ -43,22 +52,24 @@ def in_bounds(index: Sequence[Expr], shape: Sequence[Expr]) -> tuple[Expr, ...]:
 class Linear:
     """``constant + sum(weight * term)``. A term is a variable, or whatever else is not linear, such as ``i // 2``."""
 
-    terms: tuple[tuple[Expr, int], ...] = ()
+    terms: tuple[tuple[Arithmetic, int], ...] = ()
     constant: int = 0
 
     @staticmethod
-    def of(expr: Expr) -> Linear:
+    def of(expr: Linear | Expr | str) -> Linear:
         if isinstance(expr, Linear):
             return expr
         if is_integer(expr):
             return Linear((), int(expr))
         if isinstance(expr, str):
             return Linear(((p.Variable(expr), 1),))
-        return Linear._of_compound(expr) if isinstance(expr, p.Sum | p.Product) else Linear(((expr, 1),))
+        if isinstance(expr, p.Sum | p.Product):
+            return Linear._of_compound(expr)
+        return Linear(((cast("Arithmetic", expr), 1),))
 
     @staticmethod
     @by_identity
-    def _of_compound(expr: Expr) -> Linear:
+    def _of_compound(expr: p.Sum | p.Product) -> Linear:
         if isinstance(expr, p.Sum):
             return sum((Linear.of(child) for child in expr.children), Linear())
         weight, varying = 1, []
@@ -71,7 +82,7 @@ class Linear:
             return (varying[0] if varying else Linear((), 1)) * weight
         return Linear(((p.Product(tuple(factor.expr for factor in varying)), 1),)) * weight
 
-    def __add__(self, other: Linear | int) -> Linear:
+    def __add__(self, other: Linear | Expr) -> Linear:
         other = Linear.of(other)
         weights = dict(self.terms)
         for term, weight in other.terms:
@@ -82,8 +93,12 @@ class Linear:
     def __mul__(self, factor: int) -> Linear:
         return Linear(tuple((term, weight * factor) for term, weight in self.terms), self.constant * factor) + 0
 
-    def __sub__(self, other: Linear | int) -> Linear:
+    def __sub__(self, other: Linear | Expr) -> Linear:
         return self + Linear.of(other) * -1
+
+    def __floordiv__(self, divisor: int) -> Linear:
+        """For a `divisor` of every weight and of the constant."""
+        return Linear(tuple((term, weight // divisor) for term, weight in self.terms), self.constant // divisor)
 
     def weight(self, name: str) -> int:
         return next((w for term, w in self.terms if isinstance(term, p.Variable) and term.name == name), 0)
@@ -107,17 +122,20 @@ class Linear:
         return frozenset().union(*({t.name} if isinstance(t, p.Variable) else names_in(t) for t, _ in self.terms))
 
     @cached_property
-    def expr(self) -> Expr:
+    def expr(self) -> Arithmetic:
         parts = [term if weight == 1 else p.Product((weight, term)) for term, weight in self.terms]
         if self.constant or not parts:
             parts.append(self.constant)
         return parts[0] if len(parts) == 1 else p.Sum(tuple(parts))
 
     def interval(self, bounds: Callable[[str], Interval | None]) -> Interval | None:
-        """Its range, if it is affine in variables that all have `bounds`."""
+        """Its range, if it is quasi-affine in variables that all have `bounds`."""
         low = high = self.constant
         for term, weight in self.terms:
             ends = bounds(term.name) if isinstance(term, p.Variable) else None
+            if isinstance(term, p.FloorDiv | p.Remainder) and is_integer(term.denominator) and term.denominator > 0:
+                top, by = Linear.of(term.numerator).interval(bounds), int(term.denominator)
+                ends = top and ((top[0] // by, top[1] // by) if isinstance(term, p.FloorDiv) else (0, by - 1))
             if ends is None:
                 return None
             low += min(weight * end for end in ends)
@@ -135,7 +153,7 @@ class Linear:
 
 
 def _order(term: Expr) -> str:
-    return str(term.name) if isinstance(term, p.Variable) else _text(term)
+    return term.name if isinstance(term, p.Variable) else _text(term)
 
 
 @by_identity

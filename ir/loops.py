@@ -5,15 +5,15 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterable
 from enum import Enum
-from typing import Any
 
+import loopy as lp
 from loopy.kernel import data
 from pytools.graph import compute_topological_order
 
 from loopwright.common.errors import BuildError
 from loopwright.ir.linear import names_in
 from loopwright.ir.polyhedra import domain_inames, domain_parameters
-from loopwright.ir.statements import Access, accesses
+from loopwright.ir.statements import Access, Instruction, accesses
 from loopwright.ir.tags import Lanes, Partials, Staged
 
 
@@ -53,18 +53,18 @@ _KINDS = [
 ]
 
 
-def kind_of(knl: Any, iname: str) -> Kind:
+def kind_of(knl: lp.LoopKernel, iname: str) -> Kind:
     tags = knl.inames[iname].tags
     return next((kind for types, kind in _KINDS if any(isinstance(tag, types) for tag in tags)), Kind.PLAIN)
 
 
-def axis_of(knl: Any, iname: str) -> int:
+def axis_of(knl: lp.LoopKernel, iname: str) -> int:
     """The hardware axis of a group or item loop."""
-    (tag,) = knl.iname_tags_of_type(iname, (data.GroupInameTag, data.LocalInameTag))
-    return int(tag.axis)
+    (axis,) = (tag.axis for tag in knl.inames[iname].tags if isinstance(tag, data.GroupInameTag | data.LocalInameTag))
+    return axis
 
 
-def bound_writers(knl: Any) -> dict[str, frozenset[str]]:
+def bound_writers(knl: lp.LoopKernel) -> dict[str, frozenset[str]]:
     """For each loop, the ids of the instructions that compute its bounds, as in a sparse row."""
     writers = knl.writer_map()
     return {
@@ -74,9 +74,9 @@ def bound_writers(knl: Any) -> dict[str, frozenset[str]]:
     }
 
 
-def members(knl: Any) -> dict[str, set[Any]]:
+def members(knl: lp.LoopKernel) -> dict[str, set[str | tuple[str, tuple[str, ...]]]]:
     """For each loop, what runs inside it: instruction ids, and (id, loops) for the body of each reduction."""
-    inside: dict[str, set[Any]] = {iname: set() for iname in knl.all_inames()}
+    inside: dict[str, set[str | tuple[str, tuple[str, ...]]]] = {iname: set() for iname in knl.all_inames()}
     for insn in knl.instructions:
         bodies = {access.summed for access in accesses(insn)} if insn.reduction_inames() else set()
         for iname in insn.within_inames:
@@ -87,7 +87,7 @@ def members(knl: Any) -> dict[str, set[Any]]:
     return inside
 
 
-def loop_order(knl: Any, hints: Iterable[tuple[str, ...]] = ()) -> list[str]:
+def loop_order(knl: lp.LoopKernel, hints: Iterable[tuple[str, ...]] = ()) -> list[str]:
     """Every loop that is no hardware axis, outermost first. Any one statement's loops nest in this order.
 
     The kernel's structure comes first, then its loop priorities, then `hints`. What those leave open goes by name,
@@ -137,7 +137,7 @@ def loop_order(knl: Any, hints: Iterable[tuple[str, ...]] = ()) -> list[str]:
     return list(compute_topological_order(before, key=lambda n: n.replace("_outer", "_0").replace("_inner", "_1")))
 
 
-def private_along(knl: Any, name: str) -> frozenset[str]:
+def private_along(knl: lp.LoopKernel, name: str) -> frozenset[str]:
     """The jammed loops whose iterations each get their own copy of a private or local temporary.
 
     These are the loops that hold every use of it, unless all its writes are indexed by the loop anyway.
@@ -151,7 +151,7 @@ def private_along(knl: Any, name: str) -> frozenset[str]:
     return frozenset(iname for iname in around - indexed if kind_of(knl, iname).is_jammed)
 
 
-def is_fresh(knl: Any, name: str) -> bool:
+def is_fresh(knl: lp.LoopKernel, name: str) -> bool:
     """Whether a temporary plainly gets a new value, before any use, in each iteration of the loops around its uses."""
     if Staged() in knl.temporary_variables[name].tags:
         return True
@@ -169,5 +169,5 @@ def is_fresh(knl: Any, name: str) -> bool:
     )
 
 
-def _uses(knl: Any, name: str) -> list[tuple[Any, Access]]:
+def _uses(knl: lp.LoopKernel, name: str) -> list[tuple[Instruction, Access]]:
     return [(insn, access) for insn in knl.instructions for access in accesses(insn) if access.name == name]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
 
 import loopy as lp
 from loopy.target.opencl import OpenCLCASTBuilder
@@ -12,26 +11,26 @@ from loopy.target.pyopencl import get_pyopencl_callables
 
 class _Builder(OpenCLCASTBuilder):
     @property
-    def known_callables(self) -> dict[str, Any]:
+    def known_callables(self) -> dict[str, lp.ScalarCallable]:
         return {**super().known_callables, **get_pyopencl_callables()}
 
 
 class ComplexTarget(lp.OpenCLTarget):
     """Without pyopencl, loopy falls back to a target that knows no functions of complex numbers."""
 
-    def get_device_ast_builder(self) -> Any:
+    def get_device_ast_builder(self) -> OpenCLCASTBuilder:
         return _Builder(self)
 
 
 @functools.cache
-def default_target() -> Any:
+def default_target() -> lp.OpenCLTarget:
     try:
         return lp.PyOpenCLTarget()
     except ModuleNotFoundError:
         return ComplexTarget()
 
 
-def with_complex_functions(unit: Any) -> Any:
+def with_complex_functions(unit: lp.TranslationUnit) -> lp.TranslationUnit:
     if type(unit.target) is not lp.OpenCLTarget or not isinstance(target := default_target(), ComplexTarget):
         return unit
     table = {

@@ -5,17 +5,17 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import loopy as lp
 
 from loopwright.common.errors import BuildError
 from loopwright.ir.loops import Kind, bound_writers, kind_of, loop_order
+from loopwright.ir.statements import Instruction, all_loops
 
 
 @dataclass(eq=False)
 class Statement:
-    insn: Any
+    insn: Instruction
     innermost: tuple[str, ...] = ()
     """Its tile and lane loops, until `with_tiles` opens them."""
 
@@ -24,7 +24,7 @@ class Statement:
 class Barrier:
     is_global: bool = False
     fences_global: bool = False
-    insn: Any = None
+    insn: lp.BarrierInstruction | None = None
     """Set for those that the kernel itself asks for."""
 
 
@@ -44,7 +44,7 @@ def walk(nodes: Sequence[Node]) -> Iterator[Node]:
             yield from walk(node.body)
 
 
-def instructions(nodes: Sequence[Node]) -> list[Any]:
+def instructions(nodes: Sequence[Node]) -> list[Instruction]:
     return [node.insn for node in walk(nodes) if isinstance(node, Statement)]
 
 
@@ -52,19 +52,19 @@ def has_barrier(node: Node, *, only_global: bool = False) -> bool:
     return any(isinstance(part, Barrier) and (part.is_global or not only_global) for part in walk([node]))
 
 
-def nest(knl: Any, order: Sequence[str] | None = None) -> list[Node]:
+def nest(knl: lp.LoopKernel, order: Sequence[str] | None = None) -> list[Node]:
     """The tree of a kernel without its tile and lane loops, which go in once the barriers stand."""
     order = loop_order(knl) if order is None else order
     kinds = {iname: kind_of(knl, iname) for iname in order}
     writers = bound_writers(knl)
     needs = {}
     for insn in knl.instructions:
-        bounds = frozenset().union(*(writers[iname] for iname in insn.within_inames | insn.reduction_inames()))
+        bounds = frozenset().union(*(writers[iname] for iname in all_loops(insn)))
         needs[insn.id] = (insn.depends_on | bounds) - {insn.id}
 
-    def arrange(group: list[tuple[Any, tuple[str, ...]]]) -> list[Node]:
+    def arrange(group: list[tuple[Instruction, tuple[str, ...]]]) -> list[Node]:
         # A unit is what must stay together: one statement, or all that share an ordered loop.
-        units: dict[str, list[tuple[Any, tuple[str, ...]]]] = {}
+        units: dict[str, list[tuple[Instruction, tuple[str, ...]]]] = {}
         paths: dict[str, tuple[str, ...]] = {}
         for insn, loops in group:
             first = next((at for at, iname in enumerate(loops) if kinds[iname].is_ordered), None)
@@ -88,12 +88,12 @@ def nest(knl: Any, order: Sequence[str] | None = None) -> list[Node]:
             placed.append((last, arrange(units[key]) if key in kinds else leaf(units[key][0][0])))
         return _opened(placed)
 
-    def split_loops(insn: Any) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    def split_loops(insn: Instruction) -> tuple[tuple[str, ...], tuple[str, ...]]:
         loops = tuple(iname for iname in order if iname in insn.within_inames)
         outer = tuple(itertools.dropwhile(lambda iname: kinds[iname] in (Kind.TILE, Kind.LANES), reversed(loops)))
         return loops[: len(outer)], loops[len(outer) :]
 
-    def leaf(insn: Any) -> list[Node]:
+    def leaf(insn: Instruction) -> list[Node]:
         if isinstance(insn, lp.BarrierInstruction):
             return [Barrier(insn.synchronization_kind == "global", insn.mem_kind == "global", insn)]
         return [] if isinstance(insn, lp.NoOpInstruction) else [Statement(insn, split_loops(insn)[1])]

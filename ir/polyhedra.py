@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, cached_property, lru_cache, reduce
-from typing import Any
+from typing import cast
 
 import islpy as isl
 import pymbolic.primitives as p
@@ -16,6 +16,9 @@ from loopy.symbolic import aff_to_expr
 
 from loopwright.common.errors import BuildError
 from loopwright.ir.linear import Expr, Interval, Linear, is_integer, names_in
+
+Domain = isl.BasicSet
+"""One of a kernel's domains, or its assumptions."""
 
 _PARAM, _SET, _DIV = isl.dim_type.param, isl.dim_type.set, isl.dim_type.div
 
@@ -36,15 +39,13 @@ class Condition:
 
     @cached_property
     def region(self) -> Region:
-        region = self._region or Region.where(self.expr)
-        assert region is not None
-        return region
+        return self._region or Region.exactly(self.expr)
 
 
 class Region:
     """An immutable set of points."""
 
-    def __init__(self, points: Any) -> None:
+    def __init__(self, points: isl.Set) -> None:
         self._set = points
 
     @staticmethod
@@ -53,8 +54,7 @@ class Region:
         return Region(isl.Set.universe(isl.Space.params_alloc(isl.DEFAULT_CONTEXT, 0)))
 
     @staticmethod
-    def of_domain(domain: Any) -> Region:
-        """From one of a kernel's domains, or from its assumptions."""
+    def of_domain(domain: Domain) -> Region:
         points = domain.to_set() if isinstance(domain, isl.BasicSet) else domain
         if not points.is_params():
             points = points.move_dims(_PARAM, points.dim(_PARAM), _SET, 0, points.dim(_SET)).params()
@@ -64,21 +64,32 @@ class Region:
     def where(condition: Expr) -> Region | None:
         """The points where a pymbolic condition holds, or None if it is not quasi-affine."""
         try:
-            return _parsed(condition)
+            return Region.exactly(condition)
         except _NotAffine:
             return None
 
     @staticmethod
+    @lru_cache(maxsize=4096)
+    def exactly(condition: Expr) -> Region:
+        """The same, for a condition that is sure to be quasi-affine."""
+        names: dict[str, str] = {}  # isl reads stand-ins, since a kernel's own names may be keywords to it.
+        text = _condition_text(condition, names)
+        points = isl.Set(f"[{', '.join(names.values())}] -> {{ : {text} }}")
+        for at, name in enumerate(names):
+            points = points.set_dim_name(_PARAM, at, name)
+        return Region(points)
+
+    @staticmethod
     def box(bounds: Mapping[str, Interval]) -> Region:
-        sides = [p.Comparison(p.Variable(n), op, end) for n, ends in bounds.items() for op, end in _sides(ends)]
-        return _parsed(p.LogicalAnd(tuple(sides)))
+        sides = [(name, *side) for name, ends in bounds.items() for side in zip((">=", "<="), ends, strict=True)]
+        return Region.exactly(p.LogicalAnd(tuple(p.Comparison(p.Variable(name), op, end) for name, op, end in sides)))
 
     @staticmethod
     def all_of(regions: Iterable[Region]) -> Region:
         parts = list(regions)
         return reduce(Region.__and__, parts) if parts else Region.everywhere()
 
-    def to_domain(self, inames: Sequence[str]) -> Any:
+    def to_domain(self, inames: Sequence[str]) -> Domain:
         """As a loopy domain of `inames`, with the other names it depends on as parameters. It must be convex."""
         points = self.without(self.all_names - self.names - set(inames))._set.coalesce()
         for iname in inames:
@@ -92,44 +103,41 @@ class Region:
             raise BuildError(f"the domain of {', '.join(inames)} would not be convex")
         return pieces[0] if pieces else isl.BasicSet.empty(points.get_space())
 
-    def to_assumptions(self) -> Any:
+    def to_assumptions(self) -> Domain:
         """As a kernel's assumptions."""
         return self.to_domain(()).params()
 
     def __and__(self, other: Region) -> Region:
         return Region(self._set.intersect(other._set))
 
-    def __or__(self, other: Region) -> Region:
-        return Region(self._set.union(other._set))
-
     def __sub__(self, other: Region) -> Region:
         return Region(self._set.subtract(other._set))
 
     def __le__(self, other: Region) -> bool:
-        return bool(self._set.is_subset(other._set))
+        return self._set.is_subset(other._set)
 
     def __repr__(self) -> str:
         return str(self._set)
 
     @property
     def is_empty(self) -> bool:
-        return bool(self._set.is_empty())
+        return self._set.is_empty()
 
     @cached_property
     def names(self) -> frozenset[str]:
         """The variables that it constrains."""
-        names = self._set.get_var_names(_PARAM)
+        names = domain_parameters(self._set)
         return frozenset(name for at, name in enumerate(names) if self._set.involves_dims(_PARAM, at, 1))
 
     @property
     def all_names(self) -> frozenset[str]:
         """Those that it leaves free as well."""
-        return frozenset(self._set.get_var_names(_PARAM))
+        return frozenset(domain_parameters(self._set))
 
     def without(self, names: Collection[str]) -> Region:
         """The exact projection: the points at which some values of `names` exist."""
         points = self._set
-        for at, name in reversed(list(enumerate(points.get_var_names(_PARAM)))):
+        for at, name in reversed(list(enumerate(domain_parameters(points)))):
             if name in names:
                 points = points.project_out(_PARAM, at, 1)
         return Region(points)
@@ -141,7 +149,7 @@ class Region:
     def renamed(self, names: Mapping[str, str]) -> Region:
         """The new names must be unused."""
         points = self._set
-        for at, name in enumerate(points.get_var_names(_PARAM)):
+        for at, name in enumerate(domain_parameters(points)):
             if name in names:
                 points = points.set_dim_name(_PARAM, at, names[name])
         return Region(points)
@@ -158,7 +166,7 @@ class Region:
             return form.constant, form.constant
         points = self._set
         if not isinstance(of, str):
-            points = (self & _parsed(p.Comparison(p.Variable("<value>"), "==", form.expr)))._set
+            points = (self & Region.exactly(p.Comparison(p.Variable("<value>"), "==", form.expr)))._set
         at = points.find_dim_by_name(_PARAM, of if isinstance(of, str) else "<value>")
         if at < 0:
             return None, None
@@ -192,7 +200,7 @@ class Region:
         points = self._set.compute_divs()
         if given is not None:
             points = points.gist(given._set).compute_divs()
-        pieces = [_conditions(piece) for piece in points.get_basic_sets()]
+        pieces = [list(_read_out(_Piece(str(piece), piece))) for piece in points.get_basic_sets()]
         if len(pieces) == 1:
             return pieces[0]
         expr = p.LogicalOr(tuple(p.LogicalAnd(tuple(c.expr for c in piece)) for piece in pieces))
@@ -208,16 +216,12 @@ def is_quasi_affine(expr: Expr) -> bool:
     return True
 
 
-def domain_inames(domain: Any) -> list[str]:
-    return list(domain.get_var_names(_SET))
+def domain_inames(domain: Domain) -> list[str]:
+    return cast("list[str]", domain.get_var_names(_SET))  # isl allows nameless ones, and loopy does not.
 
 
-def domain_parameters(domain: Any) -> list[str]:
-    return list(domain.get_var_names(_PARAM))
-
-
-def _sides(ends: Interval) -> list[tuple[str, int]]:
-    return [(">=", ends[0]), ("<=", ends[1])]
+def domain_parameters(domain: Domain | isl.Set) -> list[str]:
+    return cast("list[str]", domain.get_var_names(_PARAM))
 
 
 @dataclass(frozen=True)
@@ -225,11 +229,7 @@ class _Piece:
     """A convex set, known by its text: the same few come up again and again, and reading them out is slow."""
 
     text: str
-    points: Any = field(compare=False)
-
-
-def _conditions(piece: Any) -> list[Condition]:
-    return list(_read_out(_Piece(str(piece), piece)))
+    points: isl.BasicSet = field(compare=False)
 
 
 @lru_cache(maxsize=4096)
@@ -243,7 +243,7 @@ def _read_out(known: _Piece) -> list[Condition]:
         else:
             weights = {name: value.to_python() for name, value in constraint.get_coefficients_by_name().items()}
             constant = weights.pop(1, 0)
-            slack = Linear(tuple((p.Variable(name), weight) for name, weight in weights.items())) + constant
+            slack = Linear(tuple((p.Variable(str(name)), weight) for name, weight in weights.items())) + constant
         if not constraint.is_equality():
             found.append(Condition.at_least_zero(slack))
         elif slack.is_affine:
@@ -259,17 +259,6 @@ def _term_text(term: Expr) -> str:
 
 class _NotAffine(Exception):
     pass
-
-
-@lru_cache(maxsize=4096)
-def _parsed(condition: Expr) -> Region:
-    # isl reads stand-in names, since a kernel's own may be keywords to it.
-    names: dict[str, str] = {}
-    text = _condition_text(condition, names)
-    points = isl.Set(f"[{', '.join(names.values())}] -> {{ : {text} }}")
-    for at, name in enumerate(names):
-        points = points.set_dim_name(_PARAM, at, name)
-    return Region(points)
 
 
 def _condition_text(expr: Expr, names: dict[str, str]) -> str:

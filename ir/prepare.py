@@ -5,8 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import warnings
-from collections.abc import Collection, Iterator
-from typing import Any
+from collections.abc import Collection, Hashable, Iterator
 
 import loopy as lp
 import numpy as np
@@ -27,6 +26,10 @@ from loopwright.ir.reductions import accumulators, preprocessed
 from loopwright.ir.refusals import raised_by_loopy
 from loopwright.ir.statements import subexpressions
 from loopwright.ir.tags import Settled
+from loopwright.ir.variables import dtype_of
+
+Kernel = lp.TranslationUnit | lp.LoopKernel
+"""A kernel in either of the forms that loopy's functions take."""
 
 
 @contextlib.contextmanager
@@ -50,13 +53,13 @@ def quiet_loopy(error_type: type[Error] = BuildError) -> Iterator[None]:
             raise error_type(f"{kind}{error}") from error
 
 
-def as_unit(knl: Any) -> Any:
+def as_unit(knl: object) -> lp.TranslationUnit:
     """A `TranslationUnit` with one entry point, from one of those or from a `LoopKernel`."""
     if isinstance(knl, lp.LoopKernel):
         knl = lp.make_program(knl).with_entrypoints(knl.name)
     if not isinstance(knl, lp.TranslationUnit):
         raise InputError(f"expected a loopy kernel, as `loopy.make_kernel` returns, not {type(knl).__name__}")
-    kernels = sorted(name for name, function in knl.callables_table.items() if isinstance(function, lp.CallableKernel))
+    kernels = sorted(f.name for f in knl.callables_table.values() if isinstance(f, lp.CallableKernel))
     names = sorted(knl.entrypoints) or kernels
     if len(names) != 1:
         raise InputError(f"the kernel has the entry points {', '.join(names)}: pick one with `with_entrypoints`")
@@ -70,11 +73,11 @@ def as_unit(knl: Any) -> Any:
 
 
 @functools.cache
-def _built_in_names() -> frozenset[str]:
+def _built_in_names() -> frozenset[Hashable]:
     return frozenset(default_target().get_device_ast_builder().known_callables) | frozenset(get_loopy_callables())
 
 
-def flattened(unit: Any) -> Any:
+def flattened(unit: lp.TranslationUnit) -> lp.TranslationUnit:
     """One kernel with every call inlined, every rule expanded and every dependency explicit."""
     entry = unit.default_entrypoint.name
     for name, function in unit.callables_table.items():
@@ -86,7 +89,7 @@ def flattened(unit: Any) -> Any:
     return unit if Settled() in knl.tags else unit.with_kernel(keep_empty_sums(knl).tagged(Settled()))
 
 
-def typed(unit: Any) -> Any:
+def typed(unit: lp.TranslationUnit) -> lp.TranslationUnit:
     """With every type inferred. Raises `InputError` naming the arguments whose types are needed."""
     knl = unit.default_entrypoint
     sizes = size_names(knl)
@@ -106,18 +109,18 @@ def _no_dtype(names: list[str]) -> InputError:
     return InputError(f"no dtype for {', '.join(names)}. Pass inputs, or use `loopy.add_dtypes(knl, {{{example}}})`.")
 
 
-def without_offsets(knl: Any) -> Any:
+def without_offsets(knl: lp.LoopKernel) -> lp.LoopKernel:
     """The runtime applies the offsets of the arrays that it is given, so the kernel must not."""
     return knl.copy(args=[arg.copy(offset=0) if getattr(arg, "offset", 0) is lp.auto else arg for arg in knl.args])
 
 
-def has_automatic_axes(knl: Any) -> bool:
+def has_automatic_axes(knl: lp.LoopKernel) -> bool:
     return any(iname.tags_of_type(AutoLocalInameTagBase) for iname in knl.inames.values())
 
 
-def _with_wide_indices(knl: Any) -> Any:
+def _with_wide_indices(knl: lp.LoopKernel) -> lp.LoopKernel:
     """Give 64 bits to int32 temporaries that hold a flat index: a multiple of a loop counter or size, or worse."""
-    narrow = {name for name, t in knl.temporary_variables.items() if t.dtype.numpy_dtype == np.int32 and t.shape == ()}
+    narrow = {name for name, t in knl.temporary_variables.items() if dtype_of(t) == np.int32 and t.shape == ()}
     writers = [insn for insn in knl.instructions if isinstance(insn, lp.Assignment) and insn.assignee_name in narrow]
     indices = knl.all_inames() | size_names(knl) if writers else frozenset()
     wide: set[str] = set()
@@ -130,7 +133,7 @@ def _with_wide_indices(knl: Any) -> Any:
     return knl.copy(temporary_variables={**knl.temporary_variables, **widened}) if wide else knl
 
 
-def with_working_types(unit: Any, names: Collection[str]) -> Any:
+def with_working_types(unit: lp.TranslationUnit, names: Collection[str]) -> lp.TranslationUnit:
     """Give at least 32 bits to the temporaries `names`, which hold parts of expressions: those are computed in 32."""
     inferred, knl = typed(unit).default_entrypoint, unit.default_entrypoint
     widened = _widened(inferred, names)
@@ -141,17 +144,17 @@ def with_working_types(unit: Any, names: Collection[str]) -> Any:
     return unit.with_kernel(knl.copy(args=args, temporary_variables={**knl.temporary_variables, **widened}))
 
 
-def _widened(knl: Any, names: Collection[str]) -> dict[str, Any]:
-    narrow = (t for name, t in knl.temporary_variables.items() if name in names and t.dtype.itemsize < 4)
-    return {t.name: t.copy(dtype=np.float32 if t.dtype.numpy_dtype.kind == "f" else np.int32) for t in narrow}
+def _widened(knl: lp.LoopKernel, names: Collection[str]) -> dict[str, lp.TemporaryVariable]:
+    narrow = (t for name, t in knl.temporary_variables.items() if name in names and dtype_of(t).itemsize < 4)
+    return {t.name: t.copy(dtype=np.float32 if dtype_of(t).kind == "f" else np.int32) for t in narrow}
 
 
-def prepare(unit: Any) -> Any:
+def prepare(unit: lp.TranslationUnit) -> lp.TranslationUnit:
     unit = plain = typed(flattened(unit))
     knl = _with_wide_indices(unit.default_entrypoint)
     knl = assign_automatic_axes(knl, unit.callables_table) if has_automatic_axes(knl) else knl
     # We make the copies for jammed loops ourselves: hide those loops from loopy.
-    jammed = {name: iname for name, iname in knl.inames.items() if iname.tags_of_type((IlpBaseTag, VectorizeTag))}
+    jammed = {name: knl.inames[name] for name in knl.inames if knl.iname_tags_of_type(name, (IlpBaseTag, VectorizeTag))}
     bare = {name: iname.copy(tags=frozenset()) for name, iname in jammed.items()}
     unit = preprocessed(unit.with_kernel(without_offsets(knl).copy(inames={**knl.inames, **bare})))
     for rule in (

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
-from typing import Any
 
 import loopy as lp
 import numpy as np
@@ -14,18 +13,20 @@ from loopy.type_inference import TypeReader
 from loopwright.ir.domains import Domains
 from loopwright.ir.linear import Expr, Interval, Linear, substituted
 from loopwright.ir.loops import Kind, kind_of
-from loopwright.ir.polyhedra import Region, domain_inames
+from loopwright.ir.polyhedra import Domain, Region, domain_inames
+from loopwright.ir.statements import array_name
+from loopwright.ir.variables import dtype_of, variables_of
 
 _WIDER = {np.dtype(np.int8): np.int32, np.dtype(np.int16): np.int32, np.dtype(np.float16): np.float32}
 
 
-def accumulators(prepared: Any, unit: Any) -> set[str]:
+def accumulators(prepared: lp.TranslationUnit, unit: lp.TranslationUnit) -> set[str]:
     """The temporaries that the reductions of `unit` have been given in `prepared`."""
     added = prepared.default_entrypoint.temporary_variables.keys() - unit.default_entrypoint.temporary_variables.keys()
     return {name for name in added if name.startswith("acc_")}
 
 
-def preprocessed(unit: Any) -> Any:
+def preprocessed(unit: lp.TranslationUnit) -> lp.TranslationUnit:
     """`loopy.preprocess_kernel`, with what it gets wrong for a reduction across work-items put right.
 
     loopy takes the items' loops to start at zero. And it works out their lengths as functions of every outer loop,
@@ -47,26 +48,25 @@ def preprocessed(unit: Any) -> Any:
     return result.with_kernel(_from_zero(done, accumulators(result, unit), firsts) if firsts else done)
 
 
-def _with_wide_extremes(unit: Any) -> Any:
+def _with_wide_extremes(unit: lp.TranslationUnit) -> lp.TranslationUnit:
     """loopy has no starting value for the minimum or the maximum of some narrow types, so those get 32 bits."""
     knl = unit.default_entrypoint
-    if not any(v.dtype.numpy_dtype in _WIDER for v in (*knl.args, *knl.temporary_variables.values())):
+    if not any(dtype_of(v) in _WIDER for v in variables_of(knl)):
         return unit
-    dtype_of = TypeReader(knl, unit.callables_table)
+    type_of = TypeReader(knl, unit.callables_table)
 
     class Widener(UncachedIdentityMapper):
-        def map_reduction(self, expr: Any) -> Expr:
+        def map_reduction(self, expr: Reduction) -> Expr:
             body = self.rec(expr.expr)
-            if str(expr.operation) in ("min", "max") and (wider := _WIDER.get(dtype_of(body).numpy_dtype)):
+            if str(expr.operation) in ("min", "max") and (wider := _WIDER.get(type_of(body).numpy_dtype)):
                 body = TypeCast(wider, body)
-            return Reduction(expr.operation, expr.inames, body, expr.allow_simultaneous)
+            return Reduction(expr.operation, tuple(expr.inames), body, expr.allow_simultaneous)
 
-    return unit.with_kernel(
-        knl.copy(instructions=[i.with_transformed_expressions(Widener()) for i in knl.instructions])
-    )
+    insns = [insn.with_transformed_expressions(Widener()) for insn in knl.instructions]
+    return unit.with_kernel(knl.copy(instructions=insns))
 
 
-def _boxed(domain: Any, boxes: Mapping[str, Interval]) -> list[Any]:
+def _boxed(domain: Domain, boxes: Mapping[str, Interval]) -> list[Domain]:
     own = [iname for iname in domain_inames(domain) if iname in boxes]
     if not own:
         return [domain]
@@ -74,12 +74,13 @@ def _boxed(domain: Any, boxes: Mapping[str, Interval]) -> list[Any]:
     return [*(Region.box({iname: boxes[iname]}).to_domain([iname]) for iname in own), rest]
 
 
-def _from_zero(knl: Any, arrays: Collection[str], firsts: Mapping[str, int]) -> Any:
+def _from_zero(knl: lp.LoopKernel, arrays: Collection[str], firsts: Mapping[str, int]) -> lp.LoopKernel:
     """In the subscripts of `arrays`, count each loop of `firsts` from its first value."""
     counted = {iname: (Linear.of(iname) - first).expr for iname, first in firsts.items()}
 
     def change(expr: Expr) -> Expr | None:
-        is_partial = isinstance(expr, p.Subscript) and expr.aggregate.name in arrays
-        return p.Subscript(expr.aggregate, substituted(expr.index, counted)) if is_partial else None
+        if isinstance(expr, p.Subscript) and array_name(expr) in arrays:
+            return p.Subscript(expr.aggregate, substituted(expr.index, counted))
+        return None
 
     return knl.copy(instructions=[i.with_transformed_expressions(SubstitutionMapper(change)) for i in knl.instructions])

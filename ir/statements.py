@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, fields, is_dataclass
 from functools import cache
-from typing import Any
+from typing import TypeGuard, cast
 
 import loopy as lp
 import numpy as np
@@ -14,7 +14,10 @@ import pymbolic.primitives as p
 from loopy.symbolic import LinearSubscript, Reduction, SubArrayRef, TypeCast
 
 from loopwright.common.memo import by_identity
-from loopwright.ir.linear import Expr, names_in
+from loopwright.ir.linear import Expr, arithmetic, names_in
+from loopwright.ir.variables import declared_dtype
+
+Instruction = lp.InstructionBase
 
 
 @dataclass(frozen=True)
@@ -41,13 +44,15 @@ def children(expr: Expr) -> Iterator[Expr]:
     elif isinstance(expr, p.Call):
         yield from expr.parameters
     else:
-        for name in _field_names(expr.__class__):
+        kind: type = type(expr)
+        for name in _field_names(kind):
             if isinstance(part := getattr(expr, name), _NODES):
                 yield part
 
 
 _NODES = (p.ExpressionNode, tuple)
-_OPERATIONS = {p.Sum: "sum", p.Product: "product", p.Min: "min", p.Max: "max"}
+_Join = type[p.Sum | p.Product | p.Min | p.Max]
+_OPERATIONS: dict[_Join, str] = {p.Sum: "sum", p.Product: "product", p.Min: "min", p.Max: "max"}
 
 
 @cache
@@ -61,20 +66,45 @@ def subexpressions(expr: Expr) -> Iterator[Expr]:
         yield from subexpressions(child)
 
 
-def operands(expr: Expr, kind: type) -> Iterator[Expr]:
+def operands(expr: Expr, kind: _Join | type[p.LogicalAnd]) -> Iterator[Expr]:
     """The terms of a sum, say, however it is bracketed. Any other expression is its own one operand."""
     if isinstance(expr, kind):
-        for child in expr.children:  # type: ignore[attr-defined]
+        for child in expr.children:
             yield from operands(child, kind)
     else:
         yield expr
 
 
-def is_atomic(insn: Any, name: str) -> bool:
+def array_name(expr: p.Subscript | LinearSubscript) -> str:
+    """In a kernel, only a variable is ever subscripted."""
+    return cast("p.Variable", expr.aggregate).name
+
+
+def index_of(expr: Expr) -> tuple[Expr, ...]:
+    """The subscript of an assignee, say. A scalar's is empty."""
+    return expr.index_tuple if isinstance(expr, p.Subscript) else ()
+
+
+def value_of(insn: Instruction) -> Expr:
+    """The right-hand side, or 0 for an instruction that has none."""
+    return getattr(insn, "expression", 0)
+
+
+def all_loops(*insns: Instruction) -> frozenset[str]:
+    """The loops around some instructions, and those of their reductions."""
+    return frozenset().union(*[insn.within_inames | insn.reduction_inames() for insn in insns])
+
+
+def assignment(target: Expr, value: Expr, tests: Iterable[Expr], id_: str | None = None) -> lp.Assignment:
+    """``target = value`` where `tests` hold. loopy's annotations take those for text."""
+    return lp.Assignment(target, value, id_, predicates=frozenset(tests))  # type: ignore[arg-type]
+
+
+def is_atomic(insn: Instruction, name: str) -> bool:
     return any(kind.var_name == name for kind in getattr(insn, "atomicity", ()))
 
 
-def may_divide_by_zero(expr: Expr) -> bool:
+def may_divide_by_zero(expr: Expr) -> TypeGuard[p.QuotientBase]:
     return isinstance(expr, p.FloorDiv | p.Remainder) and bool(names_in(expr.denominator))
 
 
@@ -90,13 +120,9 @@ def _risk(expr: Expr) -> int:
     return is_risky + max(map(_risk, children(expr)), default=0)
 
 
-def accesses(insn: Any) -> list[Access]:
-    """Every access of an instruction whose substitution rules have been expanded."""
-    return list(_accesses(insn))
-
-
 @by_identity
-def _accesses(insn: Any) -> list[Access]:
+def accesses(insn: Instruction) -> tuple[Access, ...]:
+    """Every access of an instruction whose substitution rules have been expanded."""
     found: list[Access] = []
 
     def visit(expr: Expr, write: bool, summed: tuple[str, ...], guards: tuple[Expr, ...], exact: bool = True) -> None:
@@ -106,7 +132,7 @@ def _accesses(insn: Any) -> list[Access]:
         elif isinstance(expr, p.Subscript | LinearSubscript):
             index = expr.index if isinstance(expr.index, tuple) else (expr.index,)
             exact = exact and isinstance(expr, p.Subscript)
-            found.append(Access(expr.aggregate.name, index, write, inames, summed, guards, exact))
+            found.append(Access(array_name(expr), index, write, inames, summed, guards, exact))
             visit(index, False, summed, guards)
         elif isinstance(expr, SubArrayRef):
             visit(expr.subscript, write, summed, guards, exact=False)
@@ -136,35 +162,36 @@ def _accesses(insn: Any) -> list[Access]:
         visit(insn.expression, False, (), predicates)
     for assignee in insn.assignees:
         visit(assignee, True, (), predicates, exact=not isinstance(insn, lp.CInstruction))
-    return found
+    return tuple(found)
 
 
-def accumulation(insn: Any) -> tuple[str, Expr] | None:
+def accumulation(insn: Instruction) -> tuple[str, Expr] | None:
     """For ``x = x + term`` and its kin, the operation (sum, product, min or max) and the term, which is free of x."""
     if not isinstance(insn, lp.Assignment):
         return None
     expr = insn.expression
+    join: _Join | None
     if isinstance(expr, p.Call):
         # Resolving a function for several types numbers its copies, as in max_0.
         found = re.fullmatch(r"f?(min|max)(_\d+)*", str(getattr(expr.function, "name", "")))
-        join, terms = found and {"min": p.Min, "max": p.Max}[found[1]], list(expr.parameters)
+        join, terms = (p.Min if found[1] == "min" else p.Max) if found else None, list(expr.parameters)
     else:
-        join = type(expr) if type(expr) in _OPERATIONS else None
+        join = next((kind for kind in _OPERATIONS if type(expr) is kind), None)
         terms = list(operands(expr, join)) if join else []
     if not join or insn.assignee not in terms or len(terms) < 2:
         return None
     terms.remove(insn.assignee)
     if insn.assignee_name in names_in(tuple(terms)):
         return None
-    return _OPERATIONS[join], terms[0] if len(terms) == 1 else join(tuple(terms))
+    return _OPERATIONS[join], terms[0] if len(terms) == 1 else join(arithmetic(*terms))
 
 
-def is_truncated(knl: Any, name: str, term: Expr) -> bool:
+def is_truncated(knl: lp.LoopKernel, name: str, term: Expr) -> bool:
     """Whether adding `term` to the variable `name` plainly cuts off a fraction, so that such updates do not commute."""
 
     def kind(name: str) -> str:
-        dtype = getattr(knl.arg_dict.get(name) or knl.temporary_variables.get(name), "dtype", None)
-        return "?" if dtype in (None, lp.auto) else str(dtype.numpy_dtype.kind)
+        dtype = declared_dtype(knl.arg_dict.get(name) or knl.temporary_variables.get(name))
+        return "?" if dtype is None else dtype.kind
 
     def has_fraction(expr: Expr) -> bool:
         if isinstance(expr, p.Subscript | LinearSubscript):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple, cast
 
 import loopy as lp
 import numpy as np
@@ -15,15 +15,17 @@ from loopy.kernel.array import ArrayBase, VectorArrayDimTag
 from loopwright.backends.device import MAX_LANES
 from loopwright.common.errors import BuildError
 from loopwright.ir.domains import Domains
-from loopwright.ir.linear import Expr, Linear, in_bounds, is_integer
+from loopwright.ir.linear import Expr, Linear, arithmetic, in_bounds, is_integer
 from loopwright.ir.loops import Kind, is_fresh, kind_of, private_along
 from loopwright.ir.nest import Loop, Node, instructions, walk
 from loopwright.ir.polyhedra import Region
+from loopwright.ir.statements import Instruction
 from loopwright.ir.tags import Uncached
+from loopwright.ir.variables import dtype_of
 
 Space = Literal["value", "global", "constant", "local", "private"]
 
-_SPACES: dict[Any, Space] = {
+_SPACES: dict[lp.AddressSpace | type[lp.auto], Space] = {
     lp.AddressSpace.GLOBAL: "global",
     lp.AddressSpace.LOCAL: "local",
     lp.AddressSpace.PRIVATE: "private",
@@ -71,7 +73,7 @@ class Storage:
         strides = (1,) if self.strides is None else self.strides
         if len(index) != len(strides):
             raise BuildError(f"{self.name} has {len(strides)} axes, but is used with {len(index)} indices")
-        return sum((Linear.of(p.Product(pair)) for pair in zip(strides, index, strict=True)), self.offset)
+        return sum((Linear.of(p.Product(arithmetic(*pair))) for pair in zip(strides, index, strict=True)), self.offset)
 
     def holds(self, index: Sequence[Expr], region: Region) -> bool:
         """Whether `index` is provably harmless to read throughout `region`: inside the variable, and no race."""
@@ -89,31 +91,33 @@ def lanes_of(domains: Domains, iname: str) -> tuple[int, int]:
     return ends[0], max(2, 1 << max(ends[1] - ends[0], 0).bit_length())
 
 
-def describe(knl: Any, name: str) -> Storage:
+def describe(knl: lp.LoopKernel, name: str) -> Storage:
     """A variable as the kernel declares it."""
     variable = knl.get_var_descriptor(name)
-    dtype = variable.dtype.numpy_dtype
+    dtype = dtype_of(variable)
     if not isinstance(variable, ArrayBase):
         return Storage(name=name, dtype=dtype, space="value")
     initial = getattr(variable, "initializer", None)
     space = _SPACES[variable.address_space]
     if isinstance(variable, lp.ConstantArg) or (initial is not None and variable.read_only):
         space = "constant"
-    shape, strides = variable.shape, _strides(variable)
-    if getattr(variable, "storage_shape", None) and strides and strides[-1] == 1:
-        strides = tuple(int(np.prod(variable.storage_shape[at + 1 :])) for at in range(len(strides)))
+    shape, strides = cast("tuple[Expr, ...] | None", variable.shape), _strides(variable)
+    if (stored := getattr(variable, "storage_shape", None)) and strides and strides[-1] == 1:
+        strides = tuple(int(np.prod(stored[at + 1 :])) for at in range(len(strides)))
     offset = p.Variable(variable.offset) if isinstance(variable.offset, str) else variable.offset or 0
     storage = Storage(name=name, dtype=dtype, space=space, shape=shape, strides=strides, offset=Linear.of(offset))
     if space == "global" or name in knl.arg_dict:
         return replace(storage, is_uncached=Uncached() in variable.tags)
-    lengths = [Linear.of(length) for length in shape]
-    if any(length.terms for length in lengths):
-        raise BuildError(f"the {space} temporary {name} needs a constant shape, not ({', '.join(map(str, shape))})")
+    lengths = [Linear.of(length) for length in shape or ()]
+    if shape is None or any(length.terms for length in lengths):
+        raise BuildError(
+            f"the {space} temporary {name} needs a constant shape, not ({', '.join(map(str, shape or '?'))})"
+        )
     last = storage.address([length.constant - 1 for length in lengths]).constant
     return replace(storage, dtype=np.dtype("f4") if dtype == "f2" else dtype, count=max(last + 1, 1), initial=initial)
 
 
-def _strides(variable: Any) -> tuple[Expr, ...] | None:
+def _strides(variable: ArrayBase) -> tuple[Expr, ...] | None:
     if variable.dim_tags is None:
         return () if variable.shape == () else None
     # loopy counts strides in scalars even where an axis is the lanes of a vector.
@@ -121,13 +125,13 @@ def _strides(variable: Any) -> tuple[Expr, ...] | None:
     return tuple(int(stride) if is_integer(stride) else stride for stride in strides)
 
 
-def mentioned_in(knl: Any, domains: Domains, insn: Any) -> frozenset[str]:
+def mentioned_in(knl: lp.LoopKernel, domains: Domains, insn: Instruction) -> frozenset[str]:
     """The names that a statement uses, with the temporaries that bound its loops."""
     has_bounds = not domains.parameters.isdisjoint(knl.temporary_variables)
     return frozenset(insn.dependency_names() | (domains.region(insn.within_inames).names if has_bounds else set()))
 
 
-def lay_out(knl: Any, domains: Domains, nodes: Sequence[Node]) -> dict[str, Storage]:
+def lay_out(knl: lp.LoopKernel, domains: Domains, nodes: Sequence[Node]) -> dict[str, Storage]:
     """The arguments, and the temporaries that one launch uses, with a copy for each jammed iteration that needs one."""
     insns = instructions(nodes)
     entries: dict[tuple[str, str], int] = defaultdict(int)

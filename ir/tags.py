@@ -1,7 +1,6 @@
 """The marks that steps leave on a kernel. loopy itself ignores them all."""
 
-from typing import Any
-
+import loopy as lp
 from pytools.tag import Tag, UniqueTag, tag_dataclass
 
 
@@ -12,7 +11,7 @@ class Resident(UniqueTag):
     groups: int
 
 
-def resident_groups(knl: Any) -> int:
+def resident_groups(knl: lp.LoopKernel) -> int:
     """0 where the kernel leaves it to the compiler."""
     return max((tag.groups for tag in knl.tags_of_type(Resident)), default=0)
 
@@ -68,5 +67,5 @@ class LoadedAhead(Tag):
     """Marks an argument whose loads must stay where they are, well ahead of their use."""
 
 
-def loaded_ahead(knl: Any) -> frozenset[str]:
+def loaded_ahead(knl: lp.LoopKernel) -> frozenset[str]:
     return frozenset(arg.name for arg in knl.args if LoadedAhead() in arg.tags)

@@ -8,6 +8,7 @@ from typing import Any
 
 import loopy as lp
 import numpy as np
+from numpy.typing import DTypeLike
 
 REALS = ("float32", "float64")
 
@@ -22,10 +23,10 @@ def maths(
     loops: Mapping[str, int | str],
     statements: str,
     shapes: Mapping[str, Shape],
-    dtype: Any,
+    dtype: str | Mapping[str, str],
     where: str = "",
     apart: Sequence[str] = (),
-) -> Any:
+) -> lp.TranslationUnit:
     """A kernel whose loops each run from 0 to below a number or a size. `dtype` is one type, or one for each argument.
 
     `where` bounds further loops in isl's syntax. Each name in it that no shape uses is such a loop. `apart` are further
@@ -45,12 +46,14 @@ def maths(
     return lp.make_kernel([domain, *apart], statements, [*args, ...], name=name, lang_version=(2018, 2))
 
 
-def normal(shapes: Mapping[str, tuple[int, ...] | None], dtype: Any) -> Callable[[np.random.Generator], dict[str, Any]]:
+def normal(
+    shapes: Mapping[str, tuple[int, ...] | None], dtype: DTypeLike
+) -> Callable[[np.random.Generator], dict[str, Any]]:
     """Draws standard normal inputs."""
     dtype = np.dtype(dtype)
     real: Any = np.dtype(np.float64 if dtype in (np.float64, np.complex128) else np.float32)
 
-    def draw(rng: np.random.Generator, shape: tuple[int, ...] | None) -> Any:
+    def draw(rng: np.random.Generator, shape: tuple[int, ...] | None) -> np.ndarray | np.generic:
         values = rng.standard_normal((*(shape or ()), 2 if dtype.kind == "c" else 1), dtype=real)
         array = (values.view(dtype) if dtype.kind == "c" else values.astype(dtype, copy=False)).reshape(shape or ())
         return array[()] if shape is None else array

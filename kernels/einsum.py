@@ -13,8 +13,10 @@ import loopy as lp
 import numpy as np
 import pymbolic.primitives as p
 from loopy.symbolic import Reduction, TypeCast
+from numpy.typing import DTypeLike
 
 from loopwright.common.errors import InputError
+from loopwright.ir.linear import Arithmetic
 from loopwright.kernels.common import normal
 from loopwright.kernels.problem import Problem
 
@@ -50,7 +52,7 @@ class _Tensor:
         return [label for label in self.loops if label not in self.labels]
 
 
-def einsum(subscripts: str, *operands: Any, dtype: Any = None) -> Problem:
+def einsum(subscripts: str, *operands: Any, dtype: DTypeLike | None = None) -> Problem:
     """A tunable Problem that computes ``numpy.einsum(subscripts, *operands)``.
 
     An operand is a tuple, which gives a shape, or an array, which gives a shape, a type and C or Fortran order.
@@ -125,7 +127,7 @@ def _check_type(what: str, dtype: np.dtype) -> None:
         raise InputError(f"{what} is of type {dtype}. einsum takes integers, and real or complex numbers up to double.")
 
 
-def _result_type(known: Sequence[np.dtype], asked: Any) -> np.dtype:
+def _result_type(known: Sequence[np.dtype], asked: DTypeLike | None) -> np.dtype:
     if asked is None:
         return np.result_type(*known) if known else np.dtype(np.float32)
     try:
@@ -218,17 +220,17 @@ class _Writer:
         self._lengths = lengths
         self._ends = {label: f"n_{label}" if n > MAX_CONSTANT else str(n) for label, n in lengths.items()}
         self._domains: list[str] = []
-        self._statements: list[Any] = []
-        self._temporaries: list[Any] = []
+        self._statements: list[lp.Assignment] = []
+        self._temporaries: list[lp.TemporaryVariable] = []
 
-    def kernel(self, inputs: Sequence[_Tensor], out: _Tensor) -> Any:
+    def kernel(self, inputs: Sequence[_Tensor], out: _Tensor) -> lp.TranslationUnit:
         self._store(out)
         args = [lp.GlobalArg(t.name, t.dtype, shape=self._shape(t), order=t.order) for t in (*inputs, out)]
         sizes = [lp.ValueArg(end, np.int32) for end in self._ends.values() if not end.isdigit()]
-        data = [*args, *sizes, *self._temporaries]
+        data: list[lp.ArrayArg | lp.ValueArg | lp.TemporaryVariable] = [*args, *sizes, *self._temporaries]
         return lp.make_kernel(self._domains or "{:}", self._statements, data, name="einsum", lang_version=(2018, 2))
 
-    def _shape(self, tensor: _Tensor) -> tuple[Any, ...]:
+    def _shape(self, tensor: _Tensor) -> tuple[Arithmetic, ...]:
         ends = (self._ends.get(label, "1") for label in tensor.labels)
         return tuple(int(end) if end.isdigit() else p.Variable(end) for end in ends)
 
@@ -243,7 +245,7 @@ class _Writer:
         within = frozenset(loops.values())
         self._statements.append(lp.Assignment(_element(tensor, loops), value, id=tensor.name, within_inames=within))
 
-    def _contraction(self, tensor: _Tensor, around: Mapping[str, str]) -> Any:
+    def _contraction(self, tensor: _Tensor, around: Mapping[str, str]) -> Arithmetic:
         own = self._loops(tensor.summed, tensor)
         loops, values = {**around, **own}, []
         for factor in tensor.factors:
@@ -261,6 +263,6 @@ class _Writer:
         return Reduction("sum", tuple(own.values()), product) if own else product
 
 
-def _element(tensor: _Tensor, loops: Mapping[str, str]) -> Any:
+def _element(tensor: _Tensor, loops: Mapping[str, str]) -> p.Subscript | p.Variable:
     index = tuple(p.Variable(loops[label]) if label != " " else 0 for label in tensor.labels)
     return p.Subscript(p.Variable(tensor.name), index) if index else p.Variable(tensor.name)

@@ -12,10 +12,10 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import loopy as lp
 import numpy as np
+from numpy.typing import DTypeLike
 
 from loopwright.backends.device import Device
 from loopwright.backends.devices import open_runtime, resolve
@@ -48,13 +48,13 @@ class Roofline:
         rung = max((size for size, _ in self.bandwidths if size <= nbytes), default=0)
         return max(rate for size, rate in self.bandwidths if size >= rung)
 
-    def limit(self, flops: int, nbytes: int, dtype: Any = "float32") -> tuple[float, str]:
+    def limit(self, flops: int, nbytes: int, dtype: DTypeLike = "float32") -> tuple[float, str]:
         """The least seconds for this work in arithmetic of `dtype`, and what sets it: "arithmetic" or "memory"."""
         peak = self.flops.get("float64" if np.dtype(dtype) in (np.float64, np.complex128) else "float32")
         return max((flops / peak if peak else 0.0, "arithmetic"), (nbytes / self.bandwidth(nbytes), "memory"))
 
 
-def roofline(device: Any = None, *, again: bool = False) -> Roofline:
+def roofline(device: object = None, *, again: bool = False) -> Roofline:
     """The roofline of a device. It takes a few seconds to measure, once, and is then read from the user's cache.
 
     `again` measures anew and keeps the higher of each figure, since a busy machine can only have lowered them.

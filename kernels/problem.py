@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+import loopy as lp
 import numpy as np
 
 from loopwright.backends.device import Device
@@ -15,8 +16,8 @@ from loopwright.transforms.schedule import Schedule
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Problem:
     name: str = "problem"
-    kernel: Any
-    """The plain maths, as a loopy `TranslationUnit`."""
+    kernel: lp.TranslationUnit
+    """The plain maths."""
     sizes: Mapping[str, int]
     """Values for the sizes that `kernel` leaves symbolic."""
     settings: Mapping[str, Any] = field(default_factory=dict)

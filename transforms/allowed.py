@@ -51,7 +51,7 @@ _FORMS = [
 ]
 
 
-def name_of(function: Any) -> str | None:
+def name_of(function: object) -> str | None:
     return next((name for name, known in TRANSFORMATIONS.items() if known is function), None)
 
 
@@ -72,7 +72,7 @@ def check_call(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Non
                 raise InputError(f"loopy.{name} takes {what} for {parameter}, not {text[:80]!r}")
 
 
-def _strings(value: Any) -> Iterator[str]:
+def _strings(value: object) -> Iterator[str]:
     if isinstance(value, str):
         yield value
     elif isinstance(value, Mapping | tuple | list | set | frozenset):

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
 
 import loopy as lp
 import pymbolic.primitives as p
 from loopy.kernel.data import InameImplementationTag, parse_tag
 from loopy.symbolic import Reduction, UncachedIdentityMapper
+from pytools.tag import Tag
 
 from loopwright.common.errors import IllegalStep, StepError, unknown
-from loopwright.ir.linear import Expr, Interval, in_bounds, is_integer
+from loopwright.ir.linear import Arithmetic, Expr, Interval, in_bounds, is_integer
 from loopwright.ir.loops import Kind, kind_of, loop_order
 from loopwright.ir.polyhedra import Region
-from loopwright.ir.statements import accesses, children
+from loopwright.ir.statements import accesses, children, value_of
 from loopwright.ir.tags import Lanes, Partials, Settled
+from loopwright.ir.variables import Variable, declared_dtype, known_shape, variables_of
 
 Names = str | Sequence[str]
 """A sequence of names, or one string with commas."""
@@ -28,7 +29,7 @@ def names_of(names: Names | None) -> tuple[str, ...]:
     return tuple(part.strip() for name in listed for part in name.split(",") if part.strip())
 
 
-def loops_of(knl: Any, names: Names | None) -> tuple[str, ...]:
+def loops_of(knl: lp.LoopKernel, names: Names | None) -> tuple[str, ...]:
     inames = names_of(names)
     for iname in inames:
         if iname not in knl.all_inames():
@@ -38,22 +39,28 @@ def loops_of(knl: Any, names: Names | None) -> tuple[str, ...]:
     return inames
 
 
-def loop_of(knl: Any, name: str) -> str:
+def loop_of(knl: lp.LoopKernel, name: str) -> str:
     inames = loops_of(knl, name)
     if len(inames) != 1:
         raise StepError(f"expected the name of one loop, not {name!r}")
     return inames[0]
 
 
-def array_of(knl: Any, name: str) -> Any:
+def array_of(knl: lp.LoopKernel, name: str) -> Variable:
     """An array argument or temporary."""
-    arrays = {v.name: v for v in (*knl.args, *knl.temporary_variables.values()) if getattr(v, "shape", ()) != ()}
+    arrays = {v.name: v for v in variables_of(knl) if getattr(v, "shape", ()) != ()}
     if not isinstance(name, str) or name not in arrays:
         raise StepError(unknown("array", name, arrays))
     return arrays[name]
 
 
-def count_of(what: str, value: Any, least: int = 1) -> int:
+def needed_shape(variable: Variable) -> tuple[Arithmetic, ...]:
+    if (shape := known_shape(variable)) is None:
+        raise IllegalStep(f"{variable.name} needs a known shape")
+    return shape
+
+
+def count_of(what: str, value: object, least: int = 1) -> int:
     if isinstance(value, bool) or not is_integer(value):
         raise StepError(f"{what} must be an integer, not {value!r}")
     if not least <= value < 2**31:
@@ -61,10 +68,10 @@ def count_of(what: str, value: Any, least: int = 1) -> int:
     return int(value)
 
 
-def new_name(knl: Any, wanted: str | None, default: str) -> str:
+def new_name(knl: lp.LoopKernel, wanted: str | None, default: str) -> str:
     """`wanted`, which must be free, or else a free name like `default`."""
     if wanted is None:
-        return str(knl.get_var_name_generator()(default))
+        return knl.get_var_name_generator()(default)
     if not isinstance(wanted, str) or not (wanted.isidentifier() and wanted.isascii()):
         raise StepError(f"{wanted!r} cannot be the name of a loop or a variable")
     if wanted in knl.all_variable_names():
@@ -72,16 +79,15 @@ def new_name(knl: Any, wanted: str | None, default: str) -> str:
     return wanted
 
 
-def summed_loops(knl: Any) -> frozenset[str]:
+def summed_loops(knl: lp.LoopKernel) -> frozenset[str]:
     """The loops of the kernel's reductions."""
     return frozenset().union(*(insn.reduction_inames() for insn in knl.instructions))
 
 
-def has_narrow_values(knl: Any) -> bool:
+def has_narrow_values(knl: lp.LoopKernel) -> bool:
     """Whether loopy may infer a type of under 32 bits for some part of an expression. This infers no types."""
-    variables = (*knl.args, *knl.temporary_variables.values())
-    is_narrow = any(v.dtype not in (None, lp.auto) and v.dtype.itemsize < 4 for v in variables)
-    return is_narrow or any(_has_test(getattr(insn, "expression", 0)) for insn in knl.instructions)
+    dtypes = filter(None, map(declared_dtype, variables_of(knl)))
+    return any(dtype.itemsize < 4 for dtype in dtypes) or any(_has_test(value_of(insn)) for insn in knl.instructions)
 
 
 def _has_test(expr: Expr) -> bool:
@@ -91,20 +97,20 @@ def _has_test(expr: Expr) -> bool:
     return any(map(_has_test, (expr.then, expr.else_) if isinstance(expr, p.If) else children(expr)))
 
 
-def retagged(knl: Any, iname: str, *tags: Any) -> Any:
+def retagged(knl: lp.LoopKernel, iname: str, *tags: Tag | str | None) -> lp.LoopKernel:
     """With `tags` in place of whatever said how the loop runs."""
     kept = {tag for tag in knl.inames[iname].tags if not isinstance(tag, InameImplementationTag | Lanes | Partials)}
     parsed = {parse_tag(tag) if isinstance(tag, str) else tag for tag in tags if tag is not None}
     return knl.copy(inames={**knl.inames, iname: knl.inames[iname].copy(tags=frozenset(kept | parsed))})
 
 
-def with_loops(knl: Any, bounds: Mapping[str, Interval]) -> Any:
+def with_loops(knl: lp.LoopKernel, bounds: Mapping[str, Interval]) -> lp.LoopKernel:
     """Add loops of constant bounds, each in a domain of its own."""
     added = [Region.box({iname: ends}).to_domain([iname]) for iname, ends in bounds.items()]
     return knl.copy(domains=[*knl.domains, *added])
 
 
-def with_loops_over(knl: Any, prefix: str, shape: Sequence[Expr]) -> tuple[Any, list[str]]:
+def with_loops_over(knl: lp.LoopKernel, prefix: str, shape: Sequence[Expr]) -> tuple[lp.LoopKernel, list[str]]:
     """Add a loop over each axis of `shape`, named `prefix` and the axis. Lengths may depend on the sizes."""
     inames = []
     for axis, length in enumerate(shape):
@@ -116,7 +122,21 @@ def with_loops_over(knl: Any, prefix: str, shape: Sequence[Expr]) -> tuple[Any, 
     return knl, inames
 
 
-def pinned(knl: Any, order: Sequence[str] | None = None, flat: Any = None) -> Any:
+def barrier_after(
+    id_: str, earlier: Iterable[str], inames: Iterable[str] = (), kind: str = "global"
+) -> lp.BarrierInstruction:
+    finals = {"depends_on_is_final": True, "within_inames_is_final": True}
+    return lp.BarrierInstruction(
+        id_,
+        depends_on=frozenset(earlier),
+        within_inames=frozenset(inames),
+        synchronization_kind=kind,
+        mem_kind="global",
+        **finals,
+    )
+
+
+def pinned(knl: lp.LoopKernel, order: Sequence[str] | None = None, flat: lp.LoopKernel | None = None) -> lp.LoopKernel:
     """With loop priorities that leave nothing open, so that later transformations and loopy itself keep the order.
 
     `flat` is the kernel with its substitution rules expanded.
@@ -147,7 +167,7 @@ def rewritten(expr: Expr, change: Callable[[Expr], Expr | None]) -> Expr:
     return _Rewriter(change)(expr)
 
 
-def with_partial_results(knl: Any, inames: Sequence[str]) -> Any:
+def with_partial_results(knl: lp.LoopKernel, inames: Sequence[str]) -> lp.LoopKernel:
     """Turn each ``sum((a, b), x)`` into ``sum(a, sum(b, x))``, where `a` are among `inames`."""
 
     def change(expr: Expr) -> Expr | None:

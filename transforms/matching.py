@@ -4,21 +4,22 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable
-from dataclasses import fields
-from typing import Any
+from dataclasses import fields, is_dataclass
 
+import loopy as lp
 import numpy as np
 import pymbolic.primitives as p
 from loopy.symbolic import Reduction, SubstitutionRuleExpander, parse
 
 from loopwright.common.errors import BuildError, StepError
-from loopwright.ir.linear import Expr, Linear, substituted
+from loopwright.ir.linear import Expr, Linear, arithmetic
 from loopwright.ir.prepare import quiet_loopy
-from loopwright.ir.statements import operands, subexpressions
+from loopwright.ir.statements import array_name, operands, subexpressions, value_of
 from loopwright.transforms.kernel import rewritten, summed_loops
+from loopwright.transforms.twins import renamed
 
 
-def found(flat: Any, origin: Any, what: str) -> tuple[Any, list[Expr]]:
+def found(flat: lp.LoopKernel, origin: lp.LoopKernel, what: str) -> tuple[lp.LoopKernel, list[Expr]]:
     """The distinct expressions that `what` names, and the kernel regrouped so that each is a subexpression.
 
     `origin` is a form of the kernel that still has its substitution rules.
@@ -26,13 +27,13 @@ def found(flat: Any, origin: Any, what: str) -> tuple[Any, list[Expr]]:
     if not isinstance(what, str):
         raise StepError(f"expected the name of a rule or of a reduction's loop, or an expression, not {what!r}")
     if what in summed_loops(flat):
-        parts = (part for insn in flat.instructions for part in subexpressions(getattr(insn, "expression", 0)))
+        parts = (part for insn in flat.instructions for part in subexpressions(value_of(insn)))
         return flat, list(dict.fromkeys(e for e in parts if isinstance(e, Reduction) and what in e.inames))
     patterns = _uses(origin, what) if what in origin.substitutions else [_parsed(origin, what)]
     for rewrite in flat.applied_iname_rewrites:
-        values = {getattr(old, "name", old): new for old, new in rewrite.items()}
+        values = {str(old): new for old, new in rewrite.items()}
         values = {old: new for old, new in values.items() if old not in flat.inames}
-        patterns = [_in_new_loops(pattern, values) for pattern in patterns]
+        patterns = [renamed(pattern, {}, values) for pattern in patterns]
     matches: list[Expr] = []
     for pattern in patterns:
         change = _matcher(pattern, matches)
@@ -47,7 +48,7 @@ def found(flat: Any, origin: Any, what: str) -> tuple[Any, list[Expr]]:
     return flat, list(dict.fromkeys(matches))
 
 
-def _parsed(knl: Any, text: str) -> Expr:
+def _parsed(knl: lp.LoopKernel, text: str) -> Expr:
     try:
         with quiet_loopy():
             return SubstitutionRuleExpander(knl.substitutions)(parse(text))
@@ -55,31 +56,22 @@ def _parsed(knl: Any, text: str) -> Expr:
         raise StepError(f"{text!r} is not an expression") from error
 
 
-def _uses(knl: Any, rule: str) -> list[Expr]:
+def _uses(knl: lp.LoopKernel, rule: str) -> list[Expr]:
     others = SubstitutionRuleExpander({name: other for name, other in knl.substitutions.items() if name != rule})
-    parts = (part for insn in knl.instructions for part in subexpressions(others(getattr(insn, "expression", 0))))
+    parts = (part for insn in knl.instructions for part in subexpressions(others(value_of(insn))))
     calls = (part for part in parts if getattr(getattr(part, "function", part), "name", None) == rule)
     return list(dict.fromkeys(map(SubstitutionRuleExpander(knl.substitutions), calls)))
-
-
-def _in_new_loops(expr: Expr, values: dict[str, Expr]) -> Expr:
-    def change(part: Expr) -> Expr | None:
-        if isinstance(part, Reduction):
-            return Reduction(part.operation, part.inames, rewritten(part.expr, change))
-        return substituted(part, values) if isinstance(part, p.Variable) else None
-
-    return rewritten(expr, change)
 
 
 def _key(expr: Expr, bare: Collection[str]) -> Hashable:
     """Equal for expressions that differ only in grouping and order, or in the subscripts of the arrays `bare`."""
     if isinstance(expr, np.generic):
-        return complex(str(expr)) if expr.dtype.kind in "fc" else int(expr.item())
+        return complex(str(expr)) if expr.dtype.kind in "fc" else expr.item()
     if isinstance(expr, p.Subscript):
-        name = expr.aggregate.name
+        name = array_name(expr)
         return name if name in bare else (name, *(Linear.of(index) + 0 for index in expr.index_tuple))
     if isinstance(expr, p.Variable):
-        return str(expr.name)
+        return expr.name
     if isinstance(expr, Reduction):
         body = expr.expr
         is_nested = isinstance(body, Reduction) and body.operation == expr.operation
@@ -87,23 +79,23 @@ def _key(expr: Expr, bare: Collection[str]) -> Hashable:
     if isinstance(expr, p.Sum | p.Product):
         return type(expr).__name__, frozenset(Counter(_key(part, bare) for part in operands(expr, type(expr))).items())
     if isinstance(expr, p.Call):
-        return expr.function.name, *(_key(part, bare) for part in expr.parameters)
-    if not isinstance(expr, p.ExpressionNode):
+        return getattr(expr.function, "name", None), *(_key(part, bare) for part in expr.parameters)
+    if not is_dataclass(expr):
         return tuple(_key(part, bare) for part in expr) if isinstance(expr, tuple) else expr
     return type(expr).__name__, *(_key(getattr(expr, field.name), bare) for field in fields(expr))
 
 
 def _matcher(pattern: Expr, matches: list[Expr]) -> Callable[[Expr], Expr | None]:
     parts = list(subexpressions(pattern))
-    indexed = {part.aggregate.name for part in parts if isinstance(part, p.Subscript)}
+    indexed = {array_name(part) for part in parts if isinstance(part, p.Subscript)}
     bare = {part.name for part in parts if isinstance(part, p.Variable)} - indexed
-    wanted, kind = _key(pattern, bare), type(pattern)
+    wanted, kind = _key(pattern, bare), type(pattern) if isinstance(pattern, p.Sum | p.Product) else None
 
     def change(expr: Expr) -> Expr | None:
         if _key(expr, bare) == wanted:
             matches.append(expr)
             return expr
-        if kind not in (p.Sum, p.Product) or not isinstance(expr, kind):
+        if kind is None or not isinstance(expr, kind):
             return expr if isinstance(expr, p.Subscript) else None
         missing = Counter(_key(part, bare) for part in operands(pattern, kind))
         taken: list[Expr] = []
@@ -113,7 +105,7 @@ def _matcher(pattern: Expr, matches: list[Expr]) -> Callable[[Expr], Expr | None
             (taken if missing[key] >= 0 else rest).append(part)
         if +missing:
             return None
-        matches.append(kind(tuple(taken)))
-        return kind((matches[-1], *(rewritten(part, change) for part in rest)))
+        matches.append(kind(arithmetic(*taken)))
+        return kind(arithmetic(matches[-1], *(rewritten(part, change) for part in rest)))
 
     return change

@@ -1,15 +1,14 @@
 """Steps in the shape of loopy's own transformations."""
 
-from typing import Any
-
 import loopy as lp
 
 from loopwright.common.errors import StepError
+from loopwright.ir.prepare import Kernel
 from loopwright.transforms.kernel import Names
 from loopwright.transforms.schedule import Schedule
 
 
-def decouple_domain(knl: Any, inames: Names | None = None, parent_inames: Names = ()) -> Any:
+def decouple_domain(knl: Kernel, inames: Names | None = None, parent_inames: Names = ()) -> Kernel:
     """Move `inames` out of their domain into one of their own, whose parameters are `parent_inames` and the sizes.
 
     Takes a `TranslationUnit` or a `LoopKernel`, and returns the same type. Raises `IllegalStep`, and names the parents

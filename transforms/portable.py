@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import loopy as lp
 import pymbolic.primitives as p
 
@@ -13,14 +11,14 @@ from loopwright.ir.grid import Axis, Grid
 from loopwright.ir.loops import Kind, kind_of, loop_order
 from loopwright.ir.polyhedra import Region
 from loopwright.ir.prepare import flattened, has_automatic_axes, quiet_loopy
-from loopwright.ir.statements import Access
+from loopwright.ir.statements import Access, all_loops
 from loopwright.ir.tags import Lanes
 from loopwright.transforms.kernel import new_name, retagged
 from loopwright.transforms.legality.races import has_races
 from loopwright.transforms.legality.timeline import GLOBAL, Timeline, Touch
 
 
-def for_loopy(unit: Any) -> Any:
+def for_loopy(unit: lp.TranslationUnit) -> lp.TranslationUnit:
     knl = unit.default_entrypoint
     if all(kind_of(knl, iname).is_ordered for iname in knl.all_inames()) or has_automatic_axes(knl):
         return unit
@@ -35,7 +33,7 @@ def for_loopy(unit: Any) -> Any:
     return unit if knl is flat else unit.with_kernel(knl)
 
 
-def _with_shared_totals(knl: Any, line: Timeline) -> Any:
+def _with_shared_totals(knl: lp.LoopKernel, line: Timeline) -> lp.LoopKernel:
     """loopy copies every temporary that is written in an `ilp` loop, even a total that outlives it. Unroll those."""
     for iname in line.of_kind(line.kinds, Kind.JAMMED, Kind.TILE, Kind.LANES):
         insns = [insn for insn in knl.instructions if iname in insn.within_inames]
@@ -49,7 +47,7 @@ def _with_shared_totals(knl: Any, line: Timeline) -> Any:
     return knl
 
 
-def _with_idle_axes(knl: Any, line: Timeline) -> Any:
+def _with_idle_axes(knl: lp.LoopKernel, line: Timeline) -> lp.LoopKernel:
     """loopy wants each statement on every axis of its launch. Add a loop over the first item, or over all of them."""
     added: dict[tuple[int, Axis, bool], str] = {}
     insns = []
@@ -59,7 +57,7 @@ def _with_idle_axes(knl: Any, line: Timeline) -> Any:
             # It also wants no g.1 without a g.0.
             for axis in dict.fromkeys((kind, n) for kind, last in line.axes(whole) for n in range(last + 1)):
                 key = launch, axis, axis in line.repeats(whole)
-                if axis not in line.axes_of(line.loops_of(insn)):
+                if axis not in line.axes_of(all_loops(insn)):
                     if key not in added:
                         added[key] = new_name(knl, None, f"{'any' if key[2] else 'first'}_{axis[0].name.lower()}")
                         knl = _with_loop(knl, line, added[key], *key)
@@ -71,21 +69,23 @@ def _with_idle_axes(knl: Any, line: Timeline) -> Any:
     return knl.copy(instructions=insns, temporary_variables=placed)
 
 
-def _with_loop(knl: Any, line: Timeline, iname: str, launch: int, axis: Axis, is_whole: bool) -> Any:
+def _with_loop(
+    knl: lp.LoopKernel, line: Timeline, iname: str, launch: int, axis: Axis, is_whole: bool
+) -> lp.LoopKernel:
     insns = [line.knl.id_to_insn[id_] for id_, place in line.places.items() if place.launch == launch]
-    grid = Grid(line.knl, line.domains, [insn.copy(within_inames=line.loops_of(insn)) for insn in insns])
+    grid = Grid(line.knl, line.domains, [insn.copy(within_inames=all_loops(insn)) for insn in insns])
     count = (grid.groups if axis[0] is Kind.GROUP else grid.items)[axis[1]] if is_whole else 1
-    counts = [c for c in getattr(count, "children", ()) if c != 1] if isinstance(count, p.Max) else [count]
+    counts = [c for c in count.children if c != 1] if isinstance(count, p.Max) else [count]
     ends = [Region.where(p.Comparison(p.Variable(iname), "<", end)) for end in counts or [1]]
-    first = Region.where(p.Comparison(p.Variable(iname), ">=", 0))
+    first = Region.exactly(p.Comparison(p.Variable(iname), ">=", 0))
     longest = next((end for end in ends if end and all(other and other <= end for other in ends)), None)
-    if first is None or longest is None:
+    if longest is None:
         raise BuildError("the launch has no one length")
     knl = knl.copy(domains=[*knl.domains, (first & longest).to_domain([iname])])
     return retagged(knl, iname, f"{axis[0].value}.{axis[1]}")
 
 
-def _with_proven_barriers(knl: Any, line: Timeline) -> Any:
+def _with_proven_barriers(knl: lp.LoopKernel, line: Timeline) -> lp.LoopKernel:
     """loopy's test for a missing global barrier is coarser than ours, and refuses some kernels that have no race."""
     shared = [
         name

@@ -6,7 +6,10 @@ import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, overload
 
+import loopy as lp
+
 from loopwright.common.errors import InputError, Rejected, StepError
+from loopwright.ir.prepare import Kernel
 from loopwright.transforms.idle import silently
 from loopwright.transforms.schedule import Schedule
 from loopwright.transforms.user_steps import steps_called_by
@@ -40,12 +43,12 @@ class Recipe:
         self._space = space
         self._starts = starts if callable(starts) else tuple(starts)
 
-    def __call__(self, knl: Any, /, **params: Any) -> Any:
+    def __call__(self, knl: Kernel | Schedule, /, **params: Any) -> lp.TranslationUnit | Schedule:
         """Transform a loopy kernel. Given a Schedule it returns one, so that recipes can call each other."""
         schedule = self.schedule(knl, **params)
         return schedule if isinstance(knl, Schedule) else schedule.kernel
 
-    def schedule(self, knl: Any, /, **params: Any) -> Schedule:
+    def schedule(self, knl: Kernel | Schedule, /, **params: Any) -> Schedule:
         """Run the recipe on a kernel, or on a Schedule that carries a device and sizes."""
         try:
             with silently():

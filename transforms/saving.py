@@ -149,11 +149,11 @@ def to_python(steps: Sequence[Step]) -> str:
     return "\n".join([*imports, "", "", "@lw.recipe", "def tuned(s):", *body, "    return s", ""])
 
 
-def _argument(value: Any, modules: set[str]) -> str:
+def _argument(value: object, modules: set[str]) -> str:
     return _imported(value, modules) if callable(value) and not isinstance(value, type) else source(encoded(value))
 
 
-def _imported(function: Any, modules: set[str]) -> str:
+def _imported(function: object, modules: set[str]) -> str:
     """How another process names a function. Its module is added to `modules`."""
     name, home = getattr(function, "__name__", ""), getattr(function, "__module__", None) or ""
     if name.isidentifier() and getattr(lp, name, None) is function:

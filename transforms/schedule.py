@@ -12,6 +12,7 @@ from typing import Any
 
 import loopy as lp
 import numpy as np
+from numpy.typing import DTypeLike
 
 from loopwright.backends.call import Compiled
 from loopwright.backends.device import Device
@@ -28,29 +29,24 @@ from loopwright.ir.interface import formula, size_names
 from loopwright.ir.linear import is_integer
 from loopwright.ir.loops import loop_order
 from loopwright.ir.polyhedra import Condition
-from loopwright.ir.prepare import as_unit, flattened, quiet_loopy
+from loopwright.ir.prepare import Kernel, as_unit, flattened, quiet_loopy
+from loopwright.ir.variables import declared_dtype
 from loopwright.transforms import saving
 from loopwright.transforms.kernel import loop_of, pinned
 from loopwright.transforms.portable import for_loopy
 from loopwright.transforms.step import Step, as_method
 from loopwright.transforms.steps import (
-    accumulate,
     arrays,
     buffers,
     caches,
     domains,
     factors,
     foreign,
-    halos,
     launches,
     loops,
     mapping,
     nests,
-    offsets,
-    panels,
-    pipelines,
-    prefetch,
-    residency,
+    prefetching,
     tables,
     updates,
 )
@@ -64,7 +60,7 @@ class Schedule(Displayed):
     `device` describes the device to plan for. By default it is a generic CPU, and no device is opened.
     """
 
-    def __init__(self, knl: Any, sizes: Mapping[str, int] | None = None, device: Any = None) -> None:
+    def __init__(self, knl: Kernel, sizes: Mapping[str, int] | None = None, device: object = None) -> None:
         self._unit = self._origin = as_unit(knl)
         self._steps: tuple[Step, ...] = ()
         self._is_pinned = False
@@ -83,9 +79,9 @@ class Schedule(Displayed):
     vectorize = as_method(loops.vectorize)
     register_tile = as_method(loops.register_tile)
     partial_sums = as_method(loops.partial_sums)
-    prefetch = as_method(prefetch.prefetch)
-    prefetch_halo = as_method(halos.prefetch_halo)
-    pack = as_method(panels.pack)
+    prefetch = as_method(prefetching.prefetch)
+    prefetch_halo = as_method(prefetching.prefetch_halo)
+    pack = as_method(tables.pack)
     buffer = as_method(buffers.buffer)
     layout = as_method(arrays.layout)
     constant = as_method(arrays.constant)
@@ -94,23 +90,23 @@ class Schedule(Displayed):
     reduce_across_groups = as_method(mapping.reduce_across_groups)
     grid_stride = as_method(mapping.grid_stride)
     chunks = as_method(mapping.chunks)
-    from_zero = as_method(offsets.from_zero)
+    from_zero = as_method(domains.from_zero)
     as_reduction = as_method(updates.as_reduction)
     private_copies = as_method(updates.private_copies)
     new_launch = as_method(launches.new_launch)
-    accumulate = as_method(accumulate.accumulate)
+    accumulate = as_method(updates.accumulate)
     look_ahead = as_method(caches.look_ahead)
     bypass_cache = as_method(caches.bypass_cache)
     assume = as_method(domains.assume)
     assume_independent = as_method(domains.assume_independent)
     fix = as_method(domains.fix)
     decouple = as_method(domains.decouple)
-    pipeline = as_method(pipelines.pipeline)
-    resident_groups = as_method(residency.resident_groups)
+    pipeline = as_method(prefetching.pipeline)
+    resident_groups = as_method(launches.resident_groups)
     apply = as_method(foreign.apply)
 
     @property
-    def kernel(self) -> Any:
+    def kernel(self) -> lp.TranslationUnit:
         """An ordinary `TranslationUnit`, for loopy's own tools.
 
         loopy ignores our tags, so it makes no vectors and no pipelines. It runs many such kernels, and refuses some
@@ -145,13 +141,10 @@ class Schedule(Displayed):
         """The type of an argument."""
         if name not in self._knl.arg_dict:
             raise StepError(unknown("argument", name, self._knl.arg_dict))
-        return np.dtype(
-            self._knl.arg_dict[name].dtype.numpy_dtype
-            if self._knl.arg_dict[name].dtype
-            else next(argument.dtype for argument in self.program().arguments if argument.name == name)
-        )
+        declared = declared_dtype(self._knl.arg_dict[name])
+        return declared or np.dtype(next(arg.dtype for arg in self.program().arguments if arg.name == name))
 
-    def with_dtypes(self, dtypes: Mapping[str, Any]) -> Schedule:
+    def with_dtypes(self, dtypes: Mapping[str, DTypeLike]) -> Schedule:
         """With types for arguments that have none. This is no step, and is not recorded."""
         if not dtypes:
             return self
@@ -182,7 +175,7 @@ class Schedule(Displayed):
         """Source text for `"opencl"`, `"cuda"` or `"c"`. Needs no device."""
         return self.program(target).source
 
-    def compile(self, device: Any = None) -> Compiled:
+    def compile(self, device: object = None) -> Compiled:
         """A function that takes the kernel's arguments by name, and returns a dict of its outputs."""
         device = self._device if device is None else device
         return Compiled(self.program(resolve(device).target), device, self._sizes)
@@ -191,7 +184,7 @@ class Schedule(Displayed):
         return saving.to_json(self._steps)
 
     @classmethod
-    def from_json(cls, knl: Any, text: str | bytes) -> Schedule:
+    def from_json(cls, knl: Kernel | Schedule, text: str | bytes) -> Schedule:
         """Repeat saved steps on `knl`. Only registered steps and loopy's own transformations can run."""
         return saving.replay(knl if isinstance(knl, Schedule) else cls(knl), text)
 
@@ -208,17 +201,17 @@ class Schedule(Displayed):
     # What follows is for the steps.
 
     @property
-    def _knl(self) -> Any:
+    def _knl(self) -> lp.LoopKernel:
         return self._unit.default_entrypoint
 
     @cached_property
-    def _flat(self) -> Any:
+    def _flat(self) -> lp.LoopKernel:
         """The kernel as it is analysed: with calls inlined and substitution rules expanded."""
         with quiet_loopy():
             return flattened(self._unit).default_entrypoint
 
     @cached_property
-    def _finished(self) -> Any:
+    def _finished(self) -> lp.TranslationUnit:
         """With the second launch of each reduction across groups, which the steps do not see."""
         if not loops_across_groups(self._knl):
             return self._unit
@@ -226,7 +219,7 @@ class Schedule(Displayed):
             return in_two_stages(self._unit.with_kernel(self._flat))
 
     @cached_property
-    def _portable(self) -> Any:
+    def _portable(self) -> lp.TranslationUnit:
         return for_loopy(self._finished) if self._steps else self._finished
 
     @cached_property
@@ -237,7 +230,7 @@ class Schedule(Displayed):
     def _order(self) -> list[str]:
         return loop_order(self._flat)
 
-    def _with(self, knl: Any) -> Schedule:
+    def _with(self, knl: Kernel) -> Schedule:
         """The same steps, with another `LoopKernel` or `TranslationUnit`."""
         changed = copy.copy(self)
         changed._unit = self._unit.with_kernel(knl) if isinstance(knl, lp.LoopKernel) else knl
@@ -256,8 +249,8 @@ class Schedule(Displayed):
             started._domains = self._domains
         return started
 
-    def _followed_by(self, step: Step, result: Any) -> Schedule:
-        done = (result if isinstance(result, Schedule) else self._with(result))._started()
+    def _followed_by(self, step: Step, result: Schedule) -> Schedule:
+        done = result._started()
         following = copy.copy(done)
         following.__dict__.update(done.__dict__, _steps=(*self._steps, step))
         return following
@@ -267,13 +260,13 @@ _DERIVED = ("_flat", "_finished", "_portable", "_domains", "_order", "_programs"
 
 
 @by_identity
-def _bounds_of(unit: Any) -> list[Condition]:
+def _bounds_of(unit: lp.TranslationUnit) -> list[Condition]:
     with quiet_loopy():
         knl = flattened(unit).default_entrypoint
         return safe_sizes(knl, size_names(knl))
 
 
-def _checked_sizes(knl: Any, sizes: Mapping[str, int]) -> dict[str, int]:
+def _checked_sizes(knl: lp.LoopKernel, sizes: Mapping[str, int]) -> dict[str, int]:
     known = size_names(knl)
     for name, value in sizes.items():
         if name not in known:
@@ -283,23 +276,22 @@ def _checked_sizes(knl: Any, sizes: Mapping[str, int]) -> dict[str, int]:
     return {name: int(value) for name, value in sizes.items()}
 
 
-def _as_declared(argument: Array | Scalar, origin: Any) -> Array | Scalar:
+def _as_declared(argument: Array | Scalar, origin: lp.TranslationUnit) -> Array | Scalar:
     """Keep the user's shape for an array whose axes a loopy transformation has only regrouped."""
-    shape = getattr(origin.default_entrypoint.arg_dict.get(argument.name), "shape", None)
-    if not isinstance(argument, Array) or not isinstance(shape, tuple) or not argument.shape or not argument.strides:
-        return argument
-    if (
-        len(shape) == len(argument.shape)
-        or not all(map(is_integer, shape))
-        or not all(map(str.isdigit, argument.shape))
+    variable = origin.default_entrypoint.arg_dict.get(argument.name)
+    shape = getattr(variable, "shape", None)
+    if not (
+        variable and isinstance(shape, tuple) and isinstance(argument, Array) and argument.shape and argument.strides
     ):
+        return argument
+    if len(shape) == len(argument.shape) or not all([*map(is_integer, shape), *map(str.isdigit, argument.shape)]):
         return argument
 
     def dense(lengths: tuple[int, ...]) -> tuple[str, ...]:
         return tuple(str(math.prod(lengths[at + 1 :])) for at in range(len(lengths)))
 
     lengths = tuple(map(int, argument.shape))
-    declared = tuple(str(tag.stride) for tag in origin.default_entrypoint.arg_dict[argument.name].dim_tags)
+    declared = tuple(str(tag.stride) for tag in variable.dim_tags)
     if math.prod(lengths) != math.prod(shape) or argument.strides != dense(lengths) or declared != dense(shape):
         return argument
     return dataclasses.replace(argument, shape=tuple(map(str, shape)), strides=declared)

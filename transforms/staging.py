@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import loopy as lp
 import pymbolic.primitives as p
 
 from loopwright.common.errors import IllegalStep
-from loopwright.ir.linear import Expr, Interval, names_in
+from loopwright.ir.linear import Expr, Interval, Linear, names_in
 from loopwright.ir.loops import Kind, kind_of, loop_order, members
+from loopwright.ir.statements import Instruction
 from loopwright.ir.tags import Staged
 from loopwright.transforms.kernel import pinned, retagged, rewritten, summed_loops
 
@@ -19,7 +20,11 @@ if TYPE_CHECKING:
     from loopwright.transforms.schedule import Schedule
 
 
-def read_by(insn: Any) -> tuple[Expr, ...]:
+Use = tuple[Instruction, frozenset[str]]
+"""An instruction that uses some data, and the loops around that use."""
+
+
+def read_by(insn: Instruction) -> tuple[Expr, ...]:
     """The expressions that an instruction evaluates: its value, its conditions, and the subscripts of its targets."""
     if not hasattr(insn, "expression"):
         raise IllegalStep(f"statement {insn.id} is inline C, whose reads cannot be redirected")
@@ -38,6 +43,13 @@ def constant_bounds(s: Schedule, inames: Iterable[str]) -> dict[str, Interval]:
     return bounds
 
 
+def table_of(name: str, bounds: Mapping[str, Interval]) -> tuple[p.Variable | p.Subscript, tuple[int, ...]]:
+    """For a temporary with an axis for each of some loops: the element of the current iteration, and the shape."""
+    index = tuple((Linear.of(iname) - first).expr for iname, (first, _) in bounds.items())
+    element = p.Subscript(p.Variable(name), index) if index else p.Variable(name)
+    return element, tuple(last - first + 1 for first, last in bounds.values())
+
+
 @dataclass(frozen=True)
 class Site:
     """Where a copy is made."""
@@ -48,10 +60,8 @@ class Site:
     """Swept loops that have to move inside `inames`."""
 
 
-def site_of(
-    s: Schedule, uses: Sequence[tuple[Any, frozenset[str]]], source: Expr, sweep: Collection[str], *, shared: bool
-) -> Site:
-    """The outermost place for a copy of `source` that serves `uses`: instructions, each with the loops around the use.
+def site_of(s: Schedule, uses: Sequence[Use], source: Expr, sweep: Collection[str], *, shared: bool) -> Site:
+    """The outermost place for a copy of `source` that serves `uses`.
 
     Data that the kernel itself writes is copied as late as possible instead: just outside the swept loops.
     """
@@ -94,23 +104,22 @@ def site_of(
 
 
 def with_copy(
-    knl: Any,
+    knl: lp.LoopKernel,
     site: Site,
-    temporary: Any,
-    copy: Any,
+    temporary: lp.TemporaryVariable,
+    copy: lp.Assignment,
     loops: Sequence[str],
-    users: Collection[str],
+    uses: Sequence[Use],
     replacements: Mapping[Expr, Expr],
-) -> Any:
-    """Add the instruction `copy`, inside its own `loops` in that order, and make `users` read the temporary."""
-    id_ = knl.get_instruction_id_generator()(temporary.name)
-    copy = copy.copy(
-        id=id_, within_inames=site.inames | set(loops), depends_on=site.depends_on, depends_on_is_final=True
-    )
+) -> lp.LoopKernel:
+    """Add the instruction `copy`, inside its own `loops` in that order, and make `uses` read the temporary."""
+    id_, users = knl.get_instruction_id_generator()(temporary.name), {insn.id for insn, _ in uses}
+    inames = site.inames.union(loops)
+    copy = copy.copy(id=id_, within_inames=inames, depends_on=site.depends_on, depends_on_is_final=True)
 
-    def redirected(insn: Any) -> Any:
+    def redirected(insn: Instruction) -> Instruction:
         def change(expr: Expr) -> Expr:
-            return rewritten(expr, lambda part: replacements.get(part))
+            return rewritten(expr, replacements.get)
 
         changed = insn.copy(expression=change(insn.expression), predicates=frozenset(map(change, insn.predicates)))
         if isinstance(target := getattr(insn, "assignee", None), p.Subscript):
@@ -125,6 +134,5 @@ def with_copy(
     )
     for iname in site.jam:
         knl = retagged(knl, iname, "ilp.seq")
-    return pinned(
-        knl, loop_order(knl, [(iname, loop) for iname in sorted(site.inames) for loop in loops] + [tuple(loops)])
-    )
+    hints = [(iname, loop) for iname in sorted(site.inames) for loop in loops]
+    return pinned(knl, loop_order(knl, [*hints, tuple(loops)]))

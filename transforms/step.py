@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import functools
 import inspect
+import warnings
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec
 
 import numpy as np
 
 from loopwright.common.errors import StepError
-from loopwright.transforms.idle import noticing
+from loopwright.ir.prepare import Kernel
+from loopwright.transforms.idle import IS_SILENT, IdleStepWarning, silently
 from loopwright.transforms.legality.review import moved as moved
 from loopwright.transforms.legality.review import reviewed, watched
 
@@ -42,11 +44,13 @@ class Step:
 class Chosen:
     """A step's result, with the arguments that it chose from the device or the sizes. They are recorded too."""
 
-    result: Any
-    arguments: dict[str, Any] = field(default_factory=dict)
+    result: Schedule
+    arguments: dict[str, int]
 
 
-def as_method(function: Callable[Concatenate[Schedule, P], Any]) -> Callable[Concatenate[Schedule, P], Schedule]:
+def as_method(
+    function: Callable[Concatenate[Schedule, P], Schedule | Chosen | Kernel],
+) -> Callable[Concatenate[Schedule, P], Schedule]:
     """Register a step. However many other steps it uses, it is recorded as one. Its result is checked for legality."""
     signature = inspect.signature(function)
 
@@ -58,21 +62,25 @@ def as_method(function: Callable[Concatenate[Schedule, P], Any]) -> Callable[Con
                 signature.bind(s, *values, **named)
             except TypeError as error:
                 raise StepError(str(error)) from None
-            start = watched(s)
-            result = function(start, *values, **named)
-            if isinstance(result, Chosen):
-                given = signature.bind(s, *values, **named).arguments
-                named |= {key: value for key, value in result.arguments.items() if given.get(key) is None}
-                result = result.result
-            return s._followed_by(Step(function.__name__, values, tuple(named.items())), reviewed(start, result))
+            with silently():
+                start = watched(s)
+                result = function(start, *values, **named)
+                if isinstance(result, Chosen):
+                    given = signature.bind(s, *values, **named).arguments
+                    named |= {key: value for key, value in result.arguments.items() if given.get(key) is None}
+                    result = result.result
+                done = s._followed_by(Step(function.__name__, values, tuple(named.items())), reviewed(start, result))
         except StepError as error:
             step = Step(function.__name__, values, tuple(named.items()))
             cause = vars(error).setdefault("cause", str(error))  # The innermost step's own words.
             error.args = (f"step {len(s.steps) + 1}, {step}: {cause}",)
             raise
+        if not IS_SILENT.get() and done._flat == s._started()._flat:
+            warnings.warn(f"step {len(done.steps)}, {done.steps[-1]}: changes nothing", IdleStepWarning, 2)
+        return done
 
-    STEPS[function.__name__] = registered = noticing(method)
-    return registered
+    STEPS[function.__name__] = method
+    return method
 
 
 def _frozen(value: Any) -> Any:
@@ -81,7 +89,7 @@ def _frozen(value: Any) -> Any:
     return tuple(map(_frozen, value)) if type(value) in (list, tuple) else value
 
 
-def _shown(value: Any) -> str:
+def _shown(value: object) -> str:
     if isinstance(value, str) and value.isprintable() and '"' not in value and "\\" not in value:
         return f'"{value}"'
     if type(value) is tuple:

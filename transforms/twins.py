@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
-from typing import Any
 
+import loopy as lp
 import pymbolic.primitives as p
 from loopy.symbolic import Reduction
 
 from loopwright.ir.domains import Domains
 from loopwright.ir.linear import Expr
 from loopwright.ir.polyhedra import Region, domain_inames, domain_parameters
+from loopwright.ir.statements import Instruction
 from loopwright.transforms.kernel import rewritten
+
+_Names = Mapping[str, str]
 
 
 def with_twins(
-    knl: Any, inames: Collection[str], suffix: str, *, kept: Collection[str] = (), also: Mapping[str, str] | None = None
-) -> tuple[Any, dict[str, str]]:
+    knl: lp.LoopKernel, inames: Collection[str], suffix: str, *, kept: Collection[str], also: _Names | None = None
+) -> tuple[lp.LoopKernel, dict[str, str]]:
     """Copy the domains of `inames`, and return the new name of each loop. The copies share the loops `kept`.
 
     `also` renames variables on which the bounds depend.
@@ -40,19 +43,22 @@ def with_twins(
     return knl.copy(inames={**knl.inames, **tagged}, loop_priority=knl.loop_priority | chains), twins
 
 
-def renamed(expr: Expr, names: Mapping[str, str], *, sharing: bool = False) -> Expr:
-    """With other names for variables and loops. `sharing` lets several reductions use one loop."""
+def renamed(expr: Expr, names: _Names, values: Mapping[str, Expr], *, sharing: bool = False) -> Expr:
+    """With other `names` for the loops of reductions, and `values` for variables. `sharing` lets them share a loop."""
 
     def change(part: Expr) -> Expr | None:
         if isinstance(part, Reduction):
             inames = tuple(names.get(iname, iname) for iname in part.inames)
             return Reduction(part.operation, inames, rewritten(part.expr, change), part.allow_simultaneous or sharing)
-        return p.Variable(names[part.name]) if isinstance(part, p.Variable) and part.name in names else None
+        return values.get(part.name) if isinstance(part, p.Variable) else None
 
     return rewritten(expr, change)
 
 
-def in_loops(insn: Any, names: Mapping[str, str], *, sharing: bool = False) -> Any:
-    """The statement with other names for its loops and variables."""
-    insn = insn.with_transformed_expressions(lambda expr: renamed(expr, names, sharing=sharing))
+def in_loops(
+    insn: Instruction, names: _Names, values: Mapping[str, Expr] | None = None, *, sharing: bool = False
+) -> Instruction:
+    """The statement with other names for its loops and variables. In expressions `values` may stand for those."""
+    values = values or {old: p.Variable(new) for old, new in names.items()}
+    insn = insn.with_transformed_expressions(lambda expr: renamed(expr, names, values, sharing=sharing))
     return insn.copy(within_inames=frozenset(names.get(iname, iname) for iname in insn.within_inames))

@@ -8,21 +8,22 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import loopy as lp
 import numpy as np
 import pymbolic.primitives as p
+from loopy.library.reduction import ReductionOperation
 from loopy.symbolic import Reduction
 
 from loopwright.common.errors import IllegalStep, InputError
 from loopwright.ir.domains import Domains, limit, sides
-from loopwright.ir.linear import Expr, Linear, names_in
+from loopwright.ir.linear import Arithmetic, Expr, Linear, arithmetic, names_in
 from loopwright.ir.loops import Kind, axis_of, kind_of, loop_order
 from loopwright.ir.polyhedra import Region
 from loopwright.ir.prepare import with_working_types
-from loopwright.ir.statements import accesses, subexpressions
+from loopwright.ir.statements import Instruction, accesses, all_loops, assignment, subexpressions
 from loopwright.transforms.kernel import (
+    barrier_after,
     has_narrow_values,
     pinned,
     retagged,
@@ -36,11 +37,11 @@ MAX_SERIAL_PARTS = 32
 """More partial results than this are combined by the items of a group, if the first launch reduced across items."""
 
 
-def loops_across_groups(knl: Any) -> frozenset[str]:
+def loops_across_groups(knl: lp.LoopKernel) -> frozenset[str]:
     return frozenset(iname for iname in summed_loops(knl) if kind_of(knl, iname) is Kind.GROUP)
 
 
-def in_two_stages(unit: Any) -> Any:
+def in_two_stages(unit: lp.TranslationUnit) -> lp.TranslationUnit:
     """`unit` is flat: it has no calls or substitution rules."""
     knl = original = unit.default_entrypoint
     while loops_across_groups(knl):
@@ -58,23 +59,23 @@ def _loops_in(expr: Expr) -> frozenset[str]:
     return frozenset(iname for part in subexpressions(expr) if isinstance(part, Reduction) for iname in part.inames)
 
 
-def _within_one_group(expr: Expr, operation: Any, across: frozenset[str]) -> Expr:
+def _within_one_group(expr: Expr, operation: ReductionOperation, across: frozenset[str]) -> Expr:
     """What one group contributes to a reduction: the same expression, less the loops `across`."""
     if not _loops_in(expr) & across:
         return expr
     if isinstance(expr, Reduction) and expr.operation == operation and not expr.is_tuple_typed:
         body, rest = _within_one_group(expr.expr, operation, across), tuple(i for i in expr.inames if i not in across)
         return Reduction(operation, rest, body, expr.allow_simultaneous) if rest else body
-    is_product = isinstance(expr, p.Product) and str(operation) == "sum"
-    if is_product and sum(bool(_loops_in(factor) & across) for factor in expr.children) == 1:
-        return p.Product(tuple(_within_one_group(factor, operation, across) for factor in expr.children))
+    factors = expr.children if isinstance(expr, p.Product) and str(operation) == "sum" else ()
+    if sum(bool(_loops_in(factor) & across) for factor in factors) == 1:
+        return p.Product(arithmetic(*(_within_one_group(factor, operation, across) for factor in factors)))
     raise IllegalStep(
         f"the reduction over {min(_loops_in(expr) & across)} has several results or lies inside another, "
         "so the groups' parts cannot be combined"
     )
 
 
-def _replaced(expr: Expr, guards: tuple[Expr, ...], change: Callable[[Any, tuple[Expr, ...]], Expr]) -> Expr:
+def _replaced(expr: Expr, guards: tuple[Expr, ...], change: Callable[[Reduction, tuple[Expr, ...]], Expr]) -> Expr:
     """Change each outermost reduction, given the conditions under which it is computed."""
 
     def visit(part: Expr) -> Expr | None:
@@ -92,8 +93,8 @@ def _replaced(expr: Expr, guards: tuple[Expr, ...], change: Callable[[Any, tuple
 class _Part:
     """A statement of the first launch, which stores one group's partial result."""
 
-    insn: Any
-    temporary: Any
+    insn: Instruction
+    temporary: lp.TemporaryVariable
     loops: tuple[str, ...]
     item_loop: str | None
 
@@ -101,7 +102,7 @@ class _Part:
 class _Stages:
     """Cuts the earliest reductions across groups, with the statements around them, at a new global barrier."""
 
-    def __init__(self, knl: Any) -> None:
+    def __init__(self, knl: lp.LoopKernel) -> None:
         self.knl, self.domains, self.across = knl, Domains(knl), loops_across_groups(knl)
         self.needs = needs = knl.recursive_insn_dep_map()
         self.new_name, self.new_id = knl.get_var_name_generator(), knl.get_instruction_id_generator()
@@ -121,23 +122,21 @@ class _Stages:
             if insn is first or (insn.id in ids and not ids & self._sources([insn]) & needs[insn.id])
         ]
 
-    def _sources(self, insns: Iterable[Any], among: Collection[str] | None = None) -> set[str]:
+    def _sources(self, insns: Iterable[Instruction], among: Collection[str] | None = None) -> set[str]:
         """The statements of this launch whose results `insns` use, directly or not."""
         found: set[str] = set()
         pending = list(insns)
         while pending:
             insn = pending.pop()
-            reads = (
-                insn.read_dependency_names() | self.domains.region(insn.within_inames | insn.reduction_inames()).names
-            )
+            reads = insn.read_dependency_names() | self.domains.region(all_loops(insn)).names
             for other in self.phase:
                 is_new = other.id not in found and (among is None or other.id in among)
-                if is_new and reads.intersection(other.assignee_var_names()):
+                if is_new and not reads.isdisjoint(other.assignee_var_names()):
                     found.add(other.id)
                     pending.append(other)
         return found
 
-    def _axis(self, iname: str) -> tuple[Expr, Expr]:
+    def _axis(self, iname: str) -> tuple[Arithmetic, Arithmetic]:
         """The first value of a loop, and a length that covers it."""
         if ends := self.domains.interval(iname):
             return ends[0], max(ends[1] - ends[0] + 1, 1)
@@ -153,7 +152,7 @@ class _Stages:
         shortest = lengths.bounds(iname)[0] if lengths else None
         return start, p.Max((length.expr, 0)) if shortest is None else (length - min(shortest, 0)).expr
 
-    def _layout(self, insn: Any) -> list[str]:
+    def _layout(self, insn: Instruction) -> list[str]:
         """The statement's loops, slowest first, so that lanes and then items touch adjacent partial results."""
         knl, order = self.knl, loop_order(self.knl)
         indices = [a.index for other in (insn, *self.phase) for a in accesses(other) if a.is_write and a.index]
@@ -167,25 +166,20 @@ class _Stages:
 
         return sorted(sorted(insn.within_inames - self.on_host), key=speed)
 
-    def _cut(self, insn: Any, parts: list[_Part]) -> Any:
+    def _cut(self, insn: Instruction, parts: list[_Part]) -> Instruction:
         """The statement with its reductions reading partial results, which `parts` are to store."""
 
-        def change(reduction: Any, guards: tuple[Expr, ...]) -> Expr:
+        def change(reduction: Reduction, guards: tuple[Expr, ...]) -> Expr:
             inner = _loops_in(reduction)
             if not (loops := tuple(sorted(inner & self.across))):
                 return reduction
             axes = {iname: self._axis(iname) for iname in (*loops, *self._layout(insn))}
             name = self.new_name(f"{insn.assignee_var_names()[0]}_parts")
             element = p.Subscript(p.Variable(name), tuple((Linear.of(i) - axis[0]).expr for i, axis in axes.items()))
-            store = lp.Assignment(
-                element,
-                _within_one_group(reduction, reduction.operation, self.across),
-                id=self.new_id(name),
-                within_inames=insn.within_inames | set(loops),
-                depends_on=frozenset(self.needs[insn.id]),
-                depends_on_is_final=True,
-                predicates=insn.predicates | set(guards),
-            )
+            value = _within_one_group(reduction, reduction.operation, self.across)
+            store = assignment(element, value, insn.predicates.union(guards), self.new_id(name))
+            inames, needs = insn.within_inames.union(loops), frozenset(self.needs[insn.id])
+            store = store.copy(within_inames=inames, depends_on=needs, depends_on_is_final=True)
             shape = tuple(length for _, length in axes.values())
             temporary = lp.TemporaryVariable(name, shape=shape, address_space=lp.AddressSpace.GLOBAL)
             item_loop = min((iname for iname in inner if kind_of(self.knl, iname) is Kind.ITEM), default=None)
@@ -214,7 +208,7 @@ class _Stages:
                     )
         return helpers
 
-    def kernel(self) -> Any:
+    def kernel(self) -> lp.LoopKernel:
         parts: list[_Part] = []
         cut = {insn.id: self._cut(insn, parts) for insn in self.reducers}
         helpers = self._helpers(parts)
@@ -234,18 +228,11 @@ class _Stages:
             if insn.id in helpers
         ] + [part.insn for part in parts]
         first = [insn.copy(depends_on=insn.depends_on & (helpers | self.earlier)) for insn in first]
-        barrier = lp.BarrierInstruction(
-            self.new_id("combine"),
-            depends_on=frozenset(insn.id for insn in first),
-            within_inames=self.on_host,
-            synchronization_kind="global",
-            mem_kind="global",
-        )
+        barrier = barrier_after(self.new_id("combine"), (insn.id for insn in first), self.on_host)
         temporaries = dict(self.knl.temporary_variables) | {part.temporary.name: part.temporary for part in parts}
         temporaries |= {new: temporaries[old].copy(name=new) for old, new in copies.items()}
-        used = frozenset().union(*(insn.within_inames | insn.reduction_inames() for insn in again + second))
         knl = self.knl.copy(temporary_variables=temporaries)
-        knl, twins = with_twins(knl, used, "final", kept=self.on_host, also=copies)
+        knl, twins = with_twins(knl, all_loops(*again, *second), "final", kept=self.on_host, also=copies)
         last = [
             in_loops(insn, twins | copies).copy(
                 id=ids[insn.id],
@@ -263,15 +250,15 @@ class _Stages:
             knl = retagged(knl, twins[iname])
         return self._spread(knl, parts[0], twins, {insn.id for insn in last})
 
-    def _spread(self, knl: Any, part: _Part, twins: dict[str, str], ids: set[str]) -> Any:
+    def _spread(self, knl: lp.LoopKernel, part: _Part, twins: dict[str, str], ids: set[str]) -> lp.LoopKernel:
         """Let the items share a long final sum, and close the gaps among the second launch's hardware axes."""
         longest = max(part.loops, key=lambda iname: self.domains.length(iname) or np.inf)
-        if part.item_loop and (self.domains.length(longest) or np.inf) > MAX_SERIAL_PARTS:
+        items = part.item_loop and self.domains.length(part.item_loop)
+        if part.item_loop and items and (self.domains.length(longest) or np.inf) > MAX_SERIAL_PARTS:
             item = knl.get_var_name_generator()(f"{twins[longest]}_item")
-            knl = lp.split_iname(knl, twins[longest], self.domains.length(part.item_loop), inner_iname=item)
+            knl = lp.split_iname(knl, twins[longest], items, inner_iname=item)
             knl = retagged(with_partial_results(knl, [item]), item, f"l.{axis_of(knl, part.item_loop)}")
-        insns = [knl.id_to_insn[id_] for id_ in ids]
-        used = frozenset().union(*(insn.within_inames | insn.reduction_inames() for insn in insns))
+        used = all_loops(*(knl.id_to_insn[id_] for id_ in ids))
         for kind in (Kind.GROUP, Kind.ITEM):
             axes = {iname: axis_of(knl, iname) for iname in used if kind_of(knl, iname) is kind}
             for iname, axis in axes.items():

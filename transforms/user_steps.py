@@ -32,7 +32,7 @@ class UserStep:
     def __call__(self, s: Schedule, /, *args: Any, **kwargs: Any) -> Schedule:
         return self._method(s, *args, **kwargs)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return step, (self._function,)
 
 
@@ -51,7 +51,7 @@ def step(function: Callable[..., Any]) -> Callable[..., Schedule]:
     return USER_STEPS[name]
 
 
-def steps_called_by(function: Any) -> list[Callable[..., Schedule]]:
+def steps_called_by(function: Callable[..., object]) -> list[Callable[..., Schedule]]:
     """The users' steps that a function names, itself or through other functions of its module."""
     names: set[str] = set()
     pending, seen = [function], set()

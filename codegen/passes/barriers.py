@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import loopy as lp
 import pymbolic.primitives as p
@@ -16,21 +15,22 @@ from loopwright.ir.grid import Grid, id_name
 from loopwright.ir.loops import Kind, kind_of
 from loopwright.ir.nest import Barrier, Loop, Node, Statement, instructions, walk
 from loopwright.ir.polyhedra import Region
-from loopwright.ir.statements import Access, accesses, is_atomic
+from loopwright.ir.statements import Access, Instruction, accesses, is_atomic
 from loopwright.ir.tags import Independent
+from loopwright.ir.variables import dtype_of
 
 
 class _Sharing:
     """Which statements touch the same element from different work-items."""
 
-    def __init__(self, knl: Any, domains: Domains, grid: Grid, nodes: Sequence[Node]) -> None:
+    def __init__(self, knl: lp.LoopKernel, domains: Domains, grid: Grid, nodes: Sequence[Node]) -> None:
         self._knl, self._domains, self._grid = knl, domains, grid
         # The counters of the host's loops are the same throughout a launch.
         inside = {node.iname for node in walk(nodes) if isinstance(node, Loop)}
         self._varying = {iname for iname in domains.inames if iname in inside or not kind_of(knl, iname).is_ordered}
         # isl would take a float for an integer, and find nothing between 0 and 1.
         scalars = (arg for arg in knl.args if isinstance(arg, lp.ValueArg))
-        self._integers = domains.inames | {arg.name for arg in scalars if arg.dtype.numpy_dtype.kind in "biu"}
+        self._integers = domains.inames | {arg.name for arg in scalars if dtype_of(arg).kind in "biu"}
         self._space = {
             name: space
             for name in knl.get_written_variables()
@@ -40,9 +40,9 @@ class _Sharing:
         self._known: dict[tuple[frozenset[str], Kind], list[str]] = {}
 
     def is_global(self, name: str) -> bool:
-        return bool(self._space[name] == lp.AddressSpace.GLOBAL)
+        return self._space[name] == lp.AddressSpace.GLOBAL
 
-    def arrays(self, one: Any, other: Any, across: Kind) -> list[str]:
+    def arrays(self, one: Instruction, other: Instruction, across: Kind) -> list[str]:
         """The arrays that they share between the items of one group, or between groups."""
         key = frozenset((one.id, other.id)), across
         if key not in self._known:
@@ -58,7 +58,7 @@ class _Sharing:
             self._known[key] = found
         return self._known[key]
 
-    def _touched(self, insn: Any, access: Access) -> Region:
+    def _touched(self, insn: Instruction, access: Access) -> Region:
         region = self._domains.region(insn.within_inames) & self._grid.positions(insn) & self._domains.assumptions
         ties = [p.Comparison(p.Variable(f"<axis {at}>"), "==", index) for at, index in enumerate(access.index)]
         for fact in map(Region.where, [*(ties if access.is_exact else ()), *access.guards]):
@@ -72,12 +72,11 @@ class _Sharing:
             items = [id_name(axis) for axis in self._grid.axes.values() if axis[0] is Kind.ITEM]
             one, other = one.without(items), other.without(items)
         apart = [id_name(axis) for axis in axes if axis[0] is across]
-        differ = Region.where(p.LogicalOr(tuple(p.Comparison(p.Variable(n), "!=", p.Variable(n + "'")) for n in apart)))
-        assert differ is not None
-        return not (one & other.renamed({name: name + "'" for name in apart}) & differ).is_empty
+        differ = p.LogicalOr(tuple(p.Comparison(p.Variable(name), "!=", p.Variable(name + "'")) for name in apart))
+        return not (one & other.renamed({name: name + "'" for name in apart}) & Region.exactly(differ)).is_empty
 
 
-def with_barriers(knl: Any, domains: Domains, grid: Grid, nodes: Sequence[Node]) -> list[Node]:
+def with_barriers(knl: lp.LoopKernel, domains: Domains, grid: Grid, nodes: Sequence[Node]) -> list[Node]:
     """Add barriers to the tree of one launch. Raises if groups would have to wait for each other."""
     sharing = _Sharing(knl, domains, grid, nodes)
     if any(kind is Kind.GROUP for kind, _ in grid.axes.values()):
@@ -85,7 +84,7 @@ def with_barriers(knl: Any, domains: Domains, grid: Grid, nodes: Sequence[Node])
     if math.prod(grid.items) == 1:
         return list(nodes)
 
-    def needed(earlier: list[Any], later: list[Any]) -> Barrier | None:
+    def needed(earlier: list[Instruction], later: list[Instruction]) -> Barrier | None:
         names = [name for a in earlier for b in later for name in sharing.arrays(a, b, Kind.ITEM)]
         return Barrier(fences_global=any(map(sharing.is_global, names))) if names else None
 
@@ -103,12 +102,14 @@ def with_barriers(knl: Any, domains: Domains, grid: Grid, nodes: Sequence[Node])
     arranged = arrange(nodes, False)
     # Any barrier may be the one that stands between two uses of global memory.
     insns = instructions(nodes)
-    fence = needed(insns, insns)
-    _set_fences(arranged, bool(fence and fence.fences_global))
+    if (fence := needed(insns, insns)) and fence.fences_global:
+        for node in walk(arranged):
+            if isinstance(node, Barrier):
+                node.fences_global = True
     return arranged
 
 
-def _exposed(nodes: Sequence[Node], backwards: bool = False) -> tuple[list[Any], bool]:
+def _exposed(nodes: Sequence[Node], backwards: bool = False) -> tuple[list[Instruction], bool]:
     """The statements that no barrier hides from one end, and whether there is a barrier.
 
     A loop that holds a barrier always runs at least once, so it hides what lies beyond it.
@@ -125,15 +126,7 @@ def _exposed(nodes: Sequence[Node], backwards: bool = False) -> tuple[list[Any],
     return found, False
 
 
-def _set_fences(nodes: Sequence[Node], fences_global: bool) -> None:
-    for node in nodes:
-        if isinstance(node, Barrier):
-            node.fences_global |= fences_global
-        elif isinstance(node, Loop):
-            _set_fences(node.body, fences_global)
-
-
-def _check_groups(knl: Any, sharing: _Sharing, insns: list[Any]) -> None:
+def _check_groups(knl: lp.LoopKernel, sharing: _Sharing, insns: list[Instruction]) -> None:
     if knl.options.disable_global_barriers:
         return
     needs = knl.recursive_insn_dep_map()

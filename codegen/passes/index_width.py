@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import pymbolic.primitives as p
 
@@ -12,10 +11,10 @@ from loopwright.ir.domains import Domains
 from loopwright.ir.grid import Grid
 from loopwright.ir.linear import Linear
 from loopwright.ir.loops import Kind
-from loopwright.ir.statements import subexpressions
+from loopwright.ir.statements import Instruction, subexpressions
 
 
-def reaches_far(domains: Domains, grid: Grid, insns: Sequence[Any]) -> bool:
+def reaches_far(domains: Domains, grid: Grid, insns: Sequence[Instruction]) -> bool:
     """Whether some test is made for positions that lie `NARROW_LIMIT` or more past the end of their loop.
 
     Every item of the last group makes the tests of a whole tile, and a loop that shares its axis with a longer one
@@ -32,7 +31,7 @@ def reaches_far(domains: Domains, grid: Grid, insns: Sequence[Any]) -> bool:
     return False
 
 
-def _tested(domains: Domains, insns: Sequence[Any]) -> Iterator[Linear]:
+def _tested(domains: Domains, insns: Sequence[Instruction]) -> Iterator[Linear]:
     for loops in {insn.within_inames for insn in insns}:
         yield from (test.slack for test in domains.region(loops).conditions() if test.slack)
     for insn in insns:

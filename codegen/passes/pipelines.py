@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 import loopy as lp
 import pymbolic.primitives as p
@@ -17,15 +16,16 @@ from loopy.kernel.data import UnrollTag
 from loopwright.backends.program import WIDEST_ACCESS
 from loopwright.ir.copies import Copy, copies_in
 from loopwright.ir.domains import Domains, limit, sides
-from loopwright.ir.linear import Expr, Interval, Linear, is_integer, names_in, substituted
+from loopwright.ir.linear import Expr, Interval, Linear, names_in, substituted
 from loopwright.ir.loops import Kind, kind_of, loop_order
 from loopwright.ir.nest import Barrier, Loop, Node, instructions
 from loopwright.ir.polyhedra import Region
+from loopwright.ir.statements import Instruction, assignment
 from loopwright.ir.storage import Storage
 from loopwright.ir.tags import Alternating, LoadedAhead, Pipelined
 
 
-def with_pipelines(knl: Any) -> Any:
+def with_pipelines(knl: lp.LoopKernel) -> lp.LoopKernel:
     """Rewrite the pipelined loops of a kernel whose reductions are statements already."""
     for iname in sorted(knl.all_inames()):
         for tag in knl.iname_tags_of_type(iname, Pipelined):
@@ -38,42 +38,28 @@ def _as_written(test: Expr) -> Expr:
     return p.CommonSubexpression(test, None, p.cse_scope.EVALUATION)
 
 
-def _interval(expr: Expr, own: Mapping[str, Interval]) -> Interval | None:
-    """Bounds for an expression of the loops `own`, with quotients and remainders by constants."""
-    form = Linear.of(expr)
-    low = high = form.constant
-    for term, weight in form.terms:
-        ends = own.get(term.name) if isinstance(term, p.Variable) else None
-        if isinstance(term, p.FloorDiv | p.Remainder) and is_integer(by := term.denominator) and by > 0:
-            top = _interval(term.numerator, own)
-            ends = top and ((top[0] // by, top[1] // by) if isinstance(term, p.FloorDiv) else (0, by - 1))
-        if ends is None:
-            return None
-        low, high = low + min(weight * end for end in ends), high + max(weight * end for end in ends)
-    return low, high
-
-
 def _throughout(test: Expr, own: Mapping[str, Interval]) -> Linear | None:
     """A form, free of the loops `own`, that is at least zero only if `test` holds in all their iterations."""
     if not isinstance(test, p.Comparison) or test.operator not in ("<", "<=", ">", ">="):
         return None
     slack = (Linear.of(test.left) - test.right) * (1 if ">" in test.operator else -1) - ("=" not in test.operator)
     inner = Linear(tuple(pair for pair in slack.terms if names_in(pair[0]) & own.keys()))
-    ends = _interval(inner.expr, own)
+    ends = inner.interval(own.get)
     return None if ends is None else slack - inner + ends[0]
 
 
 class _Pipeline:
-    def __init__(self, knl: Any, iname: str) -> None:
+    def __init__(self, knl: lp.LoopKernel, iname: str) -> None:
         self.knl, self.iname, self.domains = knl, iname, Domains(knl)
         self.new_name, self.new_id = knl.get_var_name_generator(), knl.get_instruction_id_generator()
         self.order = loop_order(knl)
 
-    def kernel(self, buffers: int) -> Any:
+    def kernel(self, buffers: int) -> lp.LoopKernel:
         copies = copies_in(self.knl, self.domains, self.iname)
         stores = frozenset(copy.insn.id for copy in copies)
         temporaries = dict(self.knl.temporary_variables)
-        replaced, loads = {}, set()
+        replaced: dict[str, list[Instruction]] = {}
+        loads = set()
         for copy in copies:
             block = temporaries[copy.insn.assignee_name]
             steps = [loop for loop in self.order if loop in copy.own]
@@ -125,14 +111,12 @@ class _Pipeline:
 
     def _loads(
         self, copy: Copy, element: Expr, exists: Sequence[Expr], at: Expr, loops: frozenset[str], after: Collection[str]
-    ) -> list[Any]:
+    ) -> list[lp.Assignment]:
         """Load the block of iteration `at`: with tests if it hangs over an edge, and else without."""
         whole, always, at_edges = self._tests(copy)
-        versions = [[_as_written(p.LogicalNot(p.LogicalAnd(tuple(whole)))), *map(_as_written, at_edges)]] * bool(
-            whole
-        ) + [whole]
+        partial = [_as_written(test) for test in (p.LogicalNot(p.LogicalAnd(tuple(whole))), *at_edges)]
         insns = []
-        for tests in versions:
+        for tests in [partial, whole] if whole else [whole]:
             tests = [*exists, *always, *tests]
             insns.append(self._statement(copy, element, copy.insn.expression, tests, {self.iname: at}, loops, after))
             after = {insns[-1].id}
@@ -147,7 +131,7 @@ class _Pipeline:
         values: Mapping[str, Expr],
         loops: frozenset[str],
         after: Collection[str],
-    ) -> Any:
+    ) -> lp.Assignment:
         """An assignment inside `loops` and twins of the copy's own, which are unrolled."""
         twins = {loop: self.new_name(loop) for loop in self.order if loop in copy.own}
         for loop, twin in twins.items():
@@ -156,23 +140,18 @@ class _Pipeline:
             self.knl = knl.copy(inames={**knl.inames, twin: knl.inames[twin].copy(tags=tags)})
         self.knl = self.knl.copy(loop_priority=self.knl.loop_priority | {tuple(twins.values())})
         values = {**values, **{loop: p.Variable(twin) for loop, twin in twins.items()}}
-        return lp.Assignment(
-            substituted(target, values),
-            substituted(source, values),
-            id=self.new_id(copy.insn.id),
-            within_inames=loops | {twins.get(loop, loop) for loop in copy.own},
-            predicates=frozenset(substituted(test, values) for test in tests),
-            depends_on=frozenset(after),
-            depends_on_is_final=True,
-        )
+        target, source, *tests = (substituted(expr, values) for expr in (target, source, *tests))
+        insn = assignment(target, source, tests, self.new_id(copy.insn.id))
+        inames = loops | {twins.get(loop, loop) for loop in copy.own}
+        return insn.copy(within_inames=inames, depends_on=frozenset(after), depends_on_is_final=True)
 
 
-def _alternation(knl: Any, name: str) -> str | None:
+def _alternation(knl: lp.LoopKernel, name: str) -> str | None:
     variable = knl.temporary_variables.get(name)
     return next((tag.iname for tag in variable.tags_of_type(Alternating)), None) if variable else None
 
 
-def with_second_buffers(knl: Any, variables: Mapping[str, Storage]) -> dict[str, Storage]:
+def with_second_buffers(knl: lp.LoopKernel, variables: Mapping[str, Storage]) -> dict[str, Storage]:
     doubled = dict(variables)
     for name, variable in variables.items():
         if iname := _alternation(knl, name):
@@ -183,7 +162,7 @@ def with_second_buffers(knl: Any, variables: Mapping[str, Storage]) -> dict[str,
     return doubled
 
 
-def with_fewer_barriers(knl: Any, nodes: Sequence[Node]) -> list[Node]:
+def with_fewer_barriers(knl: lp.LoopKernel, nodes: Sequence[Node]) -> list[Node]:
     """Take the barrier between iterations out of each loop whose items share nothing but alternating blocks.
 
     An item may then store the next block while others still read this one. It cannot come to the block after that

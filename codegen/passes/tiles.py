@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import loopy as lp
 
@@ -15,7 +14,7 @@ from loopwright.ir.nest import Loop, Node, instructions, walk
 from loopwright.ir.statements import accesses
 
 
-def with_thrifty_tiles(knl: Any, domains: Domains, nodes: Sequence[Node]) -> list[Node]:
+def with_thrifty_tiles(knl: lp.LoopKernel, domains: Domains, nodes: Sequence[Node]) -> list[Node]:
     """Put the loops of a tile's largest operand outermost, where no iteration can see another's work.
 
     In `acc[i,j] += a[i] * b[j]` the operand of the inner loop stays in registers, and the other passes through one.
@@ -44,7 +43,7 @@ def with_thrifty_tiles(knl: Any, domains: Domains, nodes: Sequence[Node]) -> lis
     return [rearranged(node) for node in nodes]
 
 
-def _is_independent(knl: Any, tile: list[str], body: list[Node]) -> bool:
+def _is_independent(knl: lp.LoopKernel, tile: list[str], body: list[Node]) -> bool:
     """Whether `body` only writes private temporaries that have a copy for each iteration of `tile`."""
     if any(isinstance(part, Loop) and kind_of(knl, part.iname) is not Kind.LANES for part in walk(body)):
         return False

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from loopwright.backends.device import Device
 from loopwright.kernels.common import up_to
 from loopwright.transforms.kernel import summed_loops
-from loopwright.transforms.recipe import Recipe
+from loopwright.transforms.recipe import Params, Recipe
 from loopwright.transforms.schedule import Schedule
 from loopwright.transforms.space import Space
 
@@ -20,7 +20,6 @@ PAGE_BYTES = 4096
 
 _STAGED_TURNS = 4
 
-Params = Mapping[str, Any]
 Knobs = tuple[Space, Sequence[Params]]
 """A space, and wishes for the points to try first. Each wish after the first lists only how it differs from that."""
 

@@ -2,28 +2,33 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import loopy as lp
 
+from loopwright.ir.statements import Instruction
+from loopwright.transforms.kernel import barrier_after
+from loopwright.transforms.legality.events import Event, Stage
 from loopwright.transforms.legality.hazards import Hazard
 from loopwright.transforms.legality.timeline import LOCAL, PRIVATE, Timeline
 
 
-def cured(line: Timeline, hazard: Hazard) -> Any | None:
+def cured(line: Timeline, hazard: Hazard) -> lp.LoopKernel | None:
     """The kernel with one hazard removed, which has to be checked again. None if there is no cure."""
     if hazard.gap is not None:
-        return _with_barrier(line, hazard)
+        return _with_barrier(line, hazard, *hazard.gap)
     temporary = line.knl.temporary_variables.get(hazard.name)
-    if hazard.cause == "copy" and temporary.address_space is lp.auto and line.space(hazard.name) == PRIVATE:
+    if (
+        hazard.cause == "copy"
+        and temporary
+        and temporary.address_space is lp.auto
+        and line.space(hazard.name) == PRIVATE
+    ):
         shared = temporary.copy(address_space=LOCAL)
         return line.knl.copy(temporary_variables={**line.knl.temporary_variables, hazard.name: shared})
     return None
 
 
-def _with_barrier(line: Timeline, hazard: Hazard) -> Any | None:
-    assert hazard.gap is not None
-    (first, second, stage), knl, is_global = hazard.gap, line.knl, hazard.cause == "groups"
+def _with_barrier(line: Timeline, hazard: Hazard, first: Event, second: Event, stage: Stage) -> lp.LoopKernel | None:
+    knl, is_global = line.knl, hazard.cause == "groups"
     path = line.common_path(first.touch, second.touch)
     while path and (path[-1] != stage.loop if stage.loop else not line.kinds[path[-1]].is_ordered):
         path.pop()
@@ -50,19 +55,13 @@ def _with_barrier(line: Timeline, hazard: Hazard) -> Any | None:
         cut = next((at for at in cuts if not is_global or keeps_temporaries(at)), 0)
         if not cut:
             return None
-    barrier = lp.BarrierInstruction(
-        id=knl.get_instruction_id_generator()("barrier"),
-        depends_on=frozenset(ids[:cut]),
-        depends_on_is_final=True,
-        within_inames=frozenset(path),
-        within_inames_is_final=True,
-        synchronization_kind="global" if is_global else "local",
-        mem_kind="global",
+    barrier = barrier_after(
+        knl.get_instruction_id_generator()("barrier"), ids[:cut], path, "global" if is_global else "local"
     )
     # loopy asks for a global barrier between any items that share global memory, unless it is told that they wait.
     users = {touch.insn.id for touch in line.touches[hazard.name]} if not is_global else set()
 
-    def waiting(insn: Any) -> Any:
+    def waiting(insn: Instruction) -> Instruction:
         exempt = {(id_, "global") for id_ in users} if insn.id in users else set()
         insn = insn.copy(no_sync_with=insn.no_sync_with | exempt) if exempt else insn
         return insn.copy(depends_on=insn.depends_on | {barrier.id}) if insn.id in ids[cut:] else insn

@@ -10,7 +10,6 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator
 from functools import cached_property
-from typing import Any
 
 from loopwright.ir.linear import Expr, Linear
 from loopwright.ir.loops import Kind
@@ -123,10 +122,8 @@ class _Variable:
         if either_way.is_empty:
             return
         for (c, carrier), (d, other_carrier) in itertools.product(self.trace.heirs(a), self.trace.heirs(b)):
-            (u, user, ties), (v, other_user, more) = (
-                self.trace.follow(x, c, carrier),
-                self.trace.follow(y, d, other_carrier),
-            )
+            u, user, ties = self.trace.follow(x, c, carrier)
+            v, other_user, more = self.trace.follow(y, d, other_carrier)
             is_torn = carrier != other_carrier and a.access.is_write != b.access.is_write
             points = (either_way if is_torn else dependence) & ties & more
             if carrier is not None and carrier == other_carrier:
@@ -150,9 +147,9 @@ class _Variable:
         if not (swapped := points - where(some(stage.holds for stage in ways))).is_empty:
             common = u.insn.within_inames & v.insn.within_inames
             if self.new.axes(u.touch) and u.place.launch == v.place.launch:
-                for cause, kind in (("groups", Kind.GROUP), ("items", Kind.ITEM)):
+                for kind in (Kind.GROUP, Kind.ITEM):
                     if not (racing := swapped - where(same_position(u, v, kind))).is_empty:
-                        yield Hazard(cause, x, y, racing)  # type: ignore[arg-type]
+                        yield Hazard("groups" if kind is Kind.GROUP else "items", x, y, racing)
             lanes = self.new.of_kind(common, Kind.LANES)
             at_once = swapped - where(*compared(u, "==", v, lanes))
             yield Hazard("order", x, y, swapped) if at_once.is_empty else Hazard("lanes", x, y, at_once)
@@ -247,7 +244,7 @@ class _Variable:
                         yield race
 
 
-def _outline(line: Timeline, one: Touch, other: Touch) -> tuple[Any, ...]:
+def _outline(line: Timeline, one: Touch, other: Touch) -> tuple[object, ...]:
     """All that decides how two accesses are ordered."""
     name, common = one.access.name, one.insn.within_inames & other.insn.within_inames
     path = line.common_path(one, other)

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import pymbolic.primitives as p
 
@@ -18,6 +17,7 @@ from loopwright.transforms.legality.timeline import PRIVATE, Timeline, Touch
 
 JAMMED = (Kind.JAMMED, Kind.TILE, Kind.LANES)
 ALWAYS, NEVER = p.LogicalAnd(()), p.LogicalOr(())
+_Key = tuple[int | str, ...]
 
 
 def every(conditions: Iterable[Expr]) -> Expr:
@@ -31,9 +31,7 @@ def some(conditions: Iterable[Expr]) -> Expr:
 
 
 def where(*conditions: Expr) -> Region:
-    region = Region.where(every(conditions))
-    assert region is not None
-    return region
+    return Region.exactly(every(conditions))
 
 
 class Event:
@@ -83,10 +81,10 @@ class Event:
         return self.access.is_exact and all(map(is_quasi_affine, index)) and not names_in(index) & self.line.written
 
     @cached_property
-    def element(self) -> dict[tuple[Any, ...], Expr]:
+    def element(self) -> dict[_Key, Expr]:
         """What is known of its subscript. A flat one, such as ``i*n + j``, counts as two where ``0 <= j < n``."""
-        found: dict[tuple[Any, ...], Expr] = {}
-        pending: list[tuple[tuple[Any, ...], Expr]] = [((at,), i) for at, i in enumerate(self.line.index(self.touch))]
+        found: dict[_Key, Expr] = {}
+        pending: list[tuple[_Key, Expr]] = [((at,), i) for at, i in enumerate(self.line.index(self.touch))]
         while pending:
             key, index = pending.pop()
             if is_quasi_affine(index):
@@ -110,7 +108,7 @@ class Event:
         return self.marked((Linear.of(iname) - base).expr) if is_quasi_affine(base) else anywhere
 
 
-def _divided(form: Linear, size: Expr) -> tuple[Expr, Expr]:
+def _divided(form: Linear, size: p.Variable) -> tuple[Expr, Expr]:
     high, low = Linear(), Linear((), form.constant)
     for term, weight in form.terms:
         factors = list(term.children) if isinstance(term, p.Product) else [term]

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 import pymbolic.primitives as p
 
 from loopwright.common.errors import IllegalStep
 from loopwright.ir.polyhedra import Region
+from loopwright.ir.statements import Instruction
 from loopwright.transforms.legality.events import Event, Stage, where
 
 Cause = Literal["order", "groups", "items", "lanes", "copy", "reuse"]
@@ -65,7 +66,7 @@ class Hazard:
         return text
 
 
-def _statement(insn: Any) -> str:
+def _statement(insn: Instruction) -> str:
     if not hasattr(insn, "expression"):
         return f"statement {insn.id}"
     text = f"{', '.join(map(str, insn.assignees))} = {insn.expression}"

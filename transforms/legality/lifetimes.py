@@ -6,6 +6,7 @@ import pymbolic.primitives as p
 
 from loopwright.ir.linear import is_integer
 from loopwright.ir.loops import is_fresh
+from loopwright.ir.variables import shape_of
 from loopwright.transforms.legality.events import Event, compared, precedes, same_copy, where
 from loopwright.transforms.legality.timeline import Timeline
 
@@ -27,13 +28,13 @@ def lifetime(line: Timeline, name: str) -> frozenset[str]:
 
 def _is_filled_within(line: Timeline, name: str, loops: frozenset[str]) -> bool:
     """Whether each element that is read is sure to have been written earlier in the same iteration of `loops`."""
-    shape = line.knl.temporary_variables[name].shape
+    shape = shape_of(line.knl, name) or ()
     writes = [Event(line, touch, "w") for touch in line.touches[name] if touch.access.is_write]
     for read in (Event(line, touch, "r") for touch in line.touches[name] if not touch.access.is_write):
         element = [p.Variable(f"<axis {at}>") for at in range(len(shape))]
         known = [p.Comparison(at, "==", read.element[n,]) for n, at in enumerate(element) if (n,) in read.element]
         for at, length in zip(element, shape, strict=True):
-            known += [p.Comparison(at, ">=", 0), *[p.Comparison(at, "<", length)] * is_integer(length)]
+            known += [p.Comparison(at, ">=", 0), *([p.Comparison(at, "<", length)] if is_integer(length) else [])]
         unserved = read.region & where(*known)
         for write in writes:
             if write.is_certain and len(write.element) == len(element):

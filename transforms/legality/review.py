@@ -6,7 +6,7 @@ import copy
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from loopy.kernel.tools import assign_automatic_axes
 
@@ -14,7 +14,7 @@ from loopwright.common.errors import BuildError, IllegalStep
 from loopwright.ir.domains import Domains
 from loopwright.ir.linear import Expr, substituted
 from loopwright.ir.loops import loop_order
-from loopwright.ir.prepare import has_automatic_axes, quiet_loopy
+from loopwright.ir.prepare import Kernel, has_automatic_axes, quiet_loopy
 from loopwright.ir.tags import Independent
 from loopwright.transforms.legality.cures import cured
 from loopwright.transforms.legality.dependences import hazards
@@ -52,7 +52,7 @@ class _Basis:
     moves: Mapping[str, Expr] = field(default_factory=dict)
     is_foreign: bool = False
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return type(None), ()
 
 
@@ -80,9 +80,9 @@ def foreign(s: Schedule) -> Schedule:
     return _based(s, replace(s.__dict__[_KEY], is_foreign=True))
 
 
-def reviewed(start: Schedule, result: Any) -> Schedule:
+def reviewed(start: Schedule, result: Schedule | Kernel) -> Schedule:
     """A step's result, with any barriers that it needs. Raises `IllegalStep` if it would compute something else."""
-    s = result if isinstance(result, type(start)) else start._with(result)
+    s = start._with(result) if isinstance(result, Kernel) else result
     basis = s.__dict__.get(_KEY) or start.__dict__[_KEY]
     if s._unit is basis.state.unit:
         return s

@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import loopy as lp
 import pymbolic.primitives as p
@@ -17,7 +16,16 @@ from loopwright.ir.interface import size_names
 from loopwright.ir.linear import Expr, Linear, names_in, substituted
 from loopwright.ir.loops import Kind, axis_of, is_fresh, kind_of, private_along
 from loopwright.ir.nest import Barrier, Loop, Node, has_barrier, nest
-from loopwright.ir.statements import Access, accesses, accumulation, is_atomic, is_truncated, subexpressions
+from loopwright.ir.statements import (
+    Access,
+    Instruction,
+    accesses,
+    accumulation,
+    all_loops,
+    is_atomic,
+    is_truncated,
+    subexpressions,
+)
 
 PRIVATE, LOCAL, GLOBAL = lp.AddressSpace.PRIVATE, lp.AddressSpace.LOCAL, lp.AddressSpace.GLOBAL
 
@@ -28,7 +36,7 @@ _ARITHMETIC = (int, tuple, p.Variable, p.Sum, p.Product, p.FloorDiv, p.Remainder
 class Touch:
     """An access to a variable that the kernel writes."""
 
-    insn: Any
+    insn: Instruction
     access: Access
     update: str | None = None
     """The operation, if this is one half of ``x = x + term`` or its kin. Such updates commute."""
@@ -54,7 +62,7 @@ class Place:
 class Timeline:
     """The order of a kernel whose substitution rules are expanded. Its reductions stay inside their statements."""
 
-    def __init__(self, knl: Any, domains: Domains, order: Sequence[str]) -> None:
+    def __init__(self, knl: lp.LoopKernel, domains: Domains, order: Sequence[str]) -> None:
         self.knl, self.domains = knl, domains
         self.kinds = {iname: kind_of(knl, iname) for iname in domains.inames}
         self.written = frozenset(knl.get_written_variables())
@@ -76,6 +84,7 @@ class Timeline:
                 self._place(node.body, (*path, node.iname))
                 self._launch += on_host
             else:
+                assert node.insn is not None  # The generator's own barriers come later.
                 self._barriers += isinstance(node, Barrier)
                 self.places[node.insn.id] = Place(len(self.places), path, self._launch, self._barriers)
 
@@ -98,12 +107,9 @@ class Timeline:
                 operation = update[0] if update and is_update and access.name == insn.assignee_name else None
                 found[access.name].append(Touch(insn, access, operation))
             if self.written & self.domains.parameters:
-                for name in sorted(self.domains.region(self.loops_of(insn)).names & self.written):
+                for name in sorted(self.domains.region(all_loops(insn)).names & self.written):
                     found[name].append(Touch(insn, Access(name, (), False, insn.within_inames)))
         return dict(found)
-
-    def loops_of(self, insn: Any) -> frozenset[str]:
-        return frozenset(insn.within_inames | insn.reduction_inames())
 
     def of_kind(self, inames: Collection[str], *kinds: Kind) -> list[str]:
         return sorted(iname for iname in inames if self.kinds.get(iname) in kinds)
@@ -115,16 +121,16 @@ class Timeline:
     def _launch_axes(self) -> dict[int, dict[Axis, str]]:
         axes: dict[int, dict[Axis, str]] = defaultdict(dict)
         for id_, place in self.places.items():
-            axes[place.launch] |= self.axes_of(self.loops_of(self.knl.id_to_insn[id_]))
+            axes[place.launch] |= self.axes_of(all_loops(self.knl.id_to_insn[id_]))
         return axes
 
     def axes(self, touch: Touch) -> list[Axis]:
         """The hardware axes of its launch."""
         return list(self._launch_axes[self.places[touch.insn.id].launch])
 
-    def space(self, name: str) -> Any:
+    def space(self, name: str) -> lp.AddressSpace:
         """Where a variable lives. A temporary that leaves it open is placed as loopy will place it."""
-        declared = getattr(self.knl.temporary_variables.get(name), "address_space", GLOBAL)
+        declared: lp.AddressSpace = getattr(self.knl.temporary_variables.get(name), "address_space", GLOBAL)
         if declared is not lp.auto:
             return declared
         spaces = [PRIVATE]
@@ -207,7 +213,7 @@ class Timeline:
 
     def digits(self, form: Linear) -> list[str] | None:
         """The loops of an affine form, most significant first, if it tells them as a number does its digits."""
-        terms = sorted((abs(weight), term.name) for term, weight in form.terms if term.name in self.domains.inames)
+        terms = sorted((abs(form.weight(iname)), iname) for iname in form.names & self.domains.inames)
         span = 0
         for at, (weight, iname) in enumerate(terms):
             length = 1 if at == len(terms) - 1 else self.domains.length(iname)

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Any
 
 import pymbolic.primitives as p
 
 from loopwright.ir.linear import Expr, Linear, is_integer, names_in, substituted
 from loopwright.ir.loops import Kind
 from loopwright.ir.polyhedra import Region, is_quasi_affine
-from loopwright.ir.statements import Access, accesses
+from loopwright.ir.statements import Access, Instruction, accesses, all_loops
+from loopwright.ir.variables import shape_of
 from loopwright.transforms.legality.events import Event, same_element, where
 from loopwright.transforms.legality.timeline import LOCAL, Timeline, Touch
 
@@ -30,8 +30,8 @@ class Trace:
             if not is_foreign or before.within_inames <= after.within_inames | found.keys():
                 self.loops[id_] = found
 
-    def _replaced(self, before: Any, after: Any, moves: Mapping[str, Expr]) -> dict[str, Expr]:
-        had, has = self.old.loops_of(before), self.new.loops_of(after)
+    def _replaced(self, before: Instruction, after: Instruction, moves: Mapping[str, Expr]) -> dict[str, Expr]:
+        had, has = all_loops(before), all_loops(after)
         found = {
             iname: value
             for iname, value in moves.items()
@@ -44,9 +44,7 @@ class Trace:
             if len(unknown) == 1 and (weight := index.weight(iname := min(unknown))):
                 value = twin - Linear.of(substituted(index.without(iname).expr, found))
                 if all(w % weight == 0 for _, w in (*value.terms, (None, value.constant))):
-                    found[iname] = Linear(
-                        tuple((t, w // weight) for t, w in value.terms), value.constant // weight
-                    ).expr
+                    found[iname] = (value // weight).expr
                     lost.remove(iname)
         gained = set(after.within_inames - had - names_in(tuple(found.values())))
         lost &= before.within_inames
@@ -66,7 +64,7 @@ class Trace:
                 found[iname] = ends[0]
         return found
 
-    def _subscripts(self, before: Any, after: Any) -> list[tuple[Linear, Linear]]:
+    def _subscripts(self, before: Instruction, after: Instruction) -> list[tuple[Linear, Linear]]:
         """Each affine subscript of a statement, with what it has become."""
         pairs: list[tuple[Linear, Linear]] = []
         for name, is_write in dict.fromkeys((a.name, a.is_write) for a in accesses(before) if a.index):
@@ -75,7 +73,7 @@ class Trace:
             )
             if len(ours) != len(theirs):
                 continue
-            shapes = [getattr(line.knl.get_var_descriptor(name), "shape", None) for line in (self.old, self.new)]
+            shapes = [shape_of(line.knl, name) for line in (self.old, self.new)]
             for access, twin in zip(ours, theirs, strict=True):
                 if len(access.index) == len(twin.index) and (len(access.index) == 1 or _alike(*shapes)):
                     pairs += zip(map(Linear.of, access.index), map(Linear.of, twin.index), strict=True)
@@ -161,8 +159,8 @@ def _twins(lost: set[str], gained: set[str]) -> dict[str, Expr]:
     return {old: p.Variable(new) for new, old in stems.items() if old and list(stems.values()).count(old) == 1}
 
 
-def _alike(shape: Any, other: Any) -> bool:
+def _alike(shape: Sequence[Expr | None] | None, other: Sequence[Expr | None] | None) -> bool:
     """Whether an array has kept its axes. Fixing a size changes their lengths, but not their order."""
-    if not isinstance(shape, tuple) or not isinstance(other, tuple):
+    if shape is None or other is None:
         return False
     return all(a == b or (is_integer(b) and not is_integer(a)) for a, b in zip(shape, other, strict=False))

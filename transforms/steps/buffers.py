@@ -2,26 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Collection, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 import loopy as lp
 import pymbolic.primitives as p
 
 from loopwright.common.errors import IllegalStep, StepError
-from loopwright.ir.linear import Expr, Linear, in_bounds, names_in, substituted
+from loopwright.ir.linear import Expr, in_bounds, names_in, substituted
 from loopwright.ir.loops import kind_of, loop_order
 from loopwright.ir.polyhedra import Region
-from loopwright.ir.statements import accesses
+from loopwright.ir.statements import Instruction, accesses, assignment
 from loopwright.ir.tags import Staged
+from loopwright.ir.variables import Variable, known_shape
 from loopwright.transforms.kernel import Names, array_of, loops_of, new_name, pinned, retagged, rewritten, with_loops
-from loopwright.transforms.staging import constant_bounds
+from loopwright.transforms.staging import constant_bounds, table_of
 
 if TYPE_CHECKING:
     from loopwright.transforms.schedule import Schedule
 
 
-def buffer(s: Schedule, array: str, inames: Names = (), *, name: str | None = None) -> Any:
+def buffer(s: Schedule, array: str, inames: Names = (), *, name: str | None = None) -> lp.LoopKernel:
     """Update a private copy of the elements of `array` that the loops `inames` write, and store each once.
 
         for i:                          for i:
@@ -42,19 +43,18 @@ def buffer(s: Schedule, array: str, inames: Names = (), *, name: str | None = No
     earlier, later = _neighbours(knl, array, users, site)
 
     name, bounds = new_name(knl, name, f"{array}_buffer"), constant_bounds(s, swept)
-    source, held = p.Subscript(p.Variable(array), index), p.Variable(name)
-    held = p.Subscript(held, tuple((Linear.of(i) - bounds[i][0]).expr for i in swept)) if swept else held
+    source, (held, shape) = p.Subscript(p.Variable(array), index), table_of(name, bounds)
     tests = [c.expr for c in s._domains.region(site.union(swept)).conditions(s._domains.region(site))]
     tests += _inside(s, variable, index, users, site.union(swept))
     new_id, hints = knl.get_instruction_id_generator(), []
 
-    def copying(suffix: str, to: Expr, value: Expr, needs: frozenset[str]) -> Any:
+    def copying(suffix: str, to: Expr, value: Expr, needs: frozenset[str]) -> lp.Assignment:
         nonlocal knl
         twins = {iname: new_name(knl, None, f"{name}_{suffix}_{iname}") for iname in swept}
         for iname, twin in twins.items():
             knl = retagged(with_loops(knl, {twin: bounds[iname]}), twin, *knl.inames[iname].tags)
         hints.append((*(iname for iname in s._order if iname in site), *twins.values()))
-        insn = lp.Assignment(to, value, id=new_id(f"{name}_{suffix}"), predicates=frozenset(tests))
+        insn = assignment(to, value, tests, new_id(f"{name}_{suffix}"))
         insn = insn.with_transformed_expressions(lambda e: substituted(e, {i: p.Variable(t) for i, t in twins.items()}))
         return insn.copy(within_inames=site.union(twins.values()), depends_on=needs, depends_on_is_final=True)
 
@@ -63,13 +63,12 @@ def buffer(s: Schedule, array: str, inames: Names = (), *, name: str | None = No
     ids = frozenset(insn.id for insn in users)
     store = copying("store", source, held, ids)
 
-    def redirected(insn: Any) -> Any:
+    def redirected(insn: Instruction) -> Instruction:
         if insn.id not in ids:
             return insn.copy(depends_on=insn.depends_on | {store.id}) if insn.id in later else insn
         insn = insn.with_transformed_expressions(lambda e: rewritten(e, lambda x: held if _is(x, source) else None))
         return insn.copy(depends_on=insn.depends_on.union(load.id for load in loads), depends_on_is_final=True)
 
-    shape = tuple(bounds[iname][1] - bounds[iname][0] + 1 for iname in swept)
     space, tags = lp.AddressSpace.PRIVATE, frozenset({Staged()})
     temporary = lp.TemporaryVariable(name, variable.dtype, shape=shape, address_space=space, tags=tags)
     knl = knl.copy(
@@ -79,11 +78,11 @@ def buffer(s: Schedule, array: str, inames: Names = (), *, name: str | None = No
     return pinned(knl, loop_order(knl, hints))
 
 
-def _is(expr: Expr, element: Any) -> bool:
+def _is(expr: Expr, element: p.Subscript) -> bool:
     return isinstance(expr, p.Subscript) and expr.aggregate == element.aggregate and expr.index_tuple == element.index
 
 
-def _users(knl: Any, array: str, named: Sequence[str]) -> tuple[tuple[Expr, ...], list[Any]]:
+def _users(knl: lp.LoopKernel, array: str, named: Sequence[str]) -> tuple[tuple[Expr, ...], list[Instruction]]:
     """The subscript of the most deeply nested write inside the loops `named`, and the statements that use it."""
     uses = {insn.id: [access for access in accesses(insn) if access.name == array] for insn in knl.instructions}
     writes = [access for found in uses.values() for access in found if access.is_write and access.inames >= set(named)]
@@ -101,7 +100,7 @@ def _users(knl: Any, array: str, named: Sequence[str]) -> tuple[tuple[Expr, ...]
     return index, users
 
 
-def _site(s: Schedule, users: Sequence[Any], picking: frozenset[str], swept: Sequence[str]) -> frozenset[str]:
+def _site(s: Schedule, users: Sequence[Instruction], picking: frozenset[str], swept: Sequence[str]) -> frozenset[str]:
     """The loops around the load and the store: those that pick the elements, and those outside them."""
     knl, order = s._flat, s._order
     around = frozenset.intersection(*(insn.within_inames for insn in users))
@@ -129,7 +128,9 @@ def _check_apart(s: Schedule, array: str, index: Sequence[Expr], site: frozenset
         raise IllegalStep(f"different iterations of {', '.join(loops)} may use the same element of {array}")
 
 
-def _neighbours(knl: Any, array: str, users: Sequence[Any], site: frozenset[str]) -> tuple[frozenset[str], set[str]]:
+def _neighbours(
+    knl: lp.LoopKernel, array: str, users: Sequence[Instruction], site: frozenset[str]
+) -> tuple[frozenset[str], set[str]]:
     """The statements that the load waits for, and those that wait for the store."""
     needs, ids = knl.recursive_insn_dep_map(), {insn.id for insn in users}
     inner = frozenset().union(*(insn.within_inames for insn in users)) - site
@@ -146,21 +147,23 @@ def _neighbours(knl: Any, array: str, users: Sequence[Any], site: frozenset[str]
 
 
 def _inside(
-    s: Schedule, variable: Any, index: Sequence[Expr], users: Sequence[Any], loops: frozenset[str]
+    s: Schedule, variable: Variable, index: Sequence[Expr], users: Sequence[Instruction], loops: frozenset[str]
 ) -> list[Expr]:
     """Tests that keep the copies inside the array, where the kernel uses an element only sometimes."""
     uses = [access for insn in users for access in accesses(insn) if access.name == variable.name]
     points = s._domains.region(loops)
     if any(not a.guards and points <= s._domains.region(a.inames).without(a.inames - loops) for a in uses):
         return []
-    if not isinstance(variable.shape, tuple) or None in variable.shape:
+    if (shape := known_shape(variable)) is None:
         raise IllegalStep(f"{variable.name} is used only sometimes, so it needs a known shape")
     if names_in(tuple(index)) - s._domains.inames - points.names and any(access.guards for access in uses):
         raise IllegalStep(f"the subscript of {variable.name} is indirect and is used only under a condition")
-    return list(in_bounds(index, variable.shape))
+    return list(in_bounds(index, shape))
 
 
-def _overwrites(users: Sequence[Any], array: str, loops: frozenset[str], needs: Any) -> bool:
+def _overwrites(
+    users: Sequence[Instruction], array: str, loops: frozenset[str], needs: Mapping[str, Collection[str]]
+) -> bool:
     """Whether the first statement sets every element, so that there is nothing to load."""
     first = min(users, key=lambda insn: len(needs[insn.id]))
     is_first = all(first.id in needs[insn.id] for insn in users if insn is not first)

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import itertools
 import math
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, cast
 
 import loopy as lp
 import pymbolic.primitives as p
+from loopy.kernel.array import FixedStrideArrayDimTag
 
 from loopwright.common.errors import IllegalStep, StepError
 from loopwright.ir.linear import Expr, Linear, names_in
 from loopwright.ir.loops import Kind, kind_of
 from loopwright.ir.names import identifier
-from loopwright.ir.statements import Access, accesses
+from loopwright.ir.statements import Access, accesses, all_loops
 from loopwright.ir.tags import Uncached
+from loopwright.ir.variables import Variable, declared_dtype, dtype_of
 from loopwright.transforms.kernel import Names, array_of, count_of, loop_of, names_of
 from loopwright.transforms.staging import constant_bounds
 
@@ -38,7 +40,7 @@ _PREAMBLE = (
 )
 
 
-def look_ahead(s: Schedule, arrays: Names, iname: str, distance: int = 1) -> Any:
+def look_ahead(s: Schedule, arrays: Names, iname: str, distance: int = 1) -> lp.LoopKernel:
     """Have the cache fetch what a later iteration of `iname` will read or write of `arrays`, while this one computes.
 
         for k_outer:                    for k_outer:
@@ -63,7 +65,8 @@ def look_ahead(s: Schedule, arrays: Names, iname: str, distance: int = 1) -> Any
         array = array_of(knl, name)
         if array.dtype is None and name in knl.arg_dict:
             array = array.copy(dtype=s.dtype(name))
-        if array.address_space != lp.AddressSpace.GLOBAL or array.dim_tags is None or array.dtype in (None, lp.auto):
+        has_strides = all(isinstance(tag, FixedStrideArrayDimTag) for tag in array.dim_tags or [None])
+        if array.address_space != lp.AddressSpace.GLOBAL or not has_strides or declared_dtype(array) is None:
             raise StepError(f"{name} must be a global array with a known type and layout")
         indices = dict.fromkeys(access.index for access in uses if access.name == name and access.is_exact)
         if not indices:
@@ -74,7 +77,7 @@ def look_ahead(s: Schedule, arrays: Names, iname: str, distance: int = 1) -> Any
                 raise IllegalStep(f"the subscript of {name} is not linear in the loops, so its future is unknown")
             blocks.append((array, forms))
 
-    def spread_over(loops: list[str]) -> list[tuple[Any, Expr, list[Expr]]]:
+    def spread_over(loops: list[str]) -> list[tuple[Variable, Expr, list[Expr]]]:
         return [(array, *hint) for array, forms in blocks for hint in _hints(s, array, forms, inner, loops)]
 
     hints = spread_over(spread)
@@ -88,7 +91,7 @@ def look_ahead(s: Schedule, arrays: Names, iname: str, distance: int = 1) -> Any
     added = [
         lp.CInstruction(
             [("lw_at", address)],
-            f"LW_LOOK_AHEAD({identifier(array.name)}, {array.dtype.itemsize}l * lw_at);",
+            f"LW_LOOK_AHEAD({identifier(array.name)}, {dtype_of(array).itemsize}l * lw_at);",
             id=ids(f"{array.name}_ahead"),
             within_inames=around,
             predicates=frozenset(tests),
@@ -107,7 +110,7 @@ def look_ahead(s: Schedule, arrays: Names, iname: str, distance: int = 1) -> Any
     return knl.copy(instructions=[*added, *served], preambles=preambles)
 
 
-def bypass_cache(s: Schedule, arrays: Names) -> Any:
+def bypass_cache(s: Schedule, arrays: Names) -> lp.LoopKernel:
     """Write whole vectors of `arrays` straight to memory.
 
         out[8*i : +8] = f(i)    ->    store_uncached(out[8*i : +8], f(i))
@@ -130,27 +133,27 @@ def _longest_nest(s: Schedule, uses: list[Access], inner: list[str]) -> frozense
     return max(sorted({access.inames for access in uses}, key=sorted), key=iterations)
 
 
-def _barriers_before(knl: Any, iname: str) -> frozenset[str]:
+def _barriers_before(knl: lp.LoopKernel, iname: str) -> frozenset[str]:
     needs = knl.recursive_insn_dep_map()
-    inside = [insn for insn in knl.instructions if iname in insn.within_inames | insn.reduction_inames()]
+    inside = [insn for insn in knl.instructions if iname in all_loops(insn)]
     earlier = frozenset().union(*(needs[insn.id] for insn in inside))
     return frozenset(id_ for id_ in earlier if isinstance(knl.id_to_insn[id_], lp.BarrierInstruction))
 
 
 def _hints(
-    s: Schedule, array: Any, index: list[Linear], inner: list[str], spread: list[str]
+    s: Schedule, array: Variable, index: list[Linear], inner: list[str], spread: list[str]
 ) -> list[tuple[Expr, list[Expr]]]:
     """The elements to ask for in one iteration of the loops `spread`, each with its conditions.
 
     The block is a box of cache lines. Its longest side goes to the longest loop, which keeps addresses linear there,
     and the other sides are dealt out to the other loops.
     """
-    strides = [tag.stride for tag in array.dim_tags]
+    strides = [tag.stride for tag in array.dim_tags or ()]
     start, sides = Linear(), []
     for form, stride in zip(index, strides, strict=True):
-        swept = Linear(tuple((term, weight) for term, weight in form.terms if term.name in inner))
+        swept = Linear(tuple((term, weight) for term, weight in form.terms if str(term) in inner))
         low, high = swept.interval(constant_bounds(s, swept.names).get) or (0, 0)
-        step = max(1, LINE_BYTES // array.dtype.itemsize) if stride == 1 else 1
+        step = max(1, LINE_BYTES // dtype_of(array).itemsize) if stride == 1 else 1
         start += Linear.of(p.Product((stride, (form - swept + low).expr)))
         sides.append(((high - low) // step + 1, stride * step))
     sides.sort(key=lambda side: side[0])
@@ -165,11 +168,11 @@ def _hints(
     lines = math.prod(count for count, _ in rest)
     at_once, per_turn = -(-rows // length), -(-lines // turns)
 
-    hints = []
+    hints: list[tuple[Expr, list[Expr]]] = []
     for extra_row, extra_line in itertools.islice(itertools.product(range(at_once), range(per_turn)), MAX_HINTS + 1):
         row, line = along * at_once + extra_row, turn * per_turn + extra_line
-        tests = [p.Comparison(at.expr, "<", end) for at, end in ((row, rows), (line, lines)) if at.terms]
-        address, left = start + Linear.of(p.Product((row_step, row.expr))), line.expr
+        tests: list[Expr] = [p.Comparison(at.expr, "<", end) for at, end in ((row, rows), (line, lines)) if at.terms]
+        address, left = start + Linear.of(p.Product((row_step, row.expr))), cast("int | p.ExpressionNode", line.expr)
         for at, (count, step) in enumerate(rest):
             address += Linear.of(p.Product((step, left if at == len(rest) - 1 else left % count)))
             left = left // count

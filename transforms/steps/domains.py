@@ -5,24 +5,30 @@ from __future__ import annotations
 import contextlib
 import itertools
 from collections.abc import Collection, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import loopy as lp
+import pymbolic.primitives as p
 from loopy.symbolic import parse
 
 from loopwright.common.errors import BuildError, IllegalStep, StepError, unknown
-from loopwright.ir.domains import sides, tied_groups
+from loopwright.ir.domains import limit, sides, tied_groups
 from loopwright.ir.interface import size_names
-from loopwright.ir.polyhedra import Region, domain_inames, domain_parameters
+from loopwright.ir.linear import Linear
+from loopwright.ir.loops import Kind, bound_writers, kind_of
+from loopwright.ir.polyhedra import Domain, Region, domain_inames, domain_parameters
 from loopwright.ir.prepare import quiet_loopy
+from loopwright.ir.statements import Instruction, all_loops
 from loopwright.ir.tags import Independent
-from loopwright.transforms.kernel import Names, count_of, loops_of, names_of
+from loopwright.transforms.kernel import Names, count_of, loop_of, loops_of, names_of, new_name
+from loopwright.transforms.step import moved
+from loopwright.transforms.twins import in_loops
 
 if TYPE_CHECKING:
     from loopwright.transforms.schedule import Schedule
 
 
-def assume(s: Schedule, condition: str) -> Any:
+def assume(s: Schedule, condition: str) -> lp.LoopKernel:
     """Promise something about the sizes, such as ``n % 4 == 0 and n >= 4``. Every call checks the promise.
 
     for i_outer:                    for i_outer:
@@ -46,7 +52,7 @@ def assume(s: Schedule, condition: str) -> Any:
         raise StepError("an assumption cannot have alternatives: join its parts with `and` alone") from None
 
 
-def assume_independent(s: Schedule, arrays: Names) -> Any:
+def assume_independent(s: Schedule, arrays: Names) -> lp.LoopKernel:
     """Promise that different iterations never depend on each other through `arrays`. Later steps take your word.
 
         for i:                          parallel for i:
@@ -63,7 +69,7 @@ def assume_independent(s: Schedule, arrays: Names) -> Any:
     return s._knl.copy(tags=s._knl.tags | {Independent(name) for name in names_of(arrays)})
 
 
-def fix(s: Schedule, /, **sizes: int) -> Any:
+def fix(s: Schedule, /, **sizes: int) -> lp.LoopKernel | Schedule:
     """Make sizes constants, so that loops over them can be unrolled and staged. They stop being arguments.
 
     for i in 0..n-1:    ->      for i in 0..34:
@@ -78,9 +84,9 @@ def fix(s: Schedule, /, **sizes: int) -> Any:
     if s._domains.assumptions.at(sizes).is_empty:
         raise IllegalStep("the kernel assumes otherwise")
     if not any(Region.of_domain(domain).at(sizes).is_empty for domain in s._knl.domains):
-        return lp.fix_parameters(s._knl, **sizes)
+        return lp.fix_parameters(s._knl, within=None, **sizes)
     # An empty domain keeps none of its bounds, so the loops that do run have to leave it first.
-    fixed = s._with(lp.fix_parameters(decouple(s), **sizes))
+    fixed = s._with(lp.fix_parameters(decouple(s), within=None, **sizes))
     for insn in s._flat.instructions:
         runs = not s._domains.region(insn.within_inames).at(sizes).is_empty
         if runs and fixed._domains.region(insn.within_inames).is_empty:
@@ -88,7 +94,7 @@ def fix(s: Schedule, /, **sizes: int) -> Any:
     return fixed
 
 
-def decouple(s: Schedule, inames: Names | None = None, parents: Names = ()) -> Any:
+def decouple(s: Schedule, inames: Names | None = None, parents: Names = ()) -> lp.LoopKernel:
     """Move loops out of their domain into one of their own, which may depend on the loops `parents` and on the sizes.
 
         {[i, j]: 0<=i<n and 0<=j<=i}    ->    {[i]: 0<=i<n}, [i] -> {[j]: 0<=j<=i}
@@ -108,7 +114,7 @@ def decouple(s: Schedule, inames: Names | None = None, parents: Names = ()) -> A
     return knl
 
 
-def _parts(knl: Any, domain: Any, held: Collection[str]) -> list[Any]:
+def _parts(knl: lp.LoopKernel, domain: Domain, held: Collection[str]) -> list[Domain]:
     """A domain as independent ones. The loops `held` are parents of other domains, and stay together at the end."""
     inames, conditions = domain_inames(domain), Region.of_domain(domain).conditions()
     kept = frozenset(held).intersection(inames)
@@ -124,7 +130,7 @@ def _parts(knl: Any, domain: Any, held: Collection[str]) -> list[Any]:
     ]
 
 
-def _decoupled(knl: Any, inames: Sequence[str], parents: Collection[str]) -> Any:
+def _decoupled(knl: lp.LoopKernel, inames: Sequence[str], parents: Collection[str]) -> lp.LoopKernel:
     at = knl.get_home_domain_index(inames[0])
     whole = Region.of_domain(knl.domains[at])
     rest = [iname for iname in domain_inames(knl.domains[at]) if iname not in inames]
@@ -156,3 +162,39 @@ def _decoupled(knl: Any, inames: Sequence[str], parents: Collection[str]) -> Any
     except BuildError as error:
         raise IllegalStep(str(error)) from None
     return knl.copy(domains=[*knl.domains[:at], *parts, *knl.domains[at + 1 :]])
+
+
+def from_zero(s: Schedule, iname: str) -> Schedule:
+    """Replace a loop by `NAME_offset`, which counts from zero, so that a split starts with a whole block.
+
+        for j in first..stop-1:         for j_offset in 0..stop-first-1:
+            f(j)                ->          f(first + j_offset)
+
+    The loop needs one lower bound, and a domain of its own on which no other depends.
+    """
+    knl = s._flat
+    iname = loop_of(knl, iname)
+    if kind_of(knl, iname) is not Kind.PLAIN:
+        raise StepError(f"loop {iname} is tagged already")
+    home = knl.get_home_domain_index(iname)
+    if domain_inames(knl.domains[home]) != [iname] or any(iname in domain_parameters(d) for d in knl.domains):
+        raise IllegalStep(f"loop {iname} shares its domain, or bounds another loop. Decouple it first.")
+    region, name = Region.of_domain(knl.domains[home]), new_name(knl, None, f"{iname}_offset")
+    lower, _ = sides(region, iname)
+    if len(lower) != 1 or not (value := Linear.of(limit(lower, iname)) + Linear.of(name)).is_affine:
+        raise IllegalStep(f"loop {iname} has no single, linear lower bound")
+    tie = Region.exactly(p.Comparison(p.Variable(iname), "==", value.expr))
+    writers = bound_writers(knl)[iname]
+
+    def shifted(insn: Instruction) -> Instruction:
+        if iname not in all_loops(insn):
+            return insn
+        return in_loops(insn, {iname: name}, {iname: value.expr}).copy(depends_on=insn.depends_on | writers)
+
+    knl = knl.copy(
+        domains=[*knl.domains[:home], (region & tie).without([iname]).to_domain([name]), *knl.domains[home + 1 :]],
+        instructions=list(map(shifted, knl.instructions)),
+        loop_priority=frozenset(tuple(name if i == iname else i for i in chain) for chain in knl.loop_priority),
+        inames={key: loop for key, loop in knl.inames.items() if key != iname},
+    )
+    return moved(s._with(knl), {iname: value.expr})

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import loopy as lp
 import numpy as np
@@ -12,9 +12,10 @@ import pymbolic.primitives as p
 from loopy.symbolic import Reduction
 
 from loopwright.common.errors import StepError
-from loopwright.ir.linear import Expr, is_integer, names_in
+from loopwright.ir.linear import Arithmetic, Expr, arithmetic, is_integer, names_in
 from loopwright.ir.polyhedra import domain_parameters
-from loopwright.ir.statements import children, subexpressions
+from loopwright.ir.statements import array_name, children, subexpressions, value_of
+from loopwright.ir.variables import declared_dtype
 from loopwright.transforms.kernel import Names, loops_of, rewritten, summed_loops
 
 if TYPE_CHECKING:
@@ -24,7 +25,7 @@ _LONG = 1000
 """Stands in for the length of a loop that depends on the sizes."""
 
 
-def hoist(s: Schedule, inames: Names | None = None) -> Any:
+def hoist(s: Schedule, inames: Names | None = None) -> lp.LoopKernel:
     """Take the factors that do not depend on a sum's loop out of that sum, and nest sums so that there are some.
 
         y[i] = sum((r, j), c[r] * a[r,i,j] * x[j])    ->    y[i] = sum(r, c[r] * sum(j, a[r,i,j] * x[j]))
@@ -37,16 +38,15 @@ def hoist(s: Schedule, inames: Names | None = None) -> Any:
     if plain := [iname for iname in named or () if iname not in summed_loops(knl)]:
         raise StepError(f"{plain[0]} is not the loop of a reduction")
     hoister = _Hoister(s, named)
-    return knl.copy(
-        instructions=[
-            insn.copy(expression=hoister(insn.expression, insn.within_inames)) if insn.reduction_inames() else insn
-            for insn in knl.instructions
-        ]
-    )
+    insns = [
+        i.copy(expression=hoister(i.expression, i.within_inames)) if i.reduction_inames() else i
+        for i in knl.instructions
+    ]
+    return knl.copy(instructions=insns)
 
 
 class _Factor(NamedTuple):
-    expr: Expr
+    expr: Arithmetic
     divides: bool = False
 
 
@@ -58,10 +58,10 @@ def _factors(expr: Expr) -> Iterator[_Factor]:
         yield from _factors(expr.numerator)
         yield _Factor(expr.denominator, True)
     else:
-        yield _Factor(expr)
+        yield _Factor(arithmetic(expr)[0])
 
 
-def _product(factors: Sequence[_Factor]) -> Expr:
+def _product(factors: Sequence[_Factor]) -> Arithmetic:
     """Divisors are not multiplied together, which could overflow."""
     above = tuple(factor.expr for factor in factors if not factor.divides) or (1,)
     result = above[0] if len(above) == 1 else p.Product(above)
@@ -77,7 +77,7 @@ class _Hoister:
     def __call__(self, expr: Expr, around: frozenset[str]) -> Expr:
         return rewritten(expr, lambda part: self._reduction(part, around) if isinstance(part, Reduction) else None)
 
-    def _reduction(self, expr: Any, around: frozenset[str]) -> Expr:
+    def _reduction(self, expr: Reduction, around: frozenset[str]) -> Expr:
         body, loops = self(expr.expr, around.union(expr.inames)), list(expr.inames)
         while str(expr.operation) == "sum" and (choice := self._innermost(loops, list(_factors(body)))):
             inner, inside, outside = choice
@@ -137,12 +137,12 @@ class _Hoister:
     def _types(self, expr: Expr) -> Iterator[np.dtype]:
         """The types of the values in an expression. What has no type yet is taken for single precision."""
         if isinstance(expr, p.Subscript | p.Variable):
-            name = expr.aggregate.name if isinstance(expr, p.Subscript) else expr.name
+            name = array_name(expr) if isinstance(expr, p.Subscript) else expr.name
             if name in self.knl.inames:
                 yield self.knl.index_dtype.numpy_dtype
             elif name in self.knl.arg_dict or name in self.knl.temporary_variables:
-                dtype = self.knl.get_var_descriptor(name).dtype
-                yield from self._written_types(name) if dtype in (None, lp.auto) else [dtype.numpy_dtype]
+                dtype = declared_dtype(self.knl.get_var_descriptor(name))
+                yield from self._written_types(name) if dtype is None else [dtype]
         elif isinstance(expr, p.If):
             yield from self._types((expr.then, expr.else_))
         elif not isinstance(expr, p.Comparison):
@@ -150,7 +150,7 @@ class _Hoister:
                 yield from self._types(child)
 
     def _written_types(self, name: str) -> list[np.dtype]:
-        sources = [getattr(self.knl.id_to_insn[id_], "expression", 0) for id_ in self.knl.writer_map().get(name, ())]
+        sources = [value_of(self.knl.id_to_insn[id_]) for id_ in self.knl.writer_map().get(name, ())]
         untyped = {n for n, v in self.knl.temporary_variables.items() if v.dtype in (None, lp.auto)} | {name}
         found = [dtype for source in sources if not names_in(source) & untyped for dtype in self._types(source)]
         return found or [np.dtype(np.float32)]

@@ -11,8 +11,9 @@ from pytools.graph import contains_cycle
 from loopwright.common.errors import BuildError, Error, IllegalStep, StepError
 from loopwright.ir.interface import size_names
 from loopwright.ir.loops import loop_order
-from loopwright.ir.prepare import as_unit, without_cache
+from loopwright.ir.prepare import Kernel, as_unit, without_cache
 from loopwright.ir.refusals import raised_by_loopy
+from loopwright.ir.statements import Instruction, all_loops
 from loopwright.transforms.kernel import pinned
 from loopwright.transforms.legality.review import foreign
 
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
     from loopwright.transforms.schedule import Schedule
 
 
-def apply(s: Schedule, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def apply(s: Schedule, function: Callable[..., object], /, *args: Any, **kwargs: Any) -> Schedule:
     """Run `function(kernel, *args, **kwargs)`, which is one of loopy's transformations or any function like them."""
     if not callable(function):
         raise StepError(f"expected a function of a kernel, not {type(function).__name__}")
@@ -40,11 +41,13 @@ def apply(s: Schedule, function: Callable[..., Any], /, *args: Any, **kwargs: An
     return foreign(result)
 
 
-def _never_runs(s: Schedule, insn: Any) -> bool:
-    return s._domains.region(insn.within_inames | insn.reduction_inames()).is_empty
+def _never_runs(s: Schedule, insn: Instruction) -> bool:
+    return s._domains.region(all_loops(insn)).is_empty
 
 
-def _run(function: Callable[..., Any], unit: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _run(
+    function: Callable[..., object], unit: lp.TranslationUnit, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> lp.TranslationUnit:
     try:
         with without_cache():
             result = function(unit, *args, **kwargs)
@@ -52,7 +55,7 @@ def _run(function: Callable[..., Any], unit: Any, args: tuple[Any, ...], kwargs:
         if isinstance(error, Error | TypeError) or not raised_by_loopy(error):
             raise
         raise BuildError(f"loopy refused {getattr(function, '__name__', 'the function')}: {error}") from error
-    if not isinstance(result, lp.TranslationUnit | lp.LoopKernel):
+    if not isinstance(result, Kernel):
         raise StepError(f"the function returned {type(result).__name__}, not a kernel")
     return as_unit(result)
 

@@ -1,20 +1,23 @@
-"""The step that cuts a kernel into launches."""
+"""Steps that cut a kernel into launches, and say how those fill the device."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import loopy as lp
 
 from loopwright.common.errors import IllegalStep, StepError, unknown
 from loopwright.ir.loops import kind_of
 from loopwright.ir.nest import Loop, nest, walk
+from loopwright.ir.statements import Instruction, all_loops
+from loopwright.ir.tags import Resident
+from loopwright.transforms.kernel import barrier_after, count_of
 
 if TYPE_CHECKING:
     from loopwright.transforms.schedule import Schedule
 
 
-def new_launch(s: Schedule, statement: str) -> Any:
+def new_launch(s: Schedule, statement: str) -> lp.LoopKernel:
     """Finish all earlier statements on the whole device before `statement`, named by its id, begins.
 
         for i: t[i] = f(i)              for i: t[i] = f(i)
@@ -25,7 +28,7 @@ def new_launch(s: Schedule, statement: str) -> Any:
     sequential loops that both sides share run on the host.
     """
     knl = s._flat
-    placed = [node.insn for node in walk(nest(knl, s._order)) if not isinstance(node, Loop)]
+    placed = [node.insn for node in walk(nest(knl, s._order)) if not isinstance(node, Loop) and node.insn]
     ids = [insn.id for insn in placed]
     if statement not in ids:
         raise StepError(unknown("statement", statement, ids))
@@ -33,13 +36,10 @@ def new_launch(s: Schedule, statement: str) -> Any:
     if not at:
         raise StepError(f"{statement} is the first statement, so no launch ends before it")
 
-    def loops(insns: list[Any]) -> frozenset[str]:
-        return frozenset().union(*(insn.within_inames | insn.reduction_inames() for insn in insns))
+    def names(insns: list[Instruction]) -> frozenset[str]:
+        return s._domains.region(all_loops(*insns)).names.union(*(insn.dependency_names() for insn in insns))
 
-    def names(insns: list[Any]) -> frozenset[str]:
-        return s._domains.region(loops(insns)).names.union(*(insn.dependency_names() for insn in insns))
-
-    shared = loops(placed[:at]) & loops(placed[at:])
+    shared = all_loops(*placed[:at]) & all_loops(*placed[at:])
     for iname in sorted(shared):
         is_around = iname in placed[at - 1].within_inames & placed[at].within_inames
         if not is_around or not kind_of(knl, iname).is_ordered:
@@ -49,15 +49,21 @@ def new_launch(s: Schedule, statement: str) -> Any:
     temporaries = dict(knl.temporary_variables)
     for name in names(placed[:at]) & names(placed[at:]) & knl.get_written_variables() & temporaries.keys():
         temporaries[name] = temporaries[name].copy(address_space=lp.AddressSpace.GLOBAL)
-    barrier = lp.BarrierInstruction(
-        knl.get_instruction_id_generator()("launch"),
-        depends_on=frozenset(ids[:at]),
-        depends_on_is_final=True,
-        within_inames=shared,
-        within_inames_is_final=True,
-        synchronization_kind="global",
-        mem_kind="global",
-    )
+    barrier = barrier_after(knl.get_instruction_id_generator()("launch"), ids[:at], shared)
     later = [insn.copy(depends_on=insn.depends_on | {barrier.id}) for insn in placed[at:]]
     idle = [insn for insn in knl.instructions if insn.id not in ids]
     return knl.copy(instructions=[*placed[:at], barrier, *later, *idle], temporary_variables=temporaries)
+
+
+def resident_groups(s: Schedule, count: int) -> lp.LoopKernel:
+    """Have CUDA's compiler use few enough registers for `count` work-groups to share a multiprocessor.
+
+    The loops stay as they are. With work-groups of 256 and a count of 2::
+
+        __launch_bounds__(256)    ->    __launch_bounds__(256, 2)
+
+    A count of 0 leaves the choice to the compiler. OpenCL has no such request, so its code does not change.
+    """
+    knl, groups = s._knl, count_of("the count of resident groups", count, least=0)
+    others = frozenset(tag for tag in knl.tags if not isinstance(tag, Resident))
+    return knl.copy(tags=others | {Resident(groups)} if groups else others)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import re
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import loopy as lp
 import numpy as np
@@ -15,6 +15,7 @@ from loopwright.ir.linear import Linear
 from loopwright.ir.loops import Kind, bound_writers, kind_of, loop_order, members
 from loopwright.ir.statements import accesses
 from loopwright.ir.tags import Lanes, Partials
+from loopwright.ir.variables import declared_dtype
 from loopwright.transforms.kernel import (
     Names,
     count_of,
@@ -68,7 +69,7 @@ def split(
     first, second = (
         new_name(knl, name, f"{iname}_{part}") for name, part in zip(wanted, ("outer", "inner"), strict=True)
     )
-    depths = tuple(count_of("a slab", depth, 0) for depth in slabs)
+    depths = count_of("a slab", slabs[0], 0), count_of("a slab", slabs[1], 0)
     knl = lp.split_iname(retagged(knl, iname), iname, n, outer_iname=first, inner_iname=second, slabs=depths)
     knl = knl.copy(loop_priority=knl.loop_priority | {(first, second)})
     s = moved(s._with(knl), {iname: (Linear.of(first) * n + Linear.of(second)).expr})
@@ -97,7 +98,7 @@ def tag(s: Schedule, /, **tags: str | None) -> Schedule:
     return s
 
 
-def _tagged(s: Schedule, iname: str, how: str | None) -> Any:
+def _tagged(s: Schedule, iname: str, how: str | None) -> lp.LoopKernel:
     if how is None or how.startswith("unr_hint"):
         return retagged(s._knl, iname, how)
     length = s._domains.length(iname)
@@ -119,7 +120,7 @@ def _tagged(s: Schedule, iname: str, how: str | None) -> Any:
     return retagged(with_partial_results(s._flat, [iname]), iname, how if how.startswith("l.") else Partials())
 
 
-def reorder(s: Schedule, *inames: Names) -> Any:
+def reorder(s: Schedule, *inames: Names) -> Schedule | lp.LoopKernel:
     """Nest loops in the order given, outermost first. The loops that are not named keep their places.
 
         for i:                  for j:
@@ -153,7 +154,7 @@ def reorder(s: Schedule, *inames: Names) -> Any:
     return pinned(knl, order, flat)
 
 
-def vectorize(s: Schedule, iname: str, *, width: int | None = None) -> Chosen | Any:
+def vectorize(s: Schedule, iname: str, *, width: int | None = None) -> Chosen | lp.LoopKernel:
     """Run a loop's iterations as the lanes of explicit vectors.
 
         for i:                  for i_outer:
@@ -190,8 +191,7 @@ def vectorize(s: Schedule, iname: str, *, width: int | None = None) -> Chosen | 
 def _dtypes(s: Schedule, iname: str) -> set[np.dtype]:
     """The types of the arrays that a loop uses, as far as they are known."""
     names = {a.name for insn in s._flat.instructions for a in accesses(insn) if iname in a.inames and a.index}
-    known = (s._flat.get_var_descriptor(name).dtype for name in names)
-    return {dtype.numpy_dtype for dtype in known if dtype not in (None, lp.auto)} or {np.dtype(np.float32)}
+    return {dtype for name in names if (dtype := declared_dtype(s._flat.get_var_descriptor(name)))} or {np.dtype("f4")}
 
 
 def register_tile(s: Schedule, /, **lengths: int) -> Schedule:
@@ -210,7 +210,7 @@ def register_tile(s: Schedule, /, **lengths: int) -> Schedule:
     return s
 
 
-def partial_sums(s: Schedule, inames: Names) -> Any:
+def partial_sums(s: Schedule, inames: Names) -> lp.LoopKernel:
     """Do a reduction in parts: one for each iteration of `inames`, each with an accumulator of its own.
 
         acc = 0                     acc = 0

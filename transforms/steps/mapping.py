@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+import loopy as lp
 
 from loopwright.common.errors import IllegalStep, StepError
 from loopwright.ir.loops import Kind, kind_of, members
@@ -15,7 +17,7 @@ if TYPE_CHECKING:
     from loopwright.transforms.schedule import Schedule
 
 
-def reduce_across_groups(s: Schedule, iname: str, axis: int = 0) -> Any:
+def reduce_across_groups(s: Schedule, iname: str, axis: int = 0) -> lp.LoopKernel:
     """Give each iteration of one loop of a reduction to a work-group, and combine their results in a second launch.
 
         y = sum((g, k), f(g, k))    ->      g = get_group_id(axis)
@@ -78,7 +80,7 @@ def chunks(
     return Chosen(_placed(s, loops["group"], loops.get("item"), axis), {"length": length})
 
 
-def _axis(axis: Any) -> int:
+def _axis(axis: object) -> int:
     if isinstance(axis, bool) or not isinstance(axis, int) or axis not in (0, 1, 2):
         raise StepError(f"axis is 0, 1 or 2, not {axis!r}")
     return axis

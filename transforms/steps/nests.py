@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+import loopy as lp
 import pymbolic.primitives as p
 
 from loopwright.common.errors import BuildError, IllegalStep, StepError, unknown
 from loopwright.ir.domains import Domains
 from loopwright.ir.loops import Kind, kind_of, members
 from loopwright.ir.nest import nest
-from loopwright.ir.polyhedra import Region, domain_inames, domain_parameters
+from loopwright.ir.polyhedra import Domain, Region, domain_inames, domain_parameters
+from loopwright.ir.statements import all_loops
 from loopwright.transforms.kernel import Names, loop_of, names_of, new_name, retagged, summed_loops
 from loopwright.transforms.twins import in_loops, with_twins
 
@@ -51,7 +53,7 @@ def unroll(s: Schedule, iname: str, n: int | None = None) -> Schedule:
     return s._with(retagged(s._knl, iname)).split(iname, n, outer="ilp.seq", inner="ilp")
 
 
-def fuse(s: Schedule, first: str, second: str) -> Any:
+def fuse(s: Schedule, first: str, second: str) -> lp.LoopKernel:
     """Run two loops with the same bounds as one, which has the name and the tag of `first`.
 
         for i: f(i)             for i:
@@ -88,15 +90,13 @@ def fuse(s: Schedule, first: str, second: str) -> Any:
 
 
 def _equal(first: str, second: str) -> Region:
-    region = Region.where(p.Comparison(p.Variable(first), "==", p.Variable(second)))
-    assert region is not None
-    return region
+    return Region.exactly(p.Comparison(p.Variable(first), "==", p.Variable(second)))
 
 
-def _merged(s: Schedule, first: str, second: str) -> list[Any]:
+def _merged(s: Schedule, first: str, second: str) -> list[Domain]:
     """The domains with `first` in place of `second`."""
     knl, home = s._flat, s._flat.get_home_domain_index(first)
-    domains: list[Any] = []
+    domains: list[Domain | None] = []
     children = []
     for at, domain in enumerate(knl.domains):
         own = [iname for iname in domain_inames(domain) if iname != second]
@@ -112,7 +112,7 @@ def _merged(s: Schedule, first: str, second: str) -> list[Any]:
     return [domain for domain in (*domains[: home + 1], *children, *domains[home + 1 :]) if domain is not None]
 
 
-def fission(s: Schedule, iname: str, statements: Names) -> Any:
+def fission(s: Schedule, iname: str, statements: Names) -> lp.LoopKernel:
     """Move `statements`, and those in the loop that wait for them, to a second loop `NAME_second`.
 
         for i:                  for i: f(i)
@@ -134,10 +134,7 @@ def fission(s: Schedule, iname: str, statements: Names) -> Any:
     if not chosen or len(chosen) == len(body):
         raise StepError(f"that leaves one of the two loops over {iname} empty")
 
-    going, staying = (
-        frozenset().union(*(i.within_inames | i.reduction_inames() for i in body if (i.id in chosen) is side))
-        for side in (True, False)
-    )
+    going, staying = (all_loops(*(insn for insn in body if (insn.id in chosen) is side)) for side in (True, False))
     inside, order = members(knl), s._order
     outer = {other for other in going if inside[other] > inside[iname]}
     before = order[: order.index(iname)] if iname in order else []
@@ -154,7 +151,7 @@ def fission(s: Schedule, iname: str, statements: Names) -> Any:
     return _nestable(knl.copy(instructions=insns))
 
 
-def _nestable(knl: Any) -> Any:
+def _nestable(knl: lp.LoopKernel) -> lp.LoopKernel:
     try:
         nest(knl)
     except BuildError as error:

@@ -1,30 +1,143 @@
-"""The step that computes an expression ahead of its uses."""
+"""Steps that fill a temporary with one element for each iteration of some loops."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 import loopy as lp
 import numpy as np
 import pymbolic.primitives as p
 from loopy.symbolic import Reduction
+from loopy.types import LoopyType
 
 from loopwright.common.errors import IllegalStep, StepError
-from loopwright.ir.linear import Expr, Linear, names_in, substituted
+from loopwright.ir.linear import Expr, Interval, in_bounds, names_in, substituted
 from loopwright.ir.loops import Kind, axis_of, kind_of
+from loopwright.ir.polyhedra import Region
 from loopwright.ir.prepare import quiet_loopy, typed, with_working_types
-from loopwright.ir.statements import accesses, children, may_divide_by_zero, subexpressions
+from loopwright.ir.statements import accesses, array_name, assignment, children, may_divide_by_zero, subexpressions
+from loopwright.ir.storage import lanes_of
 from loopwright.ir.tags import Lanes
+from loopwright.ir.variables import declared_dtype, dtype_of, known_shape, variables_of
 from loopwright.transforms import matching
-from loopwright.transforms.kernel import Names, has_narrow_values, loops_of, new_name, retagged, with_loops
-from loopwright.transforms.staging import constant_bounds, site_of, with_copy
-from loopwright.transforms.steps.panels import tabulated
+from loopwright.transforms.kernel import Names, array_of, has_narrow_values, loops_of, new_name, retagged, with_loops
+from loopwright.transforms.staging import Use, constant_bounds, read_by, site_of, table_of, with_copy
 
 if TYPE_CHECKING:
     from loopwright.transforms.schedule import Schedule
 
-Use = tuple[Any, frozenset[str]]
+_TWIN_TAGS: dict[Kind, tuple[str | Lanes, ...]] = {Kind.LANES: ("ilp", Lanes()), Kind.TILE: ("unr",)}
+
+
+def pack(
+    s: Schedule, array: str, sweep: Names, *, name: str | None = None, order: Names | None = None, trim: bool = False
+) -> Schedule:
+    """Copy what the loops `sweep` read of `array` into a private panel that has one axis for each of those loops.
+
+        for j_outer:                        for j_outer:
+            for i, k, j_inner:      ->          for k, j_inner: panel[k, j_inner] = b[k, j]
+                f(b[k, j])                      for i, k, j_inner: f(panel[k, j_inner])
+
+    Name the loops in the order in which they run, and the panel is read straight through, whatever the array's
+    layout. Partial tiles are filled with zeros, and so are those wholly past the end unless `trim` leaves them out.
+    `order` nests the copy's own loops; by default it is `sweep`.
+    """
+    variable, swept = array_of(s._flat, array), loops_of(s._knl, sweep)
+    reads: dict[tuple[Expr, ...], list[Use]] = {}
+    for insn in s._flat.instructions:
+        for access in accesses(insn):
+            if access.name == array and not access.is_write and access.is_exact and access.inames >= set(swept):
+                reads.setdefault(access.index, []).append((insn, access.inames))
+    if not reads or not swept:
+        raise StepError(f"{array} is not read inside all of the loops ({', '.join(swept)})")
+    for number, (index, uses) in enumerate(reads.items()):
+        parts = (part for insn, _ in uses for part in subexpressions(read_by(insn)))
+        source = next(
+            e for e in parts if isinstance(e, p.Subscript) and (array_name(e), e.index_tuple) == (array, index)
+        )
+        temporary = new_name(s._flat, None if number else name, name or f"{array}_panel")
+        nest = loops_of(s._knl, order) or swept
+        s = s._with(_private(s, source, uses, swept, temporary, variable.dtype, nest, trim))
+    return s
+
+
+def _private(
+    s: Schedule,
+    source: Expr,
+    uses: Sequence[Use],
+    sweep: Sequence[str],
+    name: str,
+    dtype: LoopyType | None,
+    order: Sequence[str],
+    trim: bool = False,
+) -> lp.LoopKernel:
+    """A private table of `source` for every iteration of `sweep`."""
+    knl = s._flat
+    if sorted(order) != sorted(sweep):
+        raise StepError(f"order must name the same loops as the sweep: {', '.join(sweep)}")
+    if parallel := [iname for iname in sweep if kind_of(knl, iname).is_hardware]:
+        raise IllegalStep(f"a private panel cannot sweep the parallel loop {parallel[0]}. Use prefetch.")
+    site = site_of(s, uses, source, sweep, shared=False)
+    bounds = constant_bounds(s, sweep)
+    for iname in (iname for iname in order if kind_of(knl, iname) is Kind.LANES):
+        first, width = lanes_of(s._domains, iname)
+        bounds[iname] = first, first + width - 1
+    tiles = {iname for iname in sweep if kind_of(knl, iname) in (Kind.LANES, Kind.TILE)}
+    known = site.inames | set(sweep)
+    conditions = [c.expr for c in s._domains.region(known).conditions(s._domains.region(site.inames))]
+    conditions += _guards(s, source, uses, known)
+    edges = tuple(condition for condition in conditions if names_in(condition) & tiles)
+    tests = [condition for condition in conditions if not names_in(condition) & tiles]
+    if trim:
+        tests += [c.expr for c in s._domains.region(known).without(tiles).conditions(s._domains.region(site.inames))]
+    knl, twins = _with_twin_loops(knl, name, {iname: bounds[iname] for iname in order})
+    element, shape = table_of(name, bounds)
+    table = lp.TemporaryVariable(name, None if dtype is lp.auto else dtype, shape, lp.AddressSpace.PRIVATE)
+    target, value = substituted(element, twins), substituted(source, twins)
+    value = p.If(p.LogicalAnd(tuple(substituted(edge, twins) for edge in edges)), value, 0) if edges else value
+    copy = assignment(target, value, (substituted(test, twins) for test in tests))
+    return with_copy(knl, site, table, copy, list(map(str, twins.values())), uses, {source: element})
+
+
+def _with_twin_loops(
+    knl: lp.LoopKernel, table: str, bounds: Mapping[str, Interval]
+) -> tuple[lp.LoopKernel, dict[str, Expr]]:
+    """Add the loops that fill a table: one for each swept loop, which runs in the same way."""
+    twins: dict[str, Expr] = {}
+    for iname, ends in bounds.items():
+        twin, kind = new_name(knl, None, f"{table}_{iname}"), kind_of(knl, iname)
+        tags = (f"l.{axis_of(knl, iname)}",) if kind is Kind.ITEM else _TWIN_TAGS.get(kind, ())
+        knl, twins[iname] = retagged(with_loops(knl, {twin: ends}), twin, *tags), p.Variable(twin)
+    return knl, twins
+
+
+def _guards(s: Schedule, source: Expr, uses: Sequence[Use], known: frozenset[str]) -> list[Expr]:
+    """Conditions that keep the reads in `source` inside their arrays, where the kernel makes them only sometimes."""
+    reads = [part for part in subexpressions(source) if isinstance(part, p.Subscript)]
+    names = {array_name(read) for read in reads}
+    is_guarded = any(a.guards for insn, _ in uses for a in accesses(insn) if a.name in names)
+    shapes = [(read, known_shape(s._flat.get_var_descriptor(array_name(read)))) for read in reads]
+    tests: list[Expr] = [
+        test for read, shape in shapes if shape is not None for test in in_bounds(read.index_tuple, shape)
+    ]
+    is_plain = not is_guarded and all(not s._domains.coupled(inames - known) & known for _, inames in uses)
+    if is_plain and not _needs_an_iteration(s, tests, uses, known):
+        return []
+    if any(isinstance(part, p.Subscript) for read in reads for part in subexpressions(read.index)):
+        raise IllegalStep(f"{source} is indirect and is read only under a condition, so it cannot be read ahead")
+    if any(shape is None for _, shape in shapes):
+        raise IllegalStep(f"{source} is read only under a condition, and its array has no shape to keep a copy inside")
+    return tests
+
+
+def _needs_an_iteration(s: Schedule, tests: Sequence[Expr], uses: Sequence[Use], known: frozenset[str]) -> bool:
+    """Whether a test holds only because some further loop is not empty, as for ``w[0]`` inside a loop over `w`."""
+    ahead = s._domains.region(known) & s._domains.assumptions
+    further = [s._domains.region(inames) for _, inames in uses if inames - known]
+    lengths = frozenset().union(*(region.names for region in further)) - s._domains.inames
+    regions = filter(None, (Region.where(test) for test in tests if names_in(test) & lengths))
+    return any(not ahead <= inside and any(ahead & run <= inside for run in further) for inside in regions)
 
 
 def precompute(s: Schedule, what: str, sweep: Names = (), *, name: str | None = None) -> Schedule:
@@ -52,7 +165,7 @@ def precompute(s: Schedule, what: str, sweep: Names = (), *, name: str | None = 
     return s
 
 
-def _uses(knl: Any, source: Expr) -> list[Use]:
+def _uses(knl: lp.LoopKernel, source: Expr) -> list[Use]:
     def around(expr: Expr, inames: frozenset[str]) -> Iterator[frozenset[str]]:
         if isinstance(expr, p.ExpressionNode) and expr == source:
             yield inames
@@ -64,7 +177,7 @@ def _uses(knl: Any, source: Expr) -> list[Use]:
     return [(insn, inames) for insn in insns for inames in around(insn.expression, insn.within_inames)]
 
 
-def _tabulated(s: Schedule, source: Expr, uses: Sequence[Use], sweep: Sequence[str], name: str) -> Any:
+def _tabulated(s: Schedule, source: Expr, uses: Sequence[Use], sweep: Sequence[str], name: str) -> lp.LoopKernel:
     knl = s._flat
     reductions = [part for part in subexpressions(source) if isinstance(part, Reduction)]
     summed = frozenset(iname for reduction in reductions for iname in reduction.inames)
@@ -77,11 +190,10 @@ def _tabulated(s: Schedule, source: Expr, uses: Sequence[Use], sweep: Sequence[s
     divisors = names_in(tuple(part.denominator for part in subexpressions(source) if may_divide_by_zero(part)))
     if any(access.guards and access.name in divisors for insn, _ in uses for access in accesses(insn)):
         raise IllegalStep(f"{source} is computed only under a condition, and ahead of that it might divide by zero")
-    is_shared = any(kind_of(knl, iname) is Kind.ITEM for iname in sweep)
-    if is_shared:
+    if any(kind_of(knl, iname) is Kind.ITEM for iname in sweep):
         result = _shared(s, source, uses, sweep, name)
     else:
-        result = tabulated(s, source, uses, sweep, name, None, sweep)
+        result = _private(s, source, uses, sweep, name, None, sweep)
     (copy,) = (insn for insn in result.instructions if name in insn.assignee_var_names())
     if strays := sorted(s._domains.coupled(summed) - summed - copy.within_inames):
         raise IllegalStep(f"the bounds of the reduction involve loop {strays[0]}, so it must stay inside that loop")
@@ -95,27 +207,27 @@ def _tabulated(s: Schedule, source: Expr, uses: Sequence[Use], sweep: Sequence[s
         return with_working_types(s._unit.with_kernel(result), [name]).default_entrypoint
 
 
-def _has_fractions_of_integers(knl: Any, source: Expr) -> bool:
+def _has_fractions_of_integers(knl: lp.LoopKernel, source: Expr) -> bool:
     """Whether some part, such as ``sqrt(i)``, takes its precision from the statement and not from its operands."""
-    dtypes = {v.name: getattr(v.dtype, "numpy_dtype", None) for v in (*knl.args, *knl.temporary_variables.values())}
+    dtypes = {v.name: declared_dtype(v) for v in variables_of(knl)}
     integers = knl.all_inames() | knl.all_params() | {n for n, t in dtypes.items() if t is not None and t.kind in "iu"}
     parts = (part for part in subexpressions(source) if isinstance(part, p.Call | p.Quotient | p.Power))
     return any(names_in(tuple(children(part))) <= integers for part in parts)
 
 
-def _as_precise_as_its_users(unit: Any, name: str, uses: Sequence[Use]) -> Any:
+def _as_precise_as_its_users(unit: lp.TranslationUnit, name: str, uses: Sequence[Use]) -> lp.LoopKernel:
     knl = unit.default_entrypoint
     with quiet_loopy():
         inferred = typed(unit).default_entrypoint
-    own = inferred.temporary_variables[name].dtype.numpy_dtype
-    results = [inferred.get_var_descriptor(n).dtype.numpy_dtype for insn, _ in uses for n in insn.assignee_var_names()]
+    own = dtype_of(inferred.temporary_variables[name])
+    results = [dtype_of(inferred.get_var_descriptor(n)) for insn, _ in uses for n in insn.assignee_var_names()]
     if own.kind not in "fc" or not {np.dtype(np.float64), np.dtype(np.complex128)}.intersection(results):
         return knl
     table = knl.temporary_variables[name].copy(dtype=np.result_type(own, np.float64))
     return knl.copy(temporary_variables={**knl.temporary_variables, name: table})
 
 
-def _shared(s: Schedule, source: Expr, uses: Sequence[Use], sweep: Sequence[str], name: str) -> Any:
+def _shared(s: Schedule, source: Expr, uses: Sequence[Use], sweep: Sequence[str], name: str) -> lp.LoopKernel:
     """A table in local memory. Each swept loop on work-items has a twin on the same axis."""
     knl = s._flat
     if groups := [iname for iname in sweep if kind_of(knl, iname) is Kind.GROUP]:
@@ -127,20 +239,9 @@ def _shared(s: Schedule, source: Expr, uses: Sequence[Use], sweep: Sequence[str]
     reads = [a for insn, _ in uses for a in accesses(insn) if a.index and a.name in names_in(source)]
     if any(access.guards for access in reads):
         raise IllegalStep(f"{source} is computed only under a condition, so it cannot be computed ahead")
-    twins = {}
-    for iname in sweep:
-        twins[iname] = twin = new_name(knl, None, f"{name}_{iname}")
-        kind = kind_of(knl, iname)
-        tags = {Kind.LANES: ("ilp", Lanes()), Kind.TILE: ("unr",)}.get(kind, ())
-        tags = (f"l.{axis_of(knl, iname)}",) if kind is Kind.ITEM else tags
-        knl = retagged(with_loops(knl, {twin: bounds[iname]}), twin, *tags)
-
-    def renamed(expr: Expr) -> Expr:
-        return substituted(expr, {iname: p.Variable(twin) for iname, twin in twins.items()})
-
     conditions = s._domains.region(known).conditions(s._domains.region(site.inames))
-    element = p.Subscript(p.Variable(name), tuple((Linear.of(iname) - bounds[iname][0]).expr for iname in sweep))
-    shape = tuple(bounds[iname][1] - bounds[iname][0] + 1 for iname in sweep)
+    (knl, twins), (element, shape) = _with_twin_loops(knl, name, bounds), table_of(name, bounds)
     table = lp.TemporaryVariable(name, shape=shape, address_space=lp.AddressSpace.LOCAL)
-    copy = lp.Assignment(renamed(element), renamed(source), predicates=frozenset(renamed(c.expr) for c in conditions))
-    return with_copy(knl, site, table, copy, list(twins.values()), {insn.id for insn, _ in uses}, {source: element})
+    tests = (substituted(condition.expr, twins) for condition in conditions)
+    copy = assignment(substituted(element, twins), substituted(source, twins), tests)
+    return with_copy(knl, site, table, copy, list(map(str, twins.values())), uses, {source: element})

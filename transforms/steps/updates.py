@@ -1,29 +1,43 @@
-"""Steps for loops that do nothing but update totals, as in ``x = x + term``."""
+"""Steps that go between reductions and loops that update totals, as in ``x = x + term``."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import loopy as lp
 import numpy as np
 import pymbolic.primitives as p
 from loopy.kernel.instruction import AtomicUpdate
-from loopy.library.reduction import parse_reduction_op
+from loopy.library.reduction import SumReductionOperation
 from loopy.symbolic import Reduction, TypeCast
 
 from loopwright.common.errors import IllegalStep, InputError, StepError
-from loopwright.ir.linear import Expr, Linear, names_in
+from loopwright.ir.linear import Expr, Linear, arithmetic, names_in
 from loopwright.ir.loops import Kind, is_fresh, kind_of, loop_order, members
+from loopwright.ir.polyhedra import Region
 from loopwright.ir.prepare import quiet_loopy, typed
-from loopwright.ir.statements import accesses, accumulation, tests_in_order
-from loopwright.transforms.kernel import count_of, loop_of, new_name, pinned, rewritten, summed_loops, with_loops_over
+from loopwright.ir.statements import Instruction, accesses, accumulation, all_loops, index_of, tests_in_order
+from loopwright.ir.variables import declared_dtype, known_shape
+from loopwright.transforms.kernel import (
+    Names,
+    count_of,
+    loop_of,
+    loops_of,
+    new_name,
+    pinned,
+    retagged,
+    rewritten,
+    summed_loops,
+    with_loops_over,
+)
 from loopwright.transforms.staging import constant_bounds
 
 if TYPE_CHECKING:
     from loopwright.transforms.schedule import Schedule
 
 
-def as_reduction(s: Schedule, iname: str) -> Any:
+def as_reduction(s: Schedule, iname: str) -> lp.LoopKernel:
     """Turn a loop of updates into reductions, which lanes, work-items and groups can then share.
 
         for k:
@@ -45,8 +59,8 @@ def as_reduction(s: Schedule, iname: str) -> Any:
         if insn.id not in updates and not _is_scratch(knl, insn, iname):
             raise IllegalStep(f"statement {insn.id} is no update such as `x = x + term`")
         operation, term = updates.get(insn.id) or (None, insn.expression)
-        reads = names_in((term, *insn.predicates, getattr(insn.assignee, "index_tuple", ())))
-        reads |= s._domains.region(insn.within_inames | insn.reduction_inames()).names
+        reads = names_in((term, *insn.predicates, index_of(insn.assignee)))
+        reads |= s._domains.region(all_loops(insn)).names
         if used := sorted(reads & totals.keys()):
             raise IllegalStep(f"statement {insn.id} reads {used[0]} before it is complete")
         if operation and operation != totals[insn.assignee_name]:
@@ -55,16 +69,16 @@ def as_reduction(s: Schedule, iname: str) -> Any:
         if operation and picking & {iname, *filled}:
             raise IllegalStep(f"which elements of {insn.assignee_name} are updated depends on {iname}")
 
-    dtype_of, new_id = _types(s), knl.get_instruction_id_generator()
+    types_of, new_id = _types(s), knl.get_instruction_id_generator()
     ids = {id_: new_id(f"{id_}_{operation}") for id_, (operation, _) in updates.items()}
     inside, needs = members(knl), knl.recursive_insn_dep_map()
 
-    def changed(insn: Any) -> Any:
+    def changed(insn: Instruction) -> Instruction:
         if insn.id in updates:
             if any(inside[o] & {i.id for i in body} - ids.keys() and not inside[iname] <= inside[o]
                    for o in insn.within_inames):  # fmt: skip
                 raise IllegalStep(f"{iname} cannot go inside the loops that fill the temporaries of {insn.id}")
-            insn = _reduced(insn, iname, *updates[insn.id], filled, dtype_of).copy(id=ids[insn.id])
+            insn = _reduced(insn, iname, *updates[insn.id], filled, *types_of(insn)).copy(id=ids[insn.id])
         waits = frozenset(ids.get(id_, id_) for id_ in insn.depends_on)
         exempt = frozenset((ids.get(id_, id_), scope) for id_, scope in insn.no_sync_with)
         return insn.copy(depends_on=waits, no_sync_with=exempt)
@@ -83,12 +97,12 @@ def as_reduction(s: Schedule, iname: str) -> Any:
     return pinned(knl, loop_order(knl, [tuple(s._order)]))
 
 
-def _update(insn: Any) -> tuple[str, Expr] | None:
+def _update(insn: Instruction) -> tuple[str, Expr] | None:
     found = accumulation(insn)
     return found if found and sum(a.name == insn.assignee_name for a in accesses(insn)) == 2 else None
 
 
-def _is_scratch(knl: Any, insn: Any, iname: str) -> bool:
+def _is_scratch(knl: lp.LoopKernel, insn: Instruction, iname: str) -> bool:
     """Whether a statement fills a temporary that lives for one iteration."""
     if not isinstance(insn, lp.Assignment) or (name := insn.assignee_name) not in knl.temporary_variables:
         return False
@@ -96,17 +110,21 @@ def _is_scratch(knl: Any, insn: Any, iname: str) -> bool:
     return all(iname in other.within_inames for other in users) and is_fresh(knl, name)
 
 
-def _types(s: Schedule) -> Any:
+def _types(s: Schedule) -> Callable[[Instruction], tuple[np.dtype, np.dtype]]:
+    """Gives the types of an update's total and of its term, and refuses one whose order matters."""
     with quiet_loopy(InputError):
         unit = typed(s._unit.with_kernel(s._flat))
     reader = lp.type_inference.TypeReader(unit.default_entrypoint, unit.callables_table)
 
-    def dtype_of(insn: Any, is_term: bool) -> np.dtype:
+    def types_of(insn: Instruction) -> tuple[np.dtype, np.dtype]:
         insn = unit.default_entrypoint.id_to_insn[insn.id]
         with quiet_loopy():
-            return np.dtype(reader((accumulation(insn) or (0, 0))[1] if is_term else insn.assignee).numpy_dtype)
+            total, term = (reader(part).numpy_dtype for part in (insn.assignee, (accumulation(insn) or (0, 0))[1]))
+        if total.kind == "b" or total == np.float16 or (total.kind in "iu" and term.kind in "fc"):
+            raise IllegalStep(f"each update of {insn.assignee_name} is rounded to {total}, so their order matters")
+        return total, term
 
-    return dtype_of
+    return types_of
 
 
 def _neutral(operation: str, dtype: np.dtype) -> Expr:
@@ -118,17 +136,12 @@ def _neutral(operation: str, dtype: np.dtype) -> Expr:
 
 def _joined(operation: str, total: Expr, part: Expr) -> Expr:
     join = {"sum": p.Sum, "product": p.Product}.get(operation)
-    return join((total, part)) if join else p.Call(p.Variable(operation), (total, part))
+    return join(arithmetic(total, part)) if join else p.Call(p.Variable(operation), (total, part))
 
 
-def _check_types(insn: Any, total: np.dtype, term: np.dtype) -> None:
-    if total.kind == "b" or total == np.float16 or (total.kind in "iu" and term.kind in "fc"):
-        raise IllegalStep(f"each update of {insn.assignee_name} is rounded to {total}, so their order matters")
-
-
-def _reduced(insn: Any, iname: str, operation: str, term: Expr, filled: set[str], dtype_of: Any) -> Any:
-    total, own = dtype_of(insn, False), dtype_of(insn, True)
-    _check_types(insn, total, own)
+def _reduced(
+    insn: Instruction, iname: str, operation: str, term: Expr, filled: set[str], total: np.dtype, own: np.dtype
+) -> Instruction:
     if np.result_type(total, own) != own:
         term = TypeCast(total, term)
     tests = frozenset(test for test in insn.predicates if names_in(test) & {iname, *filled})
@@ -138,13 +151,13 @@ def _reduced(insn: Any, iname: str, operation: str, term: Expr, filled: set[str]
     if isinstance(term, Reduction) and str(term.operation) == operation:
         inames, term = (iname, *term.inames), term.expr
     return insn.copy(
-        expression=_joined(operation, insn.assignee, Reduction(parse_reduction_op(operation), inames, term, True)),
+        expression=_joined(operation, insn.assignee, Reduction(operation, inames, term, True)),
         within_inames=insn.within_inames - {iname},
         predicates=insn.predicates - tests,
     )
 
 
-def private_copies(s: Schedule, array: str, iname: str, *, atomic: bool = False, pad: int = 0) -> Any:
+def private_copies(s: Schedule, array: str, iname: str, *, atomic: bool = False, pad: int = 0) -> lp.LoopKernel:
     """Give each iteration of a short loop its own copy of an array that it only updates, as a histogram needs.
 
         for g, i:                       copies[:, :] = 0
@@ -157,23 +170,21 @@ def private_copies(s: Schedule, array: str, iname: str, *, atomic: bool = False,
     knl = s._flat
     iname = loop_of(knl, iname)
     users = [insn for insn in knl.instructions if array in insn.dependency_names()]
-    body = [insn for insn in users if iname in insn.within_inames | insn.reduction_inames()]
+    body = [insn for insn in users if iname in all_loops(insn)]
     if not any(array in insn.assignee_var_names() for insn in body):
         raise StepError(f"loop {iname} does not write {array!r}")
     updates = [_update(insn) if array in insn.assignee_var_names() else None for insn in body]
     if None in updates or len({update[0] for update in updates if update}) > 1:
         raise IllegalStep(f"loop {iname} does more with {array} than to update it with one operation")
-    operation, shape = (updates[0] or ("sum",))[0], knl.get_var_descriptor(array).shape
-    if not isinstance(shape, tuple) or None in shape or not all(Linear.of(n).is_affine for n in shape):
+    operation, shape = (updates[0] or ("sum",))[0], known_shape(knl.get_var_descriptor(array))
+    if shape is None or not all(Linear.of(n).is_affine for n in shape):
         raise IllegalStep(f"{array} needs a known shape, linear in the sizes")
-    dtype_of, ids = _types(s), frozenset(insn.id for insn in body)
-    dtype = dtype_of(body[0], False)
-    for insn in body:
-        _check_types(insn, dtype, dtype_of(insn, True))
+    ids, types = frozenset(insn.id for insn in body), list(map(_types(s), body))
+    dtype = types[0][0]
 
     around = frozenset.intersection(*(insn.within_inames for insn in body))
     others = [insn for insn in users if insn.id not in ids]
-    site = around & frozenset().union(*(insn.within_inames | insn.reduction_inames() for insn in others))
+    site = around & all_loops(*others)
     needs = knl.recursive_insn_dep_map()
     between = any(ids & needs[o.id] and any(o.id in needs[id_] for id_ in ids) for o in others)
     if between or iname not in around or any(kind_of(knl, loop) is not Kind.PLAIN for loop in site):
@@ -194,7 +205,7 @@ def private_copies(s: Schedule, array: str, iname: str, *, atomic: bool = False,
     target = _at(array, element) if element else p.Variable(array)
     total = lp.Assignment(
         target,
-        _joined(operation, target, Reduction(parse_reduction_op(operation), (copy,), _at(name, [copy, *element]))),
+        _joined(operation, target, Reduction(operation, (copy,), _at(name, [copy, *element]))),
         id=new_id(f"{name}_total"),
         within_inames=site.union(element),
         depends_on=ids,
@@ -203,9 +214,9 @@ def private_copies(s: Schedule, array: str, iname: str, *, atomic: bool = False,
     def in_copy(expr: Expr) -> Expr | None:
         if getattr(getattr(expr, "aggregate", expr), "name", None) != array:
             return None
-        return p.Subscript(p.Variable(name), ((Linear.of(iname) - first).expr, *getattr(expr, "index_tuple", ())))
+        return p.Subscript(p.Variable(name), ((Linear.of(iname) - first).expr, *index_of(expr)))
 
-    def changed(insn: Any) -> Any:
+    def changed(insn: Instruction) -> Instruction:
         if insn.id not in ids:
             is_later = insn in others and ids & needs[insn.id]
             return insn.copy(depends_on=insn.depends_on | {total.id}) if is_later else insn
@@ -221,5 +232,91 @@ def private_copies(s: Schedule, array: str, iname: str, *, atomic: bool = False,
     return knl.copy(instructions=insns, temporary_variables={**knl.temporary_variables, name: copies})
 
 
-def _at(array: str, inames: list[str]) -> Expr:
+def _at(array: str, inames: list[str]) -> p.Subscript:
     return p.Subscript(p.Variable(array), tuple(map(p.Variable, inames)))
+
+
+def accumulate(s: Schedule, inames: Names) -> lp.LoopKernel:
+    """Make `inames`, which are loops of one sum, ordinary loops that add to the result in place.
+
+        for i:                              for i, k_outer:
+            y[i] = sum(k, f(i, k))    ->        y[i] = (y[i] if k_outer > 0 else 0) + sum(k_inner, f(i, k))
+
+    `reorder` can then move them outwards, as cache blocking needs, with no temporary. An empty sum still gives zero.
+    """
+    knl, loops = s._flat, loops_of(s._knl, inames)
+    users = [insn for insn in knl.instructions if insn.reduction_inames() & set(loops)]
+    if len(users) != 1 or not all(kind_of(knl, iname).is_ordered for iname in loops):
+        raise StepError(f"{', '.join(loops) or 'it'} must be sequential loops of the sum in one statement")
+    (insn,) = users
+    total, rest = _terms(s, insn, loops)
+    inner = tuple(iname for iname in total.inames if iname not in loops)
+    part = Reduction(total.operation, inner, total.expr, total.allow_simultaneous) if inner else total.expr
+    if s._domains.coupled(inner).intersection(loops):
+        # The loops that leave the sum need bounds of their own.
+        s = s.decouple(inner, parents=sorted(s._domains.coupled(inner) - set(inner)))
+        knl, insn = s._flat, s._flat.id_to_insn[insn.id]
+
+    points = s._domains.region(insn.within_inames.union(loops))
+    firsts = {iname: (points & s._domains.assumptions).bounds(iname)[0] for iname in loops}
+    known = {iname: first for iname, first in firsts.items() if first is not None}
+    started = points.at(known) if known == firsts else Region.everywhere() - Region.everywhere()
+    is_first = p.LogicalAnd(tuple(p.Comparison(p.Variable(iname), "<=", first) for iname, first in known.items()))
+    before = p.If(is_first, rest, insn.assignee) if known == firsts else insn.assignee
+    update = insn.copy(expression=p.Sum(arithmetic(before, part)), within_inames=insn.within_inames.union(loops))
+
+    # Where the first iteration does not exist, a statement of its own gives the result its starting value.
+    rows = s._domains.region(insn.within_inames) & s._domains.assumptions
+    at = knl.instructions.index(insn)
+    if rows <= started:
+        return knl.copy(instructions=[*knl.instructions[:at], update, *knl.instructions[at + 1 :]])
+    tests = {condition.expr for condition in (rows - started).conditions(rows)}
+    start = insn.copy(
+        id=knl.get_instruction_id_generator()(f"{insn.id}_start"), expression=rest, predicates=insn.predicates | tests
+    )
+    inside = members(knl)
+    own = [
+        iname
+        for iname in sorted(insn.within_inames)
+        if kind_of(knl, iname).is_jammed
+        or (kind_of(knl, iname).is_ordered and {m for m in inside[iname] if isinstance(m, str)} == {insn.id})
+    ]
+    update = update.copy(depends_on=update.depends_on | {start.id})
+    knl = knl.copy(instructions=[*knl.instructions[:at], start, update, *knl.instructions[at + 1 :]])
+    writers = (knl.id_to_insn[id_] for name in start.read_dependency_names() for id_ in knl.writer_map().get(name, ()))
+    if not own or any(w.id not in (start.id, insn.id) and w.within_inames.intersection(own) for w in writers):
+        return knl
+    fresh = knl.get_var_name_generator()
+    twins = [fresh(f"{iname}_start") for iname in own]
+    knl = lp.duplicate_inames(knl, own, within=f"id:{start.id}", new_inames=twins)
+    for twin in twins:
+        knl = retagged(knl, twin)
+    return knl
+
+
+def _terms(s: Schedule, insn: Instruction, loops: tuple[str, ...]) -> tuple[Reduction, Expr]:
+    """The sum over `loops` in a statement, and what is added to it."""
+    terms = list(insn.expression.children) if isinstance(insn.expression, p.Sum) else [insn.expression]
+    total = next((t for t in terms if isinstance(t, Reduction) and set(loops) <= set(t.inames)), None)
+    if total is None or not isinstance(total.operation, SumReductionOperation) or not isinstance(insn, lp.Assignment):
+        raise IllegalStep(f"statement {insn.id} is not of the form `x = sum(...)` or `x = y + sum(...)`")
+    name = insn.assignee_name
+    if insn.atomicity or any(
+        a.name == name and (a.summed or name in names_in(tuple(insn.predicates))) for a in accesses(insn)
+    ):
+        raise IllegalStep(f"statement {insn.id} reads {name} while it sums, so {name} cannot hold a partial result")
+    if result := declared_dtype(s._flat.get_var_descriptor(name)):
+        _check_precision(s, insn, result)
+    terms.remove(total)
+    return total, p.Sum(tuple(terms)) if len(terms) > 1 else terms[0] if terms else 0
+
+
+def _check_precision(s: Schedule, insn: Instruction, result: np.dtype) -> None:
+    if result.kind in "fc" and result.itemsize > 2:
+        return
+    with quiet_loopy(InputError):
+        unit = typed(s._unit.with_kernel(s._flat))
+        knl = unit.default_entrypoint
+        summed = lp.type_inference.TypeReader(knl, unit.callables_table)(knl.id_to_insn[insn.id].expression)
+    if result.kind not in "iu" or summed.numpy_dtype.kind not in "iu":
+        raise IllegalStep(f"partial results would be rounded to {result}, the type of {insn.assignee_name}")

@@ -1,4 +1,4 @@
-"""The layouts that suit a nest, the most promising first."""
+"""The schemes that suit a nest, the most promising first."""
 
 from __future__ import annotations
 
@@ -7,21 +7,22 @@ from loopwright.kernels.planning.blocks import near_bytes
 from loopwright.kernels.planning.derived import cpu, estimate, gpu
 from loopwright.kernels.planning.derived.attempt import Attempt
 from loopwright.kernels.planning.derived.cpu_product import Product
-from loopwright.kernels.planning.derived.layout import Layout, Params
+from loopwright.kernels.planning.derived.scheme import Scheme
 from loopwright.kernels.planning.derived.structure import Nest
+from loopwright.transforms.recipe import Params
 from loopwright.transforms.schedule import Schedule
 
 _HOPELESS = 2.0
-"""Layouts whose estimate is this many times the best are not worth a build."""
+"""Schemes whose estimate is this many times the best are not worth a build."""
 
 
-def layouts(s: Schedule, nest: Nest) -> list[Layout]:
-    found = sorted(_on_cpu(s, nest) if s.device.kind == "cpu" else _on_gpu(s, nest), key=lambda layout: layout.cost)
-    return [layout for layout in found if layout.cost <= _HOPELESS * found[0].cost]
+def schemes(s: Schedule, nest: Nest) -> list[Scheme]:
+    found = sorted(_on_cpu(s, nest) if s.device.kind == "cpu" else _on_gpu(s, nest), key=lambda scheme: scheme.cost)
+    return [scheme for scheme in found if scheme.cost <= _HOPELESS * found[0].cost]
 
 
-def _on_cpu(s: Schedule, nest: Nest) -> list[Layout]:
-    found: list[Layout] = []
+def _on_cpu(s: Schedule, nest: Nest) -> list[Scheme]:
+    found: list[Scheme] = []
     choices = estimate.lane_choices(nest, cpu.width_for(s, nest), can_pack=True) if nest.free else []
     if nest.is_scalar or Kind.LANES in nest.tagged:
         choices = [choice for choice in choices if not choice[1]]
@@ -47,7 +48,6 @@ def _on_cpu(s: Schedule, nest: Nest) -> list[Layout]:
             penalty = 1.9
         elif row := cpu.Crossed.row_for(nest, lane):
             found.append(cpu.Crossed(s, nest, lane, row, 0.5 * cost))
-            penalty = 1.0
         found.append(cpu.Streamed(s, nest, lanes, cost * penalty))
     return found
 
@@ -56,7 +56,7 @@ def _writes_along(nest: Nest, iname: str) -> bool:
     return any(use.is_write and use.strides.get(iname) == 1 for body in nest.bodies for use in body.uses)
 
 
-def _on_gpu(s: Schedule, nest: Nest) -> list[Layout]:
+def _on_gpu(s: Schedule, nest: Nest) -> list[Scheme]:
     if {Kind.GROUP, Kind.ITEM} & nest.tagged:
         return []
     choices = estimate.lane_choices(nest, max(s.device.warp_size, 32), can_pack=not nest.computed)
@@ -67,7 +67,7 @@ def _on_gpu(s: Schedule, nest: Nest) -> list[Layout]:
     ]
 
 
-class Plain(Layout):
+class Plain(Scheme):
     """The outermost parallel loop on work-groups of 64."""
 
     label = "plain"

@@ -12,11 +12,12 @@ from loopwright.kernels.common import up_to
 from loopwright.kernels.planning.blocks import PAGE_BYTES, blocks_of, is_far, near_bytes
 from loopwright.kernels.planning.derived import estimate
 from loopwright.kernels.planning.derived.attempt import Attempt
-from loopwright.kernels.planning.derived.layout import Layout, Params
 from loopwright.kernels.planning.derived.operands import Components, is_bounded, operands, stride_of
+from loopwright.kernels.planning.derived.scheme import Scheme
 from loopwright.kernels.planning.derived.structure import Nest
 from loopwright.kernels.planning.derived.work import FAR, Use
 from loopwright.kernels.planning.tiles import best_tiles, fits
+from loopwright.transforms.recipe import Params
 from loopwright.transforms.schedule import Schedule
 from loopwright.transforms.steps.caches import LINE_BYTES
 
@@ -75,7 +76,7 @@ def _has_whole_lines(use: Use, lanes: Sequence[str]) -> bool:
     return is_along and all(stride != FAR and stride * use.itemsize % LINE_BYTES == 0 for stride in others)
 
 
-class Streamed(Layout):
+class Streamed(Scheme):
     """A tile of `rows` by `vectors` walks through the nest in the order that moves the least data."""
 
     limited = ("rows", "vectors")
@@ -196,9 +197,6 @@ class Streamed(Layout):
         rows, vectors = params["rows"], params["vectors"]
         return rows * vectors == 1 or fits(self.device, self.short.copies * rows, vectors)
 
-    def spreads(self, params: Params) -> bool:
-        return bool(params["groups"] > 1)
-
     def build(self, attempt: Attempt, params: Params) -> None:
         nest, row = self.nest, self.row
         rest: dict[str, str | None] = {iname: iname for iname in nest.loops}
@@ -233,7 +231,7 @@ class Streamed(Layout):
             attempt.look_ahead(far, along, distance)
 
 
-class Down(Layout):
+class Down(Scheme):
     """For sums down columns: `depth` rows at a time go to a panel of accumulators, so memory is read in order."""
 
     def __init__(self, s: Schedule, nest: Nest, lane: str, cost: float) -> None:
@@ -261,9 +259,6 @@ class Down(Layout):
         is_once = all(nest.footprint(use) * 4 > nest.count(nest.hot.loops) * use.itemsize for use in streams)
         return lane in nest.band and is_large and is_once and depth >= 16 and nest.extents[lane] > 64
 
-    def spreads(self, params: Params) -> bool:
-        return bool(params["groups"] > 1)
-
     def build(self, attempt: Attempt, params: Params) -> None:
         nest, lane, groups = self.nest, self.lane, params["groups"]
         others = [iname for iname in estimate.by_traffic(nest, nest.band, self.device) if iname != lane]
@@ -287,7 +282,7 @@ class Down(Layout):
             attempt.look_ahead(self.far, step, distance)
 
 
-class Crossed(Layout):
+class Crossed(Scheme):
     """For arrays that run along different loops, as in a transposition: square blocks that stay in the cache."""
 
     def __init__(self, s: Schedule, nest: Nest, lane: str, row: str, cost: float) -> None:
@@ -308,9 +303,6 @@ class Crossed(Layout):
         across = (use for use in nest.hot.uses if 1 < use.strides.get(lane, 0) != FAR)
         rows = (i for use in across for i in nest.band if use.strides.get(i) == 1 and nest.extents[i] >= 16)
         return next(rows, None) if lane in nest.band and not estimate.moving(nest) else None
-
-    def spreads(self, params: Params) -> bool:
-        return self.groups > 1
 
     def build(self, attempt: Attempt, params: Params) -> None:
         nest, lane, row = self.nest, self.lane, self.row

@@ -9,14 +9,15 @@ from loopwright.kernels.planning.blocks import blocks_of
 from loopwright.kernels.planning.derived import estimate
 from loopwright.kernels.planning.derived.attempt import Attempt
 from loopwright.kernels.planning.derived.cpu import Strip, in_strips, spread, width_for, worthwhile_groups
-from loopwright.kernels.planning.derived.layout import Layout, Params
 from loopwright.kernels.planning.derived.operands import Operand, operands, stride_of
+from loopwright.kernels.planning.derived.scheme import Scheme
 from loopwright.kernels.planning.derived.structure import Nest
 from loopwright.kernels.planning.products import WHOLE_LINES, Blocking
+from loopwright.transforms.recipe import Params
 from loopwright.transforms.schedule import Schedule
 
 
-class Product(Layout):
+class Product(Scheme):
     """Each group takes a block of results, and goes through the reduction in slabs, as `Blocking` plans."""
 
     limited = ("rows", "vectors", "depth", "block_columns", "pack_b", "split_k", "ahead")
@@ -65,9 +66,6 @@ class Product(Layout):
 
     def allows(self, **params: Any) -> bool:
         return self.blocking.allows(*(params[name] for name in self.limited))
-
-    def spreads(self, params: Params) -> bool:
-        return self.groups > 1
 
     def build(self, attempt: Attempt, params: Params) -> None:
         lane, row, k = self.lane, self.row, self.sum

@@ -11,12 +11,12 @@ import loopy as lp
 import pymbolic.primitives as p
 from loopy.symbolic import Reduction
 
-from loopwright.ir.linear import names_in
+from loopwright.ir.linear import Expr, names_in
 from loopwright.ir.loops import Kind, bound_writers, kind_of
-from loopwright.ir.statements import accumulation, subexpressions
+from loopwright.ir.statements import Instruction, accumulation, all_loops, index_of, operands, subexpressions, value_of
+from loopwright.ir.variables import shape_of
 from loopwright.kernels.planning.blocks import PAGE_BYTES, blocks_of
 from loopwright.kernels.planning.derived.attempt import Attempt
-from loopwright.kernels.planning.derived.operands import factors_of
 from loopwright.kernels.planning.derived.structure import Nest, Structure
 from loopwright.kernels.planning.derived.work import elements_of, itemsize_of, loops_moving, value_at
 from loopwright.transforms.kernel import summed_loops
@@ -71,10 +71,10 @@ def _inline_indices(attempt: Attempt) -> None:
                 known |= {name} if attempt.tried("", Schedule.apply, lp.assignment_to_subst, name) else set()
 
 
-def _totals(s: Schedule, iname: str) -> list[Any]:
+def _totals(s: Schedule, iname: str) -> list[Instruction]:
     """The statements that update the same element in every iteration of a loop."""
     updates = (insn for insn in s._flat.instructions if iname in insn.within_inames and accumulation(insn))
-    return [insn for insn in updates if iname not in loops_moving(s, getattr(insn.assignee, "index_tuple", ()))]
+    return [insn for insn in updates if iname not in loops_moving(s, index_of(insn.assignee))]
 
 
 def _inline_terms(attempt: Attempt) -> None:
@@ -88,8 +88,9 @@ def _inline_terms(attempt: Attempt) -> None:
         for insn in knl.instructions if users else ():
             if isinstance(insn, lp.Assignment) and iname in insn.within_inames and not insn.reduction_inames():
                 name, temporary = insn.assignee_name, knl.temporary_variables.get(insn.assignee_name)
-                is_scalar = temporary and temporary.shape == () and name not in s._domains.parameters
-                is_exact = is_scalar and (temporary.dtype in (None, lp.auto) or {temporary.dtype} == reals)
+                if temporary is None or temporary.shape != () or name in s._domains.parameters:
+                    continue
+                is_exact = temporary.dtype in (None, lp.auto) or {temporary.dtype} == reals
                 is_steady = names_in(insn.expression) & knl.get_written_variables() <= sizes.keys()
                 if is_exact and is_steady and len(knl.writer_map()[name]) == 1 and not insn.predicates:
                     sizes[name] = _size(insn.expression, sizes)
@@ -99,7 +100,7 @@ def _inline_terms(attempt: Attempt) -> None:
                 attempt.tried("", Schedule.apply, lp.assignment_to_subst, name)
 
 
-def _size(expr: Any, sizes: dict[str, int]) -> int:
+def _size(expr: Expr, sizes: dict[str, int]) -> int:
     return sum(sizes.get(part.name, 1) if isinstance(part, p.Variable) else 1 for part in subexpressions(expr))
 
 
@@ -131,10 +132,11 @@ def _fissions(structure: Structure) -> Iterator[Structure]:
     for iname in dict.fromkeys(suspects):
         body = [insn for insn in structure.placed if iname in insn.within_inames]
         cuts = [at for at in range(1, len(body)) if not _shares_scalars(s, body[:at], body[at:])]
-        for first, last in _runs(cuts[:4], len(body)):
+        # One cut, or two that set a run of statements apart.
+        for first, last in [*((at, 0) for at in cuts[:4]), *itertools.pairwise(cuts[:4])]:
             attempt = Attempt(s)
             for at in filter(None, (last, first)):
-                later = ",".join(insn.id for insn in body[at : last if at == first else None])
+                later = ",".join(insn.id for insn in body[at : last if last > at else None])
                 attempt.tried("", Schedule.fission, iname, later)
             if attempt.s is not s:
                 _reduce(attempt)
@@ -142,17 +144,12 @@ def _fissions(structure: Structure) -> Iterator[Structure]:
                     yield found
 
 
-def _runs(cuts: list[int], count: int) -> list[tuple[int, int | None]]:
-    """One cut, or two that set a run of statements apart."""
-    return [*((at, None) for at in cuts), *itertools.pairwise(cuts)]
-
-
-def _shares_scalars(s: Schedule, first: list[Any], second: list[Any]) -> bool:
+def _shares_scalars(s: Schedule, first: list[Instruction], second: list[Instruction]) -> bool:
     knl = s._flat
     scalars = {name for name, temporary in knl.temporary_variables.items() if temporary.shape == ()}
     written = scalars.intersection(name for insn in first for name in insn.assignee_var_names())
     ids, bounds = {insn.id for insn in first}, bound_writers(knl)
-    loops = frozenset().union(*(insn.within_inames | insn.reduction_inames() for insn in second))
+    loops = all_loops(*second)
     return any(written & insn.dependency_names() for insn in second) or any(ids & bounds[iname] for iname in loops)
 
 
@@ -180,20 +177,22 @@ def _privatize(attempt: Attempt, structure: Structure, nest: Nest) -> None:
         s = s.split(turns if turn > 1 else iname, max(copies, 1), names=f"{rounds},{copy}")
         for array in arrays:
             variable = s._flat.get_var_descriptor(array)
-            row = itemsize_of(variable) * math.prod(value_at(s, length, 1) for length in variable.shape[1:])
-            options = {"atomic": True} if is_gpu else {"pad": blocks_of(PAGE_BYTES, max(row, 1))}
+            row = itemsize_of(variable) * math.prod(
+                value_at(s, length, 1) for length in (shape_of(s._flat, array) or ())[1:]
+            )
+            options: dict[str, Any] = {"atomic": True} if is_gpu else {"pad": blocks_of(PAGE_BYTES, max(row, 1))}
             s = s.private_copies(array, copy, **options)
         return s
 
     attempt.tried(f"give loop {iname} copies of {', '.join(arrays)}", change)
 
 
-def _saves_work(s: Schedule, insn: Any) -> bool:
+def _saves_work(s: Schedule, insn: Instruction) -> bool:
     """Whether a sum over several loops has three or more factors, some of which one of its loops does not move."""
     summed = summed_loops(s._flat)
-    for part in subexpressions(getattr(insn, "expression", 0)):
+    for part in subexpressions(value_of(insn)):
         if isinstance(part, Reduction) and len(part.inames) > 1 and isinstance(part.expr, p.Product):
-            moving = [loops & summed for factor in factors_of(part.expr) if (loops := loops_moving(s, factor))]
+            moving = [loops & summed for factor in operands(part.expr, p.Product) if (loops := loops_moving(s, factor))]
             if len(moving) > 2 and any(not loops >= set(part.inames) for loops in moving):
                 return True
     return False

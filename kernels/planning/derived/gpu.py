@@ -8,12 +8,14 @@ from typing import Any
 
 import pymbolic.primitives as p
 
+from loopwright.ir.statements import Instruction
 from loopwright.kernels.planning.blocks import blocks_of, group_sizes
 from loopwright.kernels.planning.derived import estimate
 from loopwright.kernels.planning.derived.attempt import Attempt
-from loopwright.kernels.planning.derived.layout import Layout, Params
 from loopwright.kernels.planning.derived.operands import Components
+from loopwright.kernels.planning.derived.scheme import Scheme
 from loopwright.kernels.planning.derived.structure import Nest
+from loopwright.transforms.recipe import Params
 from loopwright.transforms.schedule import Schedule
 
 _ITEMS = 256
@@ -21,7 +23,7 @@ _RESIDENT = 1024
 """Work-items that keep one multiprocessor busy."""
 
 
-class _Grid(Layout):
+class _Grid(Scheme):
     limited = ("items", "down")
 
     def allows(self, **params: Any) -> bool:
@@ -110,7 +112,7 @@ class Items(_Grid):
         self.components.build(attempt)
 
 
-def _reduced(insn: Any) -> list[str]:
+def _reduced(insn: Instruction) -> list[str]:
     return [result.name for result in insn.assignees if isinstance(result, p.Variable) and insn.reduction_inames()]
 
 

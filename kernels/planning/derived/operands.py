@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import pymbolic.primitives as p
 from loopy.symbolic import Reduction
 
-from loopwright.ir.linear import Expr, names_in
-from loopwright.ir.statements import accesses, children, subexpressions
+from loopwright.ir import statements
+from loopwright.ir.linear import Expr, arithmetic, names_in
+from loopwright.ir.statements import accesses, array_name, children, subexpressions, value_of
 from loopwright.kernels.planning.derived.attempt import Attempt
 from loopwright.kernels.planning.derived.estimate import short_loops
 from loopwright.kernels.planning.derived.structure import Nest
@@ -50,7 +50,7 @@ def operands(s: Schedule, nest: Nest, shared_along: str) -> list[Operand]:
             has_loads = any(isinstance(part, p.Subscript) for part in subexpressions(expr))
             yield from [expr] if has_loads and loops_moving(s, expr) & summed else []
         elif isinstance(expr, p.Product) and summed:
-            factors = factors_of(expr)
+            factors = arithmetic(*statements.operands(expr, p.Product))
             steady = [f for f in factors if is_steady(f) and loops_moving(s, f) & summed]
             groups = [p.Product(tuple(steady))] if len(steady) > 1 else steady
             for part in groups + [f for f in factors if not is_steady(f)]:
@@ -62,7 +62,7 @@ def operands(s: Schedule, nest: Nest, shared_along: str) -> list[Operand]:
                 yield from search(child, summed)
 
     insns = [knl.id_to_insn[id_] for id_ in nest.statements]
-    found = (part for insn in insns for part in search(getattr(insn, "expression", 0), frozenset()))
+    found = (part for insn in insns for part in search(value_of(insn), frozenset()))
     return [_operand(s, part) for part in dict.fromkeys(found)]
 
 
@@ -92,8 +92,8 @@ class Components:
                 attempt.tried(f"keep {table} in registers", Schedule.tag, **tags)
 
 
-def _operand(s: Schedule, expr: Any) -> Operand:
-    array = next(part for part in subexpressions(expr) if isinstance(part, p.Subscript)).aggregate.name
+def _operand(s: Schedule, expr: Expr) -> Operand:
+    array = next(array_name(part) for part in subexpressions(expr) if isinstance(part, p.Subscript))
     loops = loops_moving(s, expr)
     if isinstance(expr, Reduction):
         return Operand(expr.inames[0], array, loops.difference(expr.inames), is_computed=True, is_sum=True)
@@ -101,10 +101,6 @@ def _operand(s: Schedule, expr: Any) -> Operand:
         return Operand(str(expr), array, loops, is_computed=True)
     is_alone = len({a.index for insn in s._flat.instructions for a in accesses(insn) if a.name == array}) == 1
     return Operand(array if is_alone else str(expr), array, loops, is_array=is_alone)
-
-
-def factors_of(expr: Expr) -> list[Expr]:
-    return [each for child in expr.children for each in factors_of(child)] if isinstance(expr, p.Product) else [expr]
 
 
 def stride_of(nest: Nest, operand: Operand, iname: str) -> int:

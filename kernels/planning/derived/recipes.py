@@ -1,4 +1,4 @@
-"""Put a layout for each nest together into a recipe."""
+"""Put a scheme for each nest together into a recipe."""
 
 from __future__ import annotations
 
@@ -13,11 +13,11 @@ from loopwright.ir.loops import Kind
 from loopwright.ir.prepare import quiet_loopy
 from loopwright.kernels.planning.derived import forms
 from loopwright.kernels.planning.derived.attempt import Attempt
-from loopwright.kernels.planning.derived.choices import Plain, layouts
-from loopwright.kernels.planning.derived.layout import Layout, Params
+from loopwright.kernels.planning.derived.choices import Plain, schemes
+from loopwright.kernels.planning.derived.scheme import Scheme
 from loopwright.kernels.planning.derived.structure import Structure
 from loopwright.transforms.idle import silently
-from loopwright.transforms.recipe import Recipe
+from loopwright.transforms.recipe import Params, Recipe
 from loopwright.transforms.schedule import Schedule
 from loopwright.transforms.space import Space
 from loopwright.transforms.step import STEPS
@@ -34,25 +34,26 @@ _TRIFLE = 5000
 class Derived(Recipe):
     """A recipe for one kernel at given sizes. Steps that are refused are left out."""
 
-    def __init__(self, name: str, origin: Schedule, structure: Structure, chosen: Sequence[Layout], notes: list[str]):
+    def __init__(self, name: str, origin: Schedule, structure: Structure, chosen: Sequence[Scheme], notes: list[str]):
+        # Users' pickles name the attributes here and in `_Allowed`.
         self._origin, self._form, self._layouts, self._notes = origin, structure.s, tuple(chosen), notes
         self._firsts = _launch_starts(structure)
-        work = {layout: layout.nest.work for layout in chosen}
+        work = {scheme: scheme.nest.work for scheme in chosen}
         tuned = sorted(chosen, key=work.__getitem__, reverse=True)[:_MOST_TUNED]
-        tuned = [layout for layout in tuned if work[layout] >= _MINOR * work[tuned[0]]]
+        tuned = [scheme for scheme in tuned if work[scheme] >= _MINOR * work[tuned[0]]]
         prefixes = _prefixes(tuned)
         self._names = {
-            layout: {axis: prefix + axis for axis, values in layout.axes.items() if len(values) > 1}
-            for layout, prefix in zip(tuned, prefixes, strict=True)
+            scheme: {axis: prefix + axis for axis, values in scheme.axes.items() if len(values) > 1}
+            for scheme, prefix in zip(tuned, prefixes, strict=True)
         }
         space = Space(**{name: each.axes[axis] for each in tuned for axis, name in self._names[each].items()})
-        for layout in tuned:
-            if limited := {axis: name for axis, name in self._names[layout].items() if axis in layout.limited}:
-                space = space.where(_Allowed(layout, limited))
+        for scheme in tuned:
+            if limited := {axis: name for axis, name in self._names[scheme].items() if axis in scheme.limited}:
+                space = space.where(_Allowed(scheme, limited))
         starts = [
             {name: each.wishes[min(rank, len(each.wishes) - 1)][axis] for each in tuned
              for axis, name in self._names[each].items()}
-            for rank in range(max((len(layout.wishes) for layout in tuned), default=1))
+            for rank in range(max((len(scheme.wishes) for scheme in tuned), default=1))
         ]  # fmt: skip
 
         def derived(s: Schedule, /, **params: Any) -> Schedule:
@@ -69,15 +70,15 @@ class Derived(Recipe):
     def _attempt(self, s: Schedule, params: Params) -> Attempt:
         attempt = Attempt(self._prepared(s))
         points = {}
-        for layout in self._layouts:
-            names = self._names.get(layout, {})
-            points[layout] = layout.wishes[0] | {axis: params[name] for axis, name in names.items() if name in params}
-        spread = {layout.nest.statements[0] for layout in self._layouts if layout.spreads(points[layout])}
+        for scheme in self._layouts:
+            names = self._names.get(scheme, {})
+            points[scheme] = scheme.wishes[0] | {axis: params[name] for axis, name in names.items() if name in params}
+        spread = {scheme.nest.statements[0] for scheme in self._layouts if scheme.spreads(points[scheme])}
         for earlier, first in self._firsts:
             if spread.intersection([earlier, first]):
                 attempt.tried(f"start a launch at {first}", Schedule.new_launch, first)
-        for layout, point in points.items():
-            layout.build(attempt, point)
+        for scheme, point in points.items():
+            scheme.build(attempt, point)
         return attempt
 
     def _prepared(self, s: Schedule) -> Schedule:
@@ -90,10 +91,10 @@ class Derived(Recipe):
 
 
 class _Allowed:
-    """A layout's constraint, under the names that its parameters have in the space."""
+    """A scheme's constraint, under the names that its parameters have in the space."""
 
-    def __init__(self, layout: Layout, names: dict[str, str]) -> None:
-        self._layout, self._names = layout, names
+    def __init__(self, scheme: Scheme, names: dict[str, str]) -> None:
+        self._layout, self._names = scheme, names
         parameters = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in names.values()]
         self.__name__, self.__signature__ = "fits", inspect.Signature(parameters)
 
@@ -101,8 +102,8 @@ class _Allowed:
         return self._layout.allows(**self._layout.wishes[0] | {a: values[name] for a, name in self._names.items()})
 
 
-def _prefixes(tuned: Sequence[Layout]) -> list[str]:
-    names = [layout.nest.name for layout in tuned]
+def _prefixes(tuned: Sequence[Scheme]) -> list[str]:
+    names = [scheme.nest.name for scheme in tuned]
     numbered = [f"{name}{at + 1}_" if names.count(name) > 1 else f"{name}_" for at, name in enumerate(names)]
     return numbered if len(tuned) > 1 else [""] * len(tuned)
 
@@ -144,10 +145,10 @@ def derive(s: Schedule) -> list[Derived]:
 
 
 def _recipes_for(origin: Schedule, form: Schedule, most: int, suffix: str) -> list[Derived]:
-    """The first has each nest's best layout, the second its next best, and so on."""
+    """The first has each nest's best scheme, the second its next best, and so on."""
     structure, refusals = forms.prepared(form)
     notes = [*structure.notes, *refusals]
-    choices = [found for nest in structure.nests if (found := layouts(structure.s, nest))]
+    choices = [found for nest in structure.nests if (found := schemes(structure.s, nest))]
     work = max((found[0].nest.work for found in choices), default=0)
     choices = [found for found in choices if found[0].nest.work >= min(_TRIFLE, work / 1000)]
     choices = [found if found[0].nest.work >= 4 * _MINOR * work else found[:1] for found in choices]
@@ -155,7 +156,7 @@ def _recipes_for(origin: Schedule, form: Schedule, most: int, suffix: str) -> li
     for rank in range(min(max(map(len, choices), default=0), most)):
         chosen = [found[rank] if rank < len(found) else found[0] for found in choices]
         varied = [found[rank] for found in choices if rank < len(found)]
-        name = max(varied, key=lambda layout: layout.nest.work).label + suffix
+        name = max(varied, key=lambda scheme: scheme.nest.work).label + suffix
         name += f"_{rank + 1}" * (name in recipes)
         recipes[name] = Derived(name, origin, structure, chosen, notes)
     return list(recipes.values())

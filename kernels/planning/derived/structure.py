@@ -6,13 +6,12 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import loopy as lp
 
 from loopwright.ir.linear import Linear
 from loopwright.ir.loops import Kind, bound_writers, kind_of
-from loopwright.ir.statements import accesses
+from loopwright.ir.statements import Instruction, accesses, all_loops
 from loopwright.kernels.planning.derived.attempt import Attempt
 from loopwright.kernels.planning.derived.dependence import Dependences, Ties
 from loopwright.kernels.planning.derived.work import Body, Use, bodies_of, elements_of
@@ -95,7 +94,7 @@ class Structure:
         hazards = {iname: ties.hazard for iname, ties in self.ties.items() if ties.hazard and ties.hazard.name in own}
         return [f"loop {iname} stays sequential: {hazard.text()}" for iname, hazard in hazards.items()]
 
-    def _nests(self, insns: Sequence[Any], host: tuple[str, ...]) -> list[Nest]:
+    def _nests(self, insns: Sequence[Instruction], host: tuple[str, ...]) -> list[Nest]:
         nests = []
         for group in _connected(insns, host):
             around = frozenset.intersection(*(insn.within_inames for insn in group)).difference(host)
@@ -109,8 +108,8 @@ class Structure:
             nests += inner if is_better else [self._nest(group, host, common, band)]
         return nests
 
-    def _nest(self, insns: Sequence[Any], host: tuple[str, ...], common: list[str], band: list[str]) -> Nest:
-        knl, used = self._knl, frozenset().union(*map(_loops, insns))
+    def _nest(self, insns: Sequence[Instruction], host: tuple[str, ...], common: list[str], band: list[str]) -> Nest:
+        knl, used = self._knl, all_loops(*insns)
         loops = [i for i in self.s._order if i in used and i not in host and kind_of(knl, i) is Kind.PLAIN]
         summed = frozenset().union(*(insn.reduction_inames() for insn in insns)).intersection(loops)
         # A reduction with several results, such as argmax, cannot be done in parts.
@@ -141,7 +140,7 @@ class Structure:
             bodies=tuple(bodies_of(self.s, insns)),
         )
 
-    def _guess(self, insns: Sequence[Any], iname: str, extents: Mapping[str, int]) -> int:
+    def _guess(self, insns: Sequence[Instruction], iname: str, extents: Mapping[str, int]) -> int:
         """The mean length of a loop with computed bounds, if it walks through an array once."""
         for access in (access for insn in insns for access in accesses(insn)):
             if len(access.index) == 1 and Linear.of(access.index[0]).weight(iname) == 1:
@@ -150,18 +149,14 @@ class Structure:
         return 16
 
 
-def _loops(insn: Any) -> frozenset[str]:
-    return frozenset(insn.within_inames | insn.reduction_inames())
-
-
-def _connected(insns: Sequence[Any], host: tuple[str, ...]) -> list[list[Any]]:
+def _connected(insns: Sequence[Instruction], host: tuple[str, ...]) -> list[list[Instruction]]:
     """The shortest runs of statements that share no loop with other runs."""
-    last = {iname: at for at, insn in enumerate(insns) for iname in _loops(insn).difference(host)}
-    groups: list[list[Any]] = []
+    last = {iname: at for at, insn in enumerate(insns) for iname in all_loops(insn).difference(host)}
+    groups: list[list[Instruction]] = []
     end = -1
     for at, insn in enumerate(insns):
         if at > end:
             groups.append([])
         groups[-1].append(insn)
-        end = max(at, end, *(last.get(iname, at) for iname in _loops(insn)))
+        end = max(at, end, *(last.get(iname, at) for iname in all_loops(insn)))
     return groups

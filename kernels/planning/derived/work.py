@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import loopy as lp
 import numpy as np
@@ -15,7 +14,8 @@ from loopy.symbolic import Reduction
 from pymbolic import evaluate
 
 from loopwright.ir.linear import Expr, Linear, names_in
-from loopwright.ir.statements import Access, accesses, children
+from loopwright.ir.statements import Access, Instruction, accesses, children, value_of
+from loopwright.ir.variables import Variable, declared_dtype, shape_of
 from loopwright.transforms.schedule import Schedule
 
 FAR = 1 << 20
@@ -45,9 +45,9 @@ class Body:
     cycles: float
 
 
-def bodies_of(s: Schedule, insns: Iterable[Any]) -> list[Body]:
+def bodies_of(s: Schedule, insns: Iterable[Instruction]) -> list[Body]:
     cycles: dict[frozenset[str], float] = defaultdict(float)
-    uses: dict[frozenset[str], dict[Any, Use]] = defaultdict(dict)
+    uses: dict[frozenset[str], dict[Hashable, Use]] = defaultdict(dict)
 
     def count(expr: Expr, loops: frozenset[str]) -> None:
         parts = [] if isinstance(expr, p.Subscript) else list(children(expr))
@@ -59,7 +59,7 @@ def bodies_of(s: Schedule, insns: Iterable[Any]) -> list[Body]:
             count(part, loops)
 
     for insn in insns:
-        count(getattr(insn, "expression", 0), insn.within_inames)
+        count(value_of(insn), insn.within_inames)
         for access in accesses(insn):
             if use := _use(s, access):
                 uses[access.inames][access.name, access.index, access.is_write] = use
@@ -68,28 +68,26 @@ def bodies_of(s: Schedule, insns: Iterable[Any]) -> list[Body]:
 
 def loops_moving(s: Schedule, expr: Expr) -> frozenset[str]:
     """The loops along which a value may change, through the scalars that it reads as well."""
-    knl, found, pending = s._flat, set[str](), set(names_in(expr))
-    writers = knl.writer_map()
-    while pending:
-        found.add(name := pending.pop())
-        if name in knl.temporary_variables and knl.temporary_variables[name].shape == ():
-            found.update(*(knl.id_to_insn[id_].within_inames for id_ in writers.get(name, ())))
-    return frozenset(found) & s._domains.inames
+    knl, names = s._flat, names_in(expr)
+    scalars = (name for name in names & knl.temporary_variables.keys() if knl.temporary_variables[name].shape == ())
+    around = (knl.id_to_insn[id_].within_inames for name in scalars for id_ in knl.writer_map().get(name, ()))
+    return names.union(*around) & s._domains.inames
 
 
-def itemsize_of(variable: Any) -> int:
-    return int(np.dtype(getattr(variable.dtype, "numpy_dtype", np.float32)).itemsize)
+def itemsize_of(variable: Variable) -> int:
+    return (declared_dtype(variable) or np.dtype(np.float32)).itemsize
 
 
-def value_at(s: Schedule, expr: Expr, default: int) -> int:
+def value_at(s: Schedule, expr: Expr | None, default: int) -> int:
     """An expression in the sizes, at the planned ones."""
-    is_known = expr is not None and expr is not lp.auto and names_in(expr) <= s.sizes.keys()
-    return int(evaluate(expr, s.sizes)) if is_known else default
+    if expr is None or expr is lp.auto or not names_in(expr) <= s.sizes.keys():
+        return default
+    return int(evaluate(expr, s.sizes))
 
 
 def elements_of(s: Schedule, name: str) -> int:
-    shape = s._flat.get_var_descriptor(name).shape
-    return math.prod(value_at(s, length, FAR) for length in shape) if isinstance(shape, tuple) else FAR
+    shape = shape_of(s._flat, name)
+    return math.prod(value_at(s, length, FAR) for length in shape) if shape is not None else FAR
 
 
 def _use(s: Schedule, access: Access) -> Use | None:

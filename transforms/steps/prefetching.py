@@ -1,29 +1,54 @@
-"""Copy the block of an array that some loops read into local or private memory."""
+"""Steps that copy the block of an array that some loops read into local or private memory."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, cast
 
 import loopy as lp
+import numpy as np
 import pymbolic.primitives as p
 
 from loopwright.common.errors import IllegalStep, StepError
+from loopwright.ir.copies import copies_in
 from loopwright.ir.linear import Expr, Linear, in_bounds
 from loopwright.ir.loops import Kind, axis_of, kind_of
-from loopwright.ir.statements import Access, accesses, subexpressions
+from loopwright.ir.polyhedra import Region
+from loopwright.ir.statements import (
+    Access,
+    Instruction,
+    accesses,
+    all_loops,
+    array_name,
+    assignment,
+    index_of,
+    subexpressions,
+    value_of,
+)
 from loopwright.ir.storage import lanes_of
-from loopwright.ir.tags import Lanes
-from loopwright.transforms.kernel import Names, array_of, count_of, loops_of, new_name, retagged, with_loops
+from loopwright.ir.tags import Lanes, Pipelined
+from loopwright.ir.variables import Variable, declared_dtype, known_shape
+from loopwright.transforms.kernel import (
+    Names,
+    array_of,
+    count_of,
+    loop_of,
+    loops_of,
+    needed_shape,
+    new_name,
+    retagged,
+    rewritten,
+    with_loops,
+)
 from loopwright.transforms.legality.timeline import Timeline
 from loopwright.transforms.staging import constant_bounds, read_by, site_of, with_copy
 
 if TYPE_CHECKING:
     from loopwright.transforms.schedule import Schedule
 
-Use = tuple[Any, Access]
+_Read = tuple[Instruction, Access]
 
 MAX_UNROLLED_PASSES = 8
 
@@ -37,8 +62,7 @@ class _Span:
     length: int
 
     def position(self, index: Expr) -> Expr:
-        offset = Linear.of(index) - self.start
-        return Linear(tuple((t, w // self.step) for t, w in offset.terms), offset.constant // self.step).expr
+        return ((Linear.of(index) - self.start) // self.step).expr
 
 
 def prefetch(
@@ -51,7 +75,7 @@ def prefetch(
     pad: int = 0,
     loader: int | None = None,
     width: int | None = None,
-) -> Any:
+) -> Schedule:
     """Copy the block of `array` that the loops `sweep` read into a temporary, and read it there.
 
         for i_outer:                    for i_outer:
@@ -67,11 +91,7 @@ def prefetch(
     uses = [(insn, a) for insn, a in reads if not swept or a.inames.intersection(swept)]
     if not uses:
         raise StepError(f"{array} is not read{' inside ' * bool(swept)}{', '.join(swept)}")
-    if (
-        not all(access.is_exact for _, access in uses)
-        or not isinstance(variable.shape, tuple)
-        or None in variable.shape
-    ):
+    if not all(access.is_exact for _, access in uses) or known_shape(variable) is None:
         raise IllegalStep(f"{array} needs a known shape and a subscript for each axis")
     if any(a.guards and any(isinstance(e, p.Subscript) for e in subexpressions(a.index)) for _, a in uses):
         raise IllegalStep(f"{array} is indirect and is read only under a condition, so it cannot be read ahead")
@@ -82,7 +102,7 @@ def prefetch(
     swept += tuple(sorted(i for i in indexing - set(swept) if i in s._knl.inames and kind_of(s._knl, i) is Kind.LANES))
 
     # Reads that move together share a block, as in a stencil. a[i, k] and a[j, k] need one each.
-    blocks: dict[tuple[Linear, ...], list[Use]] = {}
+    blocks: dict[tuple[Linear, ...], list[_Read]] = {}
     for insn, access in uses:
         forms = [Linear.of(index) for index in access.index]
         fixed = (Linear(tuple((t, w) for t, w in form.terms if str(t) not in swept)) for form in forms)
@@ -94,26 +114,22 @@ def prefetch(
             )
         temporary = new_name(s._flat, None if number else name, name or f"{array}_fetch")
         spans = [_span(s, start, [access.index[axis] for _, access in group]) for axis, start in enumerate(outer)]
-        layout = _Layout(temporary, bool(transpose), count_of("pad", pad, 0))
-        s = s._with(_fetched(s, variable, group, swept, spans, layout, _Loading(shared, loader, width)))
+        how = _Options(temporary, bool(transpose), count_of("pad", pad, 0), shared, loader, width)
+        s = s._with(_fetched(s, variable, group, swept, spans, how))
     return s
 
 
 @dataclass(frozen=True)
-class _Layout:
+class _Options:
     name: str
     transpose: bool
     pad: int
-
-
-@dataclass(frozen=True)
-class _Loading:
     shared: bool
     loader: int | None
     width: int | None
 
 
-def _items(s: Schedule, users: Sequence[Any]) -> tuple[int, ...]:
+def _items(s: Schedule, users: Sequence[Instruction]) -> tuple[int, ...]:
     """The shape of the work-group in the launch that holds `users`. Loops of reductions count too."""
     knl, places = s._flat, Timeline(s._flat, s._domains, s._order).places
     launches = {places[insn.id].launch for insn in users}
@@ -121,7 +137,7 @@ def _items(s: Schedule, users: Sequence[Any]) -> tuple[int, ...]:
         raise IllegalStep("it is read on both sides of a global barrier, which no block in local memory outlives")
     lengths: dict[int, int] = {}
     for insn in (knl.id_to_insn[id_] for id_, place in places.items() if place.launch in launches):
-        for iname in insn.within_inames | insn.reduction_inames():
+        for iname in all_loops(insn):
             if kind_of(knl, iname) is Kind.ITEM:
                 lengths[axis_of(knl, iname)] = max(lengths.get(axis_of(knl, iname), 1), s._domains.length(iname) or 1)
     return tuple(lengths.get(axis, 1) for axis in range(max(lengths, default=0) + 1))
@@ -137,59 +153,55 @@ def _span(s: Schedule, start: Linear, indices: Sequence[Expr]) -> _Span:
 
 
 def _fetched(
-    s: Schedule,
-    variable: Any,
-    uses: list[Use],
-    swept: Sequence[str],
-    spans: list[_Span],
-    layout: _Layout,
-    how: _Loading,
-) -> Any:
+    s: Schedule, variable: Variable, uses: list[_Read], swept: Sequence[str], spans: list[_Span], how: _Options
+) -> lp.LoopKernel:
     source = p.Variable(variable.name)
     anchor = p.Subscript(source, tuple(span.start.expr for span in spans))
-    site = site_of(s, [(insn, access.inames) for insn, access in uses], anchor, swept, shared=how.shared)
+    users = [(insn, access.inames) for insn, access in uses]
+    site = site_of(s, users, anchor, swept, shared=how.shared)
     axes = [axis for axis, span in enumerate(spans) if span.length > 1] or [len(spans) - 1]
-    by_stride = sorted(axes, key=lambda axis: getattr(variable.dim_tags[axis], "stride", None) == 1)
+    tags = variable.dim_tags or ()
+    by_stride = sorted(axes, key=lambda axis: bool(tags) and getattr(tags[axis], "stride", None) == 1)
     lanes = [iname for iname in swept if kind_of(s._knl, iname) is Kind.LANES]
     width = how.width or (lanes_of(s._domains, lanes[0])[1] if lanes and not how.shared else 1)
     if count_of("the width", width) not in (1, 2, 4, 8, 16):
         raise IllegalStep(f"a vector has 2, 4, 8 or 16 lanes, not {width}")
     grid = _items(s, [insn for insn, _ in uses]) if how.shared else ()
-    walk = _Walk(s._flat, layout.name)
+    walk = _Walk(s._flat, how.name)
     found = walk.block([spans[axis].length for axis in by_stride], grid, how.loader, width)
     positions = [dict(zip(by_stride, found, strict=True)).get(axis, 0) for axis in range(len(spans))]
 
     index = tuple((span.start + Linear.of(at) * span.step).expr for span, at in zip(spans, positions, strict=True))
-    tests = frozenset([*in_bounds(index, variable.shape), *walk.tests])
+    tests = [*in_bounds(index, needed_shape(variable)), *walk.tests]
 
-    stored = axes[::-1] if layout.transpose else axes
-    shape = [spans[axis].length + layout.pad * (axis == stored[-1]) for axis in stored]
+    stored = axes[::-1] if how.transpose else axes
+    shape = [spans[axis].length + how.pad * (axis == stored[-1]) for axis in stored]
     space = lp.AddressSpace.LOCAL if how.shared else lp.AddressSpace.PRIVATE
-    temporary = lp.TemporaryVariable(layout.name, variable.dtype, shape=tuple(shape), address_space=space)
+    temporary = lp.TemporaryVariable(how.name, variable.dtype, shape=tuple(shape), address_space=space)
 
-    def element(at: Sequence[Expr]) -> Expr:
-        return p.Subscript(p.Variable(layout.name), tuple(at[axis] for axis in stored))
+    def element(at: Sequence[Expr]) -> p.Subscript:
+        return p.Subscript(p.Variable(how.name), tuple(at[axis] for axis in stored))
 
     wanted = {access.index for _, access in uses}
-    replacements = {
+    replacements: dict[Expr, Expr] = {
         part: element([span.position(i) for span, i in zip(spans, part.index_tuple, strict=True)])
         for insn, _ in uses
         for part in subexpressions(read_by(insn))
-        if isinstance(part, p.Subscript) and part.aggregate.name == variable.name and part.index_tuple in wanted
+        if isinstance(part, p.Subscript) and array_name(part) == variable.name and part.index_tuple in wanted
     }
-    copy = lp.Assignment(element(positions), p.Subscript(source, index), predicates=tests)
-    return with_copy(walk.knl, site, temporary, copy, walk.loops, {insn.id for insn, _ in uses}, replacements)
+    copy = assignment(element(positions), p.Subscript(source, index), tests)
+    return with_copy(walk.knl, site, temporary, copy, walk.loops, users, replacements)
 
 
 class _Walk:
     """New loops that visit each element of a block once."""
 
-    def __init__(self, knl: Any, prefix: str) -> None:
+    def __init__(self, knl: lp.LoopKernel, prefix: str) -> None:
         self.knl, self._prefix = knl, prefix
         self.loops: list[str] = []
         self.tests: list[Expr] = []
 
-    def _loop(self, suffix: str, length: int, *tags: Any) -> Linear:
+    def _loop(self, suffix: str, length: int, *tags: Lanes | str | None) -> Linear:
         iname = new_name(self.knl, None, f"{self._prefix}_{suffix}")
         self.knl = retagged(with_loops(self.knl, {iname: (0, length - 1)}), iname, *tags)
         self.loops.append(iname)
@@ -236,3 +248,87 @@ def _divided(form: Linear, by: int) -> tuple[Linear, Linear]:
     return (
         (form, Linear()) if by == 1 else (Linear.of(p.FloorDiv(form.expr, by)), Linear.of(p.Remainder(form.expr, by)))
     )
+
+
+def prefetch_halo(s: Schedule, array: str, sweep: Names, *, pad: int = 0, loader: int | None = None) -> lp.LoopKernel:
+    """`prefetch` an array that is read as ``a[i] if <i is inside a> else 0``, and put the zeros in the block.
+
+        for i_outer:                                    for i_outer:
+            for i_inner, r:                       ->        for a: block[a] = x[..] if <inside> else 0
+                f(x[i+r-1] if <inside> else 0)              for i_inner, r: f(block[i_inner + r])
+
+    The edges are tested once for each element, and no longer for each use. Any number can stand for the zero.
+    """
+    variable = array_of(s._flat, array)
+    fill = _fill_of(s, variable)
+    knl = s.prefetch(array, sweep, pad=pad, loader=loader)._flat
+    blocks = knl.temporary_variables.keys() - s._flat.temporary_variables.keys()
+
+    def unconditional(expr: Expr) -> Expr | None:
+        return expr.then if isinstance(expr, p.If) and _chosen_array(expr) in blocks else None
+
+    def edited(insn: Instruction) -> Instruction:
+        if not blocks.intersection(insn.assignee_var_names()):
+            return insn.with_transformed_expressions(lambda expr: rewritten(expr, unconditional))
+        edges = in_bounds(index_of(insn.expression), needed_shape(variable))
+        block = knl.temporary_variables[insn.assignee_name]
+        return insn.copy(
+            expression=p.If(p.LogicalAnd(edges), insn.expression, fill),
+            predicates=insn.predicates.difference(edges).union(in_bounds(index_of(insn.assignee), needed_shape(block))),
+        )
+
+    temporaries = dict(knl.temporary_variables)
+    if dtype := declared_dtype(variable):
+        temporaries |= {name: temporaries[name].copy(dtype=np.result_type(dtype, fill)) for name in blocks}
+    return knl.copy(instructions=[edited(insn) for insn in knl.instructions], temporary_variables=temporaries)
+
+
+def _chosen_array(choice: p.If) -> str | None:
+    return array_name(choice.then) if isinstance(choice.then, p.Subscript) else None
+
+
+def _fill_of(s: Schedule, variable: Variable) -> float:
+    """The one number that stands for the elements outside the array, wherever it is read."""
+    name, shape, fills = variable.name, needed_shape(variable), set[float]()
+    form = f"{name}[...] if <the subscript is inside {name}> else NUMBER"
+    for insn in s._flat.instructions:
+        parts = subexpressions((value_of(insn), *insn.predicates))
+        for choice in (part for part in parts if isinstance(part, p.If) and _chosen_array(part) == name):
+            chosen = Region.where(choice.condition)
+            inside = Region.where(p.LogicalAnd(in_bounds(index_of(choice.then), shape)))
+            if chosen is None or inside is None or not isinstance(choice.else_, int | float | np.number):
+                raise IllegalStep(f"{choice} is not of the form {form}. Use prefetch.")
+            for access in accesses(insn):
+                if access.name == name and access.index == index_of(choice.then):
+                    runs = s._domains.region(access.inames) & s._domains.assumptions
+                    if not (runs & chosen <= inside and runs & inside <= chosen):
+                        raise IllegalStep(f"{choice.condition} tests something other than the edges of {name}")
+            fills.add(cast("float", choice.else_))
+    if len(fills) != 1:
+        raise IllegalStep(f"{name} must be read as {form}, with one and the same number. Use prefetch.")
+    return fills.pop()
+
+
+def pipeline(s: Schedule, iname: str, buffers: int = 2) -> lp.LoopKernel:
+    """Load the next iteration's prefetched blocks into registers while this iteration computes.
+
+        for k:                          next = x[0]
+            block = x[k]                for k:
+            barrier             ->          block[k % 2] = next
+            f(block)                        next = x[k + 1]
+            barrier                         barrier
+                                            f(block[k % 2])
+
+    Two `buffers` take twice the local memory, and save one of the two barriers. Apply it once the loops stand.
+    """
+    knl, iname = s._knl, loop_of(s._knl, iname)
+    if isinstance(buffers, bool) or buffers not in (1, 2):
+        raise StepError(f"buffers is 1 or 2, not {buffers!r}")
+    if not copies_in(s._flat, s._domains, iname):
+        raise IllegalStep(
+            f"nothing can be loaded ahead in loop {iname}. It must be the innermost sequential loop around a "
+            "prefetch into local memory, of an array that the kernel does not write."
+        )
+    loop = knl.inames[iname]
+    tags = {tag for tag in loop.tags if not isinstance(tag, Pipelined)} | {Pipelined(int(buffers))}
+    return knl.copy(inames={**knl.inames, iname: loop.copy(tags=frozenset(tags))})

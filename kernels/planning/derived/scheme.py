@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+import sys
+from collections.abc import Iterable
 from typing import Any
 
 from loopwright.backends.device import Device
@@ -10,14 +11,15 @@ from loopwright.kernels.common import up_to
 from loopwright.kernels.planning.blocks import blocks_of
 from loopwright.kernels.planning.derived.attempt import Attempt
 from loopwright.kernels.planning.derived.structure import Nest
+from loopwright.transforms.recipe import Params
 
-Params = Mapping[str, Any]
 
-
-class Layout:
+class Scheme:
     label: str
     limited: tuple[str, ...] = ()
     """The parameters that `allows` takes."""
+    groups = sys.maxsize
+    """How many work-groups it aims at, unless a parameter of that name says."""
 
     def __init__(self, nest: Nest, device: Device, cost: float) -> None:
         self.nest, self.device, self.cost = nest, device, cost
@@ -40,7 +42,7 @@ class Layout:
 
     def spreads(self, params: Params) -> bool:
         """Whether it uses work-groups or work-items."""
-        return True
+        return params.get("groups", self.groups) > 1
 
     def build(self, attempt: Attempt, params: Params) -> None:
         raise NotImplementedError
