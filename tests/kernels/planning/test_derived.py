@@ -4,6 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import loopy as lp
 import numpy as np
 import pytest
 from hard_kernels import HARD, inputs_of, kernel, sizes_of
@@ -132,6 +133,19 @@ def test_a_refused_step_is_left_out_with_its_reason():
     assert attempt.s.steps == ()
     assert "could not share loop i_group among groups" in attempt.refusals[0]
     assert "race in different work-groups" in attempt.refusals[0]
+
+
+def test_a_step_that_loopy_refuses_is_left_out():
+    attempt = Attempt(planned("triangular product"))
+    assert not attempt.tried("split", lambda s: lw.Schedule(lp.split_iname(s.kernel, "absent", 4)))
+    assert "absent" in attempt.refusals[0]
+
+
+@pytest.mark.parametrize("place", ["forms.prepared", "recipes.Structure", "attempt.on_groups"])
+def test_a_bug_is_not_taken_for_a_refusal(place, monkeypatch):
+    monkeypatch.setattr(f"loopwright.kernels.planning.derived.{place}", lambda *args: {}["planted"])
+    with pytest.raises(KeyError, match="planted"):
+        first(planned("triangular product"))
 
 
 @pytest.mark.parametrize("name", ["softmax", "covariance", "transpose"])
