@@ -21,15 +21,12 @@ def with_thrifty_tiles(knl: lp.LoopKernel, domains: Domains, nodes: Sequence[Nod
     Compilers keep the order that they are given, and spill an accumulator if that needs a register too many.
     """
 
-    def is_tile(node: Node) -> bool:
-        return isinstance(node, Loop) and kind_of(knl, node.iname) is Kind.TILE
-
     def rearranged(node: Node) -> Node:
         if not isinstance(node, Loop):
             return node
         tile: list[str] = []
         body: list[Node] = [node]
-        while len(body) == 1 and isinstance(loop := body[0], Loop) and is_tile(loop):
+        while len(body) == 1 and isinstance(loop := body[0], Loop) and kind_of(knl, loop.iname) is Kind.TILE:
             tile, body = [*tile, loop.iname], loop.body
         if len(tile) < 2 or not _is_independent(knl, tile, body):
             return Loop(node.iname, [rearranged(inner) for inner in node.body])

@@ -76,3 +76,9 @@ def test_text_that_does_not_parse_is_refused(text):
 def test_a_domain_with_a_hole_is_refused():
     with pytest.raises(BuildError, match="convex"):
         (Region.box({"i": (0, 9)}) - Region.box({"i": (4, 5)})).to_domain(["i"])
+
+
+def test_a_temporary_of_no_shape_is_refused():
+    data = [lp.TemporaryVariable("t", "float32", shape=None), lp.GlobalArg("y", "float32", shape="n"), ...]
+    with pytest.raises(BuildError, match="t needs a constant shape"):
+        generate.generate(lp.make_kernel("{[i]: 0<=i<n}", "t[0] = i\ny[i] = t[0]", data, lang_version=(2018, 2)))

@@ -70,3 +70,9 @@ def test_stores_past_the_cache_land_at_every_alignment(device, dtype, width):
 def test_only_outputs_can_bypass_the_cache():
     with pytest.raises(lw.Error, match="b must be an argument that the kernel writes"):
         tiled().bypass_cache("b")
+
+
+def test_an_array_with_a_vector_axis_has_no_strides_to_look_along():
+    s = schedule("{[i,j]: 0<=i<n and 0<=j<4}", "y[i,j] = x[i,j]", {"x": "n,4", "y": "n,4"})
+    with pytest.raises(lw.Error, match="known type and layout"):
+        lw.Schedule(lp.tag_array_axes(s.kernel, "x", "c,vec")).look_ahead("x", "i")

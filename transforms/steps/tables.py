@@ -53,9 +53,8 @@ def pack(
         raise StepError(f"{array} is not read inside all of the loops ({', '.join(swept)})")
     for number, (index, uses) in enumerate(reads.items()):
         parts = (part for insn, _ in uses for part in subexpressions(read_by(insn)))
-        source = next(
-            e for e in parts if isinstance(e, p.Subscript) and (array_name(e), e.index_tuple) == (array, index)
-        )
+        elements = (part for part in parts if isinstance(part, p.Subscript) and array_name(part) == array)
+        source = next(element for element in elements if element.index_tuple == index)
         temporary = new_name(s._flat, None if number else name, name or f"{array}_panel")
         nest = loops_of(s._knl, order) or swept
         s = s._with(_private(s, source, uses, swept, temporary, variable.dtype, nest, trim))
@@ -112,15 +111,13 @@ def _with_twin_loops(
     return knl, twins
 
 
-def _guards(s: Schedule, source: Expr, uses: Sequence[Use], known: frozenset[str]) -> list[Expr]:
+def _guards(s: Schedule, source: Expr, uses: Sequence[Use], known: frozenset[str]) -> Sequence[Expr]:
     """Conditions that keep the reads in `source` inside their arrays, where the kernel makes them only sometimes."""
     reads = [part for part in subexpressions(source) if isinstance(part, p.Subscript)]
     names = {array_name(read) for read in reads}
     is_guarded = any(a.guards for insn, _ in uses for a in accesses(insn) if a.name in names)
     shapes = [(read, known_shape(s._flat.get_var_descriptor(array_name(read)))) for read in reads]
-    tests: list[Expr] = [
-        test for read, shape in shapes if shape is not None for test in in_bounds(read.index_tuple, shape)
-    ]
+    tests = [test for read, shape in shapes if shape is not None for test in in_bounds(read.index_tuple, shape)]
     is_plain = not is_guarded and all(not s._domains.coupled(inames - known) & known for _, inames in uses)
     if is_plain and not _needs_an_iteration(s, tests, uses, known):
         return []

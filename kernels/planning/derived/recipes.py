@@ -35,7 +35,7 @@ class Derived(Recipe):
     """A recipe for one kernel at given sizes. Steps that are refused are left out."""
 
     def __init__(self, name: str, origin: Schedule, structure: Structure, chosen: Sequence[Scheme], notes: list[str]):
-        # Users' pickles name the attributes here and in `_Allowed`.
+        # Users' pickles fix the names of the attributes, here and in `_Allowed`.
         self._origin, self._form, self._layouts, self._notes = origin, structure.s, tuple(chosen), notes
         self._firsts = _launch_starts(structure)
         work = {scheme: scheme.nest.work for scheme in chosen}
