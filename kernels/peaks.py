@@ -8,22 +8,21 @@ import functools
 import hashlib
 import json
 import math
-import os
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import loopy as lp
 import numpy as np
+from numpy.typing import DTypeLike
 
 from loopwright.backends.device import Device
 from loopwright.backends.devices import open_runtime, resolve
 from loopwright.backends.program import Program
 from loopwright.backends.runtime import Runtime
-from loopwright.common.errors import DeviceError
-from loopwright.common.files import cache_dir
+from loopwright.common.errors import DeviceError, InputError
+from loopwright.common.files import cache_dir, write_text
 from loopwright.kernels.common import maths
 from loopwright.kernels.planning.blocks import blocks_of, registers
 from loopwright.transforms.schedule import Schedule
@@ -49,13 +48,13 @@ class Roofline:
         rung = max((size for size, _ in self.bandwidths if size <= nbytes), default=0)
         return max(rate for size, rate in self.bandwidths if size >= rung)
 
-    def limit(self, flops: int, nbytes: int, dtype: Any = "float32") -> tuple[float, str]:
+    def limit(self, flops: int, nbytes: int, dtype: DTypeLike = "float32") -> tuple[float, str]:
         """The least seconds for this work in arithmetic of `dtype`, and what sets it: "arithmetic" or "memory"."""
         peak = self.flops.get("float64" if np.dtype(dtype) in (np.float64, np.complex128) else "float32")
         return max((flops / peak if peak else 0.0, "arithmetic"), (nbytes / self.bandwidth(nbytes), "memory"))
 
 
-def roofline(device: Any = None, *, again: bool = False) -> Roofline:
+def roofline(device: object = None, *, again: bool = False) -> Roofline:
     """The roofline of a device. It takes a few seconds to measure, once, and is then read from the user's cache.
 
     `again` measures anew and keeps the higher of each figure, since a busy machine can only have lowered them.
@@ -74,12 +73,8 @@ def roofline(device: Any = None, *, again: bool = False) -> Roofline:
             tuple((size, max(rate, earlier.get(size, 0))) for size, rate in found.bandwidths),
         )
     _unsaved[described] = found
-    path = _path(described)
-    with contextlib.suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        draft = path.with_suffix(f".{os.getpid()}")
-        draft.write_text(json.dumps({"version": ROOFLINE_VERSION, **dataclasses.asdict(found)}))
-        draft.replace(path)
+    with contextlib.suppress(InputError):
+        write_text(_path(described), json.dumps({"version": ROOFLINE_VERSION, **dataclasses.asdict(found)}))
         del _unsaved[described]
     return found
 
@@ -102,8 +97,9 @@ _measured_again_at: dict[Device, float] = {}
 
 def stored(device: Device) -> Roofline | None:
     """What was measured before, unless the file is missing, damaged or of another version. Opens no device."""
-    with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
-        data = json.loads(_path(device).read_bytes())
+    path = _path(device)
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError):  # JSON of any shape.
+        data = json.loads(path.read_bytes())
         flops = {str(dtype): float(rate) for dtype, rate in data["flops"].items()}
         bandwidths = tuple((int(size), float(rate)) for size, rate in data["bandwidths"])
         rates = [flops["float32"], *flops.values(), *dict(bandwidths).values()]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import loopy as lp
 
@@ -15,22 +14,19 @@ from loopwright.ir.nest import Loop, Node, instructions, walk
 from loopwright.ir.statements import accesses
 
 
-def with_thrifty_tiles(knl: Any, domains: Domains, nodes: Sequence[Node]) -> list[Node]:
+def with_thrifty_tiles(knl: lp.LoopKernel, domains: Domains, nodes: Sequence[Node]) -> list[Node]:
     """Put the loops of a tile's largest operand outermost, where no iteration can see another's work.
 
     In `acc[i,j] += a[i] * b[j]` the operand of the inner loop stays in registers, and the other passes through one.
     Compilers keep the order that they are given, and spill an accumulator if that needs a register too many.
     """
 
-    def is_tile(node: Node) -> bool:
-        return isinstance(node, Loop) and kind_of(knl, node.iname) is Kind.TILE
-
     def rearranged(node: Node) -> Node:
         if not isinstance(node, Loop):
             return node
         tile: list[str] = []
         body: list[Node] = [node]
-        while len(body) == 1 and isinstance(loop := body[0], Loop) and is_tile(loop):
+        while len(body) == 1 and isinstance(loop := body[0], Loop) and kind_of(knl, loop.iname) is Kind.TILE:
             tile, body = [*tile, loop.iname], loop.body
         if len(tile) < 2 or not _is_independent(knl, tile, body):
             return Loop(node.iname, [rearranged(inner) for inner in node.body])
@@ -44,7 +40,7 @@ def with_thrifty_tiles(knl: Any, domains: Domains, nodes: Sequence[Node]) -> lis
     return [rearranged(node) for node in nodes]
 
 
-def _is_independent(knl: Any, tile: list[str], body: list[Node]) -> bool:
+def _is_independent(knl: lp.LoopKernel, tile: list[str], body: list[Node]) -> bool:
     """Whether `body` only writes private temporaries that have a copy for each iteration of `tile`."""
     if any(isinstance(part, Loop) and kind_of(knl, part.iname) is not Kind.LANES for part in walk(body)):
         return False
