@@ -9,7 +9,7 @@ from typing import Any
 
 _BUILTIN = """blas blas_recipes cauchy cauchy_recipes depthwise depthwise_recipes dg dg_cpu dg_factors dg_gpu
 gemm gemm_cpu gemm_gpu"""
-_DERIVED = """attempt choices cpu cpu_product dependence estimate forms gpu layout operands recipes structure work"""
+_DERIVED = """attempt choices cpu cpu_product dependence estimate forms gpu operands recipes structure work"""
 _PLANNING = ["blocks", "products", "tiles", "derived", *(f"derived.{name}" for name in _DERIVED.split())]
 
 # A pickled Result holds its recipes, and with them the functions that they call.

@@ -7,7 +7,7 @@ numbers and barriers are lowered to one tree, which a printer spells for the tar
 from __future__ import annotations
 
 from collections.abc import Collection
-from typing import Any, cast
+from typing import cast
 
 import loopy as lp
 from loopy.kernel.array import SeparateArrayArrayDimTag
@@ -24,14 +24,15 @@ from loopwright.codegen.printers.cuda import Cuda
 from loopwright.codegen.printers.opencl import OpenCL
 from loopwright.common.errors import BuildError, InputError, unknown
 from loopwright.ir import interface
-from loopwright.ir.prepare import as_unit, flattened, prepare, quiet_loopy, typed
+from loopwright.ir.prepare import Kernel, as_unit, flattened, prepare, quiet_loopy, typed
 from loopwright.ir.reductions import accumulators
 from loopwright.ir.tags import Lanes
+from loopwright.ir.variables import dtype_of
 
 _PRINTERS: dict[str, type[Printer]] = {"opencl": OpenCL, "cuda": Cuda, "c": C}
 
 
-def generate(knl: Any, target: str = "opencl") -> Program:
+def generate(knl: Kernel, target: str = "opencl") -> Program:
     """Raises `InputError` where a dtype is missing, and `BuildError` for whatever else stands in the way."""
     if target not in _PRINTERS:
         raise InputError(unknown("target", target, _PRINTERS))
@@ -52,7 +53,7 @@ def generate(knl: Any, target: str = "opencl") -> Program:
         return stock_program(typed(flattened(unit)))
 
 
-def _program(unit: Any, accumulators: Collection[str], target: Target) -> Program:
+def _program(unit: lp.TranslationUnit, accumulators: Collection[str], target: Target) -> Program:
     knl, printer = unit.default_entrypoint, _PRINTERS[target]
     module = Lowering(unit, printer.features, accumulators).module()
     return Program(
@@ -66,7 +67,7 @@ def _program(unit: Any, accumulators: Collection[str], target: Target) -> Progra
     )
 
 
-def _check_arguments(knl: Any) -> None:
+def _check_arguments(knl: lp.LoopKernel) -> None:
     for arg in knl.args:
         is_separate = any(isinstance(tag, SeparateArrayArrayDimTag) for tag in getattr(arg, "dim_tags", None) or ())
         if is_separate or isinstance(arg, lp.ImageArg) or (arg.dtype and arg.dtype.numpy_dtype.kind not in "biufc"):
@@ -75,9 +76,9 @@ def _check_arguments(knl: Any) -> None:
             raise BuildError(f"argument {arg.name} has the offset {arg.offset}. Leave that out, and pass a slice.")
 
 
-def _check_features(knl: Any) -> None:
+def _check_features(knl: lp.LoopKernel) -> None:
     for name, temporary in knl.temporary_variables.items():
-        if temporary.base_storage or temporary.dtype.numpy_dtype.kind not in "biufc":
+        if temporary.base_storage or dtype_of(temporary).kind not in "biufc":
             raise Unsupported(f"the temporary {name}, with shared storage or a structured type, is not supported")
     if knl.options.insert_gbarriers:
         raise Unsupported("the option insert_gbarriers is not supported")

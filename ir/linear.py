@@ -144,12 +144,16 @@ class Linear:
 
     def text(self, show: Callable[[Expr], str]) -> str:
         """Print it, given a way to print one term as an operand."""
-        parts = [(weight, show(t) if abs(weight) == 1 else f"{abs(weight)} * {show(t)}") for t, weight in self.terms]
-        if self.constant or not parts:
-            parts.append((self.constant, str(abs(self.constant))))
-        parts.sort(key=lambda part: part[0] < 0)
-        text = "".join(f" {'-' if weight < 0 else '+'} {part}" for weight, part in parts)
-        return text[3:] if text.startswith(" + ") else "-" + text[3:]
+        return signed_sum([(show(term), weight) for term, weight in self.terms], self.constant)
+
+
+def signed_sum(terms: Sequence[tuple[str, int]], constant: int, times: str = " * ") -> str:
+    """Such as ``2 * i - j - 1``, from terms and their weights. What is subtracted comes last."""
+    parts = [(weight, term if abs(weight) == 1 else f"{abs(weight)}{times}{term}") for term, weight in terms]
+    if constant or not parts:
+        parts.append((constant, str(abs(constant))))
+    (sign, first), *rest = sorted(parts, key=lambda part: part[0] < 0)
+    return "-" * (sign < 0) + first + "".join(f" {'-' if weight < 0 else '+'} {part}" for weight, part in rest)
 
 
 def _order(term: Expr) -> str:

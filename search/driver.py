@@ -24,7 +24,7 @@ from loopwright.search.result import ProgressCallback, Result, home_of, progress
 from loopwright.search.store.database import Store
 from loopwright.search.strategies import Point, Strategy, make_strategy
 from loopwright.search.strategies.base import total_size
-from loopwright.search.task import Task, make_task
+from loopwright.search.task import Task, Tunable, make_task
 from loopwright.search.trial import Trial, as_finalist, by_reason
 from loopwright.search.trial_log import BASELINE_NUMBER, TrialLog
 from loopwright.search.warm_start import warm_starts
@@ -35,7 +35,7 @@ _ENOUGH_FAILURES = 20
 
 
 def tune(
-    knl: Any,
+    knl: Tunable,
     recipe: Any = None,
     space: Any = None,
     *,

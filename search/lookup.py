@@ -19,7 +19,7 @@ from loopwright.search.rechecking import first_right
 from loopwright.search.result import home_of
 from loopwright.search.store.archive import Archive, Tuned, exists
 from loopwright.search.store.database import default_path
-from loopwright.search.task import make_task
+from loopwright.search.task import Tunable, make_task
 from loopwright.search.trial import BASELINE, Trial, as_params, pack_program
 from loopwright.search.workers.build_service import kernel_key
 from loopwright.transforms.schedule import Schedule
@@ -32,7 +32,7 @@ class NotTuned(Error, LookupError):
 
 
 def lookup(
-    knl: Any,
+    knl: Tunable,
     *,
     sizes: Mapping[str, Any] | None = None,
     inputs: Mapping[str, Any] | None = None,
@@ -81,7 +81,7 @@ def lookup(
 
 
 def find(
-    knl: Any, sizes: Any, inputs: Any, device: Device | None, store: Any, cure: str
+    knl: Tunable, sizes: Any, inputs: Any, device: Device | None, store: Any, cure: str
 ) -> tuple[Tuned, Variant, Schedule]:
     """The best stored task, its winner and the untransformed schedule. With no `device`, just one may have a winner.
 

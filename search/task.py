@@ -15,11 +15,14 @@ from loopwright.backends.numpy_arrays import as_host_array
 from loopwright.backends.program import Array, Program
 from loopwright.backends.sizes import check_assumptions, infer_sizes
 from loopwright.common.errors import DeviceError, InputError, Rejected, UnknownSize, unknown
+from loopwright.ir.prepare import Kernel
 from loopwright.kernels.problem import Problem
 from loopwright.search.checks.inputs import layouts_at, needed_inputs, to_host
 from loopwright.search.checks.kernel_facts import Analysis
 from loopwright.search.workers.cases import Case
 from loopwright.transforms.schedule import Schedule
+
+Tunable = Kernel | Schedule | Problem
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -88,7 +91,7 @@ class Task:
         return outputs
 
 
-def make_task(knl: Any, sizes: Any, inputs: Any, reference: Any, device: Device, cold_cache: bool = False) -> Task:
+def make_task(knl: Tunable, sizes: Any, inputs: Any, reference: Any, device: Device, cold_cache: bool = False) -> Task:
     problem = knl if isinstance(knl, Problem) else None
     sizes, inputs = _named("sizes", sizes, "{'n': 1000}"), _named("inputs", inputs, "{'x': x}")
     if reference is not None and not callable(reference):
@@ -100,7 +103,7 @@ def make_task(knl: Any, sizes: Any, inputs: Any, reference: Any, device: Device,
                 raise InputError(f"a Problem has its own sizes: pass {name}={value} to lw.kernels.get instead")
         sizes = dict(problem.sizes)
 
-    schedule = knl if isinstance(knl, Schedule) else Schedule(problem.kernel if problem else knl)
+    schedule = knl if isinstance(knl, Schedule) else Schedule(knl.kernel if isinstance(knl, Problem) else knl)
     sizes = {**(schedule.sizes or {}), **sizes}
     declared = schedule.kernel.default_entrypoint.arg_dict
     for name in sizes:

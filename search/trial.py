@@ -17,6 +17,8 @@ from loopwright.common.errors import InputError
 from loopwright.search.measurement import Measurement, Status
 
 if TYPE_CHECKING:
+    import loopy as lp
+
     from loopwright.transforms.schedule import Schedule
 
 
@@ -68,7 +70,7 @@ class Trial:
         return self._make_schedule() if self._make_schedule else None
 
     @property
-    def kernel(self) -> Any:
+    def kernel(self) -> lp.TranslationUnit | None:
         """The transformed loopy kernel, or None if the recipe did not finish."""
         return None if self.schedule is None else self.schedule.kernel
 

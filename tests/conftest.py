@@ -10,7 +10,6 @@ import pytest
 
 import loopwright
 
-
 DEVICES = {"device", "native", "opencl", "simulator", "emulator", "cuda", "gpu", "build"}
 
 

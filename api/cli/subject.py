@@ -13,6 +13,7 @@ from loopwright.common.errors import InputError, unknown
 
 if TYPE_CHECKING:
     from loopwright.backends.device import Device
+    from loopwright.ir.prepare import Kernel
     from loopwright.kernels.problem import Problem
     from loopwright.transforms.recipe import Recipe
     from loopwright.transforms.schedule import Schedule
@@ -30,7 +31,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 class Subject:
     spec: str
     """As it was typed."""
-    kernel: Any
+    kernel: Kernel
     problem: Problem | None = None
     sizes: dict[str, int] = field(default_factory=dict)
     scalars: dict[str, Any] = field(default_factory=dict)
@@ -84,6 +85,7 @@ def load(spec: str, settings: dict[str, Any]) -> Subject:
 
     kinds = (Problem, lp.TranslationUnit, lp.LoopKernel)
     takes: list[str] = []
+    found: object
     if not files.is_file_spec(spec):
         if spec not in kernels.catalog():
             raise InputError(f"{unknown('kernel', spec, kernels.catalog())} Give your own as file.py:name.")
@@ -93,7 +95,7 @@ def load(spec: str, settings: dict[str, Any]) -> Subject:
         if callable(found) and not isinstance(found, kinds):
             found, takes = _call(found, spec, settings)
     if isinstance(found, Schedule):
-        found, settings = found.kernel, found.sizes | settings
+        settings, found = found.sizes | settings, found.kernel
     if not isinstance(found, kinds):
         raise InputError(f"{spec} gives a {type(found).__name__}, not a loopy kernel, a Schedule or a Problem")
     rest = {name: value for name, value in settings.items() if name not in takes}
@@ -115,7 +117,7 @@ def load(spec: str, settings: dict[str, Any]) -> Subject:
     )
     for name, value in settings.items():
         if name in numbers:
-            is_whole = name in sizes or (numbers[name].dtype is not None and numbers[name].dtype.is_integral())
+            is_whole = name in sizes or ((dtype := numbers[name].dtype) is not None and dtype.is_integral())
             if type(value) not in ((int,) if is_whole else (int, float, complex)):
                 raise InputError(f"{name} must be a {'whole ' if is_whole else ''}number, not {value!r}")
             (subject.sizes if name in sizes else subject.scalars)[name] = value

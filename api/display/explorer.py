@@ -14,7 +14,7 @@ from loopwright.display.schedules import LANGUAGES, PARTS, show
 from loopwright.search.driver import tune
 from loopwright.search.plan import make_plan
 from loopwright.search.result import Result
-from loopwright.search.task import make_task
+from loopwright.search.task import Tunable, make_task
 from loopwright.search.trial import Trial
 from loopwright.transforms.axis import ABSENT
 from loopwright.transforms.schedule import Schedule
@@ -25,7 +25,7 @@ _MOST_LISTED = 200
 
 
 def explore(
-    knl: Any,
+    knl: Tunable,
     recipe: Any = None,
     space: Any = None,
     *,

@@ -3,7 +3,6 @@
 import itertools
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import loopy as lp
 import pymbolic.primitives as p
@@ -13,11 +12,12 @@ from loopwright.codegen.passes.barriers import with_barriers
 from loopwright.common.errors import InputError
 from loopwright.ir.domains import Domains, limit, sides
 from loopwright.ir.grid import Grid
-from loopwright.ir.linear import Linear
+from loopwright.ir.linear import Expr, Linear, signed_sum
 from loopwright.ir.loops import Kind, axis_of, kind_of, loop_order, private_along
 from loopwright.ir.nest import Barrier, Loop, Node, has_barrier, instructions, nest, with_tiles
 from loopwright.ir.polyhedra import Region
 from loopwright.ir.prepare import flattened, prepare, quiet_loopy
+from loopwright.ir.statements import value_of
 from loopwright.transforms.schedule import Schedule
 
 _INDENT = "  "
@@ -43,7 +43,7 @@ def loop_nest(s: Schedule) -> str:
 
 
 class _Outline:
-    def __init__(self, knl: Any, sizes: dict[str, int], is_typed: bool) -> None:
+    def __init__(self, knl: lp.LoopKernel, sizes: dict[str, int], is_typed: bool) -> None:
         self._knl, self._sizes, self._is_typed, self._domains = knl, sizes, is_typed, Domains(knl)
         order = loop_order(knl)
         along = {name: sorted(private_along(knl, name), key=order.index) for name in knl.temporary_variables}
@@ -96,13 +96,10 @@ class _Outline:
     def _tag(self, iname: str) -> str:
         kind = kind_of(self._knl, iname)
         if kind.is_hardware:
-            is_automatic = any(isinstance(tag, AutoLocalInameTagBase) for tag in self._tags(iname))
+            is_automatic = self._knl.iname_tags_of_type(iname, AutoLocalInameTagBase)
             return f"{kind.value}.{'auto' if is_automatic else axis_of(self._knl, iname)}: {_MEANINGS[kind]}"
-        hints = [f"{tag}: left to the compiler" for tag in self._tags(iname) if isinstance(tag, UnrollHintTag)]
+        hints = [f"{tag}: left to the compiler" for tag in self._knl.iname_tags_of_type(iname, UnrollHintTag)]
         return f"{kind.value}: {_MEANINGS[kind]}" if kind in _MEANINGS else "".join(hints)
-
-    def _tags(self, iname: str) -> Any:
-        return self._knl.inames[iname].tags
 
     def _head(self, iname: str, around: tuple[str, ...]) -> str:
         region = (self._domains.region([*around, iname]) & self._domains.assumptions).at(self._sizes)
@@ -114,7 +111,7 @@ class _Outline:
         tag = self._tag(iname)
         return f"for {iname} in range({'' if start == '0' else f'{start}, '}{stop}):{'  # ' * bool(tag)}{tag}"
 
-    def _statement(self, insn: Any) -> Iterator[str]:
+    def _statement(self, insn: lp.InstructionBase) -> Iterator[str]:
         """Of its conditions, those that its loops do not already ensure."""
         if isinstance(insn, lp.CInstruction):
             yield f"{insn.id}()  # C code"
@@ -126,14 +123,14 @@ class _Outline:
         tests = [part for part in parts if not ((known := Region.where(part)) and region <= known.at(self._sizes))]
         if tests:
             yield f"if {' and '.join(sorted(map(self._spelt, tests)))}:"
-        yield f"{_INDENT * bool(tests)}{', '.join(map(self._spelt, insn.assignees))} = {self._spelt(insn.expression)}"
+        yield f"{_INDENT * bool(tests)}{', '.join(map(self._spelt, insn.assignees))} = {self._spelt(value_of(insn))}"
 
-    def _spelt(self, expr: Any) -> str:
+    def _spelt(self, expr: Expr) -> str:
         """A temporary in a tile or a vector has a copy for each iteration, which shows as a subscript."""
         return re.sub(r"\w+", lambda word: word[0] + self._copies.get(word[0], ""), _tidy(expr))
 
 
-def _bound(expr: Any) -> str:
+def _bound(expr: Expr) -> str:
     """As people write one: ``min(8, n - 8*i)``."""
     if isinstance(expr, p.Min | p.Max):
         return f"{type(expr).__name__.lower()}({', '.join(sorted(map(_bound, expr.children), key=len))})"
@@ -142,12 +139,9 @@ def _bound(expr: Any) -> str:
     form = Linear.of(expr)
     if not form.is_affine:
         return _tidy(expr)
-    terms = [(weight, f"{abs(weight)}*" * (abs(weight) != 1) + str(term)) for term, weight in form.terms]
-    terms += [(form.constant, str(abs(form.constant)))] if form.constant or not terms else []
-    signed = [f"{'-' if weight < 0 else '+'} {text}" for weight, text in sorted(terms, key=lambda term: term[0] < 0)]
-    return re.sub(r"^\+ |(?<=^-) ", "", " ".join(signed))
+    return signed_sum([(str(term), weight) for term, weight in form.terms], form.constant, "*")
 
 
-def _tidy(expr: Any) -> str:
+def _tidy(expr: Expr) -> str:
     """pymbolic has no subtraction, and prints ``n + (-1)*i``."""
     return _NEGATIVE.sub(lambda found: "- " if found[1] == "1" else f"- {found[1]}*", str(expr)).replace("+ -", "- ")

@@ -15,6 +15,8 @@ from loopwright.common.errors import DeviceError, Error, InputError, Rejected, u
 from loopwright.display import listings
 from loopwright.display import markup as m
 from loopwright.display.nests import loop_nest
+from loopwright.ir.prepare import Kernel
+from loopwright.ir.variables import dtype_of
 from loopwright.search.trial import Trial
 from loopwright.transforms.idle import silently
 from loopwright.transforms.schedule import Schedule
@@ -44,7 +46,7 @@ def setting(sizes: Mapping[str, object], device: Device) -> str:
     return f"{settings(sizes)} on {device.name}".lstrip()
 
 
-def _as_schedule(thing: object) -> Schedule:
+def _as_schedule(thing: Trial | Schedule | Kernel) -> Schedule:
     if isinstance(thing, Trial):
         if thing.schedule is None:
             raise InputError(f"{thing.label} has no schedule: {thing.reason}")
@@ -112,7 +114,7 @@ def _sources(s: Schedule) -> Iterator[str | Error]:
     assert isinstance(stage, Schedule)
     now = s._knl.arg_dict
     untyped = [name for name, argument in stage._knl.arg_dict.items() if argument.dtype is None and name in now]
-    stage = stage.with_dtypes({name: now[name].dtype for name in untyped if now[name].dtype is not None})
+    stage = stage.with_dtypes({name: dtype_of(now[name]) for name in untyped if now[name].dtype is not None})
     for step in s.steps:
         yield _source(stage)
         if isinstance(stage, Schedule) and step is not s.steps[-1]:

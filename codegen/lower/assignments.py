@@ -7,11 +7,9 @@ import re
 import textwrap
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 import loopy as lp
 import numpy as np
-import pymbolic.primitives as p
 from loopy.kernel.instruction import AtomicUpdate
 
 from loopwright.codegen import tree as t
@@ -21,15 +19,13 @@ from loopwright.codegen.lower.values import Value, literal
 from loopwright.common.errors import BuildError
 from loopwright.ir.linear import Expr, names_in
 from loopwright.ir.polyhedra import Region
-from loopwright.ir.statements import accumulation
+from loopwright.ir.statements import Instruction, accumulation
 
 
 def statement(
-    symbols: Symbols, insn: Any, tests: Sequence[Expr], context: Region, lanes: LaneLoop | None
+    symbols: Symbols, insn: Instruction, tests: Sequence[Expr], context: Region, lanes: LaneLoop | None
 ) -> list[t.Statement]:
     """Run `insn` where all of `tests` hold. Those that differ between lanes become a mask."""
-    if isinstance(insn, lp.Assignment) and isinstance(insn.assignee, p.Lookup):
-        raise Unsupported("structured types are not supported")
     result = symbols.storage[insn.assignee_var_names()[0]].real if isinstance(insn, lp.Assignment) else None
     code = Translator(symbols, context, lanes, result)
     reals = code.reals
@@ -53,7 +49,7 @@ def statement(
     return [t.Block(reals.body)] if needs_scope else reals.body
 
 
-def _unguarded(code: Translator, insn: Any) -> None:
+def _unguarded(code: Translator, insn: Instruction) -> None:
     if isinstance(insn, lp.CInstruction) and not code.lanes:
         renamed = [(code.make(t.Name, name), expr) for name, expr in insn.iname_exprs if str(expr) != name]
         names = [code.symbols.let_index(name, code.index(expr)) for name, expr in renamed]
@@ -78,7 +74,7 @@ def _unguarded(code: Translator, insn: Any) -> None:
         _lane_by_lane(code, lambda: code.memory.store(code.place(insn.assignee), code(insn.expression), None))
 
 
-def _update(code: Translator, insn: Any) -> tuple[str, Expr] | None:
+def _update(code: Translator, insn: lp.Assignment) -> tuple[str, Expr] | None:
     """`accumulation`, unless the total is an integer that cuts off each term's fraction as it takes it in."""
     found = accumulation(insn)
     if found and code.symbols.storage[insn.assignee_name].dtype.kind in "biu":
@@ -124,7 +120,7 @@ def _extreme(dtype: np.dtype, operation: str) -> Value:
     return Value(literal(number, dtype), dtype)
 
 
-def _atomic(code: Translator, insn: Any) -> None:
+def _atomic(code: Translator, insn: lp.Assignment) -> None:
     """One lane's update: the target's own addition where it has one, and else a compare-and-swap loop."""
     reals, make, place = code.reals, code.make, code.place(insn.assignee)
     if place.storage.real.itemsize not in (4, 8) or place.storage.space not in ("global", "local"):
@@ -141,9 +137,8 @@ def _atomic(code: Translator, insn: Any) -> None:
         del code.known[insn.assignee]
         return new
 
-    operation, term = _update(code, insn) or (None, None)
-    if operation == "sum":
-        for part, value in enumerate(map(reals.bind, code.memory.converted(code(term), place.storage))):
+    if (update := _update(code, insn)) and update[0] == "sum":
+        for part, value in enumerate(map(reals.bind, code.memory.converted(code(update[1]), place.storage))):
             at = place.at(0, part)
             is_native = place.dtype.kind != "f" or code.symbols.features.has_float_atomics
             reals.body.append(

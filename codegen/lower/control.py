@@ -10,8 +10,8 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
+import loopy as lp
 import pymbolic.primitives as p
 from loopy.kernel.data import UnrollHintTag
 
@@ -63,7 +63,9 @@ class Scope:
 
 
 class Control:
-    def __init__(self, knl: Any, domains: Domains, grid: Grid, symbols: Symbols, guards: Mapping[str, Guard]) -> None:
+    def __init__(
+        self, knl: lp.LoopKernel, domains: Domains, grid: Grid, symbols: Symbols, guards: Mapping[str, Guard]
+    ) -> None:
         self.knl, self.domains, self.grid, self.symbols, self.guards = knl, domains, grid, symbols, guards
         self.kinds = {iname: kind_of(knl, iname) for iname in domains.inames}
 
@@ -111,7 +113,7 @@ class Control:
                 return self._copies(run[:first], scope) + middle + self._copies(run[last + 1 :], scope)
         return self._hoisted(run, scope)
 
-    def _is_idle(self, insn: Any, scope: Scope) -> bool:
+    def _is_idle(self, insn: lp.InstructionBase, scope: Scope) -> bool:
         return (self.guards[insn.id].region & scope.context).is_empty
 
     def _either(self, tests: list[Condition], run: list[Node], inside: Scope, outside: Scope) -> list[t.Statement]:

@@ -8,11 +8,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import reduce
-from typing import Any
+from typing import TypeGuard
 
 import numpy as np
 import pymbolic.primitives as p
 from loopy.symbolic import LinearSubscript, TypeCast
+from loopy.translation_unit import CallablesTable
 
 from loopwright.backends.program import NARROW_LIMIT
 from loopwright.codegen import tree as t
@@ -24,7 +25,7 @@ from loopwright.ir.functions import built_in_name
 from loopwright.ir.linear import Expr, Linear, is_integer, names_in
 from loopwright.ir.names import identifier
 from loopwright.ir.polyhedra import Region
-from loopwright.ir.statements import children
+from loopwright.ir.statements import array_name, children
 from loopwright.ir.storage import Storage
 
 
@@ -50,7 +51,7 @@ class Symbols:
     """Loop counters, sizes and work-item ids, which are all declared with the index type."""
     index_dtype: np.dtype
     """Their type where they serve as values."""
-    callables: Mapping[str, Any]
+    callables: CallablesTable
 
     def name(self, name: str) -> t.Name:
         return self.make(t.Name, identifier(name))
@@ -62,7 +63,7 @@ class Symbols:
         return self.make(t.Cast, self.make(t.Type, None, 1), value)
 
 
-_CONSTANTS: dict[str, Any] = {
+_CONSTANTS: dict[str, float | np.number] = {
     "INFINITY": math.inf, "HUGE_VAL": math.inf, "M_PI": math.pi, "M_E": math.e, "M_SQRT2": math.sqrt(2),
     "M_PI_F": np.float32(math.pi), "FLT_MAX": np.finfo("f4").max, "DBL_MAX": np.finfo("f8").max,
     "INT_MAX": np.int32(2**31 - 1), "INT_MIN": np.int32(-(2**31)), "UINT_MAX": np.uint32(2**32 - 1),
@@ -132,13 +133,14 @@ class Translator:
             return reduce(lambda a, b: make(t.Apply, function, a, b), operands(term.children))
         if isinstance(term, p.FloorDiv | p.Remainder):
             top, bottom, is_division = term.numerator, term.denominator, isinstance(term, p.FloorDiv)
-            is_power_of_two = is_integer(bottom) and bottom > 0 and bottom & (bottom - 1) == 0
+            by = int(bottom) if is_integer(bottom) else 0
+            is_power_of_two = by > 0 and by & (by - 1) == 0
             if self._is_statement and (is_division or not is_power_of_two) and self._outgrows_an_index(top):
                 with self._counting_in(INT64):
                     return self._as_index(term)
             if is_power_of_two:
-                return binary(">>", top, int(bottom).bit_length() - 1) if is_division else binary("&", top, bottom - 1)
-            if is_integer(bottom) and bottom > 0 and self._decide(p.Comparison(top, ">=", 0)):
+                return binary(">>", top, by.bit_length() - 1) if is_division else binary("&", top, by - 1)
+            if by > 0 and self._decide(p.Comparison(top, ">=", 0)):
                 return binary("/" if is_division else "%", top, bottom)
             function = make(t.IntegerFunction, "floor_div" if is_division else "floor_mod", None)
             return make(t.Apply, function, self.index(top), self.index(bottom))
@@ -174,10 +176,10 @@ class Translator:
 
     def place(self, expr: Expr) -> Place:
         """Where a variable or array element is, for each lane."""
-        is_element = isinstance(expr, p.Subscript | LinearSubscript)
-        variable = expr.aggregate.name if is_element else expr.name
-        storage = self.symbols.storage[variable]
-        index = (expr.index if isinstance(expr.index, tuple) else (expr.index,)) if is_element else ()
+        if not isinstance(expr, p.Variable | p.Subscript | LinearSubscript):
+            raise Unsupported("structured types are not supported")
+        variable, inside = (expr.name, ()) if isinstance(expr, p.Variable) else (array_name(expr), expr.index)
+        storage, index = self.symbols.storage[variable], inside if isinstance(inside, tuple) else (inside,)
         address = storage.offset + index[0] if isinstance(expr, LinearSubscript) else storage.address(index)
         address *= storage.parts
         stride: int | None = 0
@@ -260,7 +262,7 @@ class Translator:
                 return whole(self.memory.converted(self(expr.child), target))
         raise Unsupported(f"the expression {expr} is of a kind ({type(expr).__name__}) that is not supported")
 
-    def _function_name(self, call: Any) -> str:
+    def _function_name(self, call: p.Call) -> str:
         if (name := built_in_name(call.function, self.symbols.callables)) is None:
             raise Unsupported(f"the function {call.function} is not supported")
         return name
@@ -273,7 +275,7 @@ class Translator:
             return self.numbers.add(total, self(_negated(term)), "-")
         return self.numbers.add(total, self(term))
 
-    def _constant(self, number: Any) -> Number:
+    def _constant(self, number: complex | np.generic) -> Number:
         if isinstance(number, bool | np.bool_):
             return _truth(bool(number))
         if isinstance(number, complex | np.complexfloating):
@@ -287,7 +289,7 @@ class Translator:
             return Value(literal(number.item(), dtype), dtype)
         return Value.plain(number)
 
-    def _variable(self, variable: Any) -> Number:
+    def _variable(self, variable: p.Variable) -> Number:
         name, reals, dtype = variable.name, self.reals, self._index_dtype
         if self.lanes and name == self.lanes.iname:
             values = [Value(literal(self.lanes.first + n, dtype), dtype) for n in range(self.lanes.width)]
@@ -331,7 +333,7 @@ class Translator:
         same = self.numbers.equal(left, right)
         return same if expr.operator == "==" else reals.negation(same)
 
-    def _index_comparison(self, expr: Any) -> Value:
+    def _index_comparison(self, expr: p.Comparison) -> Value:
         symbol, difference = expr.operator, Linear.of(expr.left) - expr.right
         if symbol == ">=" and any(weight < 0 for _, weight in difference.terms):
             symbol, difference = "<", difference * -1 - 1
@@ -391,7 +393,7 @@ def _truth(holds: bool) -> Value:
     return Value(t.Integer(int(holds)), BOOL)
 
 
-def _is_negated(expr: Expr) -> bool:
+def _is_negated(expr: Expr) -> TypeGuard[p.Product]:
     return (
         isinstance(expr, p.Product)
         and len(expr.children) > 1
@@ -400,5 +402,5 @@ def _is_negated(expr: Expr) -> bool:
     )
 
 
-def _negated(product: Any) -> Expr:
+def _negated(product: p.Product) -> Expr:
     return product.children[1] if len(product.children) == 2 else p.Product(product.children[1:])

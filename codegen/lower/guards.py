@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any
 
 import loopy as lp
 import pymbolic.primitives as p
@@ -15,7 +14,7 @@ from loopwright.ir.grid import Grid
 from loopwright.ir.linear import Expr, names_in
 from loopwright.ir.loops import Kind, kind_of
 from loopwright.ir.polyhedra import Region
-from loopwright.ir.statements import accesses, subexpressions, tests_in_order
+from loopwright.ir.statements import accesses, subexpressions, tests_in_order, value_of
 from loopwright.ir.storage import lanes_of
 
 
@@ -29,7 +28,12 @@ class Guard:
 
 
 def guard_of(
-    knl: Any, insn: Any, domains: Domains, grid: Grid, symbols: Symbols, accumulators: Collection[str]
+    knl: lp.LoopKernel,
+    insn: lp.InstructionBase,
+    domains: Domains,
+    grid: Grid,
+    symbols: Symbols,
+    accumulators: Collection[str],
 ) -> Guard:
     def affine(condition: Expr) -> Region | None:
         return Region.where(condition) if names_in(condition) <= symbols.indices else None
@@ -43,11 +47,11 @@ def guard_of(
             region &= part
         else:
             predicates.append(predicate)
-    choices = [e.condition for e in subexpressions(getattr(insn, "expression", 0)) if isinstance(e, p.If)]
+    choices = [e.condition for e in subexpressions(value_of(insn)) if isinstance(e, p.If)]
     return Guard(region & grid.leaders(insn), tuple(predicates), tuple(filter(None, map(affine, choices))))
 
 
-def _widened(knl: Any, insn: Any, region: Region, domains: Domains, symbols: Symbols) -> Region:
+def _widened(knl: lp.LoopKernel, insn: lp.Assignment, region: Region, domains: Domains, symbols: Symbols) -> Region:
     """Let a register tile run whole at the edge of its loops, where that reads nothing it should not.
 
     The extra iterations go to accumulators of their own, which are never stored. This keeps tests and masks out of

@@ -6,7 +6,6 @@ import itertools
 import textwrap
 from collections.abc import Collection, Sequence
 from functools import partial
-from typing import Any
 
 import loopy as lp
 import numpy as np
@@ -26,8 +25,8 @@ from loopwright.codegen.passes.tiles import with_thrifty_tiles
 from loopwright.common.errors import BuildError
 from loopwright.ir import interface
 from loopwright.ir.domains import Domains, limit, sides
-from loopwright.ir.grid import Grid, id_name
-from loopwright.ir.linear import Linear
+from loopwright.ir.grid import Axis, Grid, id_name
+from loopwright.ir.linear import Expr, Linear
 from loopwright.ir.loops import Kind
 from loopwright.ir.names import identifier
 from loopwright.ir.nest import Loop, Node, has_barrier, instructions, nest, with_tiles
@@ -38,7 +37,7 @@ from loopwright.ir.tags import loaded_ahead, resident_groups
 class Lowering:
     """Builds the tree of one kernel. `accumulators` are the temporaries that its reductions were given."""
 
-    def __init__(self, unit: Any, features: t.Features, accumulators: Collection[str]) -> None:
+    def __init__(self, unit: lp.TranslationUnit, features: t.Features, accumulators: Collection[str]) -> None:
         self.knl, self.callables = unit.default_entrypoint, unit.callables_table
         self.features, self.accumulators = features, accumulators
         self.knl, self.views = with_shuffles(self.knl, accumulators) if features.has_shuffles else (self.knl, {})
@@ -165,7 +164,9 @@ class Lowering:
     def _positions(self, control: Control, body: list[t.Statement], kinds: Sequence[Kind]) -> list[t.Statement]:
         """Give values to the ids and the parallel loops that `body` uses."""
         grid, symbols, make = control.grid, control.symbols, control.symbols.make
-        values = {id_name(axis): (axis, 0) for axis in grid.axes.values() if axis[0] in kinds}
+        values: dict[str, tuple[Axis, Expr]] = {
+            id_name(axis): (axis, 0) for axis in grid.axes.values() if axis[0] in kinds
+        }
         values |= {iname: (axis, grid.bases[iname]) for iname, axis in grid.axes.items() if axis[0] in kinds}
         code, mentioned = Translator(symbols, self.domains.assumptions), t.identifiers_in(body if values else ())
         found: list[t.Statement] = []

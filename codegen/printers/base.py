@@ -11,7 +11,7 @@ import numpy as np
 
 from loopwright.backends.program import NARROW_INDEX_MACRO
 from loopwright.codegen import tree as t
-from loopwright.ir.linear import Linear
+from loopwright.ir.linear import signed_sum
 from loopwright.ir.loops import Kind
 from loopwright.ir.names import identifier
 from loopwright.ir.storage import Storage
@@ -114,7 +114,7 @@ class Printer(ABC):
         text, operand, variables = self.text, self._operand, self._variables
         match node:
             case t.Index(terms, constant):
-                return Linear(terms, constant).text(text)
+                return signed_sum([(text(term), weight) for term, weight in terms], constant)
             case t.Compare(symbol, left, right):
                 return f"{operand(left, _SUM)} {symbol} {operand(right, _SUM)}"
             case t.Logical(symbol, left, right):

@@ -4,8 +4,8 @@ import contextlib
 import dataclasses
 import math
 import numbers
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import TypeGuard
 
 import loopy as lp
 import numpy as np
@@ -14,15 +14,17 @@ from loopy.library.reduction import SumReductionOperation
 from loopy.symbolic import LinearSubscript, Reduction, get_dependencies
 
 from loopwright.common.errors import Error
-from loopwright.ir.statements import subexpressions
+from loopwright.ir.linear import Expr
+from loopwright.ir.statements import array_name, subexpressions
+from loopwright.ir.variables import Variable, declared_dtype, dtype_of, variables_of
 from loopwright.transforms.schedule import Schedule
 
 
 class Analysis:
-    def __init__(self, kernel: Any) -> None:
+    def __init__(self, kernel: lp.TranslationUnit) -> None:
         self._unit = kernel
         knl = lp.expand_subst(kernel).default_entrypoint
-        self._knl = knl
+        self._knl, self._variables = knl, {variable.name: variable for variable in variables_of(knl)}
         self._arguments = frozenset(knl.arg_dict)
         self._assignments = [insn for insn in knl.instructions if isinstance(insn, lp.Assignment)]
         self._opaque = [
@@ -30,7 +32,7 @@ class Analysis:
             for insn in knl.instructions
             if not isinstance(insn, lp.Assignment | lp.BarrierInstruction | lp.NoOpInstruction)
         ]
-        self._extents: dict[Any, dict[str, int]] = {}
+        self._extents: dict[tuple[tuple[str, int], ...], dict[str, int]] = {}
 
     @property
     def is_opaque(self) -> bool:
@@ -49,8 +51,8 @@ class Analysis:
             for node in subexpressions((insn.assignee, insn.expression, tuple(insn.predicates))):
                 if isinstance(node, p.Subscript | LinearSubscript):
                     direct |= get_dependencies(node.index)
-        for insn in self._opaque:
-            direct |= {name for name in self._sources(insn.read_dependency_names()) if self._kind(name) in ("i", "u")}
+        for other in self._opaque:
+            direct |= {name for name in self._sources(other.read_dependency_names()) if self._kind(name) in ("i", "u")}
         return self._sources(direct) & self._arguments
 
     @property
@@ -95,10 +97,10 @@ class Analysis:
     def terms(self, output: str, sizes: Mapping[str, int], unknown: int) -> int:
         """About how many roundings lead to one element of `output`. A loop of unknown length counts as `unknown`."""
 
-        def length(inames: Any) -> int:
+        def length(inames: Iterable[str]) -> int:
             return math.prod(self._extent(iname, sizes) or unknown for iname in inames)
 
-        def roundings(expr: Any) -> int:
+        def roundings(expr: Expr) -> int:
             inner = [roundings(child) for child in _children(expr)]
             if isinstance(expr, p.Subscript | LinearSubscript):
                 return 0
@@ -128,24 +130,24 @@ class Analysis:
         types: list[np.dtype] = [np.dtype(np.float64)]
         for name in self._sources({output}):
             if self._kind(name) in ("f", "c"):
-                real = np.finfo(self._dtype(name)).dtype
+                real = np.finfo(dtype_of(self._variables[name])).dtype
                 is_storage = real == np.float16 and name in self._arguments and name not in holds_sums
                 types.append(np.dtype(np.float32) if is_storage else real)
         return min(types, key=lambda dtype: dtype.itemsize)
 
-    def in_double(self) -> Any:
+    def in_double(self) -> lp.TranslationUnit:
         """The same kernel with every floating-point variable in double precision."""
 
-        def widened(variable: Any) -> Any:
+        def widened(variable: Variable) -> Variable:
             if self._kind(variable.name) not in ("f", "c") or getattr(variable, "initializer", None) is not None:
                 return variable
-            return variable.copy(dtype=lp.to_loopy_type(np.result_type(self._dtype(variable.name), np.float64)))
+            return variable.copy(dtype=lp.to_loopy_type(np.result_type(dtype_of(variable), np.float64)))
 
         knl = self._unit.default_entrypoint
         temporaries = {name: widened(variable) for name, variable in knl.temporary_variables.items()}
         return self._unit.with_kernel(knl.copy(args=[widened(a) for a in knl.args], temporary_variables=temporaries))
 
-    def _sources(self, names: Any) -> frozenset[str]:
+    def _sources(self, names: Iterable[str]) -> frozenset[str]:
         """`names`, and every variable that flows into one of them."""
         found = set(names)
         while True:
@@ -155,13 +157,13 @@ class Analysis:
                 return frozenset(found)
             found = grown
 
-    def _carrying_loops(self, insn: Any) -> frozenset[str]:
+    def _carrying_loops(self, insn: lp.Assignment) -> frozenset[str]:
         """The loops over which `insn` builds on its own earlier results."""
         (name,) = insn.assignee_var_names()
         if name not in self._sources(get_dependencies(insn.expression)):
             return frozenset()
         loops = set(insn.within_inames)
-        reads = [n for n in subexpressions(insn.expression) if isinstance(n, p.Subscript) and n.aggregate.name == name]
+        reads = [n for n in subexpressions(insn.expression) if isinstance(n, p.Subscript) and array_name(n) == name]
         if isinstance(insn.assignee, p.Subscript) and all(read == insn.assignee for read in reads):
             index = set(get_dependencies(insn.assignee.index))
             if index <= loops | self.loop_parameters - {a.name for a in self._knl.args if hasattr(a, "shape")}:
@@ -180,14 +182,10 @@ class Analysis:
                     self._extents[key][each] = max(1, schedule.extent(each))
         return self._extents[key].get(iname)
 
-    def _dtype(self, name: str) -> Any:
-        variable = self._knl.arg_dict.get(name) or self._knl.temporary_variables.get(name)
-        return getattr(getattr(variable, "dtype", None), "numpy_dtype", None)
-
     def _kind(self, name: str) -> str:
-        return getattr(self._dtype(name), "kind", "")
+        return getattr(declared_dtype(self._variables.get(name)), "kind", "")
 
-    def _value_nodes(self) -> Iterator[Any]:
+    def _value_nodes(self) -> Iterator[Expr]:
         """The nodes that compute values, not addresses or conditions."""
         pending = [insn.expression for insn in self._assignments]
         while pending:
@@ -198,7 +196,7 @@ class Analysis:
             elif not isinstance(node, p.Subscript | LinearSubscript):
                 pending += _children(node)
 
-    def _is_arithmetic(self, node: Any) -> bool:
+    def _is_arithmetic(self, node: Expr) -> bool:
         if isinstance(node, Reduction):
             return isinstance(node.operation, SumReductionOperation)
         if isinstance(node, p.Variable):  # A loop counter or a size is no small number.
@@ -208,12 +206,12 @@ class Analysis:
         return _is_number(node) or isinstance(node, p.Sum | p.Product | p.If | p.Subscript | LinearSubscript)
 
 
-def _is_number(node: Any) -> bool:
+def _is_number(node: Expr) -> TypeGuard[complex]:
     return isinstance(node, numbers.Number)
 
 
-def _children(node: Any) -> list[Any]:
-    if isinstance(node, p.ExpressionNode):
+def _children(node: Expr) -> list[Expr]:
+    if dataclasses.is_dataclass(node):
         node = tuple(getattr(node, field.name) for field in dataclasses.fields(node))
     found = []
     for item in node if isinstance(node, tuple) else ():
@@ -224,7 +222,7 @@ def _children(node: Any) -> list[Any]:
     return found
 
 
-def _longest_sum(expr: Any, length: Any) -> int:
+def _longest_sum(expr: Expr, length: Callable[[Iterable[str]], int]) -> int:
     """Nested sums may be merged into one, so their lengths multiply."""
     inner = max((_longest_sum(child, length) for child in _children(expr)), default=1)
     return inner * length(expr.inames) if isinstance(expr, Reduction) else inner

@@ -14,6 +14,7 @@ import loopy as lp
 from loopwright import kernels
 from loopwright.backends.program import Program
 from loopwright.common.errors import InputError
+from loopwright.ir.prepare import Kernel
 from loopwright.kernels.problem import Problem
 from loopwright.kernels.size_sets import SIZE_SETS
 from loopwright.search.dispatch.size_lists import MAX_ROWS, read_sizes
@@ -27,7 +28,7 @@ KERNELS = (lp.TranslationUnit, lp.LoopKernel, Schedule)
 class Family:
     """The rows of a size list that give the same kernel."""
 
-    kernel: Any
+    kernel: Kernel
     rows: list[dict[str, Any]] = field(default_factory=list)
     subjects: list[tuple[Any, dict[str, Any] | None]] = field(default_factory=list)
     """For each row, the kernel and the sizes as `tune` takes them."""

@@ -4,13 +4,12 @@ that the search can stop at the first whose outcome it already knows."""
 import functools
 import hashlib
 import importlib.metadata
-import inspect
 import pickle
 import traceback
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from loopy.diagnostic import LoopyError
+import loopy as lp
 from loopy.tools import LoopyKeyBuilder
 
 from loopwright import backends, codegen, common, ir, transforms
@@ -18,9 +17,8 @@ from loopwright.backends.devices import open_runtime
 from loopwright.backends.program import Program
 from loopwright.backends.resources import check_spills, resources_of
 from loopwright.common.errors import BuildError, Error, IllegalStep, InputError, Rejected
+from loopwright.ir.refusals import STACK, raised_by_loopy
 from loopwright.transforms.schedule import Schedule
-
-_STACK = ("loopy", "islpy", "pymbolic", "pytools")
 
 
 class RecipeBug(Error):
@@ -81,7 +79,7 @@ class BuildService:
         return binary
 
 
-def kernel_key(kernel: Any) -> str | None:
+def kernel_key(kernel: lp.TranslationUnit) -> str | None:
     """loopy's hash of a kernel. None if it holds what loopy cannot hash, or functions, whose code the hash misses.
 
     Equal keys mean equal kernels. But one kernel may get another key in another process, since the key can depend on
@@ -94,7 +92,7 @@ def kernel_key(kernel: Any) -> str | None:
     try:
         return LoopyKeyBuilder()(kernel)
     except Exception as error:
-        if not _is_from_loopy(error):
+        if not raised_by_loopy(error):
             raise
         return None
 
@@ -109,7 +107,7 @@ def schedule_key(schedule: Schedule) -> str | None:
 @functools.cache
 def generator_version() -> str:
     """Follows the source files, so that stored code is never taken for what an edited generator would give."""
-    digest = hashlib.sha256(" ".join(map(importlib.metadata.version, _STACK)).encode())
+    digest = hashlib.sha256(" ".join(map(importlib.metadata.version, STACK)).encode())
     for package in (common, backends, ir, codegen, transforms):
         for path in sorted(Path(package.__path__[0]).rglob("*.py")):
             digest.update(path.read_bytes())
@@ -123,26 +121,12 @@ def _origin(error: BaseException) -> BaseException:
 
 def _is_build_failure(error: BaseException) -> bool:
     """Whether loopy or the generator could not do what was asked, as opposed to a bug in a recipe or in Loopwright."""
-    if isinstance(error, Error):
-        return isinstance(error, BuildError)
-    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
-    passed = inspect.getargvalues(frame)
-    if isinstance(error, TypeError) and passed.varargs and passed.keywords:
-        return False  # One of loopy's decorators has handed on its caller's mistake.
-    return isinstance(error, LoopyError | MemoryError) or _is_from_loopy(error)
-
-
-def _is_from_loopy(error: BaseException) -> bool:
-    """Whether it was raised in loopy or a library under it. They raise built-in errors as well as their own."""
-    return any(module.partition(".")[0] in _STACK for module in (_modules(error)[-1], type(error).__module__))
+    return isinstance(error, BuildError) if isinstance(error, Error) else raised_by_loopy(error)
 
 
 def _is_from_generator(error: BaseException) -> bool:
-    return not isinstance(error, Error) and any(name.startswith(f"{codegen.__name__}.") for name in _modules(error))
-
-
-def _modules(error: BaseException) -> list[str]:
-    return [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__))
+    return not isinstance(error, Error) and any(name.startswith(f"{codegen.__name__}.") for name in modules)
 
 
 def _brief(error: BaseException) -> str:
