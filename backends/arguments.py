@@ -8,13 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from loopwright.backends.device import Device
-from loopwright.backends.limits import check_limits, check_memory
 from loopwright.backends.program import NARROW_LIMIT, Array, Program, Scalar
 from loopwright.backends.sizes import (
     Sizes,
     bytes_of,
-    check_assumptions,
     infer_sizes,
     row_major,
     shape_of,
@@ -33,6 +30,10 @@ class ArrayLayout(NamedTuple):
     """In bytes."""
     dtype: np.dtype
 
+    @classmethod
+    def of_bytes(cls, nbytes: int) -> "ArrayLayout":
+        return cls((nbytes,), (1,), np.dtype(np.uint8))
+
     @property
     def reach(self) -> tuple[int, int]:
         """The range of bytes it touches, counted from its first element."""
@@ -47,24 +48,25 @@ class ArrayLayout(NamedTuple):
 
     @property
     def folds(self) -> bool:
-        """Whether two of its elements may lie in one place."""
+        """Whether two of its elements lie in one place."""
+        if 0 in self.shape:
+            return False
         reached = self.dtype.itemsize
         for stride, length in sorted(zip(map(abs, self.strides), self.shape, strict=True)):
             if length > 1 and stride < reached:
-                return 0 not in self.shape
+                break
             reached += stride * (length - 1)
-        return False
+        else:
+            return False
+        if math.prod(self.shape) * self.dtype.itemsize > self.reach[1] - self.reach[0]:
+            return True
+        axes = (np.arange(length) * stride for length, stride in zip(self.shape, self.strides, strict=True))
+        return bool((np.diff(np.sort(functools.reduce(np.add.outer, axes), axis=None)) < self.dtype.itemsize).any())
 
     def matches(self, other: "ArrayLayout") -> bool:
         """Whether an array of the same shape has each element in the same place."""
         steps = zip(self.shape, self.strides, other.strides, strict=True)
         return 0 in self.shape or all(length == 1 or mine == theirs for length, mine, theirs in steps)
-
-
-class CallShape(NamedTuple):
-    sizes: dict[str, int]
-    layouts: dict[str, ArrayLayout]
-    """The layout in which the kernel needs each of its arrays."""
 
 
 def layout_of(array: Any) -> ArrayLayout:
@@ -106,54 +108,59 @@ def _needed(argument: Array | Scalar) -> bool:
     return argument.is_input or argument.shape is None
 
 
-def shape_call(program: Program, device: Device, args: Mapping[str, Any], defaults: Sizes) -> CallShape:
-    """Check a call, whose arrays have ``shape``, ``strides`` and ``dtype``, and work out what it needs."""
-    check_names(program, args)
+def call_sizes(
+    program: Program,
+    given: Mapping[str, ArrayLayout],
+    strides: Mapping[str, tuple[int, ...]],
+    args: Mapping[str, Any],
+    defaults: Sizes,
+) -> dict[str, int]:
+    """Check the `given` arrays and the sizes in `args`, and give all the sizes. `strides` are as in `infer_sizes`."""
     arrays = {array.name: array for array in program.arrays}
-    given = {name: layout_of(args[name]) for name in arrays if name in args}
     for name, layout in given.items():
-        dtype = np.dtype(arrays[name].dtype)
-        if (layout.dtype.newbyteorder("=") if isinstance(args[name], np.ndarray) else layout.dtype) != dtype:
+        if layout.dtype != (dtype := np.dtype(arrays[name].dtype)):
             raise InputError(
                 f"{name!r} has dtype {layout.dtype}, but {program.name} needs {dtype}. "
                 f"Convert it with {name}.astype('{dtype}')."
             )
+        if arrays[name].is_output and layout.folds:
+            raise InputError(f"{name!r} is written to, but its strides put several elements in one place.")
     size_arguments = [arg for arg in program.arguments if isinstance(arg, Scalar) and arg.is_size]
     stated = {size.name: int(to_scalar(size, args[size.name])) for size in size_arguments if size.name in args}
-    shapes = {name: layout.shape for name, layout in given.items()}
-    strides = {name: _suggest_strides(arrays[name], args[name], device) for name in given}
-    sizes = infer_sizes(program, shapes, strides, stated, defaults)
+    sizes = infer_sizes(program, {name: layout.shape for name, layout in given.items()}, strides, stated, defaults)
     for size in size_arguments:
         to_scalar(size, sizes[size.name])
-    check_assumptions(program, sizes)
-    check_limits(program, device, sizes)
-    check_memory(program, device, sizes)
+    return sizes
 
+
+def needed_layouts(program: Program, sizes: Sizes, given: Mapping[str, ArrayLayout]) -> dict[str, ArrayLayout]:
+    """The layout in which the kernel needs each of its arrays."""
     layouts = {}
-    for name, array in arrays.items():
-        dtype = np.dtype(array.dtype)
-        shape = shapes[name] if name in shapes else shape_of(array, sizes)
+    for array in program.arrays:
+        name, dtype = array.name, np.dtype(array.dtype)
+        shape = given[name].shape if name in given else shape_of(array, sizes)
         is_open = array.shape is None and (array.strides is None or len(array.strides) != len(shape))
         steps = row_major(shape) if is_open else strides_of(array, sizes)
         layouts[name] = layout = ArrayLayout(shape, tuple(step * dtype.itemsize for step in steps), dtype)
         is_as_given = name in given and not array.is_output and layout.matches(given[name])
-        if layout.reach[0] < 0 or (layout.folds and not is_as_given):
+        if layout.reach[0] < 0 or (not is_as_given and layout.folds):
             raise InputError(f"{program.name} gives {name!r} strides {steps}, which cannot hold shape {shape}.")
-    return CallShape(sizes, layouts)
+    return layouts
 
 
-def _suggest_strides(array: Array, value: Any, device: Device) -> tuple[int, ...]:
-    """Strides, in elements, for a kernel that takes them as sizes: those of an array on the device, if they serve."""
-    layout, formulas = layout_of(value), array.strides or ()
+def serving_strides(array: Array, layout: ArrayLayout) -> tuple[int, ...]:
+    """In elements, for a kernel that takes strides as sizes: those of `layout` if they serve, or else a copy's."""
     size = layout.dtype.itemsize
-    if (device.target == "c" or not isinstance(value, np.ndarray)) and not layout.folds:
-        own = tuple(stride // size for stride in layout.strides)
-        is_whole = all(stride > 0 and stride % size == 0 for stride in layout.strides)
-        if is_whole and all(int(formula) == n for formula, n in zip(formulas, own, strict=False) if formula.isdigit()):
-            return own
-    if formulas[:1] == ("1",) and formulas[-1] != "1":
-        return row_major(layout.shape[::-1])[::-1]
-    return row_major(layout.shape)
+    own = tuple(stride // size for stride in layout.strides)
+    is_whole = all(stride > 0 and stride % size == 0 for stride in layout.strides)
+    fits = all(int(formula) == n for formula, n in zip(array.strides or (), own, strict=False) if formula.isdigit())
+    return own if is_whole and fits and not layout.folds else dense_strides(array, layout.shape)
+
+
+def dense_strides(array: Array, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """In elements: those of a copy with no gaps, in the kernel's order."""
+    formulas = array.strides or ()
+    return row_major(shape[::-1])[::-1] if formulas[:1] == ("1",) and formulas[-1] != "1" else row_major(shape)
 
 
 @functools.cache

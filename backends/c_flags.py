@@ -1,5 +1,6 @@
-"""The C compiler's options. Exported modules carry a copy of this file, so it imports nothing of ours."""
+"""The C compiler's options. Exported modules carry a copy."""
 
+import platform
 from collections.abc import Container, Iterable
 
 ARITHMETIC = (
@@ -14,6 +15,13 @@ _UNSAFE = ("-Ofast", "-ffast-math", "-funsafe-math-optimizations", "-ffinite-mat
 def without_unsafe(command: Iterable[str]) -> list[str]:
     """Those options change results, and some make the whole process flush denormals once a library is loaded."""
     return [word for word in command if word not in _UNSAFE]
+
+
+def for_this_cpu(command: list[str]) -> list[str]:
+    """The command with the flag that lets it use all of this CPU, unless it has its own."""
+    if any(word.startswith(("-march=", "-mcpu=")) for word in command):
+        return command
+    return [*command, "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"]
 
 
 def library_flags(macros: Container[str]) -> list[tuple[str, ...]]:

@@ -2,23 +2,25 @@
 
 import sys
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from loopwright.backends import numpy_arrays
-from loopwright.backends.arguments import check_names, shape_call, to_scalar
-from loopwright.backends.cuda import call as cuda_call
-from loopwright.backends.cuda.arrays import Library, library_of
+from loopwright.backends.arguments import ArrayLayout, dense_strides
+from loopwright.backends.caller import Caller, HostCaller, Launcher, Values
+from loopwright.backends.cuda.arrays import library_of
 from loopwright.backends.device import Device
 from loopwright.backends.devices import open_runtime, resolve
-from loopwright.backends.program import Program, Scalar
+from loopwright.backends.limits import only
+from loopwright.backends.numpy_arrays import like_tensors, memory_of
+from loopwright.backends.program import Array, Program
 from loopwright.backends.runtime import Runtime
+from loopwright.backends.sizes import Sizes
+from loopwright.backends.source_text import alignment_of
 from loopwright.common.errors import InputError
 
-if TYPE_CHECKING:
-    from loopwright.backends.native.call import HostCall
-    from loopwright.backends.opencl.call import DeviceCall
+MAX_CALLERS = 8
+"""There is one for each queue or GPU that arrays come from, and one for NumPy's."""
 
 
 class Compiled:
@@ -35,99 +37,40 @@ class Compiled:
         self._device = device
         self._sizes = dict(sizes or {})
         self._optional = frozenset(array.name for array in program.arrays if array.is_output) | {*program.size_names}
-        self._runtime: Runtime | None = None
-        self._on_cpu: HostCall | None = None
-        self._on_opencl_arrays: DeviceCall | None = None
-        self._on_cuda_arrays: dict[Library, cuda_call.DeviceCall] = {}
+        self._callers: dict[Any, Caller] = {}
+        """By the place of their arrays, the latest first. It is replaced and never changed, since threads share it."""
 
     def __call__(self, /, **args: Any) -> dict[str, Any]:
-        if self._on_cpu is not None and (outputs := self._on_cpu.repeat(args)) is not None:
-            return outputs
-        if self._on_opencl_arrays is not None:
-            for repeat in self._on_opencl_arrays.repeats:
-                if (outputs := repeat(args)) is not None:
-                    return outputs
-        for known in tuple(self._on_cuda_arrays.values()):
-            if (outputs := known.repeat(args)) is not None:
+        for caller in self._callers.values():
+            if (outputs := caller.repeat(args)) is not None:
                 return outputs
-        # Nobody holds one of its arrays unless the module is loaded.
-        array_type = getattr(sys.modules.get("pyopencl.array"), "Array", ())
-        first = None
-        for name, value in tuple(args.items()):
-            if isinstance(value, array_type):
-                if first is None or first.queue is None:
-                    first = value
-            elif value is None and name in self._optional:
-                del args[name]
-        if first is None:
-            if (library := next(filter(None, map(library_of, args.values())), None)) is not None:
-                return self._on_cuda(library)(args)
-            return self._natively()(args) if self.program.target == "c" else self._on_host_arrays(args)
-        if self.program.target == "c":
+        args = {name: value for name, value in args.items() if value is not None or name not in self._optional}
+        place = _place_of(args)
+        if (found := self._callers.get(place)) is None:
+            found = self._caller_at(place)
+            self._callers = dict([(place, found), *self._callers.items()][:MAX_CALLERS])
+        return like_tensors(found(args), args) if self.program.target == "c" else found(args)
+
+    def _caller_at(self, place: Any) -> Caller:
+        program = self.program
+        if isinstance(place, tuple):
+            library, ordinal = place
+            return library(program, self._sizes, ordinal)
+        if place is None and program.target != "c":
+            return _RuntimeCaller(program, self._sizes, open_runtime(self._device))
+        if place is None:
+            from loopwright.backends.native.runtime import native_caller
+
+            return native_caller(program, self._sizes)
+        if program.target == "c":
             raise InputError(
-                f"{self.program.name} was generated for the native device, and cannot take pyopencl's arrays. "
+                f"{program.name} was generated for the native device, and cannot take pyopencl's arrays. "
                 "Pass NumPy arrays, or compile or tune it with device=queue."
             )
-        if self._on_opencl_arrays is None:
-            from loopwright.backends.opencl import call
+        from loopwright.backends.opencl.runtime import QueueCaller, queue_at
 
-            self._on_opencl_arrays = call.DeviceCall(self.program, self._device, self._sizes)
-        return self._on_opencl_arrays(args, first)
-
-    def _natively(self) -> "HostCall":
-        if self._on_cpu is None:
-            from loopwright.backends.native.call import HostCall
-
-            self._on_cpu = HostCall(self.program, self._sizes)
-        return self._on_cpu
-
-    def _on_cuda(self, library: Library) -> cuda_call.DeviceCall:
-        if library not in self._on_cuda_arrays:
-            self._on_cuda_arrays[library] = cuda_call.DeviceCall(self.program, library, self._sizes)
-        return self._on_cuda_arrays[library]
-
-    def _on_host_arrays(self, args: dict[str, Any]) -> dict[str, Any]:
-        program = self.program
-        check_names(program, args)
-        given = {
-            array.name: numpy_arrays.as_host_array(array, args[array.name])
-            for array in program.arrays
-            if array.name in args
-        }
-        numpy_arrays.check_outputs_apart(program, given)
-        runtime = self._runtime = self._runtime or open_runtime(self._device)
-        sizes, layouts = shape_call(program, runtime.device, args | given, self._sizes)
-
-        values: dict[str, Any] = {}
-        memories = {}
-        written = [given[array.name] for array in program.arrays if array.is_output and array.name in given]
-        for argument in program.arguments:
-            name = argument.name
-            if isinstance(argument, Scalar):
-                values[name] = to_scalar(argument, sizes[name] if argument.is_size else args[name])
-                continue
-            # Outputs go to the device too, so that elements which the kernel skips keep their values.
-            layout = layouts[name]
-            memory = numpy_arrays.pack(given[name], layout) if name in given else numpy_arrays.zeros(layout.nbytes)
-            is_overwritten = not argument.is_output and any(np.may_share_memory(memory, each) for each in written)
-            can_borrow = not is_overwritten and memory.ctypes.data % program.alignment(argument) == 0
-            values[name] = runtime.borrow(memory, argument.is_output) if can_borrow else None
-            if values[name] is None:
-                values[name] = runtime.allocate(memory.nbytes)
-                runtime.write(values[name], memory)
-            if argument.is_output:
-                memories[name] = memory
-        # At the planned sizes CUDA runs the variant that a search times, which has them compiled in.
-        is_planned = program.target == "cuda" and sizes.items() <= self._sizes.items()
-        runtime.bind(program, values, runtime.build(program, sizes) if is_planned else None)()
-
-        outputs = {}
-        for name, memory in memories.items():
-            runtime.read(values[name], memory)
-            if name in given:
-                numpy_arrays.unpack(memory, layouts[name], given[name])
-            outputs[name] = numpy_arrays.view_as(memory, layouts[name])
-        return numpy_arrays.as_given(outputs, args, is_alike=False)
+        queue = queue_at(place, self._device)
+        return QueueCaller(program, self._sizes, queue, resolve(queue))
 
     def __reduce__(self) -> tuple[Any, ...]:
         is_plain = self._device is None or isinstance(self._device, str | Device)
@@ -135,3 +78,48 @@ class Compiled:
 
     def __repr__(self) -> str:
         return f"<compiled {self.program.name}({', '.join(argument.name for argument in self.program.arguments)})>"
+
+
+def _place_of(args: Values) -> Any:
+    """Where the arrays are: pyopencl's first queue, or else its context; a library and its GPU; None on the host."""
+    array_type = getattr(sys.modules.get("pyopencl.array"), "Array", ())  # Nobody holds one unless it is loaded.
+    if arrays := [value for value in args.values() if isinstance(value, array_type)]:
+        return next((array.queue for array in arrays if array.queue is not None), arrays[-1].context)
+    return next(filter(None, map(library_of, args.values())), None)
+
+
+class _RuntimeCaller(HostCaller):
+    """NumPy's arrays on any `Runtime`, which borrows their memory if it can, and else gets their bytes."""
+
+    def __init__(self, program: Program, defaults: Sizes, runtime: Runtime) -> None:
+        super().__init__(program, defaults, only(program, runtime.device))
+        self._runtime = runtime
+
+    def describe(self, array: Array, value: Any) -> tuple[ArrayLayout, bool]:
+        """The gaps in an array are not ours to send and bring back."""
+        return super().describe(array, value)[0], value.flags.forc
+
+    def strides(self, array: Array, layout: ArrayLayout) -> tuple[int, ...]:
+        return dense_strides(array, layout.shape)
+
+    def launcher(self, program: Program, sizes: Sizes) -> Launcher:
+        runtime = self._runtime
+        # At the planned sizes CUDA runs the variant that a search times, which has them compiled in.
+        is_planned = program.target == "cuda" and sizes.items() <= self._defaults.items()
+        binary = runtime.build(program, sizes) if is_planned else None
+
+        def launch(values: Values, addresses: dict[str, int]) -> None:
+            memories = {name: memory_of(values[name]) for name in self._arrays}
+            buffers = {name: buffer_for(self._arrays[name], memory) for name, memory in memories.items()}
+            runtime.bind(program, values | buffers, binary)()
+            for name in self._outputs:
+                runtime.read(buffers[name], memories[name])
+
+        def buffer_for(array: Array, memory: np.ndarray) -> Any:
+            is_aligned = memory.ctypes.data % alignment_of(program, array) == 0
+            buffer = runtime.borrow(memory, array.is_output) if is_aligned else None
+            if buffer is None:
+                runtime.write(buffer := runtime.allocate(memory.nbytes), memory)
+            return buffer
+
+        return launch

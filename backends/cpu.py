@@ -63,12 +63,12 @@ def memory_bytes() -> int:
     return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 
-def thread_count() -> int:
-    """As in OpenMP: `OMP_NUM_THREADS`, or else one for each CPU of the affinity mask."""
+def thread_count(wanted: int = 0) -> int:
+    """As in OpenMP: `wanted`, or else `OMP_NUM_THREADS`, or else one for each CPU of the affinity mask."""
     if _inherits_threads(os.getpid()):
         return 1
     asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
-    return int(asked) if asked.isdecimal() and int(asked) > 0 else len(usable_cpus())
+    return wanted or (int(asked) if asked.isdecimal() else 0) or len(usable_cpus())
 
 
 @functools.cache

@@ -1,16 +1,39 @@
 """A device's limits, checked from the Program: drivers misreport them, and crash when they are passed."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
-from loopwright.backends.device import Device
+from loopwright.backends.device import Device, Target
 from loopwright.backends.program import Launch, Program
 from loopwright.backends.resources import occupancy
-from loopwright.backends.sizes import Sizes, bytes_of, evaluate, names
-from loopwright.common.errors import DeviceError, Rejected
+from loopwright.backends.sizes import Sizes, bytes_of, check_assumptions, evaluate, names
+from loopwright.common.errors import DeviceError, InputError, Rejected
 
 _DOUBLES = (np.dtype(np.float64), np.dtype(np.complex128))
+
+
+def check_runnable(program: Program, device: Device, sizes: Sizes) -> None:
+    """Raise the reason why `program` cannot run on `device` at `sizes`, if there is one."""
+    check_assumptions(program, sizes)
+    check_limits(program, device, sizes)
+    check_memory(program, device, sizes)
+
+
+def only(program: Program, device: Device) -> Callable[[Sizes], Program]:
+    """The choice of a `Caller` that has one Program."""
+
+    def choose(sizes: Sizes) -> Program:
+        check_runnable(program, device, sizes)
+        return program
+
+    return choose
+
+
+def check_target(program: Program, device_id: str, target: Target) -> None:
+    if program.target != target:
+        raise InputError(f"{program.name} was generated for {program.target}, and {device_id} runs {target}.")
 
 
 def check_limits(program: Program, device: Device, sizes: Sizes) -> None:

@@ -1,14 +1,14 @@
 """NumPy arrays, and PyTorch's tensors on the CPU, on their way to and from a device."""
 
-import itertools
+import contextlib
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from loopwright.backends.arguments import ArrayLayout, layout_of
-from loopwright.backends.program import WIDEST_VECTOR, Array, Program
+from loopwright.backends.program import WIDEST_VECTOR, Array
 from loopwright.common.errors import InputError
 
 
@@ -49,34 +49,30 @@ def is_tensor(value: Any) -> bool:
     return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
-def _tensor_in_place(array: Array, tensor: Any) -> np.ndarray:
-    name = array.name
+def check_no_gradient(array: Array, tensor: Any) -> None:
     if array.is_output and tensor.requires_grad:
-        raise InputError(f"{name!r} is written to, which autograd cannot follow. Pass {name}.detach().")
+        raise InputError(f"{array.name!r} is written to, which autograd cannot follow. Pass {array.name}.detach().")
+
+
+def _tensor_in_place(array: Array, tensor: Any) -> np.ndarray:
+    check_no_gradient(array, tensor)
     try:
         return (tensor if array.is_output else tensor.detach().resolve_conj().resolve_neg()).numpy()
     except (TypeError, RuntimeError) as error:
-        raise InputError(f"{name!r} must be a dense tensor of {array.dtype} on the CPU: {error}") from None
+        raise InputError(f"{array.name!r} must be a dense tensor of {array.dtype} on the CPU: {error}") from None
 
 
-def as_given(outputs: Mapping[str, np.ndarray], args: Mapping[str, Any], *, is_alike: bool) -> dict[str, Any]:
-    """A call's result: the caller's own objects for the outputs that were passed in, and the new ones.
-
-    Autograd is told of each tensor that was written to. With `is_alike`, new outputs are tensors if any argument is.
-    """
-    tensors = {name: value for name, value in args.items() if is_tensor(value)}
-    for name in outputs.keys() & tensors.keys():
-        if not tensors[name].is_inference():
-            sys.modules["torch"].autograd.graph.increment_version(tensors[name])
-    wrap = sys.modules["torch"].from_numpy if tensors and is_alike else np.asarray
-    return {name: args[name] if name in args else wrap(value) for name, value in outputs.items()}
+def note_write(value: Any) -> None:
+    """Tell autograd, if `value` is a tensor, that it was written to."""
+    if is_tensor(value) and not value.is_inference():
+        sys.modules["torch"].autograd.graph.increment_version(value)
 
 
-def check_outputs_apart(program: Program, arrays: Mapping[str, np.ndarray]) -> None:
-    outputs = [array.name for array in program.arrays if array.is_output and array.name in arrays]
-    for first, second in itertools.combinations(outputs, 2):
-        if np.shares_memory(arrays[first], arrays[second]):
-            raise InputError(f"outputs {first!r} and {second!r} overlap in memory. Give each its own array.")
+def like_tensors(outputs: dict[str, Any], args: Mapping[str, Any]) -> dict[str, Any]:
+    """`outputs`, with the new ones as tensors if any argument is one."""
+    if not any(map(is_tensor, args.values())):
+        return outputs
+    return {name: value if name in args else sys.modules["torch"].from_numpy(value) for name, value in outputs.items()}
 
 
 def zeros(nbytes: int) -> np.ndarray:
@@ -90,23 +86,35 @@ def view_as(memory: np.ndarray, layout: ArrayLayout) -> np.ndarray:
     return np.ndarray(layout.shape, layout.dtype, memory, strides=layout.strides if layout.nbytes else None)
 
 
-def bytes_in_place(host: np.ndarray, layout: ArrayLayout) -> np.ndarray | None:
-    """The memory of `host` itself, if it already lies as `layout` asks with no gaps."""
-    if host.dtype == layout.dtype and host.flags.forc and layout.matches(layout_of(host)):
+def new_array(layout: ArrayLayout) -> np.ndarray:
+    return view_as(zeros(layout.nbytes), layout)
+
+
+def memory_of(host: np.ndarray) -> np.ndarray:
+    """The bytes from an array's first element to its last, with any gaps between them."""
+    if host.flags.forc:
         return host.ravel("A").view(np.uint8)
-    return None
+    length = layout_of(host).nbytes // host.itemsize
+    return np.lib.stride_tricks.as_strided(host, (length,), (host.itemsize,)).view(np.uint8)
+
+
+def _lies_as(host: np.ndarray, layout: ArrayLayout) -> bool:
+    return host.dtype == layout.dtype and host.flags.forc and layout.matches(layout_of(host))
 
 
 def pack(host: np.ndarray, layout: ArrayLayout) -> np.ndarray:
     """The bytes of `host` laid out as the kernel needs, copied only if need be."""
-    memory = bytes_in_place(host, layout)
-    if memory is None:
-        memory = zeros(layout.nbytes)
-        view_as(memory, layout)[...] = host
+    if _lies_as(host, layout):
+        return memory_of(host)
+    view_as(memory := zeros(layout.nbytes), layout)[...] = host
     return memory
 
 
-def unpack(memory: np.ndarray, layout: ArrayLayout, host: np.ndarray) -> None:
-    """Bring `host` up to date with the `memory` that `pack` gave for it."""
-    if not np.may_share_memory(memory, host):
+@contextlib.contextmanager
+def unpack(host: np.ndarray, layout: ArrayLayout) -> Iterator[np.ndarray]:
+    """Bytes to fill in the kernel's layout. When the block ends, `host` has their values."""
+    if _lies_as(host, layout):
+        yield memory_of(host)
+    else:
+        yield (memory := zeros(layout.nbytes))
         host[...] = view_as(memory, layout)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from loopwright.backends.device import Device
-from loopwright.backends.limits import check_limits, check_memory
+from loopwright.backends.limits import check_runnable
 from loopwright.backends.opencl.halves import prelude
 from loopwright.backends.program import Array, HostLoop, Launch, Program
 from loopwright.backends.selector import rank
@@ -71,11 +71,8 @@ class Portfolio:
         check_assumptions(self.interface, sizes)
         refusals = {}
         for number in self.ranked(sizes, device):
-            program = self.variants[number].program
             try:
-                check_assumptions(program, sizes)
-                check_limits(program, device, sizes)
-                check_memory(program, device, sizes)
+                check_runnable(self.variants[number].program, device, sizes)
             except (InputError, Rejected, DeviceError) as error:
                 refusals[number] = error
             else:

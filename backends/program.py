@@ -5,16 +5,12 @@ the counters of enclosing host loops. It may use integers, ``+ - * // %``, compa
 ``x if c else y``, ``min`` and ``max``.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import hashlib
 import json
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
-
-import numpy as np
 
 from loopwright.backends.device import Target
 from loopwright.common.errors import InputError
@@ -106,7 +102,7 @@ class HostLoop:
     counter: str
     start: Formula
     stop: Formula
-    body: tuple[Launch | HostLoop, ...]
+    body: tuple["Launch | HostLoop", ...]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -140,10 +136,6 @@ class Program:
         """Every launch as written, those inside host loops included."""
         return tuple(_leaves(self.launches))
 
-    def alignment(self, array: Array) -> int:
-        """The bytes that must divide an array's address. Source from loopy's generator may point at vector types."""
-        return np.dtype(array.dtype).alignment if NARROW_INDEX_MACRO in self.source else WIDEST_VECTOR
-
     def digest(self) -> str:
         """A hash of all that runs, the same in every process."""
         fields = _encode(self)
@@ -154,7 +146,7 @@ class Program:
         return json.dumps({"version": FORMAT_VERSION, "program": _encode(self)}, sort_keys=True)
 
     @staticmethod
-    def from_json(text: str) -> Program:
+    def from_json(text: str) -> "Program":
         try:
             stored = json.loads(text.lstrip("\ufeff"))
             version = stored["version"]

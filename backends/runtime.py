@@ -7,6 +7,7 @@ import numpy as np
 
 from loopwright.backends.arguments import temporary_bytes
 from loopwright.backends.device import Device
+from loopwright.backends.numpy_arrays import memory_of
 from loopwright.backends.program import Program
 
 Buffer = Any
@@ -48,6 +49,22 @@ class Runtime(Protocol):
         The result runs all the launches once, and returns the seconds from the start of the first to the end of
         the last, by the device's own events.
         """
+
+
+class HostBuffers:
+    """Part of a `Runtime` whose buffers are NumPy arrays of bytes."""
+
+    def view(self, buffer: Buffer, offset: int, nbytes: int) -> Buffer:
+        return buffer[offset : offset + nbytes]
+
+    def write(self, buffer: Buffer, host: np.ndarray, offset: int = 0) -> None:
+        buffer[offset : offset + host.nbytes] = memory_of(host)
+
+    def read(self, buffer: Buffer, host: np.ndarray, offset: int = 0) -> None:
+        memory_of(host)[:] = buffer[offset : offset + host.nbytes]
+
+    def copy(self, destination: Buffer, source: Buffer, nbytes: int) -> None:
+        destination[:nbytes] = source[:nbytes]
 
 
 def buffers_for(

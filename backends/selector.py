@@ -1,4 +1,4 @@
-"""Ranking variants at given sizes. Exported modules carry a copy of this file, so it imports nothing of ours.
+"""Ranking variants at given sizes. Exported modules carry a copy.
 
 A selector is plain data:
 

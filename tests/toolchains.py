@@ -14,10 +14,18 @@ import numpy as np
 import pytest
 
 from loopwright.backends import cpu, numpy_arrays
-from loopwright.backends.arguments import shape_call, temporary_bytes, to_scalar
+from loopwright.backends.arguments import (
+    call_sizes,
+    layout_of,
+    needed_layouts,
+    serving_strides,
+    temporary_bytes,
+    to_scalar,
+)
 from loopwright.backends.c_flags import library_flags
 from loopwright.backends.device import Device
 from loopwright.backends.devices import resolve
+from loopwright.backends.limits import check_runnable
 from loopwright.backends.native import compiler, library
 from loopwright.backends.program import Scalar
 
@@ -101,7 +109,11 @@ class Harness:
         return lambda **args: self._call(program, built, args, dict(defaults))
 
     def _call(self, program, built, args, defaults):
-        sizes, layouts = shape_call(program, resolve("native"), args, defaults)
+        given = {a.name: layout_of(args[a.name]) for a in program.arrays if a.name in args}
+        strides = {a.name: serving_strides(a, given[a.name]) for a in program.arrays if a.name in args}
+        sizes = call_sizes(program, given, strides, args, defaults)
+        check_runnable(program, resolve("native"), sizes)
+        layouts = needed_layouts(program, sizes, given)
         memories = {name: np.full(count, 0xFF, np.uint8) for name, count in temporary_bytes(program, sizes).items()}
         for name, layout in layouts.items():
             memories[name] = (

@@ -1,71 +1,92 @@
-"""PyTorch's and CuPy's arrays, behind one face. Neither library is imported unless the caller has done so."""
+"""Calls on PyTorch's and CuPy's arrays. Neither library is imported unless the caller has done so."""
 
 import functools
+import operator
 import sys
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
 from loopwright.backends.arguments import ArrayLayout
+from loopwright.backends.caller import Allocator, Values
+from loopwright.backends.cuda import driver, nvrtc
+from loopwright.backends.cuda.call import CudaCaller
+from loopwright.backends.limits import only
+from loopwright.backends.numpy_arrays import check_no_gradient, is_tensor
+from loopwright.backends.program import Array, Program
+from loopwright.backends.sizes import Sizes
 from loopwright.common.errors import InputError
 
+# Never unloaded: a launch may still be queued, or be part of a graph that the caller has captured.
+_module = functools.cache(driver.Module)
 
-class Library(Protocol):
-    """Its allocations and copies are ordered on its current stream."""
+
+class LibraryCaller(CudaCaller):
+    """All its memory comes from the library, whose allocations and copies are ordered on its current stream."""
 
     name: str
-    array_type: type
 
-    def signature(self, array: Any) -> tuple[Any, ...]:
-        """The ordinal of its GPU (-1 on the host), then all else but its address that a launch depends on."""
+    def __init__(self, program: Program, defaults: Sizes, ordinal: int) -> None:
+        if program.target != "cuda":
+            raise InputError(
+                f"{program.name} was generated for {program.target}, and cannot take {self.name}'s arrays on a GPU. "
+                "Compile or tune it with device='cuda:0'."
+            )
+        self._device = driver.discover()[ordinal]
+        super().__init__(program, defaults, only(program, self._device), ordinal)
 
-    def address(self, array: Any) -> int: ...
+    def __call__(self, args: Values) -> Values:
+        places = {name: place for name, value in args.items() if (place := library_of(value))}
+        for name, (library, _) in places.items():
+            if library is not type(self):
+                raise InputError(f"{name!r} is {library.name}'s and others are {self.name}'s. Use one.")
+        if len({*places.values()}) > 1:
+            listed = ", ".join(f"{name!r} on cuda:{ordinal}" for name, (_, ordinal) in places.items())
+            raise InputError(f"the arrays are on different GPUs: {listed}. Move them to one.")
+        return super().__call__(args)
 
-    def describe(self, name: str, array: Any, is_output: bool) -> "Described": ...
+    def holds(self, value: Any) -> bool:
+        return library_of(value) == (type(self), self._ordinal)
 
-    def stream(self, ordinal: int) -> int: ...
+    def temporary(self, name: str, nbytes: int) -> Any:
+        return self.allocator(ArrayLayout.of_bytes(nbytes))(None)
 
-    def allocator(self, layout: ArrayLayout, ordinal: int) -> Any:
-        """A function that returns a new array, not cleared."""
-
-    def assign(self, destination: Any, source: Any) -> None:
-        """Copy between arrays of one shape. One of the two may be NumPy's, and `source` may be the number 0."""
-
-
-class Described(NamedTuple):
-    layout: ArrayLayout
-    is_lazy: bool = False
-    """Whether its values differ from what is in its memory, as in a conjugate view."""
+    def load(self, program: Program, sizes: Sizes, addresses: Mapping[str, int]) -> driver.Module:
+        is_planned = sizes.items() <= self._defaults.items()
+        return _module(self._context, nvrtc.build(program, self._device, sizes, addresses, is_fixed=is_planned).cubin)
 
 
-class Torch:
+class TorchCaller(LibraryCaller):
     name = "PyTorch"
 
-    def __init__(self, torch: Any) -> None:
-        self._torch, self.array_type, self.address = torch, torch.Tensor, torch.Tensor.data_ptr
+    def __init__(self, program: Program, defaults: Sizes, ordinal: int) -> None:
+        super().__init__(program, defaults, ordinal)
+        self._torch = torch = sys.modules["torch"]
+        self.array_type, self.signature = torch.Tensor, _tensor_signature
         # The public way builds a Stream object, which costs as much as a launch.
         raw = getattr(torch._C, "_cuda_getCurrentRawStream", None)
-        self.stream = raw or (lambda ordinal: torch.cuda.current_stream(ordinal).cuda_stream)
+        self._stream = raw or (lambda ordinal: torch.cuda.current_stream(ordinal).cuda_stream)
 
-    def signature(self, array: Any) -> tuple[Any, ...]:
-        if not array.is_cuda:
-            return (-1,)
-        flags = array.is_conj(), array.is_neg(), array.requires_grad
-        return array.get_device(), array.shape, array.stride(), array.dtype, flags
-
-    def describe(self, name: str, array: Any, is_output: bool) -> Described:
-        if is_output and array.requires_grad:
-            raise InputError(f"{name!r} is written to, which autograd cannot follow. Pass {name}.detach().")
-        kind = str(array.dtype).removeprefix("torch.")
+    def describe(self, array: Array, value: Any) -> tuple[ArrayLayout, bool]:
+        """The values of a conjugate or negative view differ from what is in its memory."""
+        check_no_gradient(array, value)
+        name, kind = array.name, str(value.dtype).removeprefix("torch.")
         if kind not in np.sctypeDict:
             raise InputError(f"{name!r} has dtype {kind}, which no kernel takes. Convert it with {name}.float().")
-        strides = tuple(stride * array.element_size() for stride in array.stride())
-        return Described(ArrayLayout(tuple(array.shape), strides, np.dtype(kind)), array.is_conj() or array.is_neg())
+        strides = tuple(stride * value.element_size() for stride in value.stride())
+        return ArrayLayout(tuple(value.shape), strides, np.dtype(kind)), not (value.is_conj() or value.is_neg())
 
-    def allocator(self, layout: ArrayLayout, ordinal: int) -> Any:
+    def address(self, value: Any) -> int:
+        return value.data_ptr()
+
+    def stream(self) -> int:
+        return self._stream(self._ordinal) or driver.LEGACY_STREAM
+
+    def allocator(self, layout: ArrayLayout) -> Allocator:
         torch, strides = self._torch, tuple(stride // layout.dtype.itemsize for stride in layout.strides)
-        dtype, device = getattr(torch, layout.dtype.name), torch.device("cuda", ordinal)
-        return functools.partial(torch.empty_strided, layout.shape, strides, dtype=dtype, device=device)
+        dtype, device = getattr(torch, layout.dtype.name), torch.device("cuda", self._ordinal)
+        return lambda like: torch.empty_strided(layout.shape, strides, dtype=dtype, device=device)
 
     def assign(self, destination: Any, source: Any) -> None:
         if isinstance(destination, np.ndarray):
@@ -78,30 +99,34 @@ class Torch:
             destination.copy_(source.detach())
 
 
-class CuPy:
+def _tensor_signature(tensor: Any) -> tuple[Any, ...] | None:
+    if not tensor.is_cuda:
+        return None
+    flags = tensor.is_conj(), tensor.is_neg(), tensor.requires_grad
+    return tensor.get_device(), tensor.shape, tensor.stride(), tensor.dtype, flags
+
+
+class CuPyCaller(LibraryCaller):
     name = "CuPy"
+    signature = operator.attrgetter("data.device_id", "shape", "strides", "dtype")
 
-    def __init__(self, cupy: Any) -> None:
-        self._cupy, self.array_type = cupy, cupy.ndarray
+    def __init__(self, program: Program, defaults: Sizes, ordinal: int) -> None:
+        super().__init__(program, defaults, ordinal)
+        self._cupy = sys.modules["cupy"]
+        self.array_type = self._cupy.ndarray
 
-    def signature(self, array: Any) -> tuple[Any, ...]:
-        return array.data.device_id, array.shape, array.strides, array.dtype
+    def address(self, value: Any) -> int:
+        return int(value.data.ptr)
 
-    def address(self, array: Any) -> int:
-        return int(array.data.ptr)
+    def stream(self) -> int:
+        return int(self._cupy.cuda.get_current_stream(self._ordinal).ptr) or driver.LEGACY_STREAM
 
-    def describe(self, name: str, array: Any, is_output: bool) -> Described:
-        return Described(ArrayLayout(array.shape, array.strides, array.dtype))
-
-    def stream(self, ordinal: int) -> int:
-        return int(self._cupy.cuda.get_current_stream(ordinal).ptr)
-
-    def allocator(self, layout: ArrayLayout, ordinal: int) -> Any:
+    def allocator(self, layout: ArrayLayout) -> Allocator:
         """CuPy allocates on the current device, which is the arrays' during a call."""
         cupy, nbytes = self._cupy, layout.nbytes
         if not nbytes:
-            return functools.partial(cupy.ndarray, layout.shape, layout.dtype)
-        return lambda: cupy.ndarray(layout.shape, layout.dtype, cupy.cuda.alloc(nbytes), layout.strides)
+            return lambda like: cupy.ndarray(layout.shape, layout.dtype)
+        return lambda like: cupy.ndarray(layout.shape, layout.dtype, cupy.cuda.alloc(nbytes), layout.strides)
 
     def assign(self, destination: Any, source: Any) -> None:
         if isinstance(destination, np.ndarray):
@@ -112,15 +137,11 @@ class CuPy:
             destination[...] = source
 
 
-def library_of(value: Any) -> Library | None:
-    """The library whose array on a GPU `value` is."""
-    if isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ())) and getattr(value, "is_cuda", False):
-        return _adapter(Torch, sys.modules["torch"])
-    if isinstance(value, getattr(sys.modules.get("cupy"), "ndarray", ())):
-        return _adapter(CuPy, sys.modules["cupy"])
+def library_of(value: Any) -> tuple[type[LibraryCaller], int] | None:
+    """For an array on a GPU, what calls on its library's arrays, and the GPU's ordinal."""
+    if is_tensor(value) and value.is_cuda:
+        return TorchCaller, value.get_device()
+    array_type: Any = getattr(sys.modules.get("cupy"), "ndarray", ())
+    if isinstance(value, array_type):
+        return CuPyCaller, value.data.device_id
     return None
-
-
-@functools.cache
-def _adapter(kind: Any, module: Any) -> Library:
-    return kind(module)

@@ -6,8 +6,8 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
-from loopwright.backends.cuda import nvrtc
 from loopwright.backends.cuda.launches import Launches
+from loopwright.backends.cuda.nvrtc import INSTALL_BINDINGS, INSTALL_CUDA_12, version
 from loopwright.backends.device import Device
 from loopwright.backends.profiles import nvidia_gpu
 from loopwright.common.errors import DeviceError, DeviceLost
@@ -44,7 +44,7 @@ def api() -> Any:
     try:
         from cuda.bindings import driver
     except ImportError:
-        raise DeviceError(f"CUDA needs the package cuda-bindings. {nvrtc.INSTALL_BINDINGS}") from None
+        raise DeviceError(f"CUDA needs the package cuda-bindings. {INSTALL_BINDINGS}") from None
     try:
         (status,) = driver.cuInit(0)
     except (OSError, RuntimeError):
@@ -77,17 +77,17 @@ def call(function: str, *arguments: Any) -> Any:
 def discover() -> tuple[Device, ...]:
     """The GPUs, by ordinal. This makes no context, so it takes none of their memory."""
     major, minor = divmod(call("cuDriverGetVersion") // 10, 100)
-    compiler = nvrtc.version()
+    compiler = version()
     if int(compiler.partition(".")[0]) > major:
         raise DeviceError(
             f"the driver supports CUDA {major}.{minor}, which is too old for NVRTC {compiler}. "
-            f"Update the driver, or install CUDA 12's packages with: {nvrtc.INSTALL_CUDA_12}"
+            f"Update the driver, or install CUDA 12's packages with: {INSTALL_CUDA_12}"
         )
     # Stored timings are keyed on the driver, and the compiler changes them as much.
-    return tuple(_describe(n, f"CUDA {major}.{minor}, NVRTC {compiler}") for n in range(call("cuDeviceGetCount")))
+    return tuple(describe_gpu(n, f"CUDA {major}.{minor}, NVRTC {compiler}") for n in range(call("cuDeviceGetCount")))
 
 
-def _describe(ordinal: int, driver: str) -> Device:
+def describe_gpu(ordinal: int, driver: str) -> Device:
     handle = call("cuDeviceGet", ordinal)
 
     def attribute(name: str) -> int:
@@ -131,12 +131,21 @@ def entered(context: Any) -> Iterator[None]:
         call("cuCtxPopCurrent")
 
 
-def release_with(owner: object, context: Any, function: str, handle: Any) -> None:
-    """Have the driver free `handle` when `owner` is collected."""
+def transfer(function: str, destination: int, source: int, nbytes: int, stream: int) -> None:
+    """Copy with one of the driver's asynchronous functions, and wait. A context must be current."""
+    if nbytes:
+        call(function, destination, source, nbytes, stream)
+        call("cuStreamSynchronize", stream)
+
+
+def release_with(owner: object, context: Any, function: str, handle: Any, stream: int | None = None) -> None:
+    """Have the driver free `handle` when `owner` is collected, after all the work on `stream` if one is given."""
 
     def release() -> None:
         # A lost context has taken everything with it, and the call that met the loss has raised already.
         with contextlib.suppress(DeviceLost), entered(context):
+            if stream is not None:
+                call("cuStreamSynchronize", stream)
             call(function, handle)
 
     weakref.finalize(owner, release).atexit = False

@@ -26,7 +26,8 @@ from loopwright.backends.device import Device
 from loopwright.backends.probe import install_gxx_advice
 from loopwright.backends.program import Program
 from loopwright.backends.resources import pack, unpack
-from loopwright.backends.runtime import Buffer, buffers_for
+from loopwright.backends.runtime import Buffer, HostBuffers, buffers_for
+from loopwright.backends.source_text import cuda_for_host, cuda_synchronises
 from loopwright.common.errors import BuildError, DeviceError
 from loopwright.common.files import cache_dir
 
@@ -37,11 +38,6 @@ _KERNEL_FLAGS = (
     *("-fno-stack-protector", "-fno-gnu-unique", "-Wl,-Bsymbolic", "-Wl,-z,defs"),
     *("-fsanitize=thread,alignment,bounds,integer-divide-by-zero", "--param=tsan-instrument-func-entry-exit=0"),
 )
-_HOST_SPELLINGS = {
-    r'asm\("cvt\.rn\.f16\.f32 .*?\(value\)\);': "bits = lw_to_half(value);",
-    r'asm\("cvt\.f32\.f16 .*?\(bits\)\);': "value = lw_from_half(bits);",
-    r"extern (__shared__ .*)\[\];": r"\1[LW_DYNAMIC_BYTES];",
-}
 _LOCK = threading.RLock()
 
 
@@ -103,13 +99,9 @@ class Module:
     """CUDA source, built for the host. Of `options`, only the macros count."""
 
     def __init__(self, source: str, options: Sequence[str], dynamic_bytes: int) -> None:
-        self._synchronises = bool(re.search("__syncthreads|__shfl", source))
-        for pattern, spelling in _HOST_SPELLINGS.items():
-            source = re.sub(pattern, spelling, source)
-        for name in re.findall(r"__global__\s[^;{]*?void\s+(\w+)\(", source):
-            source += f'\nextern "C" void lw_enter_{name}(void **arguments) {{ lw_call({name}, arguments); }}'
+        self._synchronises = cuda_synchronises(source)
         macros = [*(option for option in options if option[:2] == "-D"), f"-DLW_DYNAMIC_BYTES={dynamic_bytes or 1}"]
-        source = _text("emulator.h") + source
+        source = _text("emulator.h") + cuda_for_host(source)
         with _LOCK:
             scheduler, self._scheduler = _scheduler()
         # The loader tells libraries apart by name, so the name must follow the contents.
@@ -148,8 +140,8 @@ class Module:
 load = functools.lru_cache(maxsize=64)(Module)
 
 
-class EmulatedRuntime:
-    """See `Runtime`. A buffer is a NumPy array of bytes."""
+class EmulatedRuntime(HostBuffers):
+    """See `Runtime`."""
 
     def __init__(self, device: Device) -> None:
         self.device = device
@@ -163,18 +155,6 @@ class EmulatedRuntime:
 
     def borrow(self, host: np.ndarray, is_written: bool) -> None:
         return None
-
-    def view(self, buffer: Buffer, offset: int, nbytes: int) -> Buffer:
-        return buffer[offset : offset + nbytes]
-
-    def write(self, buffer: Buffer, host: np.ndarray, offset: int = 0) -> None:
-        buffer[offset : offset + host.nbytes] = host.ravel("A").view(np.uint8)
-
-    def read(self, buffer: Buffer, host: np.ndarray, offset: int = 0) -> None:
-        host.ravel("A").view(np.uint8)[:] = buffer[offset : offset + host.nbytes]
-
-    def copy(self, destination: Buffer, source: Buffer, nbytes: int) -> None:
-        destination[:nbytes] = source[:nbytes]
 
     def build(self, program: Program, sizes: Mapping[str, int]) -> bytes:
         options = build_options(program, self.device, sizes, {}, is_fixed=True)

@@ -10,6 +10,7 @@ import numpy as np
 
 from loopwright.backends.arguments import fits_narrow_index, to_scalar
 from loopwright.backends.device import Device
+from loopwright.backends.limits import check_target
 from loopwright.backends.program import (
     ALIGN_MACRO,
     NARROW_INDEX_MACRO,
@@ -21,7 +22,7 @@ from loopwright.backends.program import (
     Scalar,
 )
 from loopwright.backends.sizes import Sizes, walk
-from loopwright.common.errors import InputError
+from loopwright.backends.source_text import takes_macro
 
 _SLOT = 16  # Bytes for one argument: room for a complex128.
 
@@ -33,14 +34,13 @@ def build_options(
 
     With `is_fixed` the sizes themselves are compiled in, so that the code serves no others.
     """
-    if program.target != "cuda":
-        raise InputError(f"{program.name} was generated for {program.target}, and {device.id} runs cuda.")
+    check_target(program, device.id, "cuda")
     options = [f"-D{NARROW_INDEX_MACRO}"] * fits_narrow_index(program, sizes)
     if is_fixed:
-        fixed = (name for name in program.size_names if f"#ifndef {SIZE_MACRO}{name}\n" in program.source)
+        fixed = (name for name in program.size_names if takes_macro(program, SIZE_MACRO + name))
         options += (f"-D{SIZE_MACRO}{name}={sizes[name]}" for name in fixed)
     for array in (*program.arrays, *program.temporaries):
-        if f"#ifndef {ALIGN_MACRO}{array.name}\n" in program.source:
+        if takes_macro(program, ALIGN_MACRO + array.name):
             rows = (sizes[stride] * np.dtype(array.dtype).itemsize for stride in array.strides or () if stride in sizes)
             options.append(
                 f"-D{ALIGN_MACRO}{array.name}={math.gcd(WIDEST_ACCESS, addresses.get(array.name, 0), *rows)}"
@@ -62,7 +62,7 @@ def dynamic_bytes(launch: Launch) -> int:
     return launch.local_bytes if launch.local_bytes > STATIC_SHARED_BYTES else 0
 
 
-class Step(NamedTuple):
+class GridLaunch(NamedTuple):
     launch: Launch
     grid: tuple[int, ...]
     block: tuple[int, ...]
@@ -88,7 +88,7 @@ class Launches:
             else:
                 self._numbers.append((scalar, cell))
 
-        self.steps: list[Step] = []
+        self.steps: list[GridLaunch] = []
         self._kept: list[Any] = []
         for launch, groups, counters in walk(program, sizes):
             counts = {name: ctypes.c_int32(value) for name, value in counters.items()}
@@ -99,7 +99,7 @@ class Launches:
             pointers = (ctypes.c_void_p * max(1, len(places)))(*places)
             self._kept += counts, pointers
             grid, block = (*groups, 1, 1)[:3], (*launch.items, 1, 1)[:3]
-            self.steps.append(Step(launch, grid, block, dynamic_bytes(launch), ctypes.addressof(pointers)))
+            self.steps.append(GridLaunch(launch, grid, block, dynamic_bytes(launch), ctypes.addressof(pointers)))
 
     def set_arguments(self, addresses: Sequence[int], numbers: Mapping[str, Any]) -> None:
         """`addresses` are in the order of `arrays`."""

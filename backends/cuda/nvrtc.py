@@ -50,7 +50,7 @@ def version() -> str:
 
 def _check_arch(arch: str) -> None:
     known = sorted(_call("nvrtcGetSupportedArchs"))
-    if (number := int(arch.removeprefix("sm_"))) not in known:
+    if (number := int(arch.removeprefix("sm_").rstrip("af"))) not in known:
         cure = INSTALL_CUDA_12 if number < known[0] else "pip install --upgrade cuda-bindings nvidia-cuda-nvrtc"
         raise DeviceError(f"NVRTC {version()} cannot compile for {arch}. Install one that can with: {cure}")
 

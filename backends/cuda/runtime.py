@@ -67,10 +67,8 @@ class CudaRuntime:
         return Memory(buffer.address + offset, buffer)
 
     def _transfer(self, function: str, destination: int, source: int, nbytes: int) -> None:
-        if nbytes:
-            with entered(self._context):
-                call(function, destination, source, nbytes, LEGACY_STREAM)
-                call("cuStreamSynchronize", LEGACY_STREAM)
+        with entered(self._context):
+            driver.transfer(function, destination, source, nbytes, LEGACY_STREAM)
 
     def write(self, buffer: Buffer, host: np.ndarray, offset: int = 0) -> None:
         self._transfer("cuMemcpyHtoDAsync", buffer.address + offset, host.ctypes.data, host.nbytes)

@@ -8,7 +8,7 @@ from typing import Any
 from loopwright.backends.export.c_host import HostCode, indented
 from loopwright.backends.export.outline import preface
 from loopwright.backends.portfolio import Portfolio
-from loopwright.backends.program import ALIGN_MACRO, Array
+from loopwright.backends.program import ALIGN_MACRO, Array, HostLoop, Launch
 
 _USAGE = """
 Use one plan from one thread at a time. Each function but the last two returns 0, or {errors}.
@@ -94,23 +94,23 @@ class _Header(HostCode):
         for array, rows in needs["aligned"].items():
             bits = " | ".join([f"(long long) {array}_", *map(self._c, rows)])
             body.append(f'{name}_align(options, " -D{ALIGN_MACRO}{array}=", {bits});')
-        body += [*self._launches(number, needs["launches"]), "return status;"]
+        body += [*self._launches(number, self._portfolio.variants[number].program.launches), "return status;"]
         return self._function("int", f"run_{number}", body, "NAME_plan *plan, const long long *s", self._parameters())
 
-    def _launches(self, number: int, launches: Iterable[Mapping[str, Any]]) -> Iterator[str]:
+    def _launches(self, number: int, launches: Iterable[Launch | HostLoop]) -> Iterator[str]:
         name = self._name
         for node in launches:
-            if "counter" in node:
-                counter, start, stop = f"{node['counter']}_", self._c(node["start"]), self._c(node["stop"])
+            if isinstance(node, HostLoop):
+                counter, start, stop = f"{node.counter}_", self._c(node.start), self._c(node.stop)
                 yield f"for (int32_t {counter} = (int32_t) {start}; {counter} < {stop}; ++{counter}) {{"
-                yield from indented(self._launches(number, node["body"]))
+                yield from indented(self._launches(number, node.body))
             else:
                 yield "{"
-                groups, items = [*map(self._c, node["groups"]), "1", "1"][:3], [*node["items"], 1, 1][:3]
-                arguments = "".join(f"{{sizeof {argument}_, &{argument}_}}, " for argument in node["arguments"])
+                groups, items = [*map(self._c, node.groups), "1", "1"][:3], [*node.items, 1, 1][:3]
+                arguments = "".join(f"{{sizeof {argument}_, &{argument}_}}, " for argument in node.arguments)
                 yield f"  {name}_argument arguments[] = {{{arguments}{{0, NULL}}}};"
-                yield f'  {name}_step step = {{{name}_source_{number}, options, "{node["function"]}", arguments,'
-                yield f"      {len(node['groups'])}, {{{', '.join(groups)}}},"
-                yield f"      {{{', '.join(map(str, items))}}}, {node['local_bytes']}}};"
+                yield f'  {name}_step step = {{{name}_source_{number}, options, "{node.name}", arguments,'
+                yield f"      {len(node.groups)}, {{{', '.join(groups)}}},"
+                yield f"      {{{', '.join(map(str, items))}}}, {node.local_bytes}}};"
                 yield f"  if ((status = {name}_enqueue(plan, &step))) return status;"
             yield "}"

@@ -1,22 +1,19 @@
 """The forms of export."""
 
-import ast
-import inspect
-import itertools
+import dataclasses
 import json
 import os
 import pprint
-from collections.abc import Callable, Iterable
-from importlib import resources
+from collections.abc import Callable
 from typing import Any
 
-from loopwright.backends import c_flags, cpu, selector
+from loopwright.backends.export.bundle import bundle
 from loopwright.backends.export.c_header import comment, header
 from loopwright.backends.export.c_pair import pair
-from loopwright.backends.export.outline import outline, preface, strides
+from loopwright.backends.export.outline import check_shapes, preface
 from loopwright.backends.export.pair_files import paths_of, write_pair
 from loopwright.backends.portfolio import Portfolio
-from loopwright.backends.program import STATIC_SHARED_BYTES, Array
+from loopwright.backends.program import STATIC_SHARED_BYTES
 from loopwright.common.errors import InputError
 from loopwright.common.files import as_path, write_text
 
@@ -49,39 +46,21 @@ def source(portfolio: Portfolio) -> str:
 
 
 def module(portfolio: Portfolio) -> str:
-    """One Python file: the selector, the launcher for the target, and the portfolio as data."""
-    target, folder = portfolio.device.target, resources.files("loopwright.backends.export.standalone")
-    shared, launcher = ([selector, cpu, c_flags], "native") if target == "c" else ([selector], target)
-    parts = [*map(inspect.getsource, shared)]
-    parts += ((folder / f"{name}.py").read_text("utf-8") for name in ("calls", launcher))
-    imports, bodies = zip(*map(_taken_apart, parts), strict=True)
-    arguments = {
-        argument.name: {"dtype": argument.dtype}
-        | (
-            {"shape": list(argument.shape or ()), "strides": list(strides(argument))}
-            | {"is_input": argument.is_input, "is_output": argument.is_output}
-            if isinstance(argument, Array)
-            else {"is_size": argument.is_size}
-        )
-        for argument in portfolio.interface.arguments
-    }
-    data: dict[str, Any] = {
+    """One Python file: the target's `standalone` with all that it needs, and the portfolio as data."""
+    target, programs = portfolio.device.target, [variant.program for variant in portfolio.variants]
+    check_shapes(portfolio.interface)
+    imports, code = bundle(f"loopwright.backends.{'native' if target == 'c' else target}.standalone")
+    data = {
         "name": portfolio.name,
         "device": portfolio.device.name,
-        "arguments": arguments,
         "defaults": dict(sorted(portfolio.defaults.items())),
-        "variants": [outline(variant.program, portfolio.device) for variant in portfolio.variants],
+        "variants": [json.loads(dataclasses.replace(program, source="").to_json()) for program in programs],
     }
-    texts = [variant.program.source for variant in portfolio.variants]
-    if target == "c":
-        for number, variant in enumerate(portfolio.variants):
-            texts[number] = pair(Portfolio.of_one(portfolio.name, portfolio.device, variant), "tuned")[".c"]
-            data["variants"][number]["arguments"] = [argument.name for argument in variant.program.arguments]
-    sources = "".join(f'    """\\\n{_escaped(text)}""",\n' for text in texts)
+    sources = "".join(f'    """\\\n{_escaped(program.source)}""",\n' for program in programs)
     usage = _PYTHON_USAGE.format(*_KERNEL_CLASS[target])
     sections = [
-        '"""' + _escaped("\n".join([*preface(portfolio), "", usage])) + '\n"""\n\n' + _merged(imports),
-        *bodies,
+        '"""' + _escaped("\n".join([*preface(portfolio), "", usage])) + '\n"""\n\n' + imports,
+        code,
         f"PORTFOLIO = {pprint.pformat(data, width=120, compact=True, sort_dicts=False)}",
         f"SELECTOR = {_selector_literal(portfolio.selector)}",
         f"SOURCES = [\n{sources}]",
@@ -98,24 +77,6 @@ def _selector_literal(stored: Any) -> str:
 
 def _escaped(text: str) -> str:
     return "\n".join(line.encode("unicode_escape").decode().replace('"', '\\"') for line in text.split("\n"))
-
-
-def _taken_apart(text: str) -> tuple[list[str], str]:
-    """A module's imports, less those of its neighbours, and all that follows them."""
-    tree, lines = ast.parse(text), text.splitlines()
-    found = [node for node in tree.body if isinstance(node, ast.Import | ast.ImportFrom)]
-    imports = [ast.unparse(node) for node in found]
-    return [line for line in imports if "loopwright" not in line], "\n".join(lines[found[-1].end_lineno :]).strip()
-
-
-def _merged(imports: Iterable[list[str]]) -> str:
-    """One line for each module."""
-    taken: dict[str, set[str]] = {}
-    for line in itertools.chain(*imports):
-        head, _, names = line.partition(" import ")
-        taken.setdefault(head, set()).update(names.split(", ") if names else ())
-    lines = (f"{head} import {', '.join(sorted(names))}" if names else head for head, names in taken.items())
-    return "\n".join(sorted(lines, key=lambda line: (line.startswith("from"), line)))
 
 
 def render(portfolio: Portfolio, suffix: str, name: str | None = None) -> str:

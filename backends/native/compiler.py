@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from loopwright.backends import cpu
-from loopwright.backends.c_flags import library_flags, without_unsafe
+from loopwright.backends.c_flags import for_this_cpu, library_flags, without_unsafe
 from loopwright.backends.probe import install_compiler_advice
 from loopwright.common.errors import BuildError, DeviceError
 from loopwright.common.files import cache_dir
@@ -33,7 +33,7 @@ _INSTRUCTION_SETS = [
 
 _X86_FEATURES = ("avx", "avx2", "fma", "f16c", "bmi2", "avx512f", "avx512dq", "avx512bw", "avx512vl")
 
-_PROBE = "#include <math.h>\nint omp_get_thread_num(void);\nint probe(void) { return omp_get_thread_num(); }\n"
+PROBE = "#include <math.h>\nint omp_get_thread_num(void);\nint probe(void) { return omp_get_thread_num(); }\n"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,7 +91,10 @@ def _find(chosen: str, path: str | None) -> Compiler:
 
 
 def _described(command: list[str]) -> Compiler:
-    command, macros = _for_this_cpu(command)
+    try:
+        command, macros = for_this_cpu(command), _macros(for_this_cpu(command))
+    except BuildError:  # It does not know that flag.
+        macros = _macros(command)
     family = "clang" if "__clang__" in macros else "gcc"
     parts = ("clang_major", "clang_minor", "clang_patchlevel") if family == "clang" else ("GNUC", "GNUC_MINOR")
     version = ".".join(macros.get(f"__{part}__", "0") for part in parts)
@@ -108,21 +111,12 @@ def _described(command: list[str]) -> Compiler:
             command=tuple(command), flags=flags, title=title, arch=arch, vector_bytes=width, vector_registers=count
         )
         try:
-            found.build_once(_PROBE)
+            found.build_once(PROBE)
         except BuildError as error:
             fault = error
         else:
             return found
     raise DeviceError(f"it cannot build with OpenMP ({fault})")
-
-
-def _for_this_cpu(command: list[str]) -> tuple[list[str], dict[str, str]]:
-    """The command with the flag that lets it use all of this CPU, unless it has its own, and the macros it defines."""
-    if not any(word.startswith(("-march=", "-mcpu=")) for word in command):
-        native = [*command, "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"]
-        with contextlib.suppress(BuildError):
-            return native, _macros(native)
-    return command, _macros(command)
 
 
 def _macros(command: list[str]) -> dict[str, str]:

@@ -1,7 +1,6 @@
 """A built Program in this process, and the block of arguments that it is called with."""
 
 import ctypes
-import functools
 import mmap
 import os
 import struct
@@ -12,57 +11,35 @@ from typing import Any
 
 import numpy as np
 
-from loopwright.backends import cpu
-from loopwright.backends.native import compiler
+from loopwright.backends.cpu import thread_count, usable_cpus
 from loopwright.backends.program import C_ENTRY, C_SCRATCH_BYTES, Array, Program, Scalar
-from loopwright.common.errors import BuildError, DeviceError, InputError
+from loopwright.common.errors import DeviceError
 
 _HUGE_PAGE = 2 << 20
 _MOST_KEPT_BYTES = 256 << 20
 
 
-class Library:
-    """It is never unloaded, since OpenMP's threads may still be on their way out of it."""
+def open_library(binary: bytes) -> ctypes.CDLL:
+    """It is never unloaded, since OpenMP's threads may still be on their way out of it. Raises `OSError`."""
+    cpus = usable_cpus()
+    thread_count()  # Settles whether OpenMP was in this process before we brought it.
+    with tempfile.TemporaryDirectory(prefix="loopwright-") as folder:
+        # The loader knows libraries by their paths, so no two may ever have the same.
+        with open(path := f"{folder}/{os.urandom(8).hex()}.so", "wb") as file:
+            file.write(binary)
+        handle = ctypes.CDLL(path)
+    if usable_cpus() != cpus:  # Under OMP_PROC_BIND, OpenMP pins the thread that loads it, and its children.
+        os.sched_setaffinity(0, cpus)
+    return handle
 
+
+class Library:
     def __init__(self, binary: bytes) -> None:
-        cpus = cpu.usable_cpus()
-        cpu.thread_count()  # Settles whether OpenMP was in this process before we brought it.
-        try:
-            with tempfile.TemporaryDirectory(prefix="loopwright-") as folder:
-                # The loader knows libraries by their paths, so no two may ever have the same.
-                with open(path := f"{folder}/{os.urandom(8).hex()}.so", "wb") as file:
-                    file.write(binary)
-                handle = ctypes.CDLL(path)
-        except OSError as error:
-            if error.errno is None and "undefined symbol" in str(error):
-                raise BuildError(f"the code calls what no library has ({str(error).partition(': ')[2]})") from None
-            raise DeviceError(
-                f"built code cannot be loaded ({error}). Set TMPDIR to a folder from which programs may run."
-            ) from None
-        if cpu.usable_cpus() != cpus:  # Under OMP_PROC_BIND, OpenMP pins the thread that loads it, and its children.
-            os.sched_setaffinity(0, cpus)
+        handle = open_library(binary)
         self.run = handle[C_ENTRY]
         """Takes the packed arguments. ctypes releases the GIL meanwhile."""
         self.run.restype = None
         self.scratch_bytes = ctypes.c_long.in_dll(handle, C_SCRATCH_BYTES).value
-
-
-loaded = functools.cache(Library)
-
-
-def check_target(program: Program) -> None:
-    if program.target != "c":
-        raise InputError(f"{program.name} was generated for {program.target}, and native runs c.")
-
-
-def library_of(program: Program) -> Library:
-    check_target(program)
-    return _built(compiler.find(), program.source)
-
-
-@functools.cache
-def _built(builder: compiler.Compiler, source: str) -> Library:
-    return loaded(builder.build_once(source))
 
 
 def packer(program: Program) -> struct.Struct:

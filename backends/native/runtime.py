@@ -1,5 +1,6 @@
 """The native device's description, and its Runtime."""
 
+import functools
 import time
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -9,11 +10,14 @@ import numpy as np
 from loopwright.backends import cpu
 from loopwright.backends.arguments import sizes_among, to_scalar
 from loopwright.backends.device import NATIVE, Device
+from loopwright.backends.limits import check_target, only
 from loopwright.backends.native import compiler, library
-from loopwright.backends.numpy_arrays import zeros
+from loopwright.backends.native.call import NativeCaller
+from loopwright.backends.numpy_arrays import memory_of, zeros
 from loopwright.backends.program import Program, Scalar
-from loopwright.backends.runtime import Buffer, buffers_for
-from loopwright.common.errors import DeviceError
+from loopwright.backends.runtime import Buffer, HostBuffers, buffers_for
+from loopwright.backends.sizes import Sizes
+from loopwright.common.errors import BuildError, DeviceError
 
 _GROUP_ITEMS = 4096
 _GROUP_BYTES = 16 << 20
@@ -46,8 +50,8 @@ def describe() -> Device:
     )
 
 
-class NativeRuntime:
-    """See `Runtime`. A buffer is a NumPy array of bytes, and runs are timed by the host's clock."""
+class NativeRuntime(HostBuffers):
+    """See `Runtime`. Runs are timed by the host's clock."""
 
     def __init__(self, device: Device) -> None:
         self.device = device
@@ -60,27 +64,15 @@ class NativeRuntime:
             raise DeviceError(f"the machine is out of memory: {nbytes} bytes cannot be allocated.") from None
 
     def borrow(self, host: np.ndarray, is_written: bool) -> Buffer | None:
-        return _bytes(host)
-
-    def view(self, buffer: Buffer, offset: int, nbytes: int) -> Buffer:
-        return buffer[offset : offset + nbytes]
-
-    def write(self, buffer: Buffer, host: np.ndarray, offset: int = 0) -> None:
-        buffer[offset : offset + host.nbytes] = _bytes(host)
-
-    def read(self, buffer: Buffer, host: np.ndarray, offset: int = 0) -> None:
-        _bytes(host)[:] = buffer[offset : offset + host.nbytes]
-
-    def copy(self, destination: Buffer, source: Buffer, nbytes: int) -> None:
-        destination[:nbytes] = source[:nbytes]
+        return memory_of(host)
 
     def build(self, program: Program, sizes: Mapping[str, int]) -> bytes:
-        library.check_target(program)
+        check_target(program, NATIVE, "c")
         return compiler.find().build(program.source)
 
     def bind(self, program: Program, values: Mapping[str, Any], binary: bytes | None = None) -> Callable[[], float]:
         buffers = buffers_for(self, program, values, sizes_among(program, values))
-        built, pack = library.loaded(binary) if binary else library.library_of(program), library.packer(program).pack
+        built, pack = _loaded(binary) if binary else _library_of(program), library.packer(program).pack
         fields: list[Any] = []
         for each in (*program.arguments, *program.temporaries):
             if isinstance(each, Scalar):
@@ -98,5 +90,31 @@ class NativeRuntime:
         return run
 
 
-def _bytes(host: np.ndarray) -> np.ndarray:
-    return host.ravel("A").view(np.uint8)
+def native_caller(program: Program, defaults: Sizes) -> NativeCaller:
+    """Each new plan finds the compiler and the count of threads anew."""
+    return NativeCaller(program, defaults, lambda sizes: only(program, describe())(sizes), _library_of)
+
+
+def _library_of(program: Program) -> library.Library:
+    check_target(program, NATIVE, "c")
+    return _built(compiler.find(), program.source)
+
+
+@functools.cache
+def _built(builder: compiler.Compiler, source: str) -> library.Library:
+    return _loaded(builder.build_once(source))
+
+
+@functools.cache
+def _loaded(binary: bytes) -> library.Library:
+    """The code is at fault only if a library that is known to be good does load."""
+    try:
+        return library.Library(binary)
+    except OSError as error:
+        try:
+            library.open_library(compiler.find().build_once(compiler.PROBE))
+        except OSError:
+            raise DeviceError(
+                f"built code cannot be loaded ({error}). Set TMPDIR to a folder from which programs may run."
+            ) from None
+        raise BuildError(f"the code calls what no library has ({str(error).partition(': ')[2]})") from None

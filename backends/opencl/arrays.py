@@ -3,14 +3,14 @@
 import ctypes
 import functools
 import mmap
-from typing import Any
 
 import numpy as np
 import pyopencl as cl
 import pyopencl.array as cla
 
 from loopwright.backends.arguments import ArrayLayout
-from loopwright.backends.opencl.build import build_once
+from loopwright.backends.caller import Allocator
+from loopwright.backends.opencl.build import OPTIONS, build_once
 
 _PARENT = cl.mem_info.ASSOCIATED_MEMOBJECT
 _HUGE_BYTES = 4 << 20
@@ -35,33 +35,31 @@ def _idle_cpu_queue(context: cl.Context) -> cl.CommandQueue | None:
     return cl.CommandQueue(context) if is_cpu and hasattr(mmap, "MADV_HUGEPAGE") else None
 
 
-def empty(queue: cl.CommandQueue, layout: ArrayLayout, allocator: Any = None) -> cla.Array:
-    """An array with room for the gaps in `layout`, which pyopencl's own constructor leaves out."""
-    data = None
-    if nbytes := layout.nbytes:
-        data = allocator(nbytes) if allocator else new_buffer(queue.context, nbytes)
-    return cla.Array(queue, layout.shape, layout.dtype, allocator=allocator, data=data, strides=layout.strides)
+def allocator_for(queue: cl.CommandQueue, layout: ArrayLayout) -> Allocator:
+    """Its arrays have room for the gaps in `layout`, and come from the pool of the array that they take after."""
+    model = cla.Array(queue, layout.shape, layout.dtype, allocator=lambda nbytes: (), strides=layout.strides)
+    model.base_data, nbytes = None, layout.nbytes
+
+    def allocate(like: cla.Array | None) -> cla.Array:
+        array = object.__new__(cla.Array)  # The constructor's checks cost more than a launch.
+        array.__dict__ = model.__dict__.copy()
+        array.events, array.allocator = [], None if like is None else like.allocator
+        if nbytes:
+            array.base_data = array.allocator(nbytes) if array.allocator else new_buffer(model.context, nbytes)
+        return array
+
+    return allocate
 
 
-def empty_like(model: cla.Array, nbytes: int, allocator: Any) -> cla.Array:
-    """`empty` for a repeated call: it skips the constructor's checks, which cost more than a launch."""
-    array = object.__new__(cla.Array)
-    array.__dict__ = model.__dict__.copy()
-    array.events, array.allocator = [], allocator
-    if nbytes:
-        array.base_data = allocator(nbytes) if allocator else new_buffer(model.context, nbytes)
-    return array
-
-
-def address(array: cla.Array) -> tuple[int, int]:
-    """Which allocation holds `array`, and the byte at which its first element lies there."""
+def address(array: cla.Array) -> int:
+    """Of its first element, in a space where each allocation has 64 bits to itself."""
     data = array.base_data
     if not isinstance(data, cl.MemoryObjectHolder):  # Shared virtual memory is one address space.
-        return 0, getattr(data, "svm_ptr", 0) + array.offset
+        return getattr(data, "svm_ptr", 0) + array.offset
     parent = data.get_info(_PARENT)
     if parent is None:
-        return data.int_ptr, array.offset
-    return parent.int_ptr, data.get_info(cl.mem_info.OFFSET) + array.offset
+        return (data.int_ptr << 64) + array.offset
+    return (parent.int_ptr << 64) + data.get_info(cl.mem_info.OFFSET) + array.offset
 
 
 def _copy_source(axes: int, itemsize: int) -> str:
@@ -78,12 +76,10 @@ def _copy_source(axes: int, itemsize: int) -> str:
     )
 
 
-def copy(queue: cl.CommandQueue, destination: cla.Array, source: cla.Array) -> None:
+def rearrange(queue: cl.CommandQueue, destination: cla.Array, source: cla.Array) -> None:
     """Enqueue a copy between arrays of one shape and dtype, whatever their strides and alignment."""
-    if not source.size:
-        return
     code = _copy_source(source.ndim, source.dtype.itemsize)
-    kernel = cl.Kernel(build_once(queue.context, queue.device, code, ("-w", "-cl-std=CL1.2")), "rearrange")
+    kernel = cl.Kernel(build_once(queue.context, queue.device, code, OPTIONS), "rearrange")
     values = [destination.base_data, np.int64(destination.offset), source.base_data, np.int64(source.offset)]
     for axis in zip(source.shape, destination.strides, source.strides, strict=True):
         values += map(np.int64, axis)

@@ -4,7 +4,7 @@ import functools
 import re
 import threading
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,24 +12,25 @@ import pyopencl as cl
 
 from loopwright.backends.arguments import fits_narrow_index, to_scalar
 from loopwright.backends.device import Device
+from loopwright.backends.limits import check_target
 from loopwright.backends.opencl import pocl
 from loopwright.backends.opencl.width_probe import made_safe
 from loopwright.backends.program import NARROW_INDEX_MACRO, Program, Scalar
 from loopwright.backends.sizes import Sizes, Step, walk
-from loopwright.common.errors import BuildError, InputError
+from loopwright.backends.source_text import has_opencl_barrier, with_additions
+from loopwright.common.errors import BuildError
 
 # Without a version PoCL reads the much longer headers of OpenCL C 3.0, for every candidate.
 OPTIONS = ("-w", "-cl-std=CL1.2")
 
-_BUILD_LOCK = threading.RLock()  # Warning filters and the environment belong to the whole process.
+_BUILD_LOCK = threading.Lock()  # Warning filters belong to the whole process.
 
 # set_arg finds that a value is a number by trying every other type first, which costs more than a launch.
 _set_number = getattr(cl.Kernel, "_set_arg_buf", cl.Kernel.set_arg)
 
 
 def build_options(program: Program, device: Device, sizes: Sizes) -> tuple[str, ...]:
-    if program.target != "opencl":
-        raise InputError(f"{program.name} was generated for {program.target}, and {device.id} runs opencl.")
+    check_target(program, device.id, "opencl")
     if device.kind == "gpu" and fits_narrow_index(program, sizes):
         return (*OPTIONS, f"-D{NARROW_INDEX_MACRO}")
     return OPTIONS
@@ -53,22 +54,21 @@ build_once = functools.lru_cache(maxsize=64)(build)
 
 
 def build_ahead(queue: cl.CommandQueue, program: Program, device: Device, sizes: Sizes) -> bytes:
-    """Leave nothing to compile for the launches at `sizes`. The binary is empty if the driver's cache has it all."""
-    handle, steps = queue.device, list(walk(program, sizes))
-    source, options = source_for(program, device), build_options(program, device, sizes)
-    if _can_idle(program, device) and pocl.keeps_builds():
-        _launch_idly(queue, build(queue.context, handle, source, options), program, steps)
+    """Compile all that can be without running `program`. The binary is empty if the driver's cache takes its place."""
+    handle = queue.device
+    built = build(queue.context, handle, source_for(program, device), build_options(program, device, sizes))
+    if _is_pocl(device):  # Its binaries hold only a generic version, which is not the one that a launch makes.
+        if _can_idle(program, device):
+            _launch_idly(queue, built, program, walk(program, sizes))
         return b""
-    built = build(queue.context, handle, source, options + pocl.distinguishing_options(steps))
-    with _BUILD_LOCK, pocl.specialized_for(steps):
-        try:
-            return bytes(built.binaries[built.devices.index(handle)])
-        except cl.Error as error:
-            raise BuildError(f"the OpenCL compiler gave no binary: {error}") from None
+    try:
+        return bytes(built.binaries[built.devices.index(handle)])
+    except cl.Error as error:
+        raise BuildError(f"the OpenCL compiler gave no binary: {error}") from None
 
 
-def _launch_idly(queue: cl.CommandQueue, built: cl.Program, program: Program, steps: list[Step]) -> None:
-    """PoCL makes machine code at a launch. For a binary it makes a generic version too, in twice the time."""
+def _launch_idly(queue: cl.CommandQueue, built: cl.Program, program: Program, steps: Iterable[Step]) -> None:
+    """PoCL makes machine code at a launch, and keeps it in its cache."""
     scalars = {argument.name: argument for argument in program.arguments if isinstance(argument, Scalar)}
     pointers = _pointer_names(program)
     try:
@@ -86,32 +86,20 @@ def _pointer_names(program: Program) -> set[str]:
     return {array.name for array in (*program.arrays, *program.temporaries)}
 
 
+def _is_pocl(device: Device) -> bool:
+    return device.driver.startswith("PoCL") and device.kind == "cpu"
+
+
 def _can_idle(program: Program, device: Device) -> bool:
-    is_pocl, every = device.driver.startswith("PoCL") and device.kind == "cpu", _pointer_names(program)
+    """Whether its functions may return at once when their pointers are null. PoCL miscompiles barriers after that."""
+    every = _pointer_names(program)
     has_pointers = all(every.intersection(launch.arguments) for launch in program.functions)
-    return is_pocl and has_pointers and "barrier" not in program.source
+    return _is_pocl(device) and has_pointers and not has_opencl_barrier(program)
 
 
 def source_for(program: Program, device: Device, *, with_offsets: bool = False) -> str:
-    """The source as it is built. Raises `Rejected` if the driver would get its vectors wrong.
-
-    `with_offsets` adds a parameter for each array argument of a function: where in its buffer it starts. On PoCL a
-    function returns at once if all its pointers are null, unless it has barriers, which PoCL miscompiles after that.
-    """
-    source, arrays, every = program.source, {array.name for array in program.arrays}, _pointer_names(program)
-    can_idle = _can_idle(program, device)
-    for launch in {launch.name: launch for launch in program.functions if with_offsets or can_idle}.values():
-        found = re.search(rf"\b{re.escape(launch.name)}\(([^()]*)\)\s*\{{", source)
-        if found is None:
-            raise BuildError(f"the source of {program.name} has no function {launch.name!r}.")
-        parameters = zip(found[1].split(","), launch.arguments, strict=False)
-        pointers = {name: re.findall(r"\w+", parameter)[-1] for parameter, name in parameters if name in every}
-        moved = [pointer for name, pointer in pointers.items() if with_offsets and name in arrays]
-        added = "".join(f", long const lw_offset_{pointer}" for pointer in moved)
-        start = f" if (!{' && !'.join(pointers.values())}) return;" * can_idle
-        start += "".join(f" {pointer} += lw_offset_{pointer};" for pointer in moved)
-        source = f"{source[: found.end(1)]}{added})\n{{{start}{source[found.end() :]}"
-    return made_safe(source, device)
+    """The source as it is built. Raises `Rejected` if the driver would get its vectors wrong."""
+    return made_safe(with_additions(program, offsets=with_offsets, idles=_can_idle(program, device)), device)
 
 
 class Launches:
@@ -142,7 +130,8 @@ class Launches:
                     elif name in scalars:
                         self._numbers.append((kernel, index, scalars[name]))
                     if with_offsets and name in dtypes:
-                        self._offsets.append((kernel, next_offset, name, pointee_bytes(dtypes[name])))
+                        unit = dtypes[name].itemsize // (2 if dtypes[name].kind == "c" else 1)  # It points at reals.
+                        self._offsets.append((kernel, next_offset, name, unit))
                         next_offset += 1
             counts = [
                 (index, np.int32(counters[name])) for index, name in enumerate(launch.arguments) if name in counters
@@ -167,8 +156,3 @@ class Launches:
             wait_for = [cl.enqueue_nd_range_kernel(queue, kernel, grid, items, None, wait_for)]
             events += wait_for
         return events
-
-
-def pointee_bytes(dtype: np.dtype) -> int:
-    """The size of what a kernel's pointer to `dtype` points at: complex arrays are interleaved reals."""
-    return dtype.itemsize // 2 if dtype.kind == "c" else dtype.itemsize

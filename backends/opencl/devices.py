@@ -7,7 +7,7 @@ from typing import Any, Literal
 import pyopencl as cl
 
 from loopwright.backends.device import Device
-from loopwright.backends.opencl import pocl
+from loopwright.backends.opencl.pocl import has_writable_cache, prepare_environment, thread_stack_bytes
 from loopwright.backends.profiles import GPU_ITEM_PRIVATE_BYTES
 from loopwright.common.errors import DeviceError
 
@@ -15,8 +15,8 @@ from loopwright.common.errors import DeviceError
 @functools.cache
 def discover() -> dict[Device, cl.Device]:
     """Every OpenCL device, with its handle."""
-    pocl.prepare_environment()
-    if not pocl.has_writable_cache("pytools"):  # pyopencl could make no kernel, and it has read this setting already.
+    prepare_environment()
+    if not has_writable_cache("pytools"):  # pyopencl could make no kernel, and it has read this setting already.
         cl._PYOPENCL_NO_CACHE = True
     try:
         platforms = cl.get_platforms()
@@ -26,7 +26,7 @@ def discover() -> dict[Device, cl.Device]:
     for platform_index, platform in enumerate(platforms):
         try:
             for index, handle in enumerate(platform.get_devices()):
-                found[_describe(handle, f"opencl:{platform_index}:{index}")] = handle
+                found[describe_device(handle, f"opencl:{platform_index}:{index}")] = handle
         except cl.Error:  # A driver without its hardware must not hide the other platforms.
             continue
     return found
@@ -86,14 +86,14 @@ def _context(handle: cl.Device) -> cl.Context:
     return cl.Context([handle])
 
 
-def _describe(handle: cl.Device, device_id: str) -> Device:
+def describe_device(handle: cl.Device, device_id: str) -> Device:
     platform = handle.platform.name.strip().replace("Portable Computing Language", "PoCL")
     kind: Literal["cpu", "gpu", "simulator"]
     if "oclgrind" in platform.lower():
         kind, vector_bytes, warp_size, private_bytes = "simulator", 16, 1, 4 << 20
     elif handle.type & cl.device_type.CPU:
         # A work-group runs on one thread's stack. Half is left for what the compiler spills or keeps across barriers.
-        private_bytes = pocl.thread_stack_bytes() // 2 if platform == "PoCL" else 1 << 20
+        private_bytes = thread_stack_bytes() // 2 if platform == "PoCL" else 1 << 20
         kind, vector_bytes, warp_size = "cpu", max(16, 4 * handle.native_vector_width_float), 1
     else:
         private_bytes = GPU_ITEM_PRIVATE_BYTES * handle.max_work_group_size

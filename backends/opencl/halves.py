@@ -10,11 +10,12 @@ import itertools
 import re
 from collections.abc import Iterable, Iterator
 
+from loopwright.backends.source_text import OPENCL_MOVE, OPENCL_NUMBER, called_names, opencl_vectors
+
 _SIGNED = {1: "char", 2: "short", 4: "int", 8: "long"}
 _BYTES = {f"{u}{name}": size for size, name in _SIGNED.items() for u in ("", "u")} | {"float": 4, "double": 8}
 _FLOATS = ("float", "double")
 _INTEGERS = tuple(kind for kind in _BYTES if kind not in _FLOATS)
-_KIND = "|".join(_BYTES)
 _LANES = (2, 3, 4, 8, 16)
 
 _START = """\
@@ -81,18 +82,13 @@ _FAMILIES: tuple[tuple[Iterable[str], str, str], ...] = (
 )
 _SIGNATURES = {name: (kinds, forms.split()) for kinds, forms, names in _FAMILIES for name in names.split()}
 _GEOMETRIC = re.compile(r"(fast_)?(length|distance|normalize)|dot|cross")
-_CONVERSION = re.compile(rf"convert_({_KIND})(\d+)((?:_sat)?(?:_rt[enpz])?)")
-_MOVE = re.compile(r"(v(?:load|store)(?:a?_half)?)(\d+)(_rt[enpz])?")
+_CONVERSION = re.compile(rf"convert_({OPENCL_NUMBER})(\d+)((?:_sat)?(?:_rt[enpz])?)")
 
 
 @functools.lru_cache(maxsize=64)  # A call on NumPy arrays asks each time.
 def widest_vector(source: str) -> int:
     """The bytes of the widest vector in `source`, or more if it loads vectors whose type it never names."""
-    named = re.findall(rf"\b(?:convert_|as_)?({_KIND})(\d+)(?:\b|_sat|_rt)", source)
-    named += re.findall(rf"\bLW_UNALIGNED\(({_KIND}), (\d+)\)", source)
-    pointee = "double" if re.search(r"\b(double|u?long)\b[\w ]*[*[]", source) else "float"
-    named += [("float" if "half" in move else pointee, lanes) for move, lanes, _ in _MOVE.findall(source)]
-    return max((_size(kind, int(lanes)) for kind, lanes in named if int(lanes) in _LANES), default=0)
+    return max((_size(kind, lanes) for kind, lanes in opencl_vectors(source) if lanes in _LANES), default=0)
 
 
 @functools.lru_cache(maxsize=64)
@@ -100,8 +96,7 @@ def prelude(source: str, sound_bytes: int) -> str:
     """Put before `source`, it hands no built-in function a vector of over `sound_bytes`. 0 stands for no limit."""
     if not sound_bytes or source.startswith(_START) or widest_vector(source) <= sound_bytes:
         return ""
-    names = sorted(set(re.findall(r"\b(\w+)\s*\(", source)))
-    found = (overload for name in names for overload in _overloads(name))
+    found = (overload for name in called_names(source) for overload in _overloads(name))
     # Narrow ones first, since wider ones call them.
     lines = [line for _, nbytes, line in sorted(set(found)) if nbytes > sound_bytes]
     if not lines:
@@ -131,7 +126,7 @@ def _overloads(name: str) -> Iterator[_Overload]:
     elif (match := _CONVERSION.fullmatch(name)) and int(match[2]) in _LANES:
         for lanes in _halvings(int(match[2])) if match[3] else [int(match[2])]:
             yield from _conversions(match[1], lanes, match[3])
-    elif match := _MOVE.fullmatch(name):
+    elif match := OPENCL_MOVE.fullmatch(name):
         for lanes in _halvings(int(match[2])):
             yield from _moves(match[1], lanes, match[3] or "")
 

@@ -1,21 +1,13 @@
 """What PoCL, the OpenCL driver for CPUs, needs beyond the standard."""
 
 import atexit
-import contextlib
 import ctypes
-import functools
 import os
-import re
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator
-from pathlib import Path
-from typing import Any
 
 from loopwright.backends.sizes import Step
 
-_SPECIALIZE = "POCL_BINARY_SPECIALIZE_WG"
-_SPECIALIZE_LENGTH = 2048
 _SMALL_GRID = 65535
 
 
@@ -56,60 +48,6 @@ def thread_stack_bytes() -> int:
     return size.value
 
 
-def keeps_builds() -> bool:
-    return os.environ.get("POCL_KERNEL_CACHE") != "0"
-
-
 def is_large(step: Step) -> bool:
     """PoCL has other code for a large grid than for a small one."""
     return max(step.grid) >= _SMALL_GRID
-
-
-def distinguishing_options(steps: Iterable[Step]) -> tuple[str, ...]:
-    """PoCL skips the code for large grids if this process has made that for small ones from the same build."""
-    large = {step.launch.name for step in steps if is_large(step)}
-    return tuple(f"-DLW_LARGE_GRID_{name}" for name in sorted(large))
-
-
-@contextlib.contextmanager
-def specialized_for(steps: Iterable[Step]) -> Iterator[None]:
-    """Have binaries taken in this block hold finished code for `steps`. One thread at a time may use it.
-
-    PoCL makes machine code at the first launch, specialised on the work-group's shape and on whether the grid is
-    small. An environment variable has it put those versions into the binary instead, with no launch.
-    """
-    versions = set()
-    for step in steps:
-        shape = "-".join(map(str, (*step.launch.items, 1, 1)[:3]))
-        versions.add(f"{shape}-goffs0{'' if is_large(step) else '-smallgrid'}")
-    previous = os.environ.get(_SPECIALIZE)
-    os.environ[_SPECIALIZE] = value = ",".join(sorted(versions)).ljust(_SPECIALIZE_LENGTH, ",")
-    # PoCL 3 keeps a copy of the first value that it sees. Padded to one length, each value fits over that copy.
-    for get_option in _option_getters():
-        copy = get_option(_SPECIALIZE.encode(), b"")
-        kept = ctypes.string_at(copy)
-        if len(kept) == len(value) and kept != value.encode():
-            ctypes.memmove(copy, value.encode(), len(value))
-    try:
-        yield
-    finally:
-        if previous is None:
-            del os.environ[_SPECIALIZE]
-        else:
-            os.environ[_SPECIALIZE] = previous
-
-
-@functools.cache
-def _option_getters() -> list[Any]:
-    """``pocl_get_string_option`` of each PoCL in this process. Without it, the first launch finishes the build."""
-    try:
-        mapped = Path("/proc/self/maps").read_text(errors="replace")
-    except OSError:
-        return []
-    getters = []
-    for path in set(re.findall(r"/.*/libpocl[^/\n]*$", mapped, re.MULTILINE)):
-        with contextlib.suppress(OSError, AttributeError):
-            getter = ctypes.CDLL(path).pocl_get_string_option
-            getter.restype = ctypes.c_void_p
-            getters.append(getter)
-    return getters

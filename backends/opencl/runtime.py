@@ -1,4 +1,4 @@
-"""The OpenCL Runtime."""
+"""The OpenCL Runtime, and the Caller that `Compiled` uses for pyopencl's arrays."""
 
 import contextlib
 import time
@@ -9,10 +9,14 @@ import numpy as np
 import pyopencl as cl
 
 from loopwright.backends.arguments import sizes_among
+from loopwright.backends.caller import CallPlan, Values
 from loopwright.backends.device import Device
+from loopwright.backends.limits import only
 from loopwright.backends.opencl.build import Launches, build_ahead, build_once, build_options, source_for
+from loopwright.backends.opencl.call import OpenCLCaller
 from loopwright.backends.program import Program
 from loopwright.backends.runtime import Buffer, buffers_for
+from loopwright.backends.sizes import Sizes
 from loopwright.common.errors import DeviceError
 
 
@@ -95,3 +99,25 @@ class OpenCLRuntime:
                 return 1e-9 * (events[-1].profile.end - events[0].profile.start)
 
         return run
+
+
+def queue_at(place: cl.CommandQueue | cl.Context, own: Any) -> cl.CommandQueue:
+    """Arrays that have only a context run on the queue that the kernel was compiled for, if that is in it."""
+    if isinstance(place, cl.CommandQueue):
+        return place
+    return own if isinstance(own, cl.CommandQueue) and own.context == place else cl.CommandQueue(place)
+
+
+class QueueCaller(OpenCLCaller):
+    def __init__(self, program: Program, defaults: Sizes, queue: cl.CommandQueue, device: Device) -> None:
+        super().__init__(program, defaults, only(program, device), queue, device)
+
+    def build(self, program: Program, sizes: Sizes, with_offsets: bool) -> cl.Program:
+        source = source_for(program, self._device, with_offsets=with_offsets)
+        return build_once(self._queue.context, self._queue.device, source, build_options(program, self._device, sizes))
+
+    def run(self, plan: CallPlan, args: Values) -> Values:
+        try:
+            return super().run(plan, args)
+        except cl.Error as error:
+            raise DeviceError(f"{self._device.name} could not run {self._interface.name}: {error}") from None

@@ -1,0 +1,142 @@
+"""An exported module for CUDA."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import cuda.bindings.driver  # noqa: F401  Without the bindings, it is the import of the module that fails.
+import numpy as np
+
+from loopwright.backends.arguments import ArrayLayout
+from loopwright.backends.caller import Allocator, CallPlan, Choose, Values
+from loopwright.backends.cuda.call import CudaCaller
+from loopwright.backends.cuda.driver import LEGACY_STREAM, Module, call, describe_gpu, entered, release_with, transfer
+from loopwright.backends.cuda.launches import build_options
+from loopwright.backends.cuda.nvrtc import compile_source
+from loopwright.backends.device import Device
+from loopwright.backends.limits import check_limits
+from loopwright.backends.numpy_arrays import pack, unpack
+from loopwright.backends.program import Array, Program
+from loopwright.backends.sizes import Sizes, row_major
+from loopwright.backends.standalone import SOURCES, ExportedKernel
+from loopwright.common.errors import InputError
+
+_in_use: set["_InterfaceCaller"] = set()
+"""Those that have loaded code. Launches may still be queued when the user lets go of a `Kernel`."""
+
+
+@functools.cache
+def build(variant: int, arch: str, options: tuple[str, ...] = ()) -> bytes:
+    """Machine code for an architecture such as ``sm_90``. This needs no GPU."""
+    return compile_source(SOURCES[variant], arch, options)[0]
+
+
+class _Allocation:
+    def __init__(self, layout: ArrayLayout, context: Any, stream: int) -> None:
+        self.layout, self.address = layout, int(call("cuMemAlloc", max(1, layout.nbytes)))
+        release_with(self, context, "cuMemFree", self.address, stream)
+
+
+def _interface_signature(value: Any) -> tuple[ArrayLayout, bool]:
+    """How it lies, and whether its memory holds its values, which in a tensor's conjugate view it does not."""
+    described = value.__cuda_array_interface__
+    shape, dtype = tuple(described["shape"]), np.dtype(described["typestr"])
+    strides = tuple(described.get("strides") or (step * dtype.itemsize for step in row_major(shape)))
+    is_lazy = getattr(value, "is_conj", bool)() or getattr(value, "is_neg", bool)()
+    return ArrayLayout(shape, strides, dtype), not is_lazy
+
+
+class _InterfaceCaller(CudaCaller):
+    """`__cuda_array_interface__` only describes an array, so this can neither make one for the user nor copy one."""
+
+    def __init__(
+        self, interface: Program, defaults: Sizes, choose: Choose, device: Device, ordinal: int, stream: int
+    ) -> None:
+        super().__init__(interface, defaults, choose, ordinal)
+        self._device, self._stream, self.signature = device, stream, _interface_signature
+        self._modules: dict[tuple[str, tuple[str, ...]], Module] = {}
+        self._temporaries: dict[str, _Allocation] = {}
+
+    def holds(self, value: Any) -> bool:
+        return getattr(value, "__cuda_array_interface__", None) is not None
+
+    def describe(self, array: Array, value: Any) -> tuple[ArrayLayout, bool]:
+        return _interface_signature(value)
+
+    def strides(self, array: Array, layout: ArrayLayout) -> tuple[int, ...]:
+        return tuple(stride // layout.dtype.itemsize for stride in layout.strides)
+
+    def address(self, value: Any) -> int:
+        return value.address if isinstance(value, _Allocation) else int(value.__cuda_array_interface__["data"][0])
+
+    def stream(self) -> int:
+        return self._stream
+
+    def run(self, plan: CallPlan, args: Values) -> Values:
+        if plan.resident and plan.new:
+            shape, _, dtype = plan.layouts[name := plan.new[0][0]]
+            raise InputError(f"with device arrays, pass the output {name!r} too: {dtype}, of shape {shape}")
+        return super().run(plan, args)
+
+    def copy_of(self, name: str, value: Any, layout: ArrayLayout) -> Any:
+        if self.holds(value):
+            raise InputError(
+                f"{name!r} must have strides {layout.strides}, aligned elements and no pending conjugation or "
+                "negation, and must not share its memory with an output. Copy it."
+            )
+        return super().copy_of(name, value, layout)
+
+    def allocator(self, layout: ArrayLayout) -> Allocator:
+        return lambda like: _Allocation(layout, self._context, self._stream)
+
+    def assign(self, destination: Any, source: Any) -> None:
+        if isinstance(source, np.ndarray):
+            memory = pack(source, destination.layout)
+            transfer("cuMemcpyHtoDAsync", destination.address, memory.ctypes.data, memory.nbytes, self._stream)
+        else:
+            with unpack(destination, source.layout) as memory:
+                transfer("cuMemcpyDtoHAsync", memory.ctypes.data, source.address, memory.nbytes, self._stream)
+
+    def temporary(self, name: str, nbytes: int) -> Any:
+        if name not in self._temporaries or self._temporaries[name].layout.nbytes < nbytes:
+            self._temporaries.pop(name, None)
+            self._temporaries[name] = _Allocation(ArrayLayout.of_bytes(nbytes), self._context, self._stream)
+        return self._temporaries[name]
+
+    def load(self, program: Program, sizes: Sizes, addresses: Mapping[str, int]) -> Module:
+        source, options = key = program.source, build_options(program, self._device, sizes, addresses)
+        if key not in self._modules:
+            self._modules[key] = Module(self._context, build(SOURCES.index(source), self._device.arch, options))
+            _in_use.add(self)
+        return self._modules[key]
+
+    def close(self) -> None:
+        with self._lock, entered(self._context):
+            call("cuStreamSynchronize", self._stream)
+            for held in (self.plans, self._modules, self._temporaries):
+                held.clear()
+            _in_use.discard(self)
+
+
+class Kernel(ExportedKernel):
+    """Device arrays are any with `__cuda_array_interface__`, such as CuPy's and PyTorch's. With those, pass the outputs
+    in too. `stream` is the handle of the stream that they are used on, if that is not the default one."""
+
+    _caller: _InterfaceCaller
+
+    def __init__(self, ordinal: int = 0, stream: int = 0) -> None:
+        device, stream = describe_gpu(ordinal, "CUDA"), stream or LEGACY_STREAM
+        super().__init__(device.compute_units, lambda program, sizes: check_limits(program, device, sizes))
+        self._caller = _InterfaceCaller(self._interface, self._defaults, self._choose, device, ordinal, stream)
+
+    def close(self) -> None:
+        """Wait for the launches, and free the code and the scratch memory. A later call makes them again."""
+        self._caller.close()
+
+
+_default_kernel = functools.cache(Kernel)
+
+
+def run(**args: Any) -> dict[str, Any]:
+    """Run on the first GPU, on the default stream."""
+    return _default_kernel()(**args)
