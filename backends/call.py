@@ -44,12 +44,14 @@ class Compiled:
         for caller in self._callers.values():
             if (outputs := caller.repeat(args)) is not None:
                 return outputs
+        return self._call_anew(args)
+
+    def _call_anew(self, args: Values) -> Values:
         args = {name: value for name, value in args.items() if value is not None or name not in self._optional}
-        place = _place_of(args)
-        if (found := self._callers.get(place)) is None:
-            found = self._caller_at(place)
-            self._callers = dict([(place, found), *self._callers.items()][:MAX_CALLERS])
-        return like_tensors(found(args), args) if self.program.target == "c" else found(args)
+        if (caller := self._callers.get(place := _place_of(args))) is None:
+            caller = self._caller_at(place)
+            self._callers = dict([(place, caller), *self._callers.items()][:MAX_CALLERS])
+        return like_tensors(caller(args), args) if self.program.target == "c" else caller(args)
 
     def _caller_at(self, place: Any) -> Caller:
         program = self.program

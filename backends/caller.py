@@ -9,7 +9,8 @@ import itertools
 import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -50,7 +51,8 @@ _ALIGNED_FROM = 4096
 _first_byte, _address_of = (ctypes.c_char * 0).from_buffer, ctypes.addressof
 
 
-class CallPlan(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class CallPlan:
     """A call with given shapes and strides, checked and ready to repeat."""
 
     sizes: dict[str, int]
@@ -85,7 +87,8 @@ class Caller(ABC):
         self._arrays = {array.name: array for array in interface.arrays}
         self._sizes = {arg.name: arg for arg in interface.arguments if isinstance(arg, Scalar) and arg.is_size}
         self._outputs = [array.name for array in interface.arrays if array.is_output]
-        self.plans: dict[tuple[Any, ...], CallPlan] = {}
+        self._plans: dict[tuple[Any, ...], CallPlan] = {}
+        self._latest: tuple[list[Any], CallPlan | None] = [], None
 
     @abstractmethod
     def holds(self, value: Any) -> bool:
@@ -128,11 +131,11 @@ class Caller(ABC):
         for first, second in itertools.combinations([name for name in written if not self.holds(plain[name])], 2):
             if np.shares_memory(plain[first], plain[second]):
                 raise _overlap(first, second)
-        if (plan := self.plans.get(key := self._key(plain))) is None:
+        if (plan := self._plans.get(key := tuple(self._key(plain, layout_of)))) is None:
             plan = self._plan(plain)
-            if len(self.plans) >= MAX_PLANS:
-                self.plans.clear()
-            self.plans[key] = plan
+            if len(self._plans) >= MAX_PLANS:
+                self.forget_plans()
+            self._plans[key] = plan
         outputs = self.run(plan, plain)
         for name in written:
             if plain[name] is not args[name]:
@@ -142,24 +145,29 @@ class Caller(ABC):
 
     def repeat(self, args: Values) -> Values | None:
         """Run a call like an earlier one that had only resident arrays. Else do nothing, and give None."""
-        plan = self.plans.get(self._key(args))
-        if plan is None or len(plan.located) < len(plan.layouts):
-            return None
-        return self.run(plan, args)
+        key, (latest, plan) = self._key(args), self._latest
+        if plan is None or key != latest:  # Comparing takes a fraction of the time that hashing does.
+            plan = self._plans.get(tuple(key))
+            self._latest = key, plan
+        return None if plan is None else self.run(plan, args)
 
-    def _key(self, args: Values) -> tuple[Any, ...]:
-        """Where it holds a None, the arguments are not yet plain, and no plan is found."""
-        key: list[Any] = [*args]
+    def forget_plans(self) -> None:
+        self._plans, self._latest = {}, ([], None)
+
+    def _key(self, args: Values, host_signature: Callable[[Any], Any] | None = None) -> list[Any]:
+        """It has a None for each argument that is not yet checked and converted, and then finds no plan."""
+        key: list[Any] = []
         arrays, array_type, signature = self._arrays, self.array_type, self.signature
         for name, value in args.items():
+            key.append(name)
             if name in arrays:
                 if type(value) is array_type or self.holds(value):
                     key.append(signature(value))
                 else:
-                    key.append(("host", layout_of(value)) if type(value) is np.ndarray else None)
+                    key.append(host_signature and ("host", host_signature(value)))
             elif name in self._sizes:
                 key.append(value if isinstance(value, _WHOLE_NUMBERS) else None)
-        return tuple(key)
+        return key
 
     def _plan(self, args: Values) -> CallPlan:
         given, resident, strides, misplaced = {}, {}, {}, set()
@@ -204,37 +212,39 @@ class Caller(ABC):
             launch=self.launcher(program, sizes),
         )
 
-    def run(self, plan: CallPlan, args: Values) -> Values:
-        """Each microsecond here is added to every launch."""
-        sizes, layouts, resident, new, clears, located, moved, alignments, pairs, launch = plan
-        values = args | sizes
-        for name, allocate in new:
-            values[name] = allocate(args[located[0]] if resident else None)
-            if clears:
+    def run(self, plan: CallPlan, values: Values) -> Values:
+        """It adds the sizes and the new arrays to `values`. Each microsecond here is added to every launch."""
+        values |= plan.sizes
+        for name, allocate in plan.new:
+            values[name] = allocate(values[plan.located[0]] if plan.resident else None)
+            if plan.clears:
                 self.assign(values[name], 0)
-        at = self.locate(located, values)
-        for name, alignment in alignments:
+        at, moved = self.locate(plan.located, values), plan.misplaced
+        for name, alignment in plan.alignments:
             if at[name] % alignment:
                 moved |= {name}
-        for output, other, low, high in pairs:
+        for output, other, low, high in plan.pairs:
             if low < at[other] - at[output] < high and share_elements(
-                at[output], resident[output], at[other], resident[other]
+                at[output], plan.resident[output], at[other], plan.resident[other]
             ):
                 if other in self._outputs:
                     raise _overlap(output, other)
                 moved |= {other}
         if moved:
-            # Outputs are copied in too, so that elements which the kernel skips keep their values.
-            copies = values | {name: self.copy_of(name, values[name], layouts[name]) for name in moved}
-            launch(copies, self.locate(layouts, copies))
-            for name in moved.intersection(self._outputs):
-                self.assign(values[name], copies[name])
+            self._run_on_copies(plan, values, moved)
         else:
-            launch(values, at)
+            plan.launch(values, at)
         outputs = {}
         for name in self._outputs:
             outputs[name] = values[name]
         return outputs
+
+    def _run_on_copies(self, plan: CallPlan, values: Values, moved: frozenset[str]) -> None:
+        """Outputs are copied in too, so that elements which the kernel skips keep their values."""
+        copies = values | {name: self.copy_of(name, values[name], plan.layouts[name]) for name in moved}
+        plan.launch(copies, self.locate(plan.layouts, copies))
+        for name in moved.intersection(self._outputs):
+            self.assign(values[name], copies[name])
 
     def copy_of(self, name: str, value: Any, layout: ArrayLayout) -> Any:
         self.assign(copy := self.allocator(layout)(None), value)

@@ -1,12 +1,18 @@
-"""Portfolios made without a search, for the tests of dispatch and export."""
+"""Portfolios made without a search, and what running their exports needs."""
 
 import dataclasses
 import functools
 import os
+import re
+import subprocess
+from pathlib import Path
 
 import numpy as np
+import pytest
 
-from loopwright import kernels
+from loopwright import Error, kernels
+from loopwright.backends.cuda import driver, nvrtc
+from loopwright.backends.devices import resolve
 from loopwright.backends.portfolio import Portfolio, Variant
 from loopwright.search.dispatch.learning import Learner, Timings
 
@@ -70,6 +76,30 @@ def assert_right(problem, outputs):
     assert outputs.keys() == expected.keys()
     for name, value in expected.items():
         np.testing.assert_allclose(outputs[name], value, rtol=1e-4, atol=1e-4 * max(1.0, np.abs(value).max()))
+
+
+def gpu():
+    """The first GPU, or the stand-in for one. Skips where there is no driver."""
+    try:
+        driver.api()
+    except Error as error:
+        pytest.skip(str(error))
+    return resolve("cuda:0")
+
+
+def show_to_stand_in(module):
+    """The stand-in driver runs only code whose source it has been shown."""
+    if "STAND_IN_FOLDER" in os.environ:
+        module.compile_source = nvrtc.compile_source
+
+
+def opencl_loader():
+    """The linker's options for the OpenCL library that pyopencl has loaded, its path first."""
+    has_headers = not subprocess.run(["gcc", "-E", "-"], input=b"#include <CL/cl.h>", capture_output=True).returncode
+    if not has_headers or not Path("/proc/self/maps").exists():
+        pytest.skip("needs Linux, and OpenCL's headers: apt install opencl-c-headers")
+    path = Path(re.search(r"/\S*/libOpenCL\S*", Path("/proc/self/maps").read_text())[0])
+    return [path, f"-Wl,-rpath,{path.parent}"]
 
 
 def without(folder, *modules):

@@ -39,14 +39,14 @@ class CudaCaller(Caller):
     def locate(self, names: Iterable[str], values: Values) -> dict[str, int]:
         return {name: self.address(values[name]) for name in names}
 
-    def run(self, plan: CallPlan, args: Values) -> Values:
+    def run(self, plan: CallPlan, values: Values) -> Values:
         status, current = self._current()
         if status:
             raise failure("cuCtxGetCurrent", status)
         if int(current) == self._context_id:
-            return super().run(plan, args)
+            return super().run(plan, values)
         with entered(self._context):
-            return super().run(plan, args)
+            return super().run(plan, values)
 
     def launcher(self, program: Program, sizes: Sizes) -> Launcher:
         launches, needed = Launches(program, sizes), temporary_bytes(program, sizes)

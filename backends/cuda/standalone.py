@@ -1,5 +1,6 @@
 """An exported module for CUDA."""
 
+import dataclasses
 import functools
 from collections.abc import Mapping
 from typing import Any
@@ -72,11 +73,11 @@ class _InterfaceCaller(CudaCaller):
     def stream(self) -> int:
         return self._stream
 
-    def run(self, plan: CallPlan, args: Values) -> Values:
+    def run(self, plan: CallPlan, values: Values) -> Values:
         if plan.resident and plan.new:
             shape, _, dtype = plan.layouts[name := plan.new[0][0]]
             raise InputError(f"with device arrays, pass the output {name!r} too: {dtype}, of shape {shape}")
-        return super().run(plan, args)
+        return super().run(plan, values)
 
     def copy_of(self, name: str, value: Any, layout: ArrayLayout) -> Any:
         if self.holds(value):
@@ -113,8 +114,9 @@ class _InterfaceCaller(CudaCaller):
     def close(self) -> None:
         with self._lock, entered(self._context):
             call("cuStreamSynchronize", self._stream)
-            for held in (self.plans, self._modules, self._temporaries):
-                held.clear()
+            self.forget_plans()
+            self._modules.clear()
+            self._temporaries.clear()
             _in_use.discard(self)
 
 
@@ -125,7 +127,8 @@ class Kernel(ExportedKernel):
     _caller: _InterfaceCaller
 
     def __init__(self, ordinal: int = 0, stream: int = 0) -> None:
-        device, stream = describe_gpu(ordinal, "CUDA"), stream or LEGACY_STREAM
+        # A launch bound that this GPU cannot meet costs speed, and is no reason to refuse a winner.
+        device, stream = dataclasses.replace(describe_gpu(ordinal, "CUDA"), unit_groups=0), stream or LEGACY_STREAM
         super().__init__(device.compute_units, lambda program, sizes: check_limits(program, device, sizes))
         self._caller = _InterfaceCaller(self._interface, self._defaults, self._choose, device, ordinal, stream)
 

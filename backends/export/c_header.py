@@ -48,7 +48,6 @@ class _Header(HostCode):
         usage = _USAGE.format(name=name, **self._listed(), **_WORDS[target])
         launches = [launch for variant in self._portfolio.variants for launch in variant.program.functions]
         values = {
-            "scratch": max(1, *(len(each["temporaries"]) for each in self._outlines)),
             "arguments": 1 + max((len(launch.arguments) for launch in launches), default=0),
             **{part: self._template(f"{part}.h") for part in ("complex_types", "selector_basics")},
         }

@@ -1,15 +1,16 @@
 """What all exported C has in common: its names and types, the selector, and the steps of a launch."""
 
+import itertools
 import re
 import string
 import textwrap
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from importlib import resources
 from typing import Any
 
 from loopwright.backends.c_formulas import in_c
-from loopwright.backends.export.outline import nbytes, outline
+from loopwright.backends.export.outline import nbytes, outline, solid_bytes
 from loopwright.backends.portfolio import Portfolio
 from loopwright.backends.program import Array, Scalar
 from loopwright.common.errors import InputError
@@ -24,7 +25,8 @@ def indented(lines: Iterable[str]) -> list[str]:
 class HostCode(ABC):
     """The kernel's names all get a trailing underscore, which keeps them apart from C's macros and from ours.
 
-    A target's text defines NAME_limits, NAME_check, NAME_NO_VARIANT and, for each variant, NAME_run_N.
+    A target's text defines NAME_limits, NAME_check, NAME_overlap, NAME_set_aside, NAME_NO_VARIANT, NAME_BAD_ARGUMENT
+    and, for each variant, NAME_run_N.
     """
 
     def __init__(self, portfolio: Portfolio, name: str | None) -> None:
@@ -36,6 +38,9 @@ class HostCode(ABC):
         self._interface = portfolio.interface
         self._sizes = list(self._interface.size_names)
         self._outlines = [outline(variant.program, portfolio.device) for variant in portfolio.variants]
+        inputs = sum(not array.is_output for array in self._interface.arrays)
+        self._slots = 1 + max(len(each["temporaries"]) for each in self._outlines) + inputs
+        """Of scratch memory: one for the threads' own, then the temporaries, and last a copy of each input."""
 
     @abstractmethod
     def _array_type(self, array: Array) -> str: ...
@@ -53,6 +58,7 @@ class HostCode(ABC):
     def _template(self, file: str, **values: Any) -> str:
         text = (resources.files("loopwright.backends.export") / file).read_text("utf-8")
         values |= {"name": self._name, "variants": len(self._outlines), "sizes": max(1, len(self._sizes))}
+        values["slots"] = self._slots
         return string.Template(text).substitute(values).rstrip()
 
     def _listed(self) -> dict[str, str]:
@@ -147,11 +153,32 @@ class HostCode(ABC):
         """The body of NAME_select. `plan` points at what holds the limits."""
         return [self._size_list(), f"return {self._name}_choose(&{plan}->limits, s);"]
 
+    def _keep_apart(self, plan: str) -> Iterator[str]:
+        """As in `Caller`, outputs that overlap are refused, and an input that overlaps an output is read from a copy.
+
+        Only ranges of bytes are compared. Outputs with gaps may interleave, so of those only the first elements count.
+        """
+        name, arrays = self._name, self._interface.arrays
+        outputs, inputs = ([array for array in arrays if array.is_output == role] for role in (True, False))
+
+        def overlap(measure: Callable[[Array], str], *pair: Array) -> str:
+            return f"{name}_overlap({', '.join(f'{array.name}_, {self._c(measure(array))}' for array in pair)})"
+
+        for pair in itertools.combinations(outputs, 2):
+            yield f"if ({overlap(solid_bytes, *pair)}) return {name}_BAD_ARGUMENT;"
+        for slot, array in enumerate(inputs if outputs else (), self._slots - len(inputs)):
+            size = self._c(nbytes(array))
+            yield f"if ({' || '.join(overlap(nbytes, array, output) for output in outputs)}) {{"
+            yield f"  if ((status = {name}_set_aside({plan}, {slot}, {array.name}_, {size}))) return status;"
+            yield f"  {array.name}_ = {plan}->scratch[{slot}];"
+            yield "}"
+
     def _launch(self, plan: str) -> list[str]:
         name = self._name
         body = [self._size_list(), f"int variant = {name}_choose(&{plan}->limits, s), status;"]
         for array in self._interface.arrays:
             body.append(f"if ((status = {name}_check({array.name}_, {self._c(nbytes(array))}))) return status;")
+        body += [f"if (variant < 0) return {name}_NO_VARIANT;", *self._keep_apart(plan)]
         passed = "".join(f", {argument.name}_" for argument in self._interface.arguments)
         body += (f"if (variant == {n}) return {name}_run_{n}({plan}, s{passed});" for n in range(len(self._outlines)))
         return [*body, f"return {name}_NO_VARIANT;"]

@@ -25,7 +25,7 @@ Use one plan from one thread at a time. The first two functions return 0, or one
   {name}_select(&plan{sizes});    the variant that would run, or -1 if none can
   {name}_destroy(&plan);
 
-A launch returns when its work is done. Outputs must not overlap other arguments.
+A launch returns when its work is done. Outputs must not overlap one another.
 In Fortran, the plan is a type(c_ptr). It and the arrays go by reference, and numbers by value.
 
 Build with GCC or Clang. It needs no flag but -lm. For all threads and full speed (on Arm, -mcpu=native):
@@ -58,8 +58,8 @@ class _Pair(HostCode):
             *map(self._variant, numbers),
             "/* Headers come after the kernels, whose variables may have the names of macros. */",
             interface,
-            self._template("native_plan.h", slots=1 + max(len(each["temporaries"]) for each in self._outlines)),
             self._template("selector_basics.h"),
+            self._template("native_plan.h"),
             *self._selector(),
             *map(self._run, numbers),
             _defined(select, ["if (!plan || !*plan) return -1;", *self._select("(*plan)")]),
@@ -94,10 +94,10 @@ class _Pair(HostCode):
                 body.append(f"if ({np.dtype(array.dtype).itemsize}{lengths} > 1e18) return {name}_NO_MEMORY;")
             sizes.append(self._c(self._outlines[number]["temporaries"][array.name]))
         body += (f"if ((status = {name}_reserve(plan, {n}, {size}))) return status;" for n, size in enumerate(sizes))
-        fields = [*map(_field, program.arguments), *(f"plan->memory[{slot}]" for slot in range(1, len(sizes)))]
+        fields = [*map(_field, program.arguments), *(f"plan->scratch[{slot}]" for slot in range(1, len(sizes)))]
         body += [
             f"const {prefix}{C_ARGUMENTS} arguments = {{",
-            f"  {', '.join([*fields, 'plan->memory[0]', 'plan->limits.units'])}",
+            f"  {', '.join([*fields, 'plan->scratch[0]', 'plan->limits.units'])}",
             "};",
             f"{prefix}{C_ENTRY}(&arguments);",
             "return 0;",

@@ -5,6 +5,8 @@
 
 /* No variant is valid at these sizes within the device's limits. */
 #define ${name}_NO_VARIANT CUDA_ERROR_INVALID_VALUE
+/* A null array that has elements, or two outputs that overlap. */
+#define ${name}_BAD_ARGUMENT CUDA_ERROR_INVALID_VALUE
 
 typedef CUdeviceptr ${name}_buffer;
 
@@ -20,8 +22,8 @@ typedef struct {
   int arch;
   ${name}_limits limits;
   ${name}_built *built;
-  CUdeviceptr scratch[${scratch}];
-  long long scratch_bytes[${scratch}];
+  CUdeviceptr scratch[${slots}];
+  long long scratch_bytes[${slots}];
 } ${name}_plan;
 
 /* The stream's context must be current, here and in every later call. With the runtime API, cudaSetDevice makes it so. */
@@ -56,7 +58,7 @@ static inline void ${name}_destroy(${name}_plan *plan)
     free(built->options);
     free(built);
   }
-  for (int slot = 0; slot < ${scratch}; ++slot)
+  for (int slot = 0; slot < ${slots}; ++slot)
     if (plan->scratch[slot]) cuMemFree(plan->scratch[slot]);
   memset(plan, 0, sizeof *plan);
 }
@@ -75,6 +77,17 @@ static inline int ${name}_reserve(${name}_plan *plan, int slot, long long bytes)
   plan->scratch[slot] = 0;
   plan->scratch_bytes[slot] = bytes = ${name}_max(1, bytes);
   return cuMemAlloc(&plan->scratch[slot], (size_t) bytes);
+}
+
+static inline int ${name}_overlap(CUdeviceptr a, long long a_bytes, CUdeviceptr b, long long b_bytes)
+{
+  return ${name}_meet((long long) a, a_bytes, (long long) b, b_bytes);
+}
+
+static inline int ${name}_set_aside(${name}_plan *plan, int slot, CUdeviceptr buffer, long long bytes)
+{
+  const int status = ${name}_reserve(plan, slot, bytes);
+  return status ? status : (int) cuMemcpyDtoDAsync(plan->scratch[slot], buffer, (size_t) bytes, plan->stream);
 }
 
 /* Defines a macro as the largest power of two, up to 16, that divides `bits`. */

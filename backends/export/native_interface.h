@@ -11,7 +11,7 @@ extern "C" {
 #define ${name}_NO_VARIANT 1
 /* The plan or its scratch memory could not be allocated. */
 #define ${name}_NO_MEMORY 2
-/* A null array that has elements, a plan that was destroyed, or a negative count of threads. */
+/* A null array that has elements, outputs that overlap, a plan that was destroyed, or a negative count of threads. */
 #define ${name}_BAD_ARGUMENT 3
 
 ${complex_types}

@@ -9,10 +9,10 @@ int omp_get_max_threads(void);
 
 typedef struct { int units; } ${name}_limits;
 
-/* The first slot is the threads' scratch memory. The others are temporaries. */
+/* The first slot is the threads' scratch memory. The others are temporaries, and copies of inputs. */
 struct ${name}_state {
   ${name}_limits limits;
-  void *memory[${slots}];
+  void *scratch[${slots}];
   long long bytes[${slots}];
 };
 
@@ -33,7 +33,7 @@ int ${name}_create(${name}_plan *plan, int threads)
 void ${name}_destroy(${name}_plan *plan)
 {
   if (!plan || !*plan) return;
-  for (int slot = 0; slot < ${slots}; ++slot) free((*plan)->memory[slot]);
+  for (int slot = 0; slot < ${slots}; ++slot) free((*plan)->scratch[slot]);
   free(*plan);
   *plan = NULL;
 }
@@ -47,17 +47,29 @@ static inline int ${name}_check(const void *array, long long bytes)
 static int ${name}_reserve(${name}_plan plan, int slot, long long bytes)
 {
   const long long huge = 2 << 20;
-  if (plan->memory[slot] && plan->bytes[slot] >= bytes) return 0;
+  if (plan->scratch[slot] && plan->bytes[slot] >= bytes) return 0;
   const int is_large = bytes >= huge / 16;
   void *memory = NULL;
   bytes = is_large ? (bytes + huge - 1) / huge * huge : bytes > 0 ? bytes : 1;
-  free(plan->memory[slot]);
-  plan->memory[slot] = NULL;
+  free(plan->scratch[slot]);
+  plan->scratch[slot] = NULL;
   if (posix_memalign(&memory, is_large ? (size_t) huge : 4096, (size_t) bytes)) return ${name}_NO_MEMORY;
 #ifdef MADV_HUGEPAGE
   if (is_large) (void) madvise(memory, (size_t) bytes, MADV_HUGEPAGE);
 #endif
-  plan->memory[slot] = memory;
+  plan->scratch[slot] = memory;
   plan->bytes[slot] = bytes;
   return 0;
+}
+
+static inline int ${name}_overlap(const void *a, long long a_bytes, const void *b, long long b_bytes)
+{
+  return ${name}_meet((long long) (uintptr_t) a, a_bytes, (long long) (uintptr_t) b, b_bytes);
+}
+
+static inline int ${name}_set_aside(${name}_plan plan, int slot, const void *array, long long bytes)
+{
+  const int status = ${name}_reserve(plan, slot, bytes);
+  if (!status) __builtin_memcpy(plan->scratch[slot], array, (size_t) bytes);
+  return status;
 }

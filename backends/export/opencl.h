@@ -9,6 +9,8 @@
 
 /* No variant is valid at these sizes within the device's limits. */
 #define ${name}_NO_VARIANT CL_INVALID_VALUE
+/* Two outputs overlap. */
+#define ${name}_BAD_ARGUMENT CL_MEM_COPY_OVERLAP
 
 typedef cl_mem ${name}_buffer;
 
@@ -27,8 +29,8 @@ typedef struct {
   cl_device_id device;
   ${name}_limits limits;
   ${name}_built *built;
-  cl_mem scratch[${scratch}];
-  long long scratch_bytes[${scratch}];
+  cl_mem scratch[${slots}];
+  long long scratch_bytes[${slots}];
 } ${name}_plan;
 
 /* The queue must be in order. */
@@ -74,7 +76,7 @@ static inline void ${name}_destroy(${name}_plan *plan)
     clReleaseProgram(built->program);
     free(built);
   }
-  for (int slot = 0; slot < ${scratch}; ++slot)
+  for (int slot = 0; slot < ${slots}; ++slot)
     if (plan->scratch[slot]) clReleaseMemObject(plan->scratch[slot]);
   if (plan->queue) clReleaseCommandQueue(plan->queue);
   memset(plan, 0, sizeof *plan);
@@ -95,6 +97,30 @@ static inline int ${name}_reserve(${name}_plan *plan, int slot, long long bytes)
   plan->scratch_bytes[slot] = bytes = ${name}_max(1, bytes);
   plan->scratch[slot] = clCreateBuffer(plan->context, CL_MEM_READ_WRITE, (size_t) bytes, NULL, &status);
   return status;
+}
+
+/* Replaces a sub-buffer by the buffer that it is part of, and says where it starts there. */
+static inline long long ${name}_origin(cl_mem *buffer)
+{
+  cl_mem whole = NULL;
+  size_t offset = 0;
+  clGetMemObjectInfo(*buffer, CL_MEM_ASSOCIATED_MEMOBJECT, sizeof whole, &whole, NULL);
+  clGetMemObjectInfo(*buffer, CL_MEM_OFFSET, sizeof offset, &offset, NULL);
+  if (whole) *buffer = whole;
+  return (long long) offset;
+}
+
+static inline int ${name}_overlap(cl_mem a, long long a_bytes, cl_mem b, long long b_bytes)
+{
+  if (a_bytes < 1 || b_bytes < 1) return 0;
+  const long long a_start = ${name}_origin(&a), b_start = ${name}_origin(&b);
+  return a == b && ${name}_meet(a_start, a_bytes, b_start, b_bytes);
+}
+
+static inline int ${name}_set_aside(${name}_plan *plan, int slot, cl_mem buffer, long long bytes)
+{
+  const int status = ${name}_reserve(plan, slot, bytes);
+  return status ? status : clEnqueueCopyBuffer(plan->queue, buffer, plan->scratch[slot], 0, 0, (size_t) bytes, 0, NULL, NULL);
 }
 
 static inline int ${name}_kernel(${name}_plan *plan, const ${name}_step *step, cl_kernel *kernel)

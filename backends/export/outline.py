@@ -31,6 +31,12 @@ def nbytes(array: Array) -> Formula:
     return f"{np.dtype(array.dtype).itemsize} * ({span(array)})"
 
 
+def solid_bytes(array: Array) -> Formula:
+    """The bytes from its start that are sure to hold elements: all, unless it has gaps."""
+    count = _product(f"max(0, {length})" for length in array.shape or ())
+    return f"{np.dtype(array.dtype).itemsize} * ({count} if ({span(array)}) == {count} else min(1, {count}))"
+
+
 def strides(array: Array) -> tuple[Formula, ...]:
     return _row_major(array.shape or ()) if array.strides is None else array.strides
 

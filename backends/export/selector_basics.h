@@ -9,3 +9,9 @@ static inline long long ${name}_min(long long a, long long b) { return a < b ? a
 static inline long long ${name}_max(long long a, long long b) { return a > b ? a : b; }
 static inline long long ${name}_div(long long a, long long b) { return b ? a / b - (a % b && (a < 0) != (b < 0)) : 0; }
 static inline long long ${name}_mod(long long a, long long b) { return a - b * ${name}_div(a, b); }
+
+/* Whether two ranges of bytes have one in common. */
+static inline int ${name}_meet(long long a, long long a_bytes, long long b, long long b_bytes)
+{
+  return a_bytes > 0 && b_bytes > 0 && (a < b ? b - a < a_bytes : a - b < b_bytes);
+}

@@ -20,7 +20,7 @@ _callers: "weakref.WeakSet[NativeCaller]" = weakref.WeakSet()
 def _forget_plans() -> None:
     """A plan holds a count of threads, which a forked child may not have."""
     for caller in _callers:
-        caller.plans.clear()
+        caller.forget_plans()
 
 
 os.register_at_fork(after_in_child=_forget_plans)

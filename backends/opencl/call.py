@@ -1,6 +1,5 @@
 """Calls on pyopencl's arrays: no copy and no wait, on one queue. Exported modules carry a copy."""
 
-import contextlib
 import operator
 import threading
 from abc import abstractmethod
@@ -37,7 +36,7 @@ class OpenCLCaller(Caller):
         self._is_in_order = not queue.properties & cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE
         self._lock = threading.Lock()
         self._temporaries: dict[str, cl.Buffer] = {}
-        self._latest: list[cl.Event] = []
+        self._last_launch: list[cl.Event] = []
         has_constants = any(array.is_constant for array in interface.arrays)
         self.signature = (lambda value: (_signature(value), self._is_large(value))) if has_constants else _signature
 
@@ -100,11 +99,13 @@ class OpenCLCaller(Caller):
                         temporaries[name] = cl.Buffer(queue.context, cl.mem_flags.READ_WRITE, max(1, nbytes))
                     buffers[name] = temporaries[name]
                 if self._is_in_order:
-                    wait_for = [] if earlier == self._latest else earlier  # Drivers are slower with a wait list.
+                    wait_for = [] if earlier == self._last_launch else earlier  # Drivers are slower with a wait list.
                 else:
-                    wait_for = earlier + self._latest if temporaries else earlier
+                    wait_for = earlier + self._last_launch if temporaries else earlier
                 launches.set_arguments(buffers, offsets)
-                (event,) = self._latest = launches.enqueue(queue, wait_for)[-1:] or [cl.enqueue_marker(queue, wait_for)]
+                (event,) = self._last_launch = launches.enqueue(queue, wait_for)[-1:] or [
+                    cl.enqueue_marker(queue, wait_for)
+                ]
             for name in self._outputs:
                 _supersede(values[name].events, earlier, event)
 
@@ -116,5 +117,7 @@ def _supersede(events: list[cl.Event], earlier: list[cl.Event], event: cl.Event)
     events.append(event)
     for old in events[:-1]:
         if old in earlier:
-            with contextlib.suppress(ValueError):  # Another thread has removed it, through a view of the same array.
+            try:  # noqa: SIM105  `suppress` would add a microsecond to each launch.
                 events.remove(old)
+            except ValueError:  # Another thread has removed it, through a view of the same array.
+                pass

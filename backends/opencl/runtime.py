@@ -116,8 +116,8 @@ class QueueCaller(OpenCLCaller):
         source = source_for(program, self._device, with_offsets=with_offsets)
         return build_once(self._queue.context, self._queue.device, source, build_options(program, self._device, sizes))
 
-    def run(self, plan: CallPlan, args: Values) -> Values:
+    def run(self, plan: CallPlan, values: Values) -> Values:
         try:
-            return super().run(plan, args)
+            return super().run(plan, values)
         except cl.Error as error:
             raise DeviceError(f"{self._device.name} could not run {self._interface.name}: {error}") from None

@@ -25,6 +25,10 @@ class ndarray:
         self._view, self.shape, self.strides, self.dtype = view, view.shape, view.strides, view.dtype
         self.data = SimpleNamespace(ptr=view.ctypes.data, device_id=0)
 
+    @property
+    def __cuda_array_interface__(self):
+        return self._view.__array_interface__
+
     def __getitem__(self, index):
         return ndarray(None, None, view=self._view[index])
 

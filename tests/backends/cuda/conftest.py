@@ -1,20 +1,14 @@
 """Tests marked `gpu` need a driver: NVIDIA's, or the stand-in under which test_stand_in.py runs them."""
 
+import portfolios
 import pytest
 
-import loopwright as lw
 from loopwright.backends.devices import resolve
 
 
 @pytest.fixture(scope="session")
 def gpu():
-    from loopwright.backends.cuda import driver
-
-    try:
-        driver.api()
-    except lw.Error as error:
-        pytest.skip(str(error))
-    return resolve("cuda:0")
+    return portfolios.gpu()
 
 
 @pytest.fixture(params=["cuda-cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])

@@ -1,7 +1,6 @@
-"""Calls on PyTorch's and CuPy's arrays."""
+"""Calls on PyTorch's and CuPy's arrays. The rules of every call are in test_contract.py."""
 
 import os
-from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import numpy as np
@@ -25,9 +24,9 @@ def torch_on_gpu():
 def xp(request, gpu):
     if request.param == "cupy":
         cupy = pytest.importorskip("cupy")
-        return SimpleNamespace(put=cupy.asarray, get=lambda array: array.get(), type=cupy.ndarray)
+        return SimpleNamespace(put=cupy.asarray, get=lambda array: array.get())
     torch = torch_on_gpu()
-    return SimpleNamespace(put=lambda a: torch.tensor(a).cuda(), get=lambda t: t.cpu().numpy(), type=torch.Tensor)
+    return SimpleNamespace(put=lambda a: torch.tensor(a).cuda(), get=lambda t: t.cpu().numpy())
 
 
 def scaling(dtype=np.float32):
@@ -45,16 +44,7 @@ def scale(gpu):
     return scaling().compile(gpu)
 
 
-def test_outputs_are_of_the_same_library_or_are_the_callers_own(xp, scale):
-    a, b = numbers(3, 40), numbers(40)
-    on_gpu, out = {"a": xp.put(a), "b": xp.put(b)}, xp.put(numbers(3, 40))
-    for alpha in (2, 3.5):
-        new = scale(alpha=alpha, **on_gpu, out=None)["out"]
-        assert isinstance(new, xp.type) and scale(alpha=alpha, **on_gpu, out=out)["out"] is out
-        np.testing.assert_array_equal([xp.get(new), xp.get(out)], [alpha * a + b] * 2)
-
-
-def test_views_at_any_address_and_stride(xp, scale):
+def test_vector_loads_at_any_address_and_stride(xp, scale):
     a, b = numbers(40, 40), numbers(80)
     a_gpu, b_gpu, out = xp.put(a), xp.put(b), xp.put(a)
     for part in (np.s_[:40], np.s_[1:41], np.s_[2:42], np.s_[::2], np.s_[:40]):
@@ -66,12 +56,6 @@ def test_views_at_any_address_and_stride(xp, scale):
     np.testing.assert_array_equal(on_host, 2 * a + b[:40])
 
 
-def test_an_input_that_overlaps_the_output_is_read_first(xp, scale):
-    a, out = numbers(3, 40), xp.put(numbers(3, 40))
-    scale(alpha=2, a=out, b=out[0], out=out)
-    np.testing.assert_array_equal(xp.get(out), 2 * a + a[0])
-
-
 def test_temporaries_and_empty_sums(xp, gpu):
     s = schedule("{[i]: 0 <= i < n}", "out = sum(i, a[i])", {"a": "n", "out": ""})
     total = s.grid_stride("i", 4, 32).compile(gpu)
@@ -79,27 +63,10 @@ def test_temporaries_and_empty_sums(xp, gpu):
         assert xp.get(total(a=xp.put(numbers(n)))["out"]) == numbers(n).sum()
 
 
-def test_bad_calls_are_refused(xp, scale):
+def test_code_for_another_target_is_refused(xp):
     a, b = xp.put(numbers(3, 40)), xp.put(numbers(40))
-    scale(alpha=1, a=a, b=b)
-    for changes, message in [
-        ({"b": xp.put(numbers(41))}, r"'b' has shape \(41,\)"),
-        ({"b": xp.put(numbers(40, dtype="f8"))}, "'b' has dtype float64"),
-        ({"alpha": "2"}, "'alpha' must be a real number"),
-        ({"n": 39}, "n=39 from the call"),
-        ({"c": b}, "no argument 'c'"),
-    ]:
-        with pytest.raises(lw.Error, match=message):
-            scale(**{"alpha": 1, "a": a, "b": b} | changes)
     with pytest.raises(lw.Error, match=r"generated for opencl.*device='cuda:0'"):
         Compiled(scaling().program("opencl"))(alpha=1, a=a, b=b)
-
-
-def test_threads_share_a_callable(xp, scale):
-    a, b = xp.put(numbers(3, 40)), xp.put(numbers(40))
-    with ThreadPoolExecutor(4) as threads:
-        found = list(threads.map(lambda alpha: scale(alpha=alpha, a=a, b=b)["out"], range(40)))
-    np.testing.assert_array_equal([*map(xp.get, found)], [n * numbers(3, 40) + numbers(40) for n in range(40)])
 
 
 def test_cupys_current_stream_is_used_and_nothing_is_copied(gpu, scale):

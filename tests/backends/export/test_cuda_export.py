@@ -12,13 +12,11 @@ import numpy as np
 import portfolios
 import pytest
 
-import loopwright as lw
-from loopwright.backends.cuda import driver, nvrtc
+from loopwright.backends.cuda import nvrtc
 from loopwright.backends.devices import resolve
 from loopwright.backends.export.formats import render, write
 
 NAMES = ("gemm", "dot", "cauchy")
-STAND_IN = Path(__file__).parents[2] / "stand_in_gpu"
 
 
 def shipped(package, pattern):
@@ -36,11 +34,7 @@ def includes():
 
 @pytest.fixture
 def gpu():
-    try:
-        driver.api()
-    except lw.Error as error:
-        pytest.skip(str(error))
-    return resolve("cuda:0")
+    return portfolios.gpu()
 
 
 def test_source_modules_and_headers_compile(tmp_path):
@@ -69,8 +63,7 @@ def test_a_module_runs(name, gpu, tmp_path):
     write(portfolios.library(name, gpu), tmp_path / "tuned.py")
     spec = importlib.util.spec_from_file_location("tuned", tmp_path / "tuned.py")
     spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
-    if "STAND_IN_FOLDER" in os.environ:  # It runs only code whose source it has been shown.
-        module.build = lambda variant, arch, options: nvrtc.compile_source(module.SOURCES[variant], arch, options)[0]
+    portfolios.show_to_stand_in(module)
     kernel = module.Kernel()
     for problem in portfolios.cases(name):
         portfolios.assert_right(problem, kernel(**problem.inputs()))
@@ -94,6 +87,7 @@ def test_a_module_runs(name, gpu, tmp_path):
         runtime.read(array.memory, outputs[key])
     portfolios.assert_right(problem, outputs)
     kernel.close()
+    portfolios.assert_right(problem, kernel(**inputs))
 
 
 @pytest.mark.gpu
@@ -110,16 +104,3 @@ def test_a_c_program_runs_the_header(name, gpu, tmp_path):
     c_programs.run(tmp_path, "./main", env={**os.environ, "LD_LIBRARY_PATH": paths})
     for problem, outputs in zip(problems, c_programs.outputs(tmp_path, portfolio, problems), strict=True):
         portfolios.assert_right(problem, outputs)
-
-
-def test_a_module_runs_on_the_stand_in_driver(tmp_path):
-    library = ["-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-o", "libcuda.so.1"]
-    c_programs.run(tmp_path, "gcc", *library, STAND_IN / "libcuda.c")
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
-    paths = os.pathsep.join(filter(None, [str(STAND_IN), os.environ.get("PYTHONPATH")]))
-    environment |= {"STAND_IN_FOLDER": str(tmp_path), "PYTHONPATH": paths}
-    test = f"{__file__}::test_a_module_runs[dot]"
-    said = c_programs.run(
-        tmp_path, sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", test, env=environment
-    )
-    assert "1 passed" in said

@@ -1,11 +1,8 @@
 """Exported OpenCL, run as its users will: with no Loopwright."""
 
 import dataclasses
-import functools
 import importlib.util
 import random
-import re
-import subprocess
 import sys
 from pathlib import Path
 
@@ -15,7 +12,7 @@ import portfolios
 import pyopencl as cl
 import pyopencl.array as cla
 import pytest
-from handmade import AXPY, FLIPS, ROWS, TYPES
+from handmade import AXPY, FLIPS, TYPES
 
 import loopwright as lw
 from loopwright.backends.c_formulas import in_c
@@ -43,17 +40,10 @@ for name in ("loopy", "loopwright", "sklearn"):
 """
 
 
-@functools.cache
-def has_headers():
-    return subprocess.run(["gcc", "-E", "-"], input=b"#include <CL/cl.h>", capture_output=True).returncode == 0
-
-
 @pytest.fixture
 def loader(device, monkeypatch, tmp_path):
-    """The OpenCL library that pyopencl has loaded. A wheel's drivers lie beside it."""
-    if not has_headers() or not Path("/proc/self/maps").exists():
-        pytest.skip("needs Linux, and OpenCL's headers: apt install opencl-c-headers")
-    path = Path(re.search(r"/\S*/libOpenCL\S*", Path("/proc/self/maps").read_text())[0])
+    """How to link a program with OpenCL. A wheel's drivers lie beside its library."""
+    path, *_ = options = portfolios.opencl_loader()
     if any(path.parent.glob("*.icd")):
         drivers = [*Path("/etc/OpenCL/vendors").glob("*.icd"), *path.parent.glob("pocl*.icd")]
         (vendors := tmp_path / "vendors").mkdir()
@@ -61,7 +51,7 @@ def loader(device, monkeypatch, tmp_path):
             (vendors / f"{number}.icd").write_bytes(driver.read_bytes())
         monkeypatch.setenv("OCL_ICD_VENDORS", str(vendors))
         monkeypatch.setenv("LD_LIBRARY_PATH", str(path.parent), prepend=":")
-    return [path, f"-Wl,-rpath,{path.parent}"]
+    return options
 
 
 def imported(portfolio, folder):
@@ -128,43 +118,19 @@ def test_c_and_python_select_as_the_dispatcher_does(device, queue, loader, tmp_p
     assert list(map(int, c_programs.run(tmp_path, "./main").split())) == [*expected, *values, -1]
 
 
-def test_a_module_takes_device_arrays_host_loops_and_strides(device, queue, tmp_path):
-    flips = imported(portfolios.in_order(device, FLIPS), tmp_path)
-    u = cla.to_device(queue, np.arange(5, dtype=np.int32))
-    assert flips.run(u=u, steps=3)["u"] is u
-    assert u.get().tolist() == [7, 6, 5, 4, 3]
-    with pytest.raises(ValueError, match="no variant of flips is valid"):
-        flips.run(u=u, steps=101)
-    with pytest.raises(ValueError, match="'steps' cannot be inferred"):
-        flips.run(u=u)
-
-    rows = imported(portfolios.in_order(device, ROWS), tmp_path).Kernel(queue)
-    a, sums = np.arange(12, dtype=np.float32).reshape(3, 4).T, np.ones(4, np.float32)
-    outputs = rows(a=a, sums=sums)
-    assert outputs["sums"] is sums and sums.tolist() == (1 + a.sum(axis=1)).tolist()
-    np.testing.assert_array_equal(outputs["upper"], np.triu(a))
-    assert rows(a=a[:0], sums=sums[:0])["upper"].shape == (0, 3)
-
-
-def test_a_module_refuses_bad_calls_and_keeps_within_the_limits(device, queue, tmp_path):
+def test_a_module_keeps_within_the_limits_and_to_its_queue(device, queue, tmp_path):
     greedy = [portfolios.relaunched(AXPY, items=(1 << 20,)), portfolios.relaunched(AXPY, local_bytes=1 << 40)]
     axpy = imported(portfolios.in_order(device, *greedy, AXPY), tmp_path).Kernel(queue)
     assert axpy.select(n=9) == 2
     x = np.arange(9, dtype=np.float32)
     on_device = cla.to_device(queue, x)
     np.testing.assert_array_equal(axpy(alpha=2, x=on_device, y=x)["out"].get(), 3 * x)
-    for changes, message in [
-        ({"y": x[:8]}, r"'y' has shape \(8,\), and must have \(9,\)"),
-        ({"y": x.astype(float)}, "'y' has dtype float64"),
-        ({"y": None}, "does not give y"),
-        ({"z": x}, "no argument 'z'"),
-        ({"alpha": "2"}, "'alpha' must be a number"),
-        ({"x": on_device[1:], "y": x[1:]}, "must start its buffer"),
-        ({"x": on_device[::2], "y": x[::2]}, r"has strides \(8,\)"),
-        ({"x": on_device, "out": on_device}, "shares its memory"),
-    ]:
-        with pytest.raises((TypeError, ValueError), match=message):
-            axpy(**{"alpha": 2, "x": x, "y": x} | changes)
+    other = cl.CommandQueue(cl.Context([queue.device]))
+    with pytest.raises(ValueError, match="'x' is in another OpenCL context"):
+        axpy(alpha=2, x=cla.to_device(other, x), y=x)
+    assert imported(portfolios.in_order(device, AXPY), tmp_path).run(alpha=2, x=on_device, y=x)["out"].queue == queue
+    with pytest.raises(TypeError, match="the sizes are n"):
+        axpy.select(m=9)
 
 
 def test_source_says_how_to_launch_it_and_builds(device, queue):

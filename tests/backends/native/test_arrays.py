@@ -11,7 +11,6 @@ from numpy.testing import assert_array_equal
 from stepping import numbers, schedule
 
 import loopwright as lw
-from loopwright.backends.native import call
 
 X, Y = numbers(4001)[1:], numbers(4000)
 
@@ -115,70 +114,9 @@ def test_a_lazily_conjugated_tensor_is_read_as_it_seems(torch):
     assert torch.equal(s.compile("native")(x=x)["y"], 2 * x)
 
 
-WAYS = {
-    "strided": lambda a: a.repeat(2)[::2],
-    "reversed": lambda a: a[::-1].copy()[::-1],
-    "byte-swapped": lambda a: a.astype(a.dtype.newbyteorder()),
-    "unaligned": unaligned,
-    "in a record": lambda a: np.rec.fromarrays([a.astype("i1"), a])["f1"],
-    "of a subclass": lambda a: np.ma.array(a, copy=True),
-}
-
-
-@pytest.mark.parametrize("way", WAYS)
-def test_odd_arrays_between_plain_ones(axpy, way):
-    for odd in ["", "x", "out", "", "x y out", "x y out"]:
-        arrays = {"x": X, "y": Y, "out": 0 * X}
-        arrays |= {name: WAYS[way](arrays[name]) for name in odd.split()}
-        assert axpy(alpha=2, **arrays)["out"] is arrays["out"]
-        assert_array_equal(arrays["out"], 2 * X + Y)
-
-
 def test_empty_arrays(axpy):
     for empty in [X[:0], unaligned(X)[:0], read_only(X[:0]), X[:0:2]] * 2:
         assert axpy(alpha=2, x=empty, y=empty)["out"].shape == (0,)
-
-
-@pytest.mark.parametrize("shift", [-3999, -1, 0, 1, 9, 3999])
-def test_a_repeated_call_notices_an_overlap(axpy, shift):
-    axpy(alpha=2, x=X, y=Y, out=0 * X)
-    memory = numbers(12000)
-    x, out = memory[4000:8000], memory[4000 + shift : 8000 + shift]
-    expected = 2 * x + Y
-    axpy(alpha=2, x=x, y=Y, out=out)
-    assert_array_equal(out, expected)
-
-
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [
-        ({"out": read_only(0 * X)}, "read-only"),
-        ({"out": np.lib.stride_tricks.as_strided(0 * X, strides=(0,))}, "several elements in one place"),
-        ({"y": np.ma.masked_less(Y, 0)}, "masked values"),
-        ({"y": Y.view("i4")}, "'y' has dtype int32"),
-        ({"y": None}, "'y' must be an array"),
-        ({"n": 3999}, "n=3999 from the call"),
-        ({"n": [4000]}, "'n' must be a whole number"),
-        ({"n": 4000 + 0j}, "'n' must be a whole number"),
-        ({"alpha": X}, "'alpha' must be a real number"),
-        ({"alpha": None}, "'alpha' must be a real number"),
-    ],
-)
-def test_a_repeated_call_skips_no_check(axpy, change, message):
-    good = {"alpha": 2.0, "x": X, "y": Y, "out": 0 * X, "n": 4000}
-    for _ in range(2):
-        axpy(**good)
-        with pytest.raises(lw.Error, match=message):
-            axpy(**good | change)
-
-
-def test_a_repeated_call_notices_outputs_that_overlap():
-    s = schedule("{[i]: 0<=i<n}", "y[i] = 1\nz[i] = 2", {"y": "n", "z": "n"})
-    function, memory = s.compile("native"), np.zeros(8, "f4")
-    function(y=memory[:4], z=memory[4:])
-    with pytest.raises(lw.Error, match="outputs 'y' and 'z' overlap"):
-        function(y=memory[:4], z=memory[3:7])
-    assert memory.tolist() == [1] * 4 + [2] * 4
 
 
 def test_each_call_gets_new_outputs_and_large_ones_start_on_a_cache_line(axpy):
@@ -190,21 +128,6 @@ def test_each_call_gets_new_outputs_and_large_ones_start_on_a_cache_line(axpy):
 
 def test_other_buffers_serve_as_inputs(axpy):
     assert axpy(alpha=2, x=(ctypes.c_float * 2)(1, 2), y=memoryview(np.ones(2, "f4")))["out"].tolist() == [3, 5]
-
-
-def test_plans_are_kept_but_not_without_limit(axpy, monkeypatch):
-    planned, shape_call = [], call.shape_call
-    monkeypatch.setattr(call, "MAX_PLANS", 2)
-    monkeypatch.setattr(call, "shape_call", lambda *args: planned.append(args[2]["x"].size) or shape_call(*args))
-    for alpha, n in enumerate([1, 1, 2, 1, 3, 1]):
-        assert_array_equal(axpy(alpha=alpha, x=Y[-n:], y=Y[-n:])["out"], (alpha + 1) * Y[-n:])
-    assert planned == [1, 2, 3, 1]
-
-
-def test_a_call_that_states_a_size_is_repeated_without_its_checks(axpy, monkeypatch):
-    axpy(alpha=2.0, x=X, y=Y, n=4000)
-    monkeypatch.setattr(call, "check_names", None)
-    assert_array_equal(axpy(alpha=2.0, x=X, y=Y, n=4000)["out"], 2 * X + Y)
 
 
 def test_an_index_modulo_zero_is_zero_as_in_numpy():

@@ -52,19 +52,16 @@ def test_empty_and_oversized_buffers(runtime):
         runtime.allocate(1 << 60)
 
 
-@pytest.mark.parametrize("has_barrier", [False, True])
-def test_a_build_leaves_nothing_to_compile(runtime, tmp_path, has_barrier):
-    """One process builds, and another adds nothing to PoCL's cache by running. Only barriers need a generic version."""
+def test_a_build_leaves_nothing_to_compile(runtime, tmp_path):
+    """One process builds, and another adds nothing to PoCL's cache by running. No generic version is made."""
     if not runtime.device.driver.startswith("PoCL"):
         pytest.skip("only PoCL compiles at the first launch")
-    barrier = "barrier(CLK_LOCAL_MEM_FENCE);" * has_barrier
-    program = replace(FLIPS, source=FLIPS.source.replace("  scratch[get_group", f"{barrier} scratch[get_group"))
     start = f"""
 from pathlib import Path
 from loopwright.backends.device import Device
 from loopwright.backends.devices import open_runtime
 from loopwright.backends.program import Program
-runtime, program = open_runtime({runtime.device!r}), Program.from_json({program.to_json()!r})
+runtime, program = open_runtime({runtime.device!r}), Program.from_json({FLIPS.to_json()!r})
 for n in (5, 70000):  # PoCL has separate code for large grids.
 """
     build = """
@@ -79,7 +76,17 @@ for n in (5, 70000):  # PoCL has separate code for large grids.
     environment = os.environ | {"POCL_CACHE_DIR": str(tmp_path / "cache")}
     for script in (build, run):
         subprocess.run([sys.executable, "-c", start + script], cwd=tmp_path, env=environment, check=True)
-    assert has_barrier or not any((tmp_path / "cache").rglob("0-0-0"))
+    assert not any((tmp_path / "cache").rglob("0-0-0"))
+
+
+def test_what_a_build_gives_for_code_with_barriers_runs(runtime):
+    barrier = "barrier(CLK_LOCAL_MEM_FENCE);"
+    program = replace(FLIPS, source=FLIPS.source.replace("  scratch[get_group", f"{barrier} scratch[get_group"))
+    u, sizes = np.arange(5, dtype=np.int32), {"n": 5, "steps": 1}
+    runtime.write(buffer := runtime.allocate(u.nbytes), u)
+    runtime.bind(program, {"u": buffer, **sizes}, runtime.build(program, sizes))()
+    runtime.read(buffer, u)
+    assert_array_equal(u, [4, 3, 2, 1, 0])
 
 
 @pytest.mark.devices("native", "opencl")
