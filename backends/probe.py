@@ -24,6 +24,22 @@ _PACKAGES = {
 }
 
 
+def call_in_child(
+    module: str, function: str, argument: str, timeout: float, **environment: str
+) -> subprocess.CompletedProcess[str]:
+    """Call a function in a new Python, which finds the modules that this one does. Raises `TimeoutExpired`."""
+    script = f"import sys; sys.path[:] = sys.argv[2:]; from {module} import {function}; {function}(sys.argv[1])"
+    return subprocess.run(
+        [sys.executable, "-c", script, argument, *map(str, sys.path)],
+        env={**os.environ, **environment},
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        encoding="utf-8",
+        errors="replace",
+        timeout=timeout,
+    )
+
+
 @functools.cache
 def diagnose(device: Device) -> str | None:
     """None if `device` builds and runs a kernel, else what is wrong and how to cure it. Success is remembered."""
@@ -34,16 +50,8 @@ def diagnose(device: Device) -> str | None:
     marker = cache_dir() / "working-devices-v1" / hashlib.sha256(repr(identity).encode()).hexdigest()
     if os.path.exists(marker):
         return None
-    script = "import sys; sys.path[:] = sys.argv[2:]; from loopwright.backends.tiny_kernel import run; run(sys.argv[1])"
     try:
-        done = subprocess.run(
-            [sys.executable, "-c", script, device.id, *map(str, sys.path)],
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            encoding="utf-8",
-            errors="replace",
-            timeout=_TIMEOUT_SECONDS,
-        )
+        done = call_in_child("loopwright.backends.tiny_kernel", "run", device.id, _TIMEOUT_SECONDS)
     except subprocess.TimeoutExpired:
         return f"a tiny kernel did not finish in {_TIMEOUT_SECONDS} s. Check the driver, or choose another device."
     if done.returncode != 0:

@@ -113,8 +113,8 @@ class Program:
     """Stands alone: it includes no header of ours or of pyopencl.
 
     In OpenCL and CUDA, each device function reads ``void NAME(parameters)\\n{``, with its parameters in the order of
-    `Launch.arguments`, no parentheses among them, and pointers that can be assigned to. A runtime relies on this to
-    add offsets. For C, see `C_ENTRY`.
+    `Launch.arguments`, no parentheses among them, and pointers that can be assigned to. `source_text` relies on this
+    to add offsets. For C, see `C_ENTRY`.
     """
     arguments: tuple[Array | Scalar, ...]
     temporaries: tuple[Array, ...] = ()

@@ -25,7 +25,7 @@ Use one plan from one thread at a time. The first two functions return 0, or one
   {name}_select(&plan{sizes});    the variant that would run, or -1 if none can
   {name}_destroy(&plan);
 
-A launch returns when its work is done. Outputs must not overlap one another.
+A launch returns when its work is done. Outputs that overlap one another are refused.
 In Fortran, the plan is a type(c_ptr). It and the arrays go by reference, and numbers by value.
 
 Build with GCC or Clang. It needs no flag but -lm. For all threads and full speed (on Arm, -mcpu=native):

@@ -49,9 +49,10 @@ def describe_handle(handle: Any) -> Device | None:
 def chosen_by_environment() -> Device | None:
     """The device that ``PYOPENCL_CTX`` names, read as pyopencl reads it."""
     try:
-        return describe_handle(cl.choose_devices(interactive=False, answers=os.environ["PYOPENCL_CTX"].split(":"))[0])
+        handle = cl.choose_devices(interactive=False, answers=os.environ["PYOPENCL_CTX"].split(":"))[0]
     except (cl.Error, RuntimeError, IndexError):
         return None
+    return describe_handle(handle)
 
 
 def open_queue(device: Device, spec: Any = None) -> cl.CommandQueue:

@@ -1,10 +1,8 @@
 """Run a Program under Oclgrind, a simulator that sees every race and every access outside an array."""
 
-import os
 import pickle
 import re
 import subprocess
-import sys
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,6 +11,7 @@ from typing import Any
 from loopwright.backends.call import Compiled
 from loopwright.backends.device import Device
 from loopwright.backends.devices import list_devices
+from loopwright.backends.probe import call_in_child
 from loopwright.backends.program import Program
 from loopwright.common.errors import DeviceError, Error
 
@@ -45,26 +44,17 @@ def simulator() -> Device:
 
 def simulate(program: Program, arguments: Mapping[str, Any], timeout: float) -> tuple[dict[str, Any], list[str]]:
     """The outputs and the faults of one call. It runs in another process, since Oclgrind reads its settings once."""
-    script = f"import sys; sys.path[:] = sys.argv[2:]; import {__name__} as module; module.serve(sys.argv[1])"
     with tempfile.TemporaryDirectory(prefix="loopwright-check-") as folder:
         job, log = Path(folder, "job"), Path(folder, "log")
         job.write_bytes(pickle.dumps((program, dict(arguments))))
         log.touch()
         try:
-            done = subprocess.run(
-                [sys.executable, "-c", script, str(job), *map(str, sys.path)],
-                env={**os.environ, **environment(log)},
-                stdin=subprocess.DEVNULL,
-                capture_output=True,
-                encoding="utf-8",
-                errors="replace",
-                timeout=timeout,
-            )
+            done = call_in_child(__name__, "serve", str(job), timeout, **environment(log))
         except subprocess.TimeoutExpired:
             raise DeviceError(
                 f"Oclgrind did not finish in {timeout:g} s. Give smaller sizes or a longer timeout."
             ) from None
-        faults = faults_in(log.read_text(errors="replace"), program.source)
+        faults = faults_in(log.read_text("utf-8", "replace"), program.source)
         if done.returncode != 0:
             if faults:
                 return {}, faults

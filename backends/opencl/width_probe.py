@@ -18,11 +18,12 @@ from typing import NamedTuple
 
 from loopwright.backends.device import MAX_LANES, Device
 from loopwright.backends.opencl.halves import prelude, widest_vector
-from loopwright.backends.probe import install_driver_advice
+from loopwright.backends.probe import call_in_child, install_driver_advice
 from loopwright.common.errors import DeviceError, InputError, Rejected
 from loopwright.common.files import cache_dir, write_text
 
 _FOLDER = "vector-probes-v1"
+_SAMPLES = "loopwright.backends.opencl.samples"
 _WIDTHS = (16, 32, 64, 128)
 _AVX2_BYTES = 32
 _TIMEOUT_SECONDS = 120
@@ -137,11 +138,12 @@ def probe_path(device: Device) -> Path:
 
 
 def _recalled(device: Device) -> Findings | None:
-    with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
+    try:
         stored = json.loads(probe_path(device).read_bytes())
-        if all(type(stored[field.name]) is field.type for field in dataclasses.fields(Findings)):
-            return Findings(**stored)
-    return None
+    except (OSError, ValueError):
+        return None
+    types = {name: type(value) for name, value in stored.items()} if isinstance(stored, dict) else None
+    return Findings(**stored) if types == {field.name: field.type for field in dataclasses.fields(Findings)} else None
 
 
 class _Outcome(NamedTuple):
@@ -174,21 +176,16 @@ def _probe(device: Device) -> Findings | str:
 
 
 def _try(device: Device, widths: list[int], sound_bytes: int) -> _Outcome:
-    script = "import sys; sys.path[:] = sys.argv[2:]; from loopwright.backends.opencl.samples import serve; "
     request = json.dumps([device.id, widths, sound_bytes])
     with tempfile.TemporaryDirectory(prefix="loopwright-probe-", ignore_cleanup_errors=True) as folder:
         try:
-            done = subprocess.run(
-                [sys.executable, "-c", f"{script}serve(sys.argv[1])", request, *map(str, sys.path)],
-                env={**os.environ, "POCL_CACHE_DIR": folder},  # So that no other machine's build can answer.
-                stdin=subprocess.DEVNULL,
-                capture_output=True,
-                timeout=_TIMEOUT_SECONDS,
-            )
+            # In a cache of its own, no other machine's build can answer.
+            done = call_in_child(_SAMPLES, "serve", request, _TIMEOUT_SECONDS, POCL_CACHE_DIR=folder)
             output, ending, is_lasting = done.stdout, _ending(done), -done.returncode not in _KILLS
         except subprocess.TimeoutExpired as error:
-            output, ending, is_lasting = error.stdout or b"", f"did not finish in {_TIMEOUT_SECONDS} s", False
-    reports = [json.loads(line) for line in re.findall(rb"^probed (\[.*\])\s*$", output, re.MULTILINE)]
+            output = os.fsdecode(error.stdout or "")  # On POSIX it comes as bytes, whatever was asked for.
+            ending, is_lasting = f"did not finish in {_TIMEOUT_SECONDS} s", False
+    reports = [json.loads(line) for line in re.findall(r"^probed (\[.*\])\s*$", output, re.MULTILINE)]
     passed = sum(not fault for fault, _ in reports)
     lacks_avx512 = any(lacks for _, lacks in reports)
     if passed == len(widths):
@@ -197,10 +194,10 @@ def _try(device: Device, widths: list[int], sound_bytes: int) -> _Outcome:
     return _Outcome(passed, f"a kernel on vectors of {widths[passed]} bytes {fault}", lacks_avx512, is_lasting)
 
 
-def _ending(done: subprocess.CompletedProcess[bytes]) -> str:
+def _ending(done: subprocess.CompletedProcess[str]) -> str:
     if -done.returncode == getattr(signal, "SIGPROF", None):
         return "ran on and on"
     if done.returncode < 0:
         return f"crashed ({signal.strsignal(-done.returncode)})"
-    said = done.stderr.decode(errors="replace").strip().splitlines() or [f"exit status {done.returncode}"]
+    said = done.stderr.strip().splitlines() or [f"exit status {done.returncode}"]
     return f"failed ({said[-1][:200]})"

@@ -1,8 +1,11 @@
 """Exported OpenCL, run as its users will: with no Loopwright."""
 
+import builtins
 import dataclasses
 import importlib.util
 import random
+import re
+import symtable
 import sys
 from pathlib import Path
 
@@ -16,6 +19,7 @@ from handmade import AXPY, FLIPS, TYPES
 
 import loopwright as lw
 from loopwright.backends.c_formulas import in_c
+from loopwright.backends.device import Device
 from loopwright.backends.export.formats import render, write
 from loopwright.backends.portfolio import Portfolio
 from loopwright.backends.sizes import evaluate
@@ -131,6 +135,21 @@ def test_a_module_keeps_within_the_limits_and_to_its_queue(device, queue, tmp_pa
     assert imported(portfolios.in_order(device, AXPY), tmp_path).run(alpha=2, x=on_device, y=x)["out"].queue == queue
     with pytest.raises(TypeError, match="the sizes are n"):
         axpy.select(m=9)
+
+
+@pytest.mark.parametrize("target", ["c", "opencl", "cuda"])
+def test_a_module_defines_every_name_that_it_uses(target):
+    """Those on its rarest paths too, which no other test runs."""
+    portfolio = portfolios.in_order(Device(target=target), dataclasses.replace(AXPY, target=target))
+    text = render(portfolio, ".py")
+    top = symtable.symtable(text, "tuned.py", "exec")
+    tables, used = [top], set()
+    for table in tables:
+        tables += table.get_children()
+        used |= {each.get_name() for each in table.get_symbols() if each.is_global() and each.is_referenced()}
+    defined = {each.get_name() for each in top.get_symbols() if each.is_assigned() or each.is_imported()}
+    assert {"Caller", "InputError"} <= used <= defined | {*dir(builtins)}
+    assert not re.search(r"(from|import) loopwright", text)
 
 
 def test_source_says_how_to_launch_it_and_builds(device, queue):

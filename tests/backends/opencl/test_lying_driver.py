@@ -136,15 +136,15 @@ def test_the_probe_survives_a_crash_and_is_remembered(liar, monkeypatch, capsys)
 
 @pytest.mark.parametrize(("lacks_avx512", "planned"), [(True, 32), (False, 64)])
 def test_64_bytes_are_planned_for_only_with_avx512(honest, monkeypatch, tmp_path, lacks_avx512, planned):
-    lines = f"probed {json.dumps(['', lacks_avx512])}\n".encode() * 4
-    monkeypatch.setattr(subprocess, "run", lambda *_, **__: subprocess.CompletedProcess([], 0, lines, b""))
+    lines = f"probed {json.dumps(['', lacks_avx512])}\n" * 4
+    monkeypatch.setattr(subprocess, "run", lambda *_, **__: subprocess.CompletedProcess([], 0, lines, ""))
     with lying(tmp_path):
         device = resolve(honest.id)
     assert (device.vector_bytes, device.sound_vector_bytes) == (planned, 0)
 
 
 def test_a_driver_with_no_right_width_does_not_work(honest, monkeypatch, tmp_path):
-    monkeypatch.setattr(subprocess, "run", lambda *_, **__: subprocess.CompletedProcess([], -11, b"", b""))
+    monkeypatch.setattr(subprocess, "run", lambda *_, **__: subprocess.CompletedProcess([], -11, "", ""))
     with lying(tmp_path), pytest.raises(DeviceError, match="does not work: a kernel on vectors of 16 bytes crashed"):
         resolve(honest.id)
     assert not list(tmp_path.rglob("*.json"))
