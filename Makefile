@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 GPU_SITE := .venv-gpu
 GPU_PYTHON := PYTHONPATH=$(CURDIR)/$(GPU_SITE)$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON)
-GPU_TESTS := tests/backends/cuda $(wildcard tests/backends/export/test_cuda*.py)
+GPU_TESTS := tests/backends/cuda tests/backends/test_contract.py $(wildcard tests/backends/export/test_cuda*.py)
 
 # The install is a tree of links to these files, which lets mypy and editors resolve `loopwright`.
 SOURCES := $(sort $(shell find api backends codegen common ir kernels search transforms -type f ! -name '*.pyc' ! -name '.*'))
