@@ -41,6 +41,7 @@ class Runtime(Protocol):
         """Do all the compiling that `program` needs at `sizes`, and run none of it. Raises `BuildError`.
 
         Handing the result to `bind`, in any process of this user on the same device, leaves nothing to compile there.
+        The exception is code with barriers on PoCL, whose first run finishes the build without timing that.
         """
 
     def bind(self, program: Program, values: Mapping[str, Any], binary: bytes | None = None) -> Callable[[], float]:

@@ -15,7 +15,7 @@ from loopwright.backends.device import Device
 from loopwright.backends.limits import check_target
 from loopwright.backends.opencl import pocl
 from loopwright.backends.opencl.width_probe import made_safe
-from loopwright.backends.program import NARROW_INDEX_MACRO, Program, Scalar
+from loopwright.backends.program import NARROW_INDEX_MACRO, Launch, Program, Scalar
 from loopwright.backends.sizes import Sizes, Step, walk
 from loopwright.backends.source_text import has_opencl_barrier, with_additions
 from loopwright.common.errors import BuildError
@@ -67,12 +67,27 @@ def build_ahead(queue: cl.CommandQueue, program: Program, device: Device, sizes:
         raise BuildError(f"the OpenCL compiler gave no binary: {error}") from None
 
 
+def compiled_at_launch(program: Program, device: Device, sizes: Sizes) -> set[int]:
+    """The numbers of the launches before which the driver may stop to compile, even after `build_ahead`."""
+    if not _is_pocl(device) or (_can_idle(program, device) and pocl.keeps_builds()):
+        return set()
+    return {number for number, _ in _versions(walk(program, sizes))}
+
+
+def _versions(steps: Iterable[Step]) -> list[tuple[int, Step]]:
+    """The first step that needs each piece of PoCL's machine code, with its number."""
+    firsts: dict[tuple[Launch, bool], tuple[int, Step]] = {}
+    for number, step in enumerate(steps):
+        firsts.setdefault((step.launch, pocl.is_large(step)), (number, step))
+    return list(firsts.values())
+
+
 def _launch_idly(queue: cl.CommandQueue, built: cl.Program, program: Program, steps: Iterable[Step]) -> None:
     """PoCL makes machine code at a launch, and keeps it in its cache."""
     scalars = {argument.name: argument for argument in program.arguments if isinstance(argument, Scalar)}
     pointers = _pointer_names(program)
     try:
-        for step in {(step.launch, pocl.is_large(step)): step for step in steps}.values():
+        for _, step in _versions(steps):
             kernel = cl.Kernel(built, step.launch.name)
             for index, name in enumerate(step.launch.arguments):
                 number = to_scalar(scalars[name], 0) if name in scalars else np.int32(0)

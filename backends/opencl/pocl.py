@@ -48,6 +48,10 @@ def thread_stack_bytes() -> int:
     return size.value
 
 
+def keeps_builds() -> bool:
+    return os.environ.get("POCL_KERNEL_CACHE") != "0"
+
+
 def is_large(step: Step) -> bool:
     """PoCL has other code for a large grid than for a small one."""
     return max(step.grid) >= _SMALL_GRID

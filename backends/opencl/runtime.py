@@ -12,7 +12,14 @@ from loopwright.backends.arguments import sizes_among
 from loopwright.backends.caller import CallPlan, Values
 from loopwright.backends.device import Device
 from loopwright.backends.limits import only
-from loopwright.backends.opencl.build import Launches, build_ahead, build_once, build_options, source_for
+from loopwright.backends.opencl.build import (
+    Launches,
+    build_ahead,
+    build_once,
+    build_options,
+    compiled_at_launch,
+    source_for,
+)
 from loopwright.backends.opencl.call import OpenCLCaller
 from loopwright.backends.program import Program
 from loopwright.backends.runtime import Buffer, buffers_for
@@ -81,6 +88,7 @@ class OpenCLRuntime:
             built = build_once(queue.context, queue.device, binary or source_for(program, self.device), options)
             launches = Launches(built, program, sizes)
         has_clock = queue.properties & cl.command_queue_properties.PROFILING_ENABLE
+        pauses = compiled_at_launch(program, self.device, sizes)
 
         def run() -> float:
             with self._trying_to(f"run {program.name}"):
@@ -96,9 +104,17 @@ class OpenCLRuntime:
                     raise
                 if not has_clock:
                     return time.perf_counter() - start
-                return 1e-9 * (events[-1].profile.end - events[0].profile.start)
+                seconds = _seconds(events, pauses)
+                pauses.clear()
+                return seconds
 
         return run
+
+
+def _seconds(events: list[cl.Event], pauses: set[int]) -> float:
+    """From the first launch's start to the last one's end, less the wait before each launch that is in `pauses`."""
+    waits = sum(events[number].profile.start - events[number - 1].profile.end for number in pauses if number)
+    return 1e-9 * (events[-1].profile.end - events[0].profile.start - waits)
 
 
 def queue_at(place: cl.CommandQueue | cl.Context, own: Any) -> cl.CommandQueue:

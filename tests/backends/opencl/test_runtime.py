@@ -2,6 +2,7 @@ import os
 import subprocess
 import sys
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pyopencl.array as cla
@@ -12,7 +13,8 @@ from numpy.testing import assert_array_equal
 from loopwright.backends.call import Compiled
 from loopwright.backends.device import Device
 from loopwright.backends.devices import open_runtime
-from loopwright.backends.opencl.build import build_options
+from loopwright.backends.opencl.build import build_options, compiled_at_launch
+from loopwright.backends.opencl.runtime import _seconds
 from loopwright.backends.program import NARROW_INDEX_MACRO, Launch, Program
 from loopwright.backends.runtime import VIEW_ALIGNMENT
 from loopwright.common.errors import BuildError, DeviceError
@@ -77,6 +79,16 @@ for n in (5, 70000):  # PoCL has separate code for large grids.
     for script in (build, run):
         subprocess.run([sys.executable, "-c", start + script], cwd=tmp_path, env=environment, check=True)
     assert not any((tmp_path / "cache").rglob("0-0-0"))
+
+
+def test_a_first_runs_time_leaves_out_only_the_waits_for_pocls_compiler():
+    pocl, sizes = Device(driver="PoCL 3.0"), {"n": 5, "steps": 2}
+    with_barrier = replace(FLIPS, source=f"{FLIPS.source}// barrier")
+    assert compiled_at_launch(FLIPS, pocl, sizes) == compiled_at_launch(with_barrier, Device(), sizes) == set()
+    assert (pauses := compiled_at_launch(with_barrier, pocl, sizes)) == {0, 1}
+    spans = [(500, 510), (900, 910), (912, 922), (925, 935)]
+    events = [SimpleNamespace(profile=SimpleNamespace(start=start, end=end)) for start, end in spans]
+    assert [1e9 * _seconds(events, each) for each in (pauses, set())] == pytest.approx([45, 435])
 
 
 def test_what_a_build_gives_for_code_with_barriers_runs(runtime):
