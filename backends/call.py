@@ -113,7 +113,7 @@ class _RuntimeCaller(HostCaller):
         def launch(values: Values, addresses: dict[str, int]) -> None:
             memories = {name: memory_of(values[name]) for name in self._arrays}
             buffers = {name: buffer_for(self._arrays[name], memory) for name, memory in memories.items()}
-            runtime.bind(program, values | buffers, binary)()
+            runtime.bind(program, {**values, **sizes, **buffers}, binary)()
             for name in self._outputs:
                 runtime.read(buffers[name], memories[name])
 

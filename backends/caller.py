@@ -42,7 +42,7 @@ Allocator = Callable[[Any], Any]
 """Makes an array. It is given one of the call's own arrays to take after, or None."""
 
 Launcher = Callable[[Values, dict[str, int]], None]
-"""Starts all the launches, given every argument, and the address of every array."""
+"""Starts all the launches, given the call's arguments, and the address of every array."""
 
 _WHOLE_NUMBERS = (int, np.integer)
 _ALIGNED_FROM = 4096
@@ -55,7 +55,6 @@ _first_byte, _address_of = (ctypes.c_char * 0).from_buffer, ctypes.addressof
 class CallPlan:
     """A call with given shapes and strides, checked and ready to repeat."""
 
-    sizes: dict[str, int]
     layouts: dict[str, ArrayLayout]
     """As the kernel needs each array."""
     resident: dict[str, ArrayLayout]
@@ -116,7 +115,7 @@ class Caller(ABC):
 
     @abstractmethod
     def launcher(self, program: Program, sizes: Sizes) -> Launcher:
-        """It supplies the temporaries, and converts the numbers with `to_scalar`."""
+        """It supplies the sizes and the temporaries, and converts the other numbers with `to_scalar`."""
 
     def __call__(self, args: Values) -> Values:
         """The outputs, by name. Those that were passed in are the caller's own objects."""
@@ -196,7 +195,6 @@ class Caller(ABC):
         has_empty = any(0 in layout.shape for layout in layouts.values())
         reaches = {name: layout.reach for name, layout in resident.items() if 0 not in layout.shape}
         return CallPlan(
-            sizes=sizes,
             layouts=layouts,
             resident=resident,
             new=[(name, allocator(layouts[name])) for name in new],
@@ -209,12 +207,11 @@ class Caller(ABC):
                 for output, other in itertools.permutations(reaches, 2)
                 if output in self._outputs
             ],
-            launch=self.launcher(program, sizes),
+            launch=_with_sizes(self.launcher(program, sizes), program, sizes),
         )
 
     def run(self, plan: CallPlan, values: Values) -> Values:
-        """It adds the sizes and the new arrays to `values`. Each microsecond here is added to every launch."""
-        values |= plan.sizes
+        """It adds the new arrays to `values`. Each microsecond here is added to every launch."""
         for name, allocate in plan.new:
             values[name] = allocate(values[plan.located[0]] if plan.resident else None)
             if plan.clears:
@@ -249,6 +246,13 @@ class Caller(ABC):
     def copy_of(self, name: str, value: Any, layout: ArrayLayout) -> Any:
         self.assign(copy := self.allocator(layout)(None), value)
         return copy
+
+
+def _with_sizes(launch: Launcher, program: Program, sizes: dict[str, int]) -> Launcher:
+    """What is a size to the interface may be a plain number to one of its variants."""
+    if sizes.keys() <= {*program.size_names}:
+        return launch
+    return lambda values, addresses: launch(values | sizes, addresses)
 
 
 def _overlap(first: str, second: str) -> InputError:

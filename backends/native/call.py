@@ -51,16 +51,18 @@ class NativeCaller(HostCaller):
             else:
                 dtype = np.dtype(argument.dtype)  # Values that need no check are packed as they are.
                 largest = float(np.finfo(dtype).max) if dtype in (np.float32, np.float64) else 0.0
-                numbers.append((argument, len(blank), None if dtype.kind == "c" else dtype.type, largest))
+                numbers.append(
+                    (argument.name, argument, len(blank), None if dtype.kind == "c" else dtype.type, largest)
+                )
                 blank += fields_of(to_scalar(argument, 0))
 
         def launch(values: Values, addresses: dict[str, int]) -> None:
             fields = blank.copy()
             for name, at in arrays:
                 fields[at] = addresses[name]
-            for scalar, at, own_type, largest in numbers:
-                value = values[scalar.name]
-                if type(value) is own_type or (type(value) is float and -largest < value < largest):
+            for name, scalar, at, own_type, largest in numbers:
+                value = values[name]
+                if (type(value) is float and -largest < value < largest) or type(value) is own_type:
                     fields[at] = value
                 else:
                     parts = fields_of(to_scalar(scalar, value))
@@ -68,6 +70,7 @@ class NativeCaller(HostCaller):
             memory = scratch(scratch_bytes)
             for offset in temporaries:
                 fields.append(memory.address + offset)
-            run(pack(*fields, memory.address, threads))
+            fields += memory.address, threads
+            run(pack(*fields))
 
         return launch

@@ -152,6 +152,16 @@ def test_a_module_defines_every_name_that_it_uses(target):
     assert not re.search(r"(from|import) loopwright", text)
 
 
+def test_a_size_may_be_a_plain_number_to_one_variant(device, queue, tmp_path):
+    arguments = (*AXPY.arguments[:-1], dataclasses.replace(AXPY.arguments[-1], is_size=False))
+    shaped = (dataclasses.replace(each, shape=("4",)) if hasattr(each, "shape") else each for each in arguments)
+    fixed = portfolios.relaunched(dataclasses.replace(AXPY, arguments=tuple(shaped)), groups=("1",))
+    general = dataclasses.replace(fixed, arguments=(*fixed.arguments[:-1], AXPY.arguments[-1]))
+    kernel = imported(portfolios.in_order(device, fixed, general, defaults={"n": 4}), tmp_path).Kernel(queue)
+    assert kernel.select() == 0
+    assert kernel(alpha=2, x=[1, 2, 3, 4], y=[1, 1, 1, 1])["out"].tolist() == [3, 5, 7, 9]
+
+
 def test_source_says_how_to_launch_it_and_builds(device, queue):
     portfolio = portfolios.library("gemm", device)
     text = render(portfolio, ".cl")
