@@ -1,4 +1,4 @@
-"""The OpenCL Runtime."""
+"""The OpenCL Runtime, and the Caller that `Compiled` uses for pyopencl's arrays."""
 
 import contextlib
 import time
@@ -9,10 +9,21 @@ import numpy as np
 import pyopencl as cl
 
 from loopwright.backends.arguments import sizes_among
+from loopwright.backends.caller import CallPlan, Values
 from loopwright.backends.device import Device
-from loopwright.backends.opencl.build import Launches, build_ahead, build_once, build_options, source_for
+from loopwright.backends.limits import only
+from loopwright.backends.opencl.build import (
+    Launches,
+    build_ahead,
+    build_once,
+    build_options,
+    compiled_at_launch,
+    source_for,
+)
+from loopwright.backends.opencl.call import OpenCLCaller
 from loopwright.backends.program import Program
 from loopwright.backends.runtime import Buffer, buffers_for
+from loopwright.backends.sizes import Sizes
 from loopwright.common.errors import DeviceError
 
 
@@ -77,6 +88,7 @@ class OpenCLRuntime:
             built = build_once(queue.context, queue.device, binary or source_for(program, self.device), options)
             launches = Launches(built, program, sizes)
         has_clock = queue.properties & cl.command_queue_properties.PROFILING_ENABLE
+        pauses = compiled_at_launch(program, self.device, sizes)
 
         def run() -> float:
             with self._trying_to(f"run {program.name}"):
@@ -92,6 +104,36 @@ class OpenCLRuntime:
                     raise
                 if not has_clock:
                     return time.perf_counter() - start
-                return 1e-9 * (events[-1].profile.end - events[0].profile.start)
+                seconds = _seconds(events, pauses)
+                pauses.clear()
+                return seconds
 
         return run
+
+
+def _seconds(events: list[cl.Event], pauses: set[int]) -> float:
+    """From the first launch's start to the last one's end, less the wait before each launch that is in `pauses`."""
+    waits = sum(events[number].profile.start - events[number - 1].profile.end for number in pauses if number)
+    return 1e-9 * (events[-1].profile.end - events[0].profile.start - waits)
+
+
+def queue_at(place: cl.CommandQueue | cl.Context, own: Any) -> cl.CommandQueue:
+    """Arrays that have only a context run on the queue that the kernel was compiled for, if that is in it."""
+    if isinstance(place, cl.CommandQueue):
+        return place
+    return own if isinstance(own, cl.CommandQueue) and own.context == place else cl.CommandQueue(place)
+
+
+class QueueCaller(OpenCLCaller):
+    def __init__(self, program: Program, defaults: Sizes, queue: cl.CommandQueue, device: Device) -> None:
+        super().__init__(program, defaults, only(program, device), queue, device)
+
+    def build(self, program: Program, sizes: Sizes, with_offsets: bool) -> cl.Program:
+        source = source_for(program, self._device, with_offsets=with_offsets)
+        return build_once(self._queue.context, self._queue.device, source, build_options(program, self._device, sizes))
+
+    def run(self, plan: CallPlan, values: Values) -> Values:
+        try:
+            return super().run(plan, values)
+        except cl.Error as error:
+            raise DeviceError(f"{self._device.name} could not run {self._interface.name}: {error}") from None
