@@ -13,7 +13,7 @@ import numpy as np
 
 from loopwright.backends.cpu import thread_count, usable_cpus
 from loopwright.backends.program import C_ENTRY, C_SCRATCH_BYTES, Array, Program, Scalar
-from loopwright.common.errors import DeviceError, OutOfMemory
+from loopwright.common.errors import OutOfMemory
 
 _HUGE_PAGE = 2 << 20
 _MOST_KEPT_BYTES = 256 << 20
