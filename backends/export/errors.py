@@ -19,3 +19,6 @@ class DeviceError(RuntimeError):
 
 class DeviceLost(DeviceError):
     """A fault after which the device cannot be used again in this process."""
+
+
+UnknownSize, OutOfMemory = InputError, DeviceError
