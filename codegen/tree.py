@@ -162,55 +162,42 @@ class Cast(Node):
     operand: Expression
 
 
-class Convert(Node):
-    """Each lane of a vector, to `dtype`."""
-
-    operand: Expression
-    dtype: np.dtype
-    width: int
-
-
-class Vector(Node):
-    """Of `width` scalars, or of one scalar repeated."""
-
-    lanes: tuple[Expression, ...]
-    dtype: np.dtype
-    width: int
-
-
 class Lane(Node):
     vector: Expression
     number: int
 
 
-class Mask(Node):
+class Operation(Node):
+    """One that each target spells in its own way."""
+
+    operands: tuple[Expression, ...]
+    dtype: np.dtype
+    width: int
+
+
+class Convert(Operation):
+    """Each lane of a vector, to `dtype`."""
+
+
+class Vector(Operation):
+    """Of `width` scalars, or of one scalar repeated."""
+
+
+class Mask(Operation):
     """Of a comparison between vectors of `dtype`."""
 
-    comparison: Compare
-    dtype: np.dtype
-    width: int
+
+class AnyLane(Operation):
+    """Whether a mask has a lane that is set."""
 
 
-class AnyLane(Node):
-    mask: Expression
-    width: int
+class Select(Operation):
+    """By a mask, between two vectors."""
 
 
-class Select(Node):
-    mask: Expression
-    then: Expression
-    otherwise: Expression
-    dtype: np.dtype
-    width: int
-
-
-class Call(Node):
-    """A function of OpenCL's maths library, on arguments that all have this type and width."""
-
+class Call(Operation):
     name: str
-    arguments: tuple[Expression, ...]
-    dtype: np.dtype
-    width: int
+    """A function of OpenCL's maths library. The operands all have this type and width."""
 
 
 class IntegerFunction(Node):

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import uuid
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,13 +19,16 @@ def as_path(path: Any) -> Path:
     return Path(os.path.expanduser(path))
 
 
-def read_bytes(path: Any, limit: int) -> bytes:
+def first_bytes(path: Any, count: int) -> bytes:
     try:
         with as_path(path).open("rb") as file:
-            data = file.read(limit + 1)
+            return file.read(count)
     except OSError as error:
         raise InputError(f"cannot read {str(path)!r}: {error.strerror}") from None
-    if len(data) > limit:
+
+
+def read_bytes(path: Any, limit: int) -> bytes:
+    if len(data := first_bytes(path, limit + 1)) > limit:
         raise InputError(f"{path} is larger than the limit of {limit >> 20} MB")
     return data
 
@@ -45,22 +49,30 @@ def check_writable(path: Any) -> None:
 
 
 def write_text(path: Any, text: str) -> None:
-    """The same bytes on every system. An existing file is replaced only once the new one is complete."""
-    file, data = as_path(path), text.encode(errors="backslashreplace")
-    draft = None
+    write_texts([(path, text)])
+
+
+def write_texts(texts: Sequence[tuple[Any, str]]) -> None:
+    """By path. The same bytes on every system. No existing file is replaced until all the new ones are complete."""
+    named = " and ".join(repr(str(path)) for path, _ in texts)
+    drafts: dict[Path, Path] = {}
     try:
-        if file.exists() and not file.is_file():  # Such as /dev/stdout.
-            file.write_bytes(data)
-            return
-        file = file.resolve()
-        file.parent.mkdir(parents=True, exist_ok=True)
-        draft = file.with_name(f".{uuid.uuid4().hex}.part")
-        draft.write_bytes(data)
-        draft.replace(file)
+        for path, text in texts:
+            file, data = as_path(path), text.encode(errors="backslashreplace")
+            if file.exists() and not file.is_file():  # Such as /dev/stdout.
+                file.write_bytes(data)
+                continue
+            if (file := file.resolve()) in drafts:
+                raise InputError(f"cannot write {named}: they are one file")
+            file.parent.mkdir(parents=True, exist_ok=True)
+            drafts[file] = file.with_name(f".{uuid.uuid4().hex}.part")
+            drafts[file].write_bytes(data)
+        for file, draft in drafts.items():
+            draft.replace(file)
     except OSError as error:
-        raise InputError(f"cannot write {str(path)!r}: {error.strerror}") from None
+        raise InputError(f"cannot write {named}: {error.strerror}") from None
     finally:
-        if draft:
+        for draft in drafts.values():
             with contextlib.suppress(OSError):
                 draft.unlink()
 

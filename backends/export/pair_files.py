@@ -1,14 +1,12 @@
 """Writing a C file and its header side by side."""
 
-import contextlib
 import os
-import uuid
 from collections.abc import Mapping
 from typing import Any
 
 from loopwright.backends.export.outline import SIGNATURE
 from loopwright.common.errors import InputError
-from loopwright.common.files import as_path, check_writable
+from loopwright.common.files import as_path, check_writable, first_bytes, write_texts
 
 
 def paths_of(path: Any) -> dict[str, str]:
@@ -19,27 +17,11 @@ def paths_of(path: Any) -> dict[str, str]:
 
 
 def write_pair(path: Any, texts: Mapping[str, str]) -> None:
-    """Neither file is replaced until both are complete."""
-    paths, drafts = paths_of(path), {}
+    paths = paths_of(path)
     for each in paths.values():
         check_writable(each)
-    try:
-        for suffix, each in paths.items():
-            _check_replaceable(each, is_named=each == os.fspath(path))
-            file = as_path(each).resolve()
-            if file in drafts:
-                raise InputError(f"cannot write {' and '.join(map(repr, paths.values()))}: they are one file")
-            file.parent.mkdir(parents=True, exist_ok=True)
-            drafts[file] = file.with_name(f".{uuid.uuid4().hex}.part")
-            drafts[file].write_bytes(texts[suffix].encode(errors="backslashreplace"))
-        for file, draft in drafts.items():
-            draft.replace(file)
-    except OSError as error:
-        raise InputError(f"cannot write {' and '.join(map(repr, paths.values()))}: {error.strerror}") from None
-    finally:
-        for draft in drafts.values():
-            with contextlib.suppress(OSError):
-                draft.unlink()
+        _check_replaceable(each, is_named=each == os.fspath(path))
+    write_texts([(each, texts[suffix]) for suffix, each in paths.items()])
 
 
 def _check_replaceable(path: str, is_named: bool) -> None:
@@ -50,8 +32,7 @@ def _check_replaceable(path: str, is_named: bool) -> None:
     if not file.is_file():
         raise InputError(f"cannot write {path!r}: it is not an ordinary file")
     if not is_named:
-        with file.open("rb") as stream:
-            opening = stream.read(1 << 16).splitlines()[:2]
+        opening = first_bytes(path, 1 << 16).splitlines()[:2]
         if opening and not opening[-1].endswith(SIGNATURE.encode()):
             raise InputError(
                 f"the export is a .c and a .h file, and would write over {path}, which Loopwright did not export. "

@@ -1,8 +1,6 @@
 """pyopencl arrays: where they lie, and copies between layouts."""
 
-import ctypes
 import functools
-import mmap
 
 import numpy as np
 import pyopencl as cl
@@ -13,39 +11,20 @@ from loopwright.backends.caller import Allocator
 from loopwright.backends.opencl.build import OPTIONS, build_once
 
 _PARENT = cl.mem_info.ASSOCIATED_MEMOBJECT
-_HUGE_BYTES = 4 << 20
-
-
-def new_buffer(context: cl.Context, nbytes: int) -> cl.Buffer:
-    """On a CPU a large one gets huge pages, as NumPy's arrays do. Faulting in small ones takes longer than a kernel."""
-    buffer = cl.Buffer(context, cl.mem_flags.READ_WRITE, nbytes)
-    if nbytes >= _HUGE_BYTES and (queue := _idle_cpu_queue(context)):
-        memory, _ = cl.enqueue_map_buffer(queue, buffer, cl.map_flags.READ, 0, (nbytes,), np.uint8)
-        skipped = -memory.ctypes.data % mmap.PAGESIZE
-        start, length = ctypes.c_void_p(memory.ctypes.data + skipped), ctypes.c_size_t(nbytes - skipped)
-        ctypes.CDLL(None).madvise(start, length, mmap.MADV_HUGEPAGE)
-        memory.base.release(queue).wait()
-    return buffer
-
-
-@functools.lru_cache(maxsize=8)
-def _idle_cpu_queue(context: cl.Context) -> cl.CommandQueue | None:
-    """A queue of our own, since mapping on the user's would wait for all that is in it."""
-    is_cpu = all(device.type == cl.device_type.CPU for device in context.devices)
-    return cl.CommandQueue(context) if is_cpu and hasattr(mmap, "MADV_HUGEPAGE") else None
 
 
 def allocator_for(queue: cl.CommandQueue, layout: ArrayLayout) -> Allocator:
     """Its arrays have room for the gaps in `layout`, and come from the pool of the array that they take after."""
     model = cla.Array(queue, layout.shape, layout.dtype, allocator=lambda nbytes: (), strides=layout.strides)
     model.base_data, nbytes = None, layout.nbytes
+    new_buffer = functools.partial(cl.Buffer, model.context, cl.mem_flags.READ_WRITE)
 
     def allocate(like: cla.Array | None) -> cla.Array:
         array = object.__new__(cla.Array)  # The constructor's checks cost more than a launch.
         array.__dict__ = model.__dict__.copy()
         array.events, array.allocator = [], None if like is None else like.allocator
         if nbytes:
-            array.base_data = array.allocator(nbytes) if array.allocator else new_buffer(model.context, nbytes)
+            array.base_data = (array.allocator or new_buffer)(nbytes)
         return array
 
     return allocate

@@ -24,7 +24,7 @@ from loopwright.backends.opencl.call import OpenCLCaller
 from loopwright.backends.program import Program
 from loopwright.backends.runtime import Buffer, buffers_for
 from loopwright.backends.sizes import Sizes
-from loopwright.common.errors import DeviceError
+from loopwright.common.errors import DeviceError, OutOfMemory
 
 
 class OpenCLRuntime:
@@ -39,7 +39,8 @@ class OpenCLRuntime:
         try:
             yield
         except cl.Error as error:
-            raise DeviceError(f"{self.device.name} could not {action}: {error}") from None
+            kind = OutOfMemory if isinstance(error, cl.MemoryError) else DeviceError
+            raise kind(f"{self.device.name} could not {action}: {error}") from None
 
     def allocate(self, nbytes: int) -> Buffer:
         if nbytes > self.device.max_array_bytes:

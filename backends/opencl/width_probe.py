@@ -16,6 +16,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from loopwright.backends.cpu import cpu_features
 from loopwright.backends.device import MAX_LANES, Device
 from loopwright.backends.opencl.halves import prelude, widest_vector
 from loopwright.backends.probe import call_in_child, install_driver_advice
@@ -129,10 +130,7 @@ def _as_reported(device: Device) -> Device | None:
 
 def probe_path(device: Device) -> Path:
     """Where the findings are kept. Virtual machines give unlike processors one name, so their features count too."""
-    features = None
-    with contextlib.suppress(OSError), open("/proc/cpuinfo", encoding="utf-8", errors="replace") as lines:
-        features = next((line for line in lines if line.startswith(("flags", "Features"))), None)
-    driver = (device.id, device.name, device.vendor, device.driver)
+    driver, features = (device.id, device.name, device.vendor, device.driver), sorted(cpu_features())
     identity = (driver, features, platform.node(), sys.prefix, [os.environ.get(name) for name in _DRIVER_SETTINGS])
     return cache_dir() / _FOLDER / f"{hashlib.sha256(repr(identity).encode()).hexdigest()}.json"
 

@@ -109,7 +109,7 @@ class Arithmetic:
         if value.dtype == dtype:
             return value
         if value.is_vector:
-            return Value(self.make(t.Convert, value.node, dtype, self.width), dtype, True)
+            return Value(self.make(t.Convert, (value.node,), dtype, self.width), dtype, True)
         return Value(self.make(t.Cast, self.make(t.Type, dtype, 1), value.node), dtype)
 
     def spread(self, value: Value) -> Value:
@@ -185,7 +185,7 @@ class Arithmetic:
         left, right = self.alike([left, right], self.common([left, right], exact=True))
         comparison = self.make(t.Compare, symbol, left.node, right.node)
         if left.is_vector or right.is_vector:
-            return Value(self.make(t.Mask, comparison, left.dtype, self.width), BOOL, True)
+            return Value(self.make(t.Mask, (comparison,), left.dtype, self.width), BOOL, True)
         return Value(comparison, BOOL)
 
     def truth(self, value: Value) -> Value:
@@ -200,7 +200,7 @@ class Arithmetic:
         return Value(self.make(t.Unary, "~" if value.is_vector else "!", value.node), BOOL, value.is_vector)
 
     def any(self, mask: Value) -> Value:
-        return Value(self.make(t.AnyLane, mask.node, self.width), BOOL) if mask.is_vector else mask
+        return Value(self.make(t.AnyLane, (mask.node,), INT32, self.width), BOOL) if mask.is_vector else mask
 
     def select(self, condition: Value, then: Value, otherwise: Value) -> Value:
         """Only a scalar condition leaves the other side unevaluated."""
@@ -209,7 +209,7 @@ class Arithmetic:
         if not condition.is_vector:
             return Value(self.make(t.Conditional, condition.node, then.node, otherwise.node), dtype, then.is_vector)
         first, second, kind = self.spread(then).node, self.spread(otherwise).node, INT32 if dtype == BOOL else dtype
-        return Value(self.make(t.Select, condition.node, first, second, kind, self.width), dtype, True)
+        return Value(self.make(t.Select, (condition.node, first, second), kind, self.width), dtype, True)
 
     def call(self, name: str, arguments: Sequence[Value]) -> Value:
         dtype = self.common(arguments, floating=name not in ("abs", "min", "max", "clamp"))
@@ -222,7 +222,7 @@ class Arithmetic:
             value = self.bind(self.cast(arguments[0], dtype))
             return value if dtype.kind == "u" else self.call("max", [value, self.unary("-", value)])
         alike = self.alike(arguments, dtype, spread=True)
-        node = self.make(t.Call, name, tuple(value.node for value in alike), dtype, self.width_of(alike[0]))
+        node = self.make(t.Call, tuple(value.node for value in alike), dtype, self.width_of(alike[0]), name)
         return Value(node, dtype, alike[0].is_vector)
 
     def power(self, base: Value, exponent: Value) -> Value:

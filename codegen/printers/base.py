@@ -147,19 +147,19 @@ class Printer(ABC):
                 return f"{operand(test)} ? {operand(then, _SUM)} : {operand(otherwise, _SUM)}"
             case t.Cast(kind, inner):
                 return f"({text(kind)}) {operand(inner)}"
-            case t.Convert(inner, dtype, width):
+            case t.Convert((inner,), dtype, width):
                 return self.convert(text(inner), dtype, width)
             case t.Vector(lanes, dtype, width):
                 return self.vector([*map(text, lanes)], dtype, width)
             case t.Lane(vector, number):
                 return self.lane(operand(vector), number)
-            case t.Mask(comparison, dtype, width):
+            case t.Mask((comparison,), dtype, width):
                 return self.mask(text(comparison), dtype, width)
-            case t.AnyLane(mask, width):
+            case t.AnyLane((mask,), _, width):
                 return self.any_lane(text(mask), width)
-            case t.Select(mask, then, otherwise, dtype, width):
+            case t.Select((mask, then, otherwise), dtype, width):
                 return self.select(operand(mask), operand(then), operand(otherwise), dtype, width)
-            case t.Call(name, arguments, dtype, width):
+            case t.Call(arguments, dtype, width, name):
                 return self.call(name, [*map(text, arguments)], dtype, width)
             case t.IntegerFunction(name, dtype):
                 return self.index_function(name) if dtype is None else self._integer_function(name, dtype)
