@@ -1,7 +1,8 @@
 """The `loopwright` command.
 
 Each command is a module here with `configure(parser)` and `run(args) -> Report`. It is imported only when it is
-chosen, and imports loopy only when it runs, so that help and mistakes are answered at once.
+chosen, and imports loopy, and the helpers here that need it, only when it runs. So help and mistakes are answered
+at once.
 """
 
 import argparse

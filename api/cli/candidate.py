@@ -1,31 +1,22 @@
 """The one candidate that `dump` and `check` work on."""
 
-from __future__ import annotations
-
 import argparse
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from loopwright.backends.device import Device
+from loopwright.backends.devices import resolve
 from loopwright.cli import subject as subjects
 from loopwright.cli import values
 from loopwright.cli.subject import Subject
 from loopwright.common.errors import Error, InputError, Rejected, unknown
-
-if TYPE_CHECKING:
-    from loopwright.transforms.recipe import Recipe
-    from loopwright.transforms.schedule import Schedule
-    from loopwright.transforms.space import Space
+from loopwright.search.trial import BASELINE, plain
+from loopwright.transforms.recipe import Recipe
+from loopwright.transforms.schedule import Schedule
+from loopwright.transforms.space import Space
 
 _TRIES = 20
-
-
-def configure(parser: argparse.ArgumentParser) -> None:
-    subjects.configure(parser)
-    parser.add_argument(
-        "--set", nargs="+", action="extend", default=[], metavar="param=value", help="override the recipe's first start"
-    )
 
 
 @dataclass(frozen=True)
@@ -38,8 +29,6 @@ class Candidate:
     schedule: Schedule
 
     def to_dict(self, target: str) -> dict[str, Any]:
-        from loopwright.search.trial import BASELINE, plain
-
         return {
             "name": (self.subject.problem or self.schedule.program(target)).name,
             "recipe": self.recipe.name if self.recipe else BASELINE,
@@ -49,9 +38,6 @@ class Candidate:
 
 def load(args: argparse.Namespace, named: str | None) -> Candidate:
     """For the device `named`, or else for a generic one."""
-    from loopwright.backends.devices import resolve
-    from loopwright.search.trial import BASELINE
-
     overrides = values.pairs(args.set, "wg=64")
     is_plain = args.recipe == BASELINE
     subject = subjects.load(args.kernel, values.settings(args.settings))

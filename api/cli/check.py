@@ -2,19 +2,20 @@
 
 import argparse
 
-from loopwright.cli import candidate, files, values
+from loopwright.cli import files, options, values
 from loopwright.cli.report import Report
 from loopwright.wording import printable
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    candidate.configure(parser)
+    options.add_candidate(parser)
     parser.add_argument("--device", metavar="D", help="check the code for this device, not for a generic one")
     parser.add_argument("--inputs", metavar="I", help="small input arrays by name, as for tune")
     parser.add_argument("--timeout", type=values.seconds, default=120, metavar="S", help="default: 120 seconds")
 
 
 def run(args: argparse.Namespace) -> Report:
+    from loopwright.cli import candidate
     from loopwright.search.checks.races import check
     from loopwright.search.trial import BASELINE
 

@@ -4,7 +4,7 @@ import argparse
 import contextlib
 
 from loopwright.backends.profiles import PROFILES
-from loopwright.cli import candidate, dump_cuda, dump_series, files
+from loopwright.cli import files, options
 from loopwright.cli.report import Report
 from loopwright.common.errors import Error, InputError
 from loopwright.common.files import as_path, write_text
@@ -14,7 +14,7 @@ _ARCH = "sm_90"
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    candidate.configure(parser)
+    options.add_candidate(parser)
     parser.add_argument("--target", choices=["opencl", "cuda", "c"], help="default: the device's, or else opencl")
     where = parser.add_mutually_exclusive_group()
     where.add_argument("--device", metavar="D", help="write for this device, not for a generic one")
@@ -25,10 +25,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> Report:
-    from loopwright.backends.export.formats import SOURCE_SUFFIXES
-
     if (args.steps or args.all) and args.out is None:
         raise InputError("--steps and --all write several files: add --out DIR")
+
+    from loopwright.backends.export.formats import SOURCE_SUFFIXES
+    from loopwright.cli import candidate, dump_cuda, dump_series
+
     chosen = candidate.load(args, args.device or args.arch or (_ARCH if args.target == "cuda" else None))
     schedule = chosen.schedule
     target = args.target or schedule.device.target

@@ -1,24 +1,19 @@
 """What `loopwright dump --out` adds for CUDA: the PTX, the launches and the compiler's report."""
 
-from __future__ import annotations
-
 import json
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from loopwright.backends.cuda import nvrtc
+from loopwright.backends.cuda.launches import Launches
 from loopwright.common.errors import DeviceError, InputError
-
-if TYPE_CHECKING:
-    from loopwright.transforms.schedule import Schedule
+from loopwright.transforms.schedule import Schedule
 
 REPORT_VERSION = 1
 
 
 def compiled(schedule: Schedule) -> tuple[dict[str, str], list[dict[str, Any]], str]:
     """Files by suffix, the resources of each function, and a summary. The variant is that for the planned sizes."""
-    from loopwright.backends.cuda import nvrtc
-    from loopwright.backends.cuda.launches import Launches
-
     program, device, sizes = schedule.program("cuda"), schedule.device, schedule.sizes
     if device.target != "cuda":
         raise InputError(f"{device.id} does not run CUDA, so there is no PTX for it. Use --arch sm_90.")

@@ -1,7 +1,5 @@
 """`loopwright dump --steps` and `--all`: the source after each step, and that of every candidate."""
 
-from __future__ import annotations
-
 import argparse
 import inspect
 import itertools
@@ -9,23 +7,21 @@ import json
 import sys
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from loopwright.backends.export.c_header import comment
+from loopwright.cli.candidate import Candidate
 from loopwright.common.errors import BuildError, IllegalStep, InputError, Rejected
-
-if TYPE_CHECKING:
-    from loopwright.cli.candidate import Candidate
-    from loopwright.transforms.schedule import Schedule
+from loopwright.search.trial import plain
+from loopwright.transforms.idle import silently
+from loopwright.transforms.schedule import Schedule
+from loopwright.transforms.step import STEPS
 
 MAX_CANDIDATES = 1000
 
 
 def texts(args: argparse.Namespace, chosen: Candidate, target: str, suffix: str) -> dict[str, str]:
     """The further files, by how their names end."""
-    from loopwright.backends.export.c_header import comment
-    from loopwright.search.trial import plain
-    from loopwright.transforms.idle import silently
-    from loopwright.transforms.step import STEPS
 
     def source(title: str, make: Callable[[], Schedule]) -> tuple[str | None, str]:
         """The text, or why there is none."""
@@ -69,8 +65,6 @@ def _same(schedule: Schedule) -> Schedule:
 
 def _points(chosen: Candidate, start: Schedule) -> list[dict[str, Any]]:
     """The space, with the parameters of `--set` held at their values."""
-    from loopwright.search.trial import plain
-
     fixed, space = chosen.fixed, chosen.recipe and (chosen.subject.space or chosen.recipe.space(start))
     if not space:
         raise InputError("--all needs a recipe with a space: add --recipe or --space")

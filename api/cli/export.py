@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from loopwright.cli import files, values
-from loopwright.cli import subject as subjects
 from loopwright.cli.report import Report
 from loopwright.common.errors import InputError, unknown
 from loopwright.common.files import write_text
@@ -75,6 +74,7 @@ def _saved(args: argparse.Namespace) -> Portfolio:
 def _winner(args: argparse.Namespace) -> Portfolio:
     from loopwright.backends.devices import resolve
     from loopwright.backends.portfolio import Portfolio
+    from loopwright.cli import subject as subjects
     from loopwright.search.lookup import find
 
     subject = subjects.load(args.kernel, values.settings(args.settings))

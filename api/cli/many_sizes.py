@@ -1,32 +1,24 @@
 """`loopwright tune --sizes`."""
 
-from __future__ import annotations
-
 import argparse
 import inspect
 import shlex
 from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from loopwright import wording
 from loopwright.cli import files, progress, values
 from loopwright.cli.report import INTERRUPTED, Report, table
+from loopwright.cli.subject import Subject
 from loopwright.common.errors import InputError
 from loopwright.common.files import check_writable
+from loopwright.kernels.problem import Problem
+from loopwright.search.dispatch.dispatcher import Dispatcher
+from loopwright.search.dispatch.families import KERNELS, read_rows
+from loopwright.search.dispatch.tuning import tune_sizes
 from loopwright.wording import duration, printable
-
-if TYPE_CHECKING:
-    from loopwright.cli.subject import Subject
-    from loopwright.search.dispatch.dispatcher import Dispatcher
-
-
-def configure(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("many sizes").add_argument
-    add("--sizes", metavar="SIZES", help="make a dispatcher from these sizes: a CSV file, or a named set")
-    add("--save", metavar="FILE", help="where to write it (default: KERNEL.dispatcher.json)")
-    add("--variants", type=values.count, metavar="N", help="the most variants that it keeps (default: 10)")
 
 
 def first_settings(args: argparse.Namespace) -> dict[str, Any]:
@@ -40,24 +32,16 @@ def first_settings(args: argparse.Namespace) -> dict[str, Any]:
         raise InputError("--sizes cannot be combined with --cold-cache or --scheduler")
     if not inspect.isfunction(maker := _source(args.kernel)):
         return settings
-    from loopwright.search.dispatch.families import read_rows
-
     return read_rows(maker, args.sizes, settings)[0] | settings
 
 
 def _source(spec: str) -> Any:
     """A library kernel's name, or what the user's file holds."""
-    from loopwright.kernels.problem import Problem
-    from loopwright.search.dispatch.families import KERNELS
-
     is_file = files.is_file_spec(spec)
     return files.load(spec, "kernel", lambda value: isinstance(value, (Problem, *KERNELS))) if is_file else spec
 
 
 def run(args: argparse.Namespace, subject: Subject, options: Mapping[str, Any]) -> Report:
-    from loopwright.search.dispatch.families import read_rows
-    from loopwright.search.dispatch.tuning import tune_sizes
-
     knl = _source(args.kernel)
     common = {name: value for name, value in values.settings(args.settings).items() if name not in subject.scalars}
     rows = read_rows(knl, args.sizes, common)

@@ -1,30 +1,24 @@
 """What a command works on: a kernel at given sizes, with its recipes and space."""
 
-from __future__ import annotations
-
-import argparse
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+import loopy as lp
+
+from loopwright import kernels
+from loopwright.backends.device import Device
 from loopwright.cli import files
 from loopwright.common.errors import InputError, unknown
-
-if TYPE_CHECKING:
-    from loopwright.backends.device import Device
-    from loopwright.ir.prepare import Kernel
-    from loopwright.kernels.problem import Problem
-    from loopwright.transforms.recipe import Recipe
-    from loopwright.transforms.schedule import Schedule
-    from loopwright.transforms.space import Space
-
-
-def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("kernel", metavar="KERNEL", help="a name from `loopwright list`, or file.py:name")
-    parser.add_argument("settings", nargs="*", default=[], metavar="size=value", help="such as elements=1e5")
-    parser.add_argument("--recipe", metavar="R", help="one of the kernel's own recipes, or file.py:name")
-    parser.add_argument("--space", metavar="S", help="the recipe's space, as file.py:name")
+from loopwright.ir.interface import size_names
+from loopwright.ir.prepare import Kernel
+from loopwright.kernels.planning.derived import derive
+from loopwright.kernels.problem import Problem
+from loopwright.search.task import make_task
+from loopwright.transforms.recipe import Recipe, as_recipe
+from loopwright.transforms.schedule import Schedule
+from loopwright.transforms.space import Space
 
 
 @dataclass(kw_only=True)
@@ -44,13 +38,9 @@ class Subject:
     space: Space | None = None
 
     def schedule(self, device: Device) -> Schedule:
-        from loopwright.transforms.schedule import Schedule
-
         if self.problem:
             return self.problem.schedule(device)
         if self.scalars.keys() & self.untyped:
-            from loopwright.search.task import make_task
-
             self.check_sized()
             return make_task(self.kernel, self.sizes, self.scalars, None, device).schedule
         return Schedule(self.kernel, sizes=self.sizes, device=device)
@@ -76,13 +66,6 @@ def parameters(recipe: Recipe) -> dict[str, inspect.Parameter]:
 
 
 def load(spec: str, settings: dict[str, Any]) -> Subject:
-    import loopy as lp
-
-    from loopwright import kernels
-    from loopwright.ir.interface import size_names
-    from loopwright.kernels.problem import Problem
-    from loopwright.transforms.schedule import Schedule
-
     kinds = (Problem, lp.TranslationUnit, lp.LoopKernel)
     takes: list[str] = []
     found: object
@@ -137,9 +120,6 @@ def _call(function: Callable[..., Any], spec: str, settings: dict[str, Any]) -> 
 
 
 def _recipe(spec: str, subject: Subject, device: Device | None) -> Recipe:
-    from loopwright.kernels.planning.derived import derive
-    from loopwright.transforms.recipe import Recipe, as_recipe
-
     if files.is_file_spec(spec):
         return as_recipe(files.load(spec, "recipe", lambda value: isinstance(value, Recipe)))
     own = {recipe.name: recipe for recipe in subject.problem.recipes()} if subject.problem else {}
@@ -156,8 +136,6 @@ def _recipe(spec: str, subject: Subject, device: Device | None) -> Recipe:
 
 
 def _space(spec: str) -> Space:
-    from loopwright.transforms.space import Space
-
     if not files.is_file_spec(spec):
         raise InputError(f"--space takes file.py:name, not {spec!r}")
     found = files.load(spec, "space", lambda value: isinstance(value, Space))

@@ -1,16 +1,10 @@
 """A Result as text: the ranking, the failures and the winner."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 from loopwright import wording
 from loopwright.cli.report import table
+from loopwright.search.result import Result
+from loopwright.search.trial import Trial
 from loopwright.wording import duration, figure, printable, shortened
-
-if TYPE_CHECKING:
-    from loopwright.search.result import Result
-    from loopwright.search.trial import Trial
 
 _REASON = 160
 

@@ -9,19 +9,18 @@ import textwrap
 from typing import TYPE_CHECKING, Any
 
 from loopwright import wording
-from loopwright.cli import files, many_sizes, progress, values
-from loopwright.cli import subject as subjects
+from loopwright.cli import files, options, progress, values
 from loopwright.cli.report import INTERRUPTED, Report
-from loopwright.cli.summary import summary
 from loopwright.common.errors import Error
 from loopwright.wording import printable
 
 if TYPE_CHECKING:
+    from loopwright.cli.subject import Subject
     from loopwright.search.result import Result
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    subjects.configure(parser)
+    options.add_subject(parser)
     add = parser.add_argument
     add("--budget", type=values.count, metavar="N", help="the most candidates to try")
     add("--time-limit", type=values.seconds, metavar="S", help="seconds for the whole search")
@@ -37,17 +36,23 @@ def configure(parser: argparse.ArgumentParser) -> None:
     store = parser.add_mutually_exclusive_group()
     store.add_argument("--store", metavar="PATH", help="where measurements are kept and resumed from")
     store.add_argument("--no-store", action="store_true", help="keep nothing, and measure everything afresh")
-    many_sizes.configure(parser)
+    add = parser.add_argument_group("many sizes").add_argument
+    add("--sizes", metavar="SIZES", help="make a dispatcher from these sizes: a CSV file, or a named set")
+    add("--save", metavar="FILE", help="where to write it (default: KERNEL.dispatcher.json)")
+    add("--variants", type=values.count, metavar="N", help="the most variants that it keeps (default: 10)")
 
 
 def run(args: argparse.Namespace) -> Report:
+    from loopwright.cli import many_sizes
+    from loopwright.cli import subject as subjects
+    from loopwright.cli.summary import summary
     from loopwright.search.driver import tune
 
     subject = subjects.load(args.kernel, many_sizes.first_settings(args))
     subject.choose(args.recipe, args.space)
     if args.inputs is None and args.sizes is None:
         subject.check_sized()
-    options = {
+    arguments = {
         "sizes": subject.sizes or None,
         "inputs": {**files.inputs(args.inputs), **subject.scalars} or None,
         "reference": None if args.reference is None else files.load(args.reference, "reference", lambda _: False),
@@ -61,7 +66,7 @@ def run(args: argparse.Namespace) -> Report:
         "cold_cache": args.cold_cache or None,
         "client": args.scheduler,
     }
-    given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
+    given: dict[str, Any] = {name: value for name, value in arguments.items() if value is not None}
     if args.sizes is not None:
         return many_sizes.run(args, subject, given)
     with progress.shown() as update:
@@ -77,7 +82,7 @@ def run(args: argparse.Namespace) -> Report:
     return Report(data, summary(result, title, args.top) + paste, status=INTERRUPTED if result.interrupted else 0)
 
 
-def _python(args: argparse.Namespace, subject: subjects.Subject, result: Result) -> str:
+def _python(args: argparse.Namespace, subject: Subject, result: Result) -> str:
     """The winner as Python. Only a recipe from the user's own file is called by name: any other is spelt out."""
     best, head, line = result.best, "import loopwright as lw\n", result.best.line
     is_from_file = args.recipe is not None and files.is_file_spec(args.recipe)
@@ -92,7 +97,7 @@ def _python(args: argparse.Namespace, subject: subjects.Subject, result: Result)
     return f"{steps or head}\nknl = lw.kernels.get({args.kernel!r}{settings}).schedule({device})\n{line}"
 
 
-def _source_command(args: argparse.Namespace, subject: subjects.Subject, result: Result) -> str | None:
+def _source_command(args: argparse.Namespace, subject: Subject, result: Result) -> str | None:
     """The command that prints the winner's source."""
     best, given = result.best, values.settings(args.settings)
     inferred = [] if subject.problem else [f"{name}={size}" for name, size in result.sizes.items() if name not in given]
