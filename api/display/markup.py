@@ -64,12 +64,8 @@ def faint(*children: object) -> Markup:
     return tag("span", *children, style="opacity:.72")
 
 
-def coloured(text: object, colour: str) -> Markup:
-    return tag("span", text, style=f"color:{colour}")
-
-
 def trouble(text: object) -> Markup:
-    return paragraph(coloured(wording.shortened(str(text)), RED))
+    return paragraph(tag("span", wording.shortened(str(text)), style=f"color:{RED}"))
 
 
 def literal(text: object) -> Markup:

@@ -52,10 +52,6 @@ def report(path: str | os.PathLike[str], *things: Any) -> None:
     as_path(path)
     if not things:
         raise InputError("there is nothing to report. Pass results, schedules or dispatchers after the path.")
-    write_text(path, page(things))
-
-
-def page(things: Sequence[Any]) -> str:
     sections = [m.tag("section", *_views(thing), id=f"part-{at}") for at, thing in enumerate(things, 1)]
     links = [
         m.tag("li", m.tag("a", thing.name, href=f"#part-{at}"), " ", schedules.setting(thing.sizes, thing.device))
@@ -63,9 +59,8 @@ def page(things: Sequence[Any]) -> str:
         if isinstance(thing, Result)
     ]
     top = [m.tag("title", "Loopwright report"), m.tag("h1", "Loopwright report")]
-    return str(
-        m.joined([_HEAD, *top, m.tag("ul", *links) if len(links) > 1 else None, *sections, Markup("</html>")], "\n")
-    )
+    contents = m.tag("ul", *links) if len(links) > 1 else None
+    write_text(path, m.joined([_HEAD, *top, contents, *sections, Markup("</html>")], "\n"))
 
 
 def _views(thing: Any) -> Iterator[Markup]:

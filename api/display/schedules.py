@@ -30,16 +30,14 @@ LANGUAGES = {"opencl": "OpenCL", "cuda": "CUDA", "c": "C"}
 def show(schedule: Schedule | Trial, *parts: str) -> m.View:
     """Some parts of what a Schedule displays: "steps", "loops", "launches", "opencl", "cuda", "c". By default all."""
     s = _as_schedule(schedule)
-    shown = [_section([s], part, is_folded=not parts) for part in _checked(parts) or PARTS]
-    return m.View(m.panel(m.title(s._knl.name, setting(s.sizes, s.device)), *shown))
+    return m.View(m.panel(m.title(s._knl.name, setting(s.sizes, s.device)), *_sections([s], parts)))
 
 
 def compare(left: Schedule | Trial, right: Schedule | Trial, *parts: str) -> m.View:
     """Two schedules side by side, with their differences marked. `parts` are as for `show`."""
     pair = _as_schedule(left), _as_schedule(right)
     titles = [m.title(s._knl.name, setting(s.sizes, s.device)) for s in pair]
-    shown = [_section(pair, part, is_folded=not parts) for part in _checked(parts) or PARTS]
-    return m.View(m.panel(m.columns(*dict.fromkeys(titles)), *shown))
+    return m.View(m.panel(m.columns(*dict.fromkeys(titles)), *_sections(pair, parts)))
 
 
 def setting(sizes: Mapping[str, object], device: Device) -> str:
@@ -54,13 +52,6 @@ def _as_schedule(thing: Trial | Schedule | Kernel) -> Schedule:
     return thing if isinstance(thing, Schedule) else Schedule(thing)
 
 
-def _checked(parts: Sequence[str]) -> Sequence[str]:
-    for part in parts:
-        if part not in PARTS:
-            raise InputError(unknown("part", part, PARTS))
-    return parts
-
-
 def _part(schedules: Sequence[Schedule], part: str) -> Markup:
     """Of one schedule, or of two side by side."""
     s, *others = schedules
@@ -73,14 +64,18 @@ def _part(schedules: Sequence[Schedule], part: str) -> Markup:
     return _steps(s) if part == "steps" else listings.listing(*_text(s, part))
 
 
-def _section(schedules: Sequence[Schedule], part: str, is_folded: bool) -> Markup:
-    """A part that cannot be made says why, and leaves the others standing."""
-    try:
-        content = _part(schedules, part)
-    except Error as error:
-        content = m.trouble(error)
-    name = LANGUAGES.get(part, part.capitalize())
-    return m.folded(m.tag("b", name), content) if is_folded and part in LANGUAGES else m.heading(name) + content
+def _sections(schedules: Sequence[Schedule], parts: Sequence[str]) -> Iterator[Markup]:
+    """By default all, with the code folded. A part that cannot be made says why, and leaves the others standing."""
+    for part in parts:
+        if part not in PARTS:
+            raise InputError(unknown("part", part, PARTS))
+    for part in parts or PARTS:
+        try:
+            content = _part(schedules, part)
+        except Error as error:
+            content = m.trouble(error)
+        name = LANGUAGES.get(part, part.capitalize())
+        yield m.folded(m.tag("b", name), content) if not parts and part in LANGUAGES else m.heading(name) + content
 
 
 def _text(s: Schedule, part: str) -> tuple[str, str]:
@@ -110,11 +105,11 @@ def _steps(s: Schedule) -> Markup:
 
 def _sources(s: Schedule) -> Iterator[str | Error]:
     """The code before the first step and after each, or why there is none. A Schedule keeps only the last."""
-    stage: Schedule | Error = Schedule(s._origin, s.sizes, s.device)
-    assert isinstance(stage, Schedule)
+    start = Schedule(s._origin, s.sizes, s.device)
     now = s._knl.arg_dict
-    untyped = [name for name, argument in stage._knl.arg_dict.items() if argument.dtype is None and name in now]
-    stage = stage.with_dtypes({name: dtype_of(now[name]) for name in untyped if now[name].dtype is not None})
+    untyped = [name for name, argument in start._knl.arg_dict.items() if argument.dtype is None and name in now]
+    dtypes = {name: dtype_of(now[name]) for name in untyped if now[name].dtype is not None}
+    stage: Schedule | Error = start.with_dtypes(dtypes)
     for step in s.steps:
         yield _source(stage)
         if isinstance(stage, Schedule) and step is not s.steps[-1]:
