@@ -19,7 +19,7 @@ from loopwright.search.rechecking import first_right
 from loopwright.search.result import home_of
 from loopwright.search.store.archive import Archive, Tuned, exists
 from loopwright.search.store.database import default_path
-from loopwright.search.task import Tunable, make_task
+from loopwright.search.task import Tunable, as_dict, make_task
 from loopwright.search.trial import BASELINE, Trial, as_params, pack_program
 from loopwright.search.workers.build_service import kernel_key
 from loopwright.transforms.schedule import Schedule
@@ -55,9 +55,7 @@ def lookup(
     if options and not tune:
         raise InputError(f"lookup takes {', '.join(options)} only with tune=True")
     if isinstance(knl, str):
-        if not (sizes is None or isinstance(sizes, Mapping)):
-            raise InputError(f"sizes must be a dict by name, such as {{'n': 1000}}, not {type(sizes).__name__}")
-        knl, sizes = kernels.get(knl, **(sizes or {})), None
+        knl, sizes = kernels.get(knl, **as_dict("sizes", sizes, "{'n': 1000}")), None
     described = resolve(device)
     try:
         tuned, variant, plain = find(knl, sizes, inputs, described, store, _CURE)

@@ -93,7 +93,7 @@ class Task:
 
 def make_task(knl: Tunable, sizes: Any, inputs: Any, reference: Any, device: Device, cold_cache: bool = False) -> Task:
     problem = knl if isinstance(knl, Problem) else None
-    sizes, inputs = _named("sizes", sizes, "{'n': 1000}"), _named("inputs", inputs, "{'x': x}")
+    sizes, inputs = as_dict("sizes", sizes, "{'n': 1000}"), as_dict("inputs", inputs, "{'x': x}")
     if reference is not None and not callable(reference):
         raise InputError(f"reference must be a function of the inputs, not {type(reference).__name__}")
     sizes = {name: _whole(name, value) for name, value in sizes.items()}
@@ -162,7 +162,7 @@ def make_task(knl: Tunable, sizes: Any, inputs: Any, reference: Any, device: Dev
     )
 
 
-def _named(what: str, value: Any, example: str) -> dict[str, Any]:
+def as_dict(what: str, value: Any, example: str) -> dict[str, Any]:
     if value is not None and not isinstance(value, Mapping):
         raise InputError(f"{what} must be a dict by name, such as {example}, not {type(value).__name__}")
     return dict(value or {})

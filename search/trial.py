@@ -153,6 +153,11 @@ def plain(value: Any) -> Any:
     return repr(value)
 
 
+def spelt(values: Mapping[str, Any]) -> str:
+    """Such as ``m=512 layout=nt``."""
+    return " ".join(f"{name}={value}" for name, value in values.items())
+
+
 def as_params(stored: Mapping[str, Any]) -> dict[str, Any]:
     """Parameters read from JSON, which has turned tuples into lists, as values that a space can hold."""
 

@@ -1,6 +1,7 @@
 """The one candidate that `dump` and `check` work on."""
 
 import argparse
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +18,7 @@ from loopwright.transforms.schedule import Schedule
 from loopwright.transforms.space import Space
 
 _TRIES = 20
+_GENERIC_GPU = Device(name="generic GPU", kind="gpu", compute_units=64, vector_bytes=16, warp_size=32)
 
 
 @dataclass(frozen=True)
@@ -41,14 +43,14 @@ def load(args: argparse.Namespace, named: str | None) -> Candidate:
     overrides = values.pairs(args.set, "wg=64")
     is_plain = args.recipe == BASELINE
     subject = subjects.load(args.kernel, values.settings(args.settings))
-    device = _generic() if named is None else resolve(named)
+    device = Device() if named is None else resolve(named)
     if not is_plain:
         subject.choose(args.recipe, args.space, device)
     recipe = None if is_plain else _pick(subject, device, overrides)
     if recipe is None and overrides:
         raise InputError("--set needs a recipe: add --recipe file.py:name")
     if named is None and subject.problem and recipe not in subject.problem.recipes(device):
-        device = _generic(is_gpu=recipe in subject.problem.gpu_recipes)
+        device = _GENERIC_GPU if recipe in subject.problem.gpu_recipes else device
 
     schedule = subject.schedule(device)
     params: dict[str, Any] = {}
@@ -57,25 +59,14 @@ def load(args: argparse.Namespace, named: str | None) -> Candidate:
     return Candidate(subject, recipe, params, {name: params[name] for name in overrides}, schedule)
 
 
-def _generic(is_gpu: bool = False) -> Device:
-    return (
-        Device(name="generic GPU", kind="gpu", compute_units=64, vector_bytes=16, warp_size=32) if is_gpu else Device()
-    )
-
-
 def _pick(subject: Subject, device: Device, overrides: dict[str, str]) -> Recipe | None:
     """The recipe asked for, or else the first that takes every parameter of `--set`."""
     if subject.recipe or not subject.problem:
         return subject.recipe
-    recipes = dict.fromkeys(subject.problem.recipes(device) + subject.problem.recipes())
-    for recipe in recipes:
-        if overrides.keys() <= subjects.parameters(recipe).keys():
-            return recipe
-    if not recipes:
-        return None
-    offers = " ".join(f"{recipe.name} takes {', '.join(subjects.parameters(recipe))}." for recipe in recipes)
+    recipes = list(dict.fromkeys(subject.problem.recipes(device) + subject.problem.recipes()))
     hint = " Sizes go before --set." if overrides.keys() & subject.problem.settings.keys() else ""
-    raise InputError(f"no recipe takes {' with '.join(overrides)}. {offers}{hint}")
+    complaint = f"no recipe takes {' with '.join(overrides)}."
+    return subjects.first_taking(overrides, recipes, complaint, hint) if recipes else None
 
 
 def _apply(
@@ -86,7 +77,7 @@ def _apply(
     takes = subjects.parameters(recipe)
     points = [start for start in recipe.starts(plain) if not space or start in space]
     if space and not points:
-        points = [point for point, _ in zip(space, range(_TRIES), strict=False)] or space.sample(1)
+        points = list(itertools.islice(space, _TRIES)) or space.sample(1)
     points = points or [{}]
     for name in overrides:
         if name not in (known := {*takes, *axes, *points[0]}):

@@ -37,15 +37,14 @@ def run(args: argparse.Namespace) -> Report:
             raise
         default, remarks = None, remarks or [str(error)]
 
-    rows = []
+    rows, listed = [], []
     for device, fault in faults.items():
         usable = "for checking only" if device.kind == "simulator" else "default" if device == default else "works"
         memory = f"{device.global_bytes / 2**30:.1f} GiB"
         state = "broken" if fault else usable
         rows.append([device.id, device.name, device.kind, str(device.compute_units), memory, device.driver, state])
-    listed = [{**asdict(d), "is_default": d == default, "works": not f, "fault": f} for d, f in faults.items()]
-    for entry, device in zip(listed, faults, strict=True):
-        entry["vector_probe"] = asdict(vectors[device]) if device in vectors else None
+        facts = {"is_default": device == default, "works": not fault, "fault": fault}
+        listed.append(asdict(device) | facts | {"vector_probe": asdict(vectors[device]) if device in vectors else None})
     remarks += [f"{device.id}: {found}" for device, found in vectors.items()]
     return Report(
         {"devices": listed},

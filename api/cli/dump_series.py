@@ -6,7 +6,6 @@ import itertools
 import json
 import sys
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from loopwright.backends.export.c_header import comment
@@ -18,49 +17,44 @@ from loopwright.transforms.schedule import Schedule
 from loopwright.transforms.step import STEPS
 
 MAX_CANDIDATES = 1000
+_REFUSALS = (Rejected, IllegalStep, BuildError)
 
 
 def texts(args: argparse.Namespace, chosen: Candidate, target: str, suffix: str) -> dict[str, str]:
     """The further files, by how their names end."""
-
-    def source(title: str, make: Callable[[], Schedule]) -> tuple[str | None, str]:
-        """The text, or why there is none."""
-        try:
-            return comment(title.splitlines()) + "\n" + make().code(target), ""
-        except (Rejected, IllegalStep, BuildError) as error:
-            return None, str(error)
-
     found: dict[str, str] = {}
     recipe, schedule = chosen.recipe, chosen.schedule
-    start = chosen.subject.schedule(schedule.device)
+    stage = start = chosen.subject.schedule(schedule.device)
     points = _points(chosen, start) if args.all else []
     if args.steps:
-        with silently():
-            stages = itertools.accumulate(
-                schedule.steps, lambda s, step: STEPS[step.name](s, *step.args, **dict(step.kwargs)), initial=start
-            )
-            for number, (step, stage) in enumerate(zip((None, *schedule.steps), stages, strict=True)):
-                title = f"After step {number}: {step}" if step else "Untransformed"
-                text, reason = source(title, partial(_same, stage))
-                found[f".step-{number:02}{suffix}"] = text or comment([title, f"There is no code yet: {reason}"])
-    index = []
-    for number, point in enumerate(points, 1):
-        assert recipe is not None
-        if sys.stderr.isatty():
-            print(f"{number}/{len(points)}", end="\r", file=sys.stderr)
-        text, reason = source(recipe.describe(point), partial(recipe.schedule, start, **point))
-        index.append({"number": number, "params": plain(point), "reason": reason})
-        if text:
-            found[f".candidate-{number:04}{suffix}"] = text
+        for number, step in enumerate((None, *schedule.steps)):
+            title = f"After step {number}: {step}" if step else "Untransformed"
+            with silently():
+                stage = STEPS[step.name](stage, *step.args, **dict(step.kwargs)) if step else start
+                try:
+                    text = _source(title, stage, target)
+                except _REFUSALS as error:
+                    text = comment([title, f"There is no code yet: {error}"])
+            found[f".step-{number:02}{suffix}"] = text
     if recipe and args.all:
-        found[".candidates.json"] = (
-            json.dumps({"version": 1, "recipe": recipe.name, "candidates": index}, indent=2) + "\n"
-        )
+        index = []
+        for number, point in enumerate(points, 1):
+            if sys.stderr.isatty():
+                print(f"{number}/{len(points)}", end="\r", file=sys.stderr)
+            reason = ""
+            try:
+                text = _source(recipe.describe(point), recipe.schedule(start, **point), target)
+                found[f".candidate-{number:04}{suffix}"] = text
+            except _REFUSALS as error:
+                reason = str(error)
+            index.append({"number": number, "params": plain(point), "reason": reason})
+        listed = {"version": 1, "recipe": recipe.name, "candidates": index}
+        found[".candidates.json"] = json.dumps(listed, indent=2) + "\n"
     return found
 
 
-def _same(schedule: Schedule) -> Schedule:
-    return schedule
+def _source(title: str, schedule: Schedule, target: str) -> str:
+    return comment(title.splitlines()) + "\n" + schedule.code(target)
 
 
 def _points(chosen: Candidate, start: Schedule) -> list[dict[str, Any]]:

@@ -11,7 +11,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> Report:
     from loopwright import kernels
-    from loopwright.search.trial import plain
+    from loopwright.search.trial import plain, spelt
 
     listed = [
         {
@@ -22,13 +22,5 @@ def run(args: argparse.Namespace) -> Report:
         }
         for name, entry in kernels.catalog().items()
     ]
-    rows = [
-        [
-            row["name"],
-            row["summary"],
-            " ".join(f"{k}={v}" for k, v in row["defaults"].items()),
-            ", ".join(row["recipes"]),
-        ]
-        for row in listed
-    ]
+    rows = [[row["name"], row["summary"], spelt(row["defaults"]), ", ".join(row["recipes"])] for row in listed]
     return Report({"kernels": listed}, table(["kernel", "computes", "sizes and options", "recipes"], rows))

@@ -52,9 +52,7 @@ def run(args: argparse.Namespace, subject: Subject, options: Mapping[str, Any]) 
     check_writable(path)
     for source in (args.sizes, files.split(args.kernel)[0]):
         files.check_spared(source, path)
-    given = {**options, "sizes": [common | row for row in rows]} | (
-        {"variants": args.variants} if args.variants else {}
-    )
+    given = {**options, "sizes": [common | row for row in rows]}
     with progress.shown() as update:
         dispatcher = tune_sizes(knl, subject.recipe, subject.space, progress=update, **given)
     dispatcher.save(path)

@@ -1,18 +1,13 @@
 """Progress on standard error: a bar on a terminal, and elsewhere a line for each new best."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from rich import progress as bars
 from rich.console import Console
 
+from loopwright.search.result import Progress, ProgressCallback
 from loopwright.wording import duration, printable
-
-if TYPE_CHECKING:
-    from loopwright.search.result import Progress, ProgressCallback
 
 
 @contextlib.contextmanager

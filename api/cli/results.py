@@ -139,7 +139,7 @@ def _export(archive: Archive, tasks: list[Tuned], args: argparse.Namespace) -> R
         raise InputError("no results match. See `loopwright results`.")
     recorded = reading.of_store(archive, [task.key for task in tasks])
     if args.out is None:
-        text = writing.text(recorded, args.format or "csv")
+        text = writing.FORMATS[args.format or "csv"](recorded)
         return Report({"text": text}, text)
     if archive.path:
         files.check_spared(archive.path, args.out)

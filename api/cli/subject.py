@@ -1,7 +1,7 @@
 """What a command works on: a kernel at given sizes, with its recipes and space."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -51,7 +51,9 @@ class Subject:
             self.recipe = _recipe(recipe, self, device)
         if space is not None:
             self.space = _space(space)
-            self.recipe = self.recipe or _recipe_for(self.space, self)
+            own = self.problem.recipes() if self.problem else ()
+            complaint = f"--space needs a --recipe that takes {', '.join(self.space.axes)}."
+            self.recipe = self.recipe or first_taking(self.space.axes, own, complaint)
 
     def check_sized(self) -> None:
         if self.unsized:
@@ -63,6 +65,15 @@ def parameters(recipe: Recipe) -> dict[str, inspect.Parameter]:
     """What a recipe takes by name, after the kernel."""
     after_kernel = list(inspect.signature(recipe).parameters.values())[1:]
     return {p.name: p for p in after_kernel if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
+
+
+def first_taking(names: Collection[str], recipes: Sequence[Recipe], complaint: str, hint: str = "") -> Recipe:
+    """The first of `recipes` that takes all of `names`. If none does, the error says what each takes."""
+    for recipe in recipes:
+        if parameters(recipe).keys() >= set(names):
+            return recipe
+    offers = "".join(f" {recipe.name} takes {', '.join(parameters(recipe))}." for recipe in recipes)
+    raise InputError(complaint + offers + hint)
 
 
 def load(spec: str, settings: dict[str, Any]) -> Subject:
@@ -142,13 +153,3 @@ def _space(spec: str) -> Space:
     if not isinstance(found, Space):
         raise InputError(f"{spec} is a {type(found).__name__}, not a Space such as lw.Space(wg=[32, 64])")
     return found
-
-
-def _recipe_for(space: Space, subject: Subject) -> Recipe:
-    """The first of the kernel's own recipes that takes every axis of `space`."""
-    own = subject.problem.recipes() if subject.problem else ()
-    for recipe in own:
-        if space.axes.keys() <= parameters(recipe).keys():
-            return recipe
-    offers = "".join(f" {recipe.name} takes {', '.join(parameters(recipe))}." for recipe in own)
-    raise InputError(f"--space needs a --recipe that takes {', '.join(space.axes)}.{offers}")

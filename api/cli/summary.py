@@ -3,7 +3,6 @@
 from loopwright import wording
 from loopwright.cli.report import table
 from loopwright.search.result import Result
-from loopwright.search.trial import Trial
 from loopwright.wording import duration, figure, printable, shortened
 
 _REASON = 160
@@ -27,12 +26,13 @@ def _ranking(result: Result, top: int) -> str:
 def _failures(result: Result) -> str:
     lines = []
     if result.baseline.status != "ok":
-        lines.append(f"The untransformed kernel has no time ({result.baseline.status}): {_reason(result.baseline)}")
+        reason = shortened(result.baseline.reason, _REASON)
+        lines.append(f"The untransformed kernel has no time ({result.baseline.status}): {reason}")
     if result.failures:
         lines.append(f"Failed: {', '.join(f'{count} {status}' for status, count in result.failures.items())}.")
     for status in result.failures:
         first = next(trial for trial in result.trials if trial.status == status)
-        lines.append(f"  {status}, such as {first.label}: {_reason(first)}")
+        lines.append(f"  {status}, such as {first.label}: {shortened(first.reason, _REASON)}")
     return "".join(f"{line}\n" for line in lines)
 
 
@@ -46,7 +46,3 @@ def _verdict(result: Result) -> str:
         facts.append(f"{figure(speedup)} times as fast as untransformed")
     optimum = "is a local optimum, within 3%" if result.is_local_optimum else "has neighbours that were not tried"
     return f"Winner: {', '.join(facts)}.{wording.ties(result)}\nIt {optimum}.\n"
-
-
-def _reason(trial: Trial) -> str:
-    return shortened(trial.reason, _REASON)

@@ -9,7 +9,7 @@ import textwrap
 from typing import TYPE_CHECKING, Any
 
 from loopwright import wording
-from loopwright.cli import files, options, progress, values
+from loopwright.cli import files, options, values
 from loopwright.cli.report import INTERRUPTED, Report
 from loopwright.common.errors import Error
 from loopwright.wording import printable
@@ -43,7 +43,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> Report:
-    from loopwright.cli import many_sizes
+    from loopwright.cli import many_sizes, progress
     from loopwright.cli import subject as subjects
     from loopwright.cli.summary import summary
     from loopwright.search.driver import tune
@@ -65,6 +65,7 @@ def run(args: argparse.Namespace) -> Report:
         "seed": args.seed,
         "cold_cache": args.cold_cache or None,
         "client": args.scheduler,
+        "variants": args.variants,
     }
     given: dict[str, Any] = {name: value for name, value in arguments.items() if value is not None}
     if args.sizes is not None:

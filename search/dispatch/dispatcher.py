@@ -26,6 +26,7 @@ from loopwright.common.views import Displayed
 from loopwright.search.dispatch.learning import geometric_mean
 from loopwright.search.dispatch.rechecking import rechecked
 from loopwright.search.result import home_of
+from loopwright.search.trial import spelt
 
 FORMAT, VERSION = "loopwright-dispatcher", 1
 MAX_BYTES = 64 << 20
@@ -178,10 +179,9 @@ class Dispatcher(Displayed):
 
 def read(path: str | os.PathLike[str]) -> tuple[list[Portfolio], list[Timed]]:
     """A saved dispatcher's contents. This needs no device."""
+    data = read_bytes(path, MAX_BYTES)
     try:
-        stored = json.loads(read_bytes(path, MAX_BYTES))
-    except InputError:
-        raise
+        stored = json.loads(data)
     except (ValueError, RecursionError):
         raise InputError(f"{path} is not a saved dispatcher: it is cut short, or is not JSON") from None
     if not isinstance(stored, dict) or stored.get("format") != FORMAT:
@@ -213,9 +213,7 @@ def with_settings(portfolios: Sequence[Portfolio], settings: Mapping[str, Any]) 
 def _differences(portfolios: Sequence[Portfolio]) -> str:
     first = portfolios[0].settings
     differing = [name for name in first if any(each.settings.get(name) != first[name] for each in portfolios)]
-    return "; ".join(
-        " ".join(f"{name}={each.settings.get(name)}" for name in differing or first) for each in portfolios
-    )
+    return "; ".join(spelt({name: each.settings.get(name) for name in differing or first}) for each in portfolios)
 
 
 def _default_device(trained: Device) -> Device:

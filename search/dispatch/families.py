@@ -18,7 +18,7 @@ from loopwright.ir.prepare import Kernel
 from loopwright.kernels.problem import Problem
 from loopwright.kernels.size_sets import SIZE_SETS
 from loopwright.search.dispatch.size_lists import MAX_ROWS, read_sizes
-from loopwright.search.trial import plain
+from loopwright.search.trial import plain, spelt
 from loopwright.transforms.schedule import Schedule
 
 KERNELS = (lp.TranslationUnit, lp.LoopKernel, Schedule)
@@ -50,11 +50,7 @@ def naming(row: Mapping[str, Any]) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        raise InputError(f"at {_spell(row)}: {error}") from None
-
-
-def _spell(row: Mapping[str, Any]) -> str:
-    return " ".join(f"{name}={value}" for name, value in row.items())
+        raise InputError(f"at {spelt(row)}: {error}") from None
 
 
 def read_rows(knl: Any, sizes: Any, common: Mapping[str, Any] | None = None) -> list[dict[str, Any]]:
@@ -136,7 +132,7 @@ def families_of(knl: Any, rows: Sequence[dict[str, Any]]) -> list[Family]:
             families.append(family := Family(kernel))
         own = subject.sizes if sizes is None else sizes
         if family.rows and own.keys() != family.sizes[0].keys():
-            raise InputError(f"{_spell(row)} names other sizes than {_spell(family.rows[0])}")
+            raise InputError(f"{spelt(row)} names other sizes than {spelt(family.rows[0])}")
         if own not in family.sizes:
             family.rows.append(row)
             family.subjects.append((subject, sizes))
@@ -159,6 +155,6 @@ def check_apart(families: Sequence[Family], programs: Sequence[Program]) -> None
     for (first, one), (second, other) in itertools.combinations(zip(families, programs, strict=True), 2):
         if not differ(one, other):
             raise InputError(
-                f"{_spell(first.rows[0])} and {_spell(second.rows[0])} give different kernels, and a call's inputs "
+                f"{spelt(first.rows[0])} and {spelt(second.rows[0])} give different kernels, and a call's inputs "
                 "would not show which is meant. Tune a dispatcher for each."
             )

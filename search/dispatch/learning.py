@@ -36,11 +36,6 @@ class Timings:
     varying: Sequence[str]
     """The names of the sizes that differ from call to call."""
 
-    @property
-    def relative(self) -> np.ndarray:
-        """Speeds as fractions of the best at each size."""
-        return self.seconds.min(axis=1, keepdims=True) / self.seconds
-
 
 def main_grid(variant: Variant) -> list[str]:
     """The work-groups of the launch that has the most, which is taken to do the work."""
@@ -79,7 +74,8 @@ class Learner:
         self._timings, self._most = timings, most
         self._features = timings.varying
         variants, units = timings.variants, timings.units
-        self._relative = timings.relative
+        self._relative = timings.seconds.min(axis=1, keepdims=True) / timings.seconds
+        """Speeds as fractions of the best at each size."""
         busy = np.maximum(shares(variants, timings.sizes, units), _FLOOR)
         self._potential = np.minimum(self._relative / busy, _MOST_POTENTIAL)
         around = np.array([shares(variants, nearby(at, self._features), units) for at in timings.sizes])

@@ -7,18 +7,13 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from loopwright.common.errors import InputError, unknown
+from loopwright.common.errors import InputError
 from loopwright.common.files import as_path, write_text
 from loopwright.search.recordings.reading import RECORDINGS_VERSION, T4_WORDS, Recording, Row
 from loopwright.search.store.database import is_database
+from loopwright.search.trial import spelt
 
 _COLUMNS = ("kernel", "settings", "device", "recipe", "status", "seconds", "reason")
-
-
-def text(recordings: Sequence[Recording], format: str) -> str:
-    if format not in FORMATS:
-        raise InputError(unknown("format", format, FORMATS))
-    return FORMATS[format](recordings)
 
 
 def write(recordings: Sequence[Recording], path: str | os.PathLike[str], format: str | None = None) -> None:
@@ -31,7 +26,7 @@ def write(recordings: Sequence[Recording], path: str | os.PathLike[str], format:
     if is_database(path):
         raise InputError(f"{path} is a database, and was left as it is. Name another file.")
     mark = "\N{BYTE ORDER MARK}" if format == "csv" else ""  # Without it, Excel reads the local code page.
-    write_text(path, mark + text(recordings, format))
+    write_text(path, mark + FORMATS[format](recordings))
 
 
 def _json(recordings: Sequence[Recording]) -> str:
@@ -55,10 +50,9 @@ def _csv(recordings: Sequence[Recording]) -> str:
     writer = csv.writer(output, quoting=csv.QUOTE_NONNUMERIC)
     writer.writerow(map(_cell, headings))
     for each in recordings:
-        settings = " ".join(f"{name}={value}" for name, value in each.settings.items())
         for row in each.rows:
             seconds = row.seconds if row.status == "ok" else ""
-            fixed = (each.name, settings, each.device, row.recipe, row.status, seconds, row.reason)
+            fixed = (each.name, spelt(each.settings), each.device, row.recipe, row.status, seconds, row.reason)
             writer.writerow(map(_cell, (*fixed, *(row.params.get(name, "") for name in names))))
     return output.getvalue()
 
