@@ -21,6 +21,13 @@ SELECTOR: dict[str, Any] = {}
 SOURCES: list[str] = []
 
 
+def _with_sizes_sorted(program: Program) -> Program:
+    """Sizes take their defaults in the order of the arguments, and a module promises the order of their names."""
+    sizes = [argument for argument in program.arguments if argument.name in program.size_names]
+    others = [argument for argument in program.arguments if argument not in sizes]
+    return dataclasses.replace(program, arguments=(*others, *sorted(sizes, key=lambda size: size.name)))
+
+
 class ExportedKernel:
     """`check` raises `Rejected` for a variant that is beyond the device's limits. A subclass sets `_caller`."""
 
@@ -32,7 +39,7 @@ class ExportedKernel:
             dataclasses.replace(Program.from_json(json.dumps(stored)), source=source)
             for stored, source in zip(PORTFOLIO["variants"], SOURCES, strict=True)
         ]
-        self._interface = self._programs[-1]
+        self._interface = _with_sizes_sorted(self._programs[-1])
         self._scalars = [argument for argument in self._interface.arguments if isinstance(argument, Scalar)]
 
     def select(self, /, **sizes: int) -> int:

@@ -70,8 +70,13 @@ KERNELS = {
         ],
     ),
     "total": ("{[i]: 0<=i<n}", "out = sum(i, x[i])", [arrays("x"), arrays("out", shape=()), lp.ValueArg("n", "int32")]),
+    "lag": (
+        "{[i]: 0<=i<n and h>=0}",
+        "out[i] = x[i+h] - x[i]",
+        [arrays("x", shape="n+h"), arrays("out"), lp.ValueArg("n,h", "int32")],
+    ),
 }
-DEFAULTS = {"flips": {"n": 999, "steps": 3}}
+DEFAULTS = {"flips": {"n": 999, "steps": 3}, "lag": {"n": 5, "h": 2}}
 
 
 @functools.cache
@@ -390,6 +395,12 @@ def test_complex_half_and_bool(route, put):
 def test_defaults_serve_for_sizes_that_the_arrays_leave_open(route, put):
     u = np.arange(5, dtype=np.int32)
     assert_array_equal(get(route.kernel("flips")(u=put(u))["u"]), flipped(u, 3))
+
+
+@with_copies
+def test_of_two_open_sizes_a_module_defaults_the_first_by_name_and_a_winner_the_first_argument(route, put):
+    lag = 2 if route.form == "module" else len(Y) - 5
+    assert_array_equal(get(route.kernel("lag")(x=put(Y))["out"]), Y[lag:] - Y[:-lag])
 
 
 def read_only(array):
