@@ -3,7 +3,7 @@
 import functools
 import math
 import numbers
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -133,8 +133,10 @@ def call_sizes(
     return sizes
 
 
-def needed_layouts(program: Program, sizes: Sizes, given: Mapping[str, ArrayLayout]) -> dict[str, ArrayLayout]:
-    """The layout in which the kernel needs each of its arrays."""
+def needed_layouts(
+    program: Program, sizes: Sizes, given: Mapping[str, ArrayLayout], never_copied: Container[str] = ()
+) -> dict[str, ArrayLayout]:
+    """The layout in which the kernel needs each of its arrays. Only those `never_copied` may run backwards."""
     layouts = {}
     for array in program.arrays:
         name, dtype = array.name, np.dtype(array.dtype)
@@ -143,7 +145,7 @@ def needed_layouts(program: Program, sizes: Sizes, given: Mapping[str, ArrayLayo
         steps = row_major(shape) if is_open else strides_of(array, sizes)
         layouts[name] = layout = ArrayLayout(shape, tuple(step * dtype.itemsize for step in steps), dtype)
         is_as_given = name in given and not array.is_output and layout.matches(given[name])
-        if layout.reach[0] < 0 or (not is_as_given and layout.folds):
+        if (layout.reach[0] < 0 and name not in never_copied) or (not is_as_given and layout.folds):
             raise InputError(f"{program.name} gives {name!r} strides {steps}, which cannot hold shape {shape}.")
     return layouts
 

@@ -78,6 +78,9 @@ class Caller(ABC):
     array_type: type | None = None
     """The usual type of the arrays that it `holds`."""
 
+    can_copy = True
+    """Whether it can copy the arrays that it `holds`."""
+
     signature: Callable[[Any], Any] = operator.attrgetter("shape", "strides", "dtype")
     """All that a plan depends on in an array. That is never its address."""
 
@@ -185,7 +188,8 @@ class Caller(ABC):
             if not is_usable:
                 misplaced.add(name)
         sizes = call_sizes(self._interface, given, strides, args, self._defaults)
-        program, layouts = self._choose(sizes), needed_layouts(self._interface, sizes, given)
+        program = self._choose(sizes)
+        layouts = needed_layouts(self._interface, sizes, given, () if self.can_copy else resident)
         misplaced.update(name for name, layout in given.items() if not layouts[name].matches(layout))
 
         # Outputs are NumPy's, and so start at zero, unless an argument is a device array.

@@ -50,6 +50,8 @@ def _interface_signature(value: Any) -> tuple[ArrayLayout, bool]:
 class _InterfaceCaller(CudaCaller):
     """`__cuda_array_interface__` only describes an array, so this can neither make one for the user nor copy one."""
 
+    can_copy = False
+
     def __init__(
         self, interface: Program, defaults: Sizes, choose: Choose, device: Device, ordinal: int, stream: int
     ) -> None:

@@ -70,6 +70,11 @@ KERNELS = {
         ],
     ),
     "total": ("{[i]: 0<=i<n}", "out = sum(i, x[i])", [arrays("x"), arrays("out", shape=()), lp.ValueArg("n", "int32")]),
+    "spaced": (
+        "{[i]: 0<=i<n}",
+        "out[i] = 2*x[i]",
+        [arrays("x", strides="(incx,)"), arrays("out", strides="(inc,)"), lp.ValueArg("n,incx,inc", "int32")],
+    ),
     "lag": (
         "{[i]: 0<=i<n and h>=0}",
         "out[i] = x[i+h] - x[i]",
@@ -359,6 +364,16 @@ def test_views_at_any_address_and_stride(route, axpy, put):
     upper = put(np.full((3, 4), -1, np.float32))
     route.kernel("rows")(a=put(A.T.copy()).T, sums=put(X[:3]), upper=upper)
     assert_array_equal(get(upper), np.where(np.triu(np.ones_like(A)), A, -1))
+
+
+@on(ON_NUMPY, ["compiled-gpu-cupy"], ON_INTERFACE)
+def test_reversed_arrays_suit_a_kernel_that_takes_strides_as_sizes(route, put):
+    spaced, out = route.kernel("spaced"), put(Y)
+    assert_array_equal(get(spaced(x=put(X)[::-1], out=out)["out"]), 2 * X[::-1])
+    spaced(x=put(Y), out=out[::-1])
+    assert_array_equal(get(out), 2 * Y[::-1])
+    with route.refuses("cannot hold shape"):
+        spaced(x=X, out=out, incx=-1)
 
 
 @with_copies
