@@ -70,8 +70,18 @@ KERNELS = {
         ],
     ),
     "total": ("{[i]: 0<=i<n}", "out = sum(i, x[i])", [arrays("x"), arrays("out", shape=()), lp.ValueArg("n", "int32")]),
+    "spaced": (
+        "{[i]: 0<=i<n}",
+        "out[i] = 2*x[i]",
+        [arrays("x", strides="(incx,)"), arrays("out", strides="(inc,)"), lp.ValueArg("n,incx,inc", "int32")],
+    ),
+    "lag": (
+        "{[i]: 0<=i<n and h>=0}",
+        "out[i] = x[i+h] - x[i]",
+        [arrays("x", shape="n+h"), arrays("out"), lp.ValueArg("n,h", "int32")],
+    ),
 }
-DEFAULTS = {"flips": {"n": 999, "steps": 3}}
+DEFAULTS = {"flips": {"n": 999, "steps": 3}, "lag": {"n": 5, "h": 2}}
 
 
 @functools.cache
@@ -356,6 +366,16 @@ def test_views_at_any_address_and_stride(route, axpy, put):
     assert_array_equal(get(upper), np.where(np.triu(np.ones_like(A)), A, -1))
 
 
+@on(ON_NUMPY, ["compiled-gpu-cupy"], ON_INTERFACE)
+def test_reversed_arrays_suit_a_kernel_that_takes_strides_as_sizes(route, put):
+    spaced, out = route.kernel("spaced"), put(Y)
+    assert_array_equal(get(spaced(x=put(X)[::-1], out=out)["out"]), 2 * X[::-1])
+    spaced(x=put(Y), out=out[::-1])
+    assert_array_equal(get(out), 2 * Y[::-1])
+    with route.refuses("cannot hold shape"):
+        spaced(x=X, out=out, incx=-1)
+
+
 @with_copies
 def test_outputs_may_interleave_but_not_overlap(route, put):
     rows, memory = route.kernel("rows"), put(np.zeros((3, 5), np.float32))
@@ -390,6 +410,12 @@ def test_complex_half_and_bool(route, put):
 def test_defaults_serve_for_sizes_that_the_arrays_leave_open(route, put):
     u = np.arange(5, dtype=np.int32)
     assert_array_equal(get(route.kernel("flips")(u=put(u))["u"]), flipped(u, 3))
+
+
+@with_copies
+def test_of_two_open_sizes_a_module_defaults_the_first_by_name_and_a_winner_the_first_argument(route, put):
+    lag = 2 if route.form == "module" else len(Y) - 5
+    assert_array_equal(get(route.kernel("lag")(x=put(Y))["out"]), Y[lag:] - Y[:-lag])
 
 
 def read_only(array):
