@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -20,25 +21,25 @@ def _problem(
     name: str,
     statement: str,
     sizes: Mapping[str, int],
-    inputs: Mapping[str, tuple[str, ...] | None],
-    out: tuple[str, ...],
+    arguments: Mapping[str, tuple[str, ...] | None],
     dtype: str,
     *,
     flops: int,
-    values: int,
     compute: Callable[..., Any],
     families: tuple[Recipe, Recipe],
 ) -> Problem:
-    """The loop i runs over a vector or over rows, and j over columns. `values` counts those read and written."""
-    shapes = {key: tuple(sizes[axis] for axis in shape) if shape else None for key, shape in inputs.items()}
+    """The loop i runs over a vector or over rows, and j over columns. Only the largest arrays count as traffic."""
+    inputs = {key: axes for key, axes in arguments.items() if key != "out"}
+    shapes = {key: tuple(sizes[axis] for axis in axes) if axes else None for key, axes in inputs.items()}
+    largest = [key for key, axes in arguments.items() if axes == tuple(sizes)]
     return Problem(
-        kernel=maths(name, dict(zip("ij", sizes, strict=False)), statement, {**inputs, "out": out}, dtype),
+        kernel=maths(name, dict(zip("ij", sizes, strict=False)), statement, arguments, dtype),
         sizes=sizes,
         flops=flops,
-        bytes=values * np.dtype(dtype).itemsize,
+        bytes=len(largest) * math.prod(sizes.values()) * np.dtype(dtype).itemsize,
         metric="GB/s",
         make_inputs=normal(shapes, dtype),
-        compute=lambda **arguments: {"out": np.asarray(compute(**arguments))},
+        compute=lambda **given: {"out": np.asarray(compute(**given))},
         cpu_recipes=families[:1],
         gpu_recipes=families[1:],
     )
@@ -51,11 +52,9 @@ def axpy(*, n: int = 10_000_000, dtype: str = "float32") -> Problem:
         "axpy",
         "out[i] = alpha * x[i] + y[i]",
         {"n": n},
-        {"alpha": None, "x": _VECTOR, "y": _VECTOR},
-        _VECTOR,
+        {"alpha": None, "x": _VECTOR, "y": _VECTOR, "out": _VECTOR},
         dtype,
         flops=2 * n,
-        values=3 * n,
         compute=lambda alpha, x, y: alpha * x + y,
         families=(recipes.streamed, recipes.spread),
     )
@@ -68,11 +67,9 @@ def dot(*, n: int = 10_000_000, dtype: str = "float32") -> Problem:
         "inner_product",  # `dot` is a function of OpenCL.
         "out = sum(i, x[i] * y[i])",
         {"n": n},
-        {"x": _VECTOR, "y": _VECTOR},
-        (),
+        {"x": _VECTOR, "y": _VECTOR, "out": ()},
         dtype,
         flops=2 * n,
-        values=2 * n,
         compute=lambda x, y: x @ y,
         families=(recipes.streamed, recipes.spread),
     )
@@ -85,11 +82,9 @@ def matrix_add(*, m: int = 2560, n: int = 2560, dtype: str = "float32") -> Probl
         "matrix_add",
         "out[i,j] = a[i,j] + b[i,j]",
         {"m": m, "n": n},
-        {"a": _MATRIX, "b": _MATRIX},
-        _MATRIX,
+        {"a": _MATRIX, "b": _MATRIX, "out": _MATRIX},
         dtype,
         flops=m * n,
-        values=3 * m * n,
         compute=lambda a, b: a + b,
         families=(recipes.along_rows, recipes.spread_rows),
     )
@@ -102,11 +97,9 @@ def ger(*, m: int = 2560, n: int = 2560, dtype: str = "float32") -> Problem:
         "ger",
         "out[i,j] = a[i,j] + alpha * x[i] * y[j]",
         {"m": m, "n": n},
-        {"a": _MATRIX, "alpha": None, "x": ("m",), "y": _VECTOR},
-        _MATRIX,
+        {"a": _MATRIX, "alpha": None, "x": ("m",), "y": _VECTOR, "out": _MATRIX},
         dtype,
         flops=2 * m * n,
-        values=2 * m * n,
         compute=lambda a, alpha, x, y: a + np.outer(alpha * x, y),
         families=(recipes.along_rows, recipes.spread_rows),
     )
@@ -120,11 +113,9 @@ def gemv(*, m: int = 2560, n: int = 2560, layout: str = "n", dtype: str = "float
         "gemv",
         "out[i] = sum(j, a[i,j] * x[j])" if is_plain else "out[j] = sum(i, a[i,j] * x[i])",
         {"m": m, "n": n},
-        {"a": _MATRIX, "x": _VECTOR if is_plain else ("m",)},
-        ("m",) if is_plain else _VECTOR,
+        {"a": _MATRIX, "x": _VECTOR if is_plain else ("m",), "out": ("m",) if is_plain else _VECTOR},
         dtype,
         flops=2 * m * n,
-        values=m * n,
         compute=lambda a, x: a @ x if is_plain else x @ a,
         families=(recipes.along_rows, recipes.spread_rows)
         if is_plain
