@@ -200,6 +200,9 @@ class Schedule(Displayed):
 
     # What follows is for the steps.
 
+    _legal: Any = None
+    """What the legality check compares the next step's result with."""
+
     @property
     def _knl(self) -> lp.LoopKernel:
         return self._unit.default_entrypoint
@@ -249,11 +252,11 @@ class Schedule(Displayed):
             started._domains = self._domains
         return started
 
-    def _followed_by(self, step: Step, result: Schedule) -> Schedule:
-        done = result._started()
-        following = copy.copy(done)
-        following.__dict__.update(done.__dict__, _steps=(*self._steps, step))
-        return following
+    def _noting(self, **attributes: object) -> Schedule:
+        """The same kernel and all that has been worked out about it, with other `attributes`."""
+        changed = copy.copy(self)
+        changed.__dict__.update(self.__dict__, **attributes)
+        return changed
 
 
 _DERIVED = ("_flat", "_finished", "_portable", "_domains", "_order", "_programs")

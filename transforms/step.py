@@ -69,7 +69,8 @@ def as_method(
                     given = signature.bind(s, *values, **named).arguments
                     named |= {key: value for key, value in result.arguments.items() if given.get(key) is None}
                     result = result.result
-                done = s._followed_by(Step(function.__name__, values, tuple(named.items())), reviewed(start, result))
+                step = Step(function.__name__, values, tuple(named.items()))
+                done = reviewed(start, result)._started()._noting(_steps=(*s.steps, step))
         except StepError as error:
             step = Step(function.__name__, values, tuple(named.items()))
             cause = vars(error).setdefault("cause", str(error))  # The innermost step's own words.

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -25,8 +24,6 @@ from loopwright.transforms.legality.tracing import Trace
 
 if TYPE_CHECKING:
     from loopwright.transforms.schedule import Schedule
-
-_KEY = "_legal"
 
 
 class _State:
@@ -56,34 +53,27 @@ class _Basis:
         return type(None), ()
 
 
-def _based(s: Schedule, basis: _Basis) -> Schedule:
-    changed = copy.copy(s)
-    changed.__dict__.update(s.__dict__, **{_KEY: basis})
-    return changed
-
-
 def watched(s: Schedule) -> Schedule:
     """Ready for a step, with a kernel to compare the result with."""
     s = s._started()
-    return s if s.__dict__.get(_KEY) else _based(s, _Basis(_State(s)))
+    return s if s._legal else s._noting(_legal=_Basis(_State(s)))
 
 
 def moved(s: Schedule, loops: Mapping[str, Expr]) -> Schedule:
     """Tell the check that some loops have been replaced, by giving each in terms of the new ones."""
-    basis = s.__dict__[_KEY]
-    earlier = {iname: substituted(value, loops) for iname, value in basis.moves.items()}
-    return _based(s, replace(basis, moves={**loops, **earlier}))
+    earlier = {iname: substituted(value, loops) for iname, value in s._legal.moves.items()}
+    return s._noting(_legal=replace(s._legal, moves={**loops, **earlier}))
 
 
 def foreign(s: Schedule) -> Schedule:
     """Tell the check that any function may have made this kernel. What it cannot follow gets only the race check."""
-    return _based(s, replace(s.__dict__[_KEY], is_foreign=True))
+    return s._noting(_legal=replace(s._legal, is_foreign=True))
 
 
 def reviewed(start: Schedule, result: Schedule | Kernel) -> Schedule:
     """A step's result, with any barriers that it needs. Raises `IllegalStep` if it would compute something else."""
     s = start._with(result) if isinstance(result, Kernel) else result
-    basis = s.__dict__.get(_KEY) or start.__dict__[_KEY]
+    basis = s._legal or start._legal
     if s._unit is basis.state.unit:
         return s
     try:
@@ -98,7 +88,7 @@ def reviewed(start: Schedule, result: Schedule | Kernel) -> Schedule:
         except BuildError as error:
             raise first.error() if first else IllegalStep(str(error)) from None
         if hazard is None:
-            return _based(s, _Basis(state))
+            return s._noting(_legal=_Basis(state))
         first = first or hazard
         knl = cured(state.line, hazard)
         if knl is None:
@@ -114,11 +104,11 @@ def _without_a_past(s: Schedule) -> Schedule:
     try:
         line = state.line
     except BuildError:
-        return _based(s, _Basis(state))
+        return s._noting(_legal=_Basis(state))
     for name in sorted(name for name in line.touches if Independent(name) not in line.knl.tags):
         for race in races_on(line, name):
             raise race.error()
-    return _based(s, _Basis(state))
+    return s._noting(_legal=_Basis(state))
 
 
 def _worst(trace: Trace) -> Hazard | None:
