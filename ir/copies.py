@@ -10,7 +10,7 @@ import loopy as lp
 from loopwright.ir.domains import Domains
 from loopwright.ir.linear import Interval, names_in
 from loopwright.ir.loops import Kind, kind_of, loop_order
-from loopwright.ir.statements import accesses, index_of
+from loopwright.ir.statements import index_of, uses_of
 from loopwright.ir.tags import Staged
 
 
@@ -32,7 +32,7 @@ def copies_in(knl: lp.LoopKernel, domains: Domains, iname: str) -> list[Copy]:
         block = knl.temporary_variables.get(insn.assignee_name)
         if block is None or block.address_space != lp.AddressSpace.LOCAL or Staged() not in block.tags:
             continue
-        uses = [a for other in knl.instructions if other is not insn for a in accesses(other) if a.name == block.name]
+        uses = [access for other, access in uses_of(knl, block.name) if other is not insn]
         shared = insn.within_inames.intersection(*(access.inames for access in uses))
         own = {loop: ends for loop in sorted(insn.within_inames - shared) if (ends := domains.interval(loop))}
         sequential = [loop for loop in order if loop in shared]

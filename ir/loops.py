@@ -13,7 +13,7 @@ from pytools.graph import compute_topological_order
 from loopwright.common.errors import BuildError
 from loopwright.ir.linear import names_in
 from loopwright.ir.polyhedra import domain_inames, domain_parameters
-from loopwright.ir.statements import Access, Instruction, accesses
+from loopwright.ir.statements import accesses, uses_of
 from loopwright.ir.tags import Lanes, Partials, Staged
 
 
@@ -142,7 +142,7 @@ def private_along(knl: lp.LoopKernel, name: str) -> frozenset[str]:
 
     These are the loops that hold every use of it, unless all its writes are indexed by the loop anyway.
     """
-    uses = [access for _, access in _uses(knl, name)]
+    uses = [access for _, access in uses_of(knl, name)]
     writers = [knl.id_to_insn[id_] for id_ in knl.writer_map().get(name, ())]
     if not uses or not writers:
         return frozenset()
@@ -155,7 +155,7 @@ def is_fresh(knl: lp.LoopKernel, name: str) -> bool:
     """Whether a temporary plainly gets a new value, before any use, in each iteration of the loops around its uses."""
     if Staged() in knl.temporary_variables[name].tags:
         return True
-    uses = _uses(knl, name)
+    uses = uses_of(knl, name)
     if not all(access.is_exact and access.index == uses[0][1].index for _, access in uses):
         return False
     around, needs = frozenset.intersection(*(access.inames for _, access in uses)), knl.recursive_insn_dep_map()
@@ -167,7 +167,3 @@ def is_fresh(knl: lp.LoopKernel, name: str) -> bool:
         and all(access is write or first.id in needs[insn.id] for insn, access in uses)
         for first, write in uses
     )
-
-
-def _uses(knl: lp.LoopKernel, name: str) -> list[tuple[Instruction, Access]]:
-    return [(insn, access) for insn in knl.instructions for access in accesses(insn) if access.name == name]

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cache, cached_property, lru_cache, reduce
+from functools import cached_property, lru_cache, reduce
 from typing import cast
 
 import islpy as isl
@@ -20,6 +20,7 @@ from loopwright.ir.linear import Expr, Interval, Linear, is_integer, names_in
 Domain = isl.BasicSet
 """One of a kernel's domains, or its assumptions."""
 
+ALWAYS, NEVER = p.LogicalAnd(()), p.LogicalOr(())
 _PARAM, _SET, _DIV = isl.dim_type.param, isl.dim_type.set, isl.dim_type.div
 
 
@@ -47,11 +48,6 @@ class Region:
 
     def __init__(self, points: isl.Set) -> None:
         self._set = points
-
-    @staticmethod
-    @cache
-    def everywhere() -> Region:
-        return Region(isl.Set.universe(isl.Space.params_alloc(isl.DEFAULT_CONTEXT, 0)))
 
     @staticmethod
     def of_domain(domain: Domain) -> Region:
@@ -87,7 +83,7 @@ class Region:
     @staticmethod
     def all_of(regions: Iterable[Region]) -> Region:
         parts = list(regions)
-        return reduce(Region.__and__, parts) if parts else Region.everywhere()
+        return reduce(Region.__and__, parts) if parts else Region.exactly(ALWAYS)
 
     def to_domain(self, inames: Sequence[str]) -> Domain:
         """As a loopy domain of `inames`, with the other names it depends on as parameters. It must be convex."""
@@ -250,11 +246,7 @@ def _read_out(known: _Piece) -> list[Condition]:
             found += [Condition.at_least_zero(slack), Condition.at_least_zero(slack * -1)]
         else:
             found.append(Condition(p.Comparison(slack.expr, "==", 0), None, slack.names))
-    return sorted(found, key=lambda c: c.slack.text(_term_text) if c.slack else f"~{c.expr}")
-
-
-def _term_text(term: Expr) -> str:
-    return str(term.name if isinstance(term, p.Variable) else term)
+    return sorted(found, key=lambda c: c.slack.text(str) if c.slack else f"~{c.expr}")
 
 
 class _NotAffine(Exception):

@@ -35,8 +35,7 @@ Kernel = lp.TranslationUnit | lp.LoopKernel
 @contextlib.contextmanager
 def without_cache() -> Iterator[None]:
     """Run loopy with no warnings and no disk cache, whose lock can block for ever."""
-    with lp.CacheMode(False), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+    with lp.CacheMode(False), warnings.catch_warnings(action="ignore"):
         yield
 
 

@@ -165,6 +165,10 @@ def accesses(insn: Instruction) -> tuple[Access, ...]:
     return tuple(found)
 
 
+def uses_of(knl: lp.LoopKernel, name: str) -> list[tuple[Instruction, Access]]:
+    return [(insn, access) for insn in knl.instructions for access in accesses(insn) if access.name == name]
+
+
 def accumulation(insn: Instruction) -> tuple[str, Expr] | None:
     """For ``x = x + term`` and its kin, the operation (sum, product, min or max) and the term, which is free of x."""
     if not isinstance(insn, lp.Assignment):
@@ -184,6 +188,12 @@ def accumulation(insn: Instruction) -> tuple[str, Expr] | None:
     if insn.assignee_name in names_in(tuple(terms)):
         return None
     return _OPERATIONS[join], terms[0] if len(terms) == 1 else join(arithmetic(*terms))
+
+
+def update_of(insn: Instruction) -> tuple[str, Expr] | None:
+    """Its `accumulation`, unless a condition or a subscript reads x as well."""
+    found = accumulation(insn)
+    return found if found and sum(a.name == insn.assignee_name for a in accesses(insn)) == 2 else None
 
 
 def is_truncated(knl: lp.LoopKernel, name: str, term: Expr) -> bool:

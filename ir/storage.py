@@ -15,7 +15,7 @@ from loopy.kernel.array import ArrayBase, VectorArrayDimTag
 from loopwright.backends.device import MAX_LANES
 from loopwright.common.errors import BuildError
 from loopwright.ir.domains import Domains
-from loopwright.ir.linear import Expr, Linear, arithmetic, in_bounds, is_integer
+from loopwright.ir.linear import Expr, Linear, arithmetic, in_bounds
 from loopwright.ir.loops import Kind, is_fresh, kind_of, private_along
 from loopwright.ir.nest import Loop, Node, instructions, walk
 from loopwright.ir.polyhedra import Region
@@ -121,8 +121,7 @@ def _strides(variable: ArrayBase) -> tuple[Expr, ...] | None:
     if variable.dim_tags is None:
         return () if variable.shape == () else None
     # loopy counts strides in scalars even where an axis is the lanes of a vector.
-    strides = (1 if isinstance(tag, VectorArrayDimTag) else Linear.of(tag.stride).expr for tag in variable.dim_tags)
-    return tuple(int(stride) if is_integer(stride) else stride for stride in strides)
+    return tuple(1 if isinstance(tag, VectorArrayDimTag) else Linear.of(tag.stride).expr for tag in variable.dim_tags)
 
 
 def mentioned_in(knl: lp.LoopKernel, domains: Domains, insn: Instruction) -> frozenset[str]:

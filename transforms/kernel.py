@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import loopy as lp
 import pymbolic.primitives as p
@@ -104,10 +104,10 @@ def retagged(knl: lp.LoopKernel, iname: str, *tags: Tag | str | None) -> lp.Loop
     return knl.copy(inames={**knl.inames, iname: knl.inames[iname].copy(tags=frozenset(kept | parsed))})
 
 
-def with_loops(knl: lp.LoopKernel, bounds: Mapping[str, Interval]) -> lp.LoopKernel:
-    """Add loops of constant bounds, each in a domain of its own."""
-    added = [Region.box({iname: ends}).to_domain([iname]) for iname, ends in bounds.items()]
-    return knl.copy(domains=[*knl.domains, *added])
+def with_loop(knl: lp.LoopKernel, iname: str, ends: Interval, *tags: Tag | str | None) -> lp.LoopKernel:
+    """Add a loop of constant bounds, in a domain of its own."""
+    domain = Region.box({iname: ends}).to_domain([iname])
+    return retagged(knl.copy(domains=[*knl.domains, domain]), iname, *tags)
 
 
 def with_loops_over(knl: lp.LoopKernel, prefix: str, shape: Sequence[Expr]) -> tuple[lp.LoopKernel, list[str]]:

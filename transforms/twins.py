@@ -8,7 +8,7 @@ import loopy as lp
 import pymbolic.primitives as p
 from loopy.symbolic import Reduction
 
-from loopwright.ir.domains import Domains
+from loopwright.ir.domains import Domains, conditions_of
 from loopwright.ir.linear import Expr
 from loopwright.ir.polyhedra import Region, domain_inames, domain_parameters
 from loopwright.ir.statements import Instruction
@@ -30,7 +30,7 @@ def with_twins(
     twins = {iname: fresh(f"{iname}_{suffix}") for iname in sorted(copied)}
     homes, copies = sorted(set(map(knl.get_home_domain_index, copied))), []
     for home in homes:
-        conditions = Region.of_domain(knl.domains[home]).conditions()
+        conditions = conditions_of(knl.domains[home])
         region = Region.all_of(c.region for c in conditions if c.names & copied or not c.names & domains.inames)
         loops = [twins[iname] for iname in domain_inames(knl.domains[home]) if iname in copied]
         copies.append(region.renamed({**twins, **(also or {})}).to_domain(loops))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from loopwright.backends.device import Device
 from loopwright.ir.linear import names_in
-from loopwright.ir.statements import accesses
+from loopwright.ir.statements import uses_of
 from loopwright.kernels.planning.blocks import blocks_of, registers
 from loopwright.transforms.schedule import Schedule
 from loopwright.transforms.steps.caches import LINE_BYTES
@@ -12,8 +12,7 @@ from loopwright.transforms.steps.caches import LINE_BYTES
 
 def runs_along(s: Schedule, array: str, iname: str) -> bool:
     """Whether a loop of the untransformed kernel walks through the adjacent elements of a row-major array."""
-    uses = (access for insn in s.kernel.default_entrypoint.instructions for access in accesses(insn))
-    return any(access.name == array and iname in names_in(access.index[-1]) for access in uses)
+    return any(iname in names_in(access.index[-1]) for _, access in uses_of(s.kernel.default_entrypoint, array))
 
 
 def fits(device: Device, rows: int, vectors: int) -> bool:

@@ -11,12 +11,11 @@ import pymbolic.primitives as p
 from loopwright.ir.grid import Axis, base_of
 from loopwright.ir.linear import Expr, Linear, in_bounds, is_integer, names_in, substituted
 from loopwright.ir.loops import Kind
-from loopwright.ir.polyhedra import Region, is_quasi_affine
+from loopwright.ir.polyhedra import ALWAYS, NEVER, Region, is_quasi_affine
 from loopwright.ir.statements import operands
 from loopwright.transforms.legality.timeline import PRIVATE, Timeline, Touch
 
 JAMMED = (Kind.JAMMED, Kind.TILE, Kind.LANES)
-ALWAYS, NEVER = p.LogicalAnd(()), p.LogicalOr(())
 _Key = tuple[int | str, ...]
 
 

@@ -7,8 +7,8 @@ from collections.abc import Collection, Iterator
 
 from loopwright.ir.linear import Expr, names_in
 from loopwright.ir.loops import Kind
+from loopwright.ir.polyhedra import NEVER
 from loopwright.transforms.legality.events import (
-    NEVER,
     Event,
     compared,
     every,

@@ -9,6 +9,7 @@ from functools import cached_property
 
 import loopy as lp
 import pymbolic.primitives as p
+from pytools import memoize_method
 
 from loopwright.ir.domains import Domains
 from loopwright.ir.grid import Axis
@@ -20,11 +21,11 @@ from loopwright.ir.statements import (
     Access,
     Instruction,
     accesses,
-    accumulation,
     all_loops,
     is_atomic,
     is_truncated,
     subexpressions,
+    update_of,
 )
 
 PRIVATE, LOCAL, GLOBAL = lp.AddressSpace.PRIVATE, lp.AddressSpace.LOCAL, lp.AddressSpace.GLOBAL
@@ -70,8 +71,6 @@ class Timeline:
         self.host_loops: set[str] = set()
         self.loops_with_barriers: set[str] = set()
         self._launch = self._barriers = 0
-        self._copies: dict[str, frozenset[str]] = {}
-        self._told: dict[Expr, frozenset[str]] = {}
         self._place(nest(knl, order), ())
 
     def _place(self, nodes: Sequence[Node], path: tuple[str, ...]) -> None:
@@ -99,12 +98,11 @@ class Timeline:
             if insn.id not in self.places:
                 continue
             own = [access for access in accesses(insn) if access.name in self.written]
-            update = accumulation(insn)
-            is_update = update and sum(access.name == insn.assignee_name for access in own) == 2
+            update = update_of(insn)
             if update and update[0] in ("sum", "product") and is_truncated(self.knl, insn.assignee_name, update[1]):
-                is_update = False
+                update = None
             for access in own:
-                operation = update[0] if update and is_update and access.name == insn.assignee_name else None
+                operation = update[0] if update and access.name == insn.assignee_name else None
                 found[access.name].append(Touch(insn, access, operation))
             if self.written & self.domains.parameters:
                 for name in sorted(self.domains.region(all_loops(insn)).names & self.written):
@@ -145,11 +143,10 @@ class Timeline:
         """The kinds of hardware axis along which a variable has separate copies."""
         return {PRIVATE: (Kind.GROUP, Kind.ITEM), LOCAL: (Kind.GROUP,)}.get(self.space(name), ())
 
+    @memoize_method
     def copies(self, name: str) -> frozenset[str]:
         """The jammed loops along which a variable has separate copies."""
-        if name not in self._copies:
-            self._copies[name] = private_along(self.knl, name) if self.owners(name) else frozenset()
-        return self._copies[name]
+        return private_along(self.knl, name) if self.owners(name) else frozenset()
 
     def repeats(self, touch: Touch) -> frozenset[Axis]:
         """The axes that it does not use, and on which every item makes it anyway. On the others only the first does."""
@@ -204,12 +201,11 @@ class Timeline:
                 found |= loops
         return frozenset(found)
 
+    @memoize_method
     def _told_by(self, index: Expr) -> frozenset[str]:
-        if index not in self._told:
-            form = Linear.of(index)
-            tells = form.is_affine and not form.names & self.written and self.digits(form) is not None
-            self._told[index] = form.names & self.domains.inames if tells else frozenset()
-        return self._told[index]
+        form = Linear.of(index)
+        tells = form.is_affine and not form.names & self.written and self.digits(form) is not None
+        return form.names & self.domains.inames if tells else frozenset()
 
     def digits(self, form: Linear) -> list[str] | None:
         """The loops of an affine form, most significant first, if it tells them as a number does its digits."""

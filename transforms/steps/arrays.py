@@ -12,7 +12,7 @@ from loopy.kernel.array import FixedStrideArrayDimTag
 from loopwright.common.errors import IllegalStep, StepError
 from loopwright.ir.linear import Arithmetic, Expr, Linear, is_integer
 from loopwright.ir.loops import loop_order
-from loopwright.ir.statements import accesses
+from loopwright.ir.statements import uses_of
 from loopwright.ir.variables import Variable
 from loopwright.transforms.kernel import (
     array_of,
@@ -48,8 +48,7 @@ def layout(
     axes = tuple(range(len(shape))) if order is None else order
     if not isinstance(axes, tuple) or not all(map(is_integer, axes)) or sorted(axes) != list(range(len(shape))):
         raise StepError(f"order must list each axis of {array} once, such as {tuple(range(len(shape)))[::-1]}")
-    uses = [access for insn in knl.instructions for access in accesses(insn) if access.name == array]
-    if not all(access.is_exact and access.index for access in uses):
+    if not all(access.is_exact and access.index for _, access in uses_of(knl, array)):
         raise IllegalStep(f"{array} is used with a flat index or as a whole, which depends on its layout")
     padded, strides = _stored(shape, axes, count_of("pad", pad, 0))
     if array in knl.temporary_variables:

@@ -15,7 +15,7 @@ from loopwright.ir.polyhedra import Region
 from loopwright.ir.statements import Instruction, accesses, assignment
 from loopwright.ir.tags import Staged
 from loopwright.ir.variables import Variable, known_shape
-from loopwright.transforms.kernel import Names, array_of, loops_of, new_name, pinned, retagged, rewritten, with_loops
+from loopwright.transforms.kernel import Names, array_of, loops_of, new_name, pinned, rewritten, with_loop
 from loopwright.transforms.staging import constant_bounds, table_of
 
 if TYPE_CHECKING:
@@ -52,7 +52,7 @@ def buffer(s: Schedule, array: str, inames: Names = (), *, name: str | None = No
         nonlocal knl
         twins = {iname: new_name(knl, None, f"{name}_{suffix}_{iname}") for iname in swept}
         for iname, twin in twins.items():
-            knl = retagged(with_loops(knl, {twin: bounds[iname]}), twin, *knl.inames[iname].tags)
+            knl = with_loop(knl, twin, bounds[iname], *knl.inames[iname].tags)
         hints.append((*(iname for iname in s._order if iname in site), *twins.values()))
         insn = assignment(to, value, tests, new_id(f"{name}_{suffix}"))
         insn = insn.with_transformed_expressions(lambda e: substituted(e, {i: p.Variable(t) for i, t in twins.items()}))

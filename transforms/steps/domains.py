@@ -12,7 +12,7 @@ import pymbolic.primitives as p
 from loopy.symbolic import parse
 
 from loopwright.common.errors import BuildError, IllegalStep, StepError, unknown
-from loopwright.ir.domains import limit, sides, tied_groups
+from loopwright.ir.domains import conditions_of, limit, sides, tied_groups
 from loopwright.ir.interface import size_names
 from loopwright.ir.linear import Linear
 from loopwright.ir.loops import Kind, bound_writers, kind_of
@@ -116,7 +116,7 @@ def decouple(s: Schedule, inames: Names | None = None, parents: Names = ()) -> l
 
 def _parts(knl: lp.LoopKernel, domain: Domain, held: Collection[str]) -> list[Domain]:
     """A domain as independent ones. The loops `held` are parents of other domains, and stay together at the end."""
-    inames, conditions = domain_inames(domain), Region.of_domain(domain).conditions()
+    inames, conditions = domain_inames(domain), conditions_of(domain)
     kept = frozenset(held).intersection(inames)
     groups = tied_groups(inames, [*(condition.names for condition in conditions), kept])
     if len(groups) < 2 or Region.of_domain(domain).is_empty or knl.all_inames().intersection(domain_parameters(domain)):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -61,8 +62,6 @@ def _run(
 
 
 def _contradict(priorities: frozenset[tuple[str, ...]]) -> bool:
-    inner: dict[str, set[str]] = {iname: set() for chain in priorities for iname in chain}
-    for chain in priorities:
-        for at, iname in enumerate(chain):
-            inner[iname].update(chain[at + 1 :])
+    pairs = {pair for chain in priorities for pair in itertools.pairwise(chain)}
+    inner = {iname: {b for a, b in pairs if a == iname} for chain in priorities for iname in chain}
     return bool(contains_cycle(inner))

@@ -8,7 +8,7 @@ import loopy as lp
 import pymbolic.primitives as p
 
 from loopwright.common.errors import BuildError, IllegalStep, StepError, unknown
-from loopwright.ir.domains import Domains
+from loopwright.ir.domains import Domains, conditions_of
 from loopwright.ir.loops import Kind, kind_of, members
 from loopwright.ir.nest import nest
 from loopwright.ir.polyhedra import Domain, Region, domain_inames, domain_parameters
@@ -103,7 +103,7 @@ def _merged(s: Schedule, first: str, second: str) -> list[Domain]:
         if second not in (*domain_inames(domain), *domain_parameters(domain)):
             domains.append(domain)
             continue
-        conditions = Region.of_domain(domain).conditions()
+        conditions = conditions_of(domain)
         kept = Region.all_of(c.region for c in conditions if c.names.intersection(own) or second not in c.names)
         region = (kept & _equal(first, second)).without([second])
         is_child = at != home and first in region.names

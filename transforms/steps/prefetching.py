@@ -38,9 +38,8 @@ from loopwright.transforms.kernel import (
     loops_of,
     needed_shape,
     new_name,
-    retagged,
     rewritten,
-    with_loops,
+    with_loop,
 )
 from loopwright.transforms.legality.timeline import Timeline
 from loopwright.transforms.staging import constant_bounds, read_by, site_of, with_copy
@@ -136,10 +135,9 @@ def _items(s: Schedule, users: Sequence[Instruction]) -> tuple[int, ...]:
     if len(launches) > 1:
         raise IllegalStep("it is read on both sides of a global barrier, which no block in local memory outlives")
     lengths: dict[int, int] = {}
-    for insn in (knl.id_to_insn[id_] for id_, place in places.items() if place.launch in launches):
-        for iname in all_loops(insn):
-            if kind_of(knl, iname) is Kind.ITEM:
-                lengths[axis_of(knl, iname)] = max(lengths.get(axis_of(knl, iname), 1), s._domains.length(iname) or 1)
+    for iname in all_loops(*(knl.id_to_insn[id_] for id_, place in places.items() if place.launch in launches)):
+        if kind_of(knl, iname) is Kind.ITEM:
+            lengths[axis_of(knl, iname)] = max(lengths.get(axis_of(knl, iname), 1), s._domains.length(iname) or 1)
     return tuple(lengths.get(axis, 1) for axis in range(max(lengths, default=0) + 1))
 
 
@@ -203,7 +201,7 @@ class _Walk:
 
     def _loop(self, suffix: str, length: int, *tags: Lanes | str | None) -> Linear:
         iname = new_name(self.knl, None, f"{self._prefix}_{suffix}")
-        self.knl = retagged(with_loops(self.knl, {iname: (0, length - 1)}), iname, *tags)
+        self.knl = with_loop(self.knl, iname, (0, length - 1), *tags)
         self.loops.append(iname)
         return Linear.of(iname)
 

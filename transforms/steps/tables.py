@@ -21,7 +21,7 @@ from loopwright.ir.storage import lanes_of
 from loopwright.ir.tags import Lanes
 from loopwright.ir.variables import declared_dtype, dtype_of, known_shape, variables_of
 from loopwright.transforms import matching
-from loopwright.transforms.kernel import Names, array_of, has_narrow_values, loops_of, new_name, retagged, with_loops
+from loopwright.transforms.kernel import Names, array_of, has_narrow_values, loops_of, new_name, with_loop
 from loopwright.transforms.staging import Use, constant_bounds, read_by, site_of, table_of, with_copy
 
 if TYPE_CHECKING:
@@ -107,7 +107,7 @@ def _with_twin_loops(
     for iname, ends in bounds.items():
         twin, kind = new_name(knl, None, f"{table}_{iname}"), kind_of(knl, iname)
         tags = (f"l.{axis_of(knl, iname)}",) if kind is Kind.ITEM else _TWIN_TAGS.get(kind, ())
-        knl, twins[iname] = retagged(with_loops(knl, {twin: ends}), twin, *tags), p.Variable(twin)
+        knl, twins[iname] = with_loop(knl, twin, ends, *tags), p.Variable(twin)
     return knl, twins
 
 
@@ -152,17 +152,16 @@ def precompute(s: Schedule, what: str, sweep: Names = (), *, name: str | None = 
     with_rules = s._knl if s._knl.substitutions else s._origin.default_entrypoint
     knl, sources = matching.found(s._flat, with_rules, what)
     s = s._with(knl)
-    uses = {source: [use for use in _uses(knl, source) if use[1] >= set(swept)] for source in sources}
-    if not (sources := [source for source in sources if uses[source]]):
+    if not (sources := [source for source in sources if _uses(knl, source, swept)]):
         raise StepError(f"{what} is not used inside all of the loops ({', '.join(swept)})")
     for number, source in enumerate(sources):
         table = new_name(s._flat, None if number else name, name or f"{what if what.isidentifier() else 'the'}_table")
-        if users := [use for use in _uses(s._flat, source) if use[1] >= set(swept)]:
+        if users := _uses(s._flat, source, swept):
             s = s._with(_tabulated(s, source, users, swept, table))
     return s
 
 
-def _uses(knl: lp.LoopKernel, source: Expr) -> list[Use]:
+def _uses(knl: lp.LoopKernel, source: Expr, sweep: Sequence[str]) -> list[Use]:
     def around(expr: Expr, inames: frozenset[str]) -> Iterator[frozenset[str]]:
         if isinstance(expr, p.ExpressionNode) and expr == source:
             yield inames
@@ -171,7 +170,8 @@ def _uses(knl: lp.LoopKernel, source: Expr) -> list[Use]:
                 yield from around(child, inames.union(expr.inames if isinstance(expr, Reduction) else ()))
 
     insns = (insn for insn in knl.instructions if isinstance(insn, lp.MultiAssignmentBase))
-    return [(insn, inames) for insn in insns for inames in around(insn.expression, insn.within_inames)]
+    uses = ((insn, inames) for insn in insns for inames in around(insn.expression, insn.within_inames))
+    return [(insn, inames) for insn, inames in uses if inames >= set(sweep)]
 
 
 def _tabulated(s: Schedule, source: Expr, uses: Sequence[Use], sweep: Sequence[str], name: str) -> lp.LoopKernel:

@@ -15,9 +15,9 @@ from loopy.symbolic import Reduction, TypeCast
 from loopwright.common.errors import IllegalStep, InputError, StepError
 from loopwright.ir.linear import Expr, Linear, arithmetic, names_in
 from loopwright.ir.loops import Kind, is_fresh, kind_of, loop_order, members
-from loopwright.ir.polyhedra import Region
+from loopwright.ir.polyhedra import NEVER, Region
 from loopwright.ir.prepare import quiet_loopy, typed
-from loopwright.ir.statements import Instruction, accesses, accumulation, all_loops, index_of, tests_in_order
+from loopwright.ir.statements import Instruction, accesses, all_loops, index_of, tests_in_order, update_of
 from loopwright.ir.variables import declared_dtype, known_shape
 from loopwright.transforms.kernel import (
     Names,
@@ -50,7 +50,7 @@ def as_reduction(s: Schedule, iname: str) -> lp.LoopKernel:
     if not kind_of(knl, iname).is_ordered:
         raise StepError(f"loop {iname} is not sequential")
     body = [insn for insn in knl.instructions if iname in insn.within_inames]
-    updates = {insn.id: found for insn in body if not _is_scratch(knl, insn, iname) and (found := _update(insn))}
+    updates = {insn.id: found for insn in body if not _is_scratch(knl, insn, iname) and (found := update_of(insn))}
     totals = {knl.id_to_insn[id_].assignee_name: operation for id_, (operation, _) in updates.items()}
     if not totals or iname in summed_loops(knl):
         raise IllegalStep(f"loop {iname} has no update such as `x = x + term`")
@@ -97,11 +97,6 @@ def as_reduction(s: Schedule, iname: str) -> lp.LoopKernel:
     return pinned(knl, loop_order(knl, [tuple(s._order)]))
 
 
-def _update(insn: Instruction) -> tuple[str, Expr] | None:
-    found = accumulation(insn)
-    return found if found and sum(a.name == insn.assignee_name for a in accesses(insn)) == 2 else None
-
-
 def _is_scratch(knl: lp.LoopKernel, insn: Instruction, iname: str) -> bool:
     """Whether a statement fills a temporary that lives for one iteration."""
     if not isinstance(insn, lp.Assignment) or (name := insn.assignee_name) not in knl.temporary_variables:
@@ -119,7 +114,7 @@ def _types(s: Schedule) -> Callable[[Instruction], tuple[np.dtype, np.dtype]]:
     def types_of(insn: Instruction) -> tuple[np.dtype, np.dtype]:
         insn = unit.default_entrypoint.id_to_insn[insn.id]
         with quiet_loopy():
-            total, term = (reader(part).numpy_dtype for part in (insn.assignee, (accumulation(insn) or (0, 0))[1]))
+            total, term = (reader(part).numpy_dtype for part in (insn.assignee, (update_of(insn) or (0, 0))[1]))
         if total.kind == "b" or total == np.float16 or (total.kind in "iu" and term.kind in "fc"):
             raise IllegalStep(f"each update of {insn.assignee_name} is rounded to {total}, so their order matters")
         return total, term
@@ -173,7 +168,7 @@ def private_copies(s: Schedule, array: str, iname: str, *, atomic: bool = False,
     body = [insn for insn in users if iname in all_loops(insn)]
     if not any(array in insn.assignee_var_names() for insn in body):
         raise StepError(f"loop {iname} does not write {array!r}")
-    updates = [_update(insn) if array in insn.assignee_var_names() else None for insn in body]
+    updates = [update_of(insn) if array in insn.assignee_var_names() else None for insn in body]
     if None in updates or len({update[0] for update in updates if update}) > 1:
         raise IllegalStep(f"loop {iname} does more with {array} than to update it with one operation")
     operation, shape = (updates[0] or ("sum",))[0], known_shape(knl.get_var_descriptor(array))
@@ -260,7 +255,7 @@ def accumulate(s: Schedule, inames: Names) -> lp.LoopKernel:
     points = s._domains.region(insn.within_inames.union(loops))
     firsts = {iname: (points & s._domains.assumptions).bounds(iname)[0] for iname in loops}
     known = {iname: first for iname, first in firsts.items() if first is not None}
-    started = points.at(known) if known == firsts else Region.everywhere() - Region.everywhere()
+    started = points.at(known) if known == firsts else Region.exactly(NEVER)
     is_first = p.LogicalAnd(tuple(p.Comparison(p.Variable(iname), "<=", first) for iname, first in known.items()))
     before = p.If(is_first, rest, insn.assignee) if known == firsts else insn.assignee
     update = insn.copy(expression=p.Sum(arithmetic(before, part)), within_inames=insn.within_inames.union(loops))

@@ -10,7 +10,7 @@ from loopy.symbolic import Reduction
 
 from loopwright.ir import statements
 from loopwright.ir.linear import Expr, arithmetic, names_in
-from loopwright.ir.statements import accesses, array_name, children, subexpressions, value_of
+from loopwright.ir.statements import array_name, children, subexpressions, uses_of, value_of
 from loopwright.kernels.planning.derived.attempt import Attempt
 from loopwright.kernels.planning.derived.estimate import short_loops
 from loopwright.kernels.planning.derived.structure import Nest
@@ -99,7 +99,7 @@ def _operand(s: Schedule, expr: Expr) -> Operand:
         return Operand(expr.inames[0], array, loops.difference(expr.inames), is_computed=True, is_sum=True)
     if not isinstance(expr, p.Subscript):
         return Operand(str(expr), array, loops, is_computed=True)
-    is_alone = len({a.index for insn in s._flat.instructions for a in accesses(insn) if a.name == array}) == 1
+    is_alone = len({access.index for _, access in uses_of(s._flat, array)}) == 1
     return Operand(array if is_alone else str(expr), array, loops, is_array=is_alone)
 
 
