@@ -57,7 +57,7 @@ def _writes_along(nest: Nest, iname: str) -> bool:
 
 
 def _on_gpu(s: Schedule, nest: Nest) -> list[Scheme]:
-    if {Kind.GROUP, Kind.ITEM} & nest.tagged:
+    if nest.is_shared_out:
         return []
     choices = estimate.lane_choices(nest, max(s.device.warp_size, 32), can_pack=not nest.computed)
     return [

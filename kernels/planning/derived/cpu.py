@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from loopwright.backends.device import Device
-from loopwright.ir.loops import Kind
 from loopwright.kernels.common import up_to
 from loopwright.kernels.planning.blocks import PAGE_BYTES, blocks_of, is_far, near_bytes
 from loopwright.kernels.planning.derived import estimate
@@ -48,9 +47,7 @@ def width_for(s: Schedule, nest: Nest, lanes: Sequence[str] = ()) -> int:
 def worthwhile_groups(nest: Nest, cores: int, each: int) -> int:
     """`each` groups for every core, or as many as the work pays for."""
     groups = min(each * cores, int(nest.work // _GROUP_CYCLES))
-    return (
-        1 if groups < 2 or {Kind.GROUP, Kind.ITEM} & nest.tagged else max(groups // cores * cores, min(groups, cores))
-    )
+    return 1 if groups < 2 or nest.is_shared_out else max(groups // cores * cores, min(groups, cores))
 
 
 def spread(attempt: Attempt, loops: Sequence[str], rest: dict[str, str | None], groups: int, axis: int = 0) -> int:
@@ -97,11 +94,10 @@ class Streamed(Scheme):
             self.panels = [o for o in operands(s, nest, self.row) if self.lane in o.loops and is_bounded(nest, o)]
             self.panels = [o for o in self.panels if o.is_computed or nest.count(o.loops & nest.summed) > 4]
         near = near_bytes(s.device)
-        uses = [use for body in nest.bodies for use in body.uses if self.lane in use.strides]
-        uses = uses if self.lane and nest.extents[self.lane] > 64 else []
+        every = [use for body in nest.bodies for use in body.uses]
+        uses = [use for use in every if self.lane in use.strides] if self.lane and nest.extents[self.lane] > 64 else []
         far = [use for use in uses if nest.footprint(use) > near and max(use.strides.values()) % FAR]
         self.far = sorted({use.array for use in far if use.array in s._flat.arg_dict} if not nest.computed else ())
-        every = [use for body in nest.bodies for use in body.uses]
         lined = [use for use in every if use.is_write and _has_whole_lines(use, lanes)]
         unread = s._flat.arg_dict.keys() - s._flat.get_read_variables()
         self.outputs = sorted({use.array for use in lined if is_far(s.device, nest.footprint(use))} & unread)

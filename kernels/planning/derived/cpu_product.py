@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-from loopwright.ir.loops import Kind
 from loopwright.kernels.planning.blocks import blocks_of
 from loopwright.kernels.planning.derived import estimate
 from loopwright.kernels.planning.derived.attempt import Attempt
@@ -62,7 +61,7 @@ class Product(Scheme):
         row = estimate.row_loop(nest, [lane])
         is_shared = estimate.is_product(nest, lane, row)
         is_sum = bool(nest.hot.loops & nest.summed) and set(nest.inner(nest.hot)) <= nest.summed - nest.computed
-        return row if is_shared and is_sum and not {Kind.GROUP, Kind.ITEM} & nest.tagged else None
+        return row if is_shared and is_sum and not nest.is_shared_out else None
 
     def allows(self, **params: Any) -> bool:
         return self.blocking.allows(*(params[name] for name in self.limited))

@@ -9,7 +9,6 @@ from typing import Any
 import loopy as lp
 
 from loopwright.common.errors import Error
-from loopwright.ir.loops import Kind
 from loopwright.ir.prepare import quiet_loopy
 from loopwright.kernels.planning.derived import forms
 from loopwright.kernels.planning.derived.attempt import Attempt
@@ -139,7 +138,7 @@ def derive(s: Schedule) -> list[Derived]:
                 structure = Structure(bare or s)
         except Error:
             return recipes
-        nests = [nest for nest in structure.nests if nest.band and not {Kind.GROUP, Kind.ITEM} & nest.tagged]
+        nests = [nest for nest in structure.nests if nest.band and not nest.is_shared_out]
         notes = troubles + ([] if recipes else structure.notes)
         return [*recipes, Derived("plain", s, structure, [Plain(s, nest) for nest in nests], notes)]
 

@@ -62,6 +62,11 @@ class Nest:
         """A rough cost in scalar code."""
         return self.count(body.loops) * (body.cycles + 0.5 * len(body.uses) + 0.25)
 
+    @property
+    def is_shared_out(self) -> bool:
+        """Whether it came with loops on work-groups or work-items."""
+        return any(kind.is_hardware for kind in self.tagged)
+
     @cached_property
     def work(self) -> float:
         return sum(map(self.cycles, self.bodies))
