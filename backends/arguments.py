@@ -1,5 +1,6 @@
 """From a call's arguments to what it needs: sizes, layouts and scalars, checked, for any target."""
 
+import contextlib
 import functools
 import math
 import numbers
@@ -182,12 +183,14 @@ def to_scalar(argument: Scalar, value: Any) -> np.generic:
     if isinstance(value, (np.ndarray, np.generic)) and value.ndim == 0:
         value = value.item()
     if dtype.kind in "iub":
-        is_whole = isinstance(value, int) or (isinstance(value, float) and value.is_integer())
+        is_whole = isinstance(value, int) or (isinstance(value, float | np.floating) and value % 1 == 0)
         if is_whole and low <= value <= high:
             return dtype.type(value)
         wanted = f"a whole number from {low} to {high}"
     elif isinstance(value, (float, int, numbers.Complex if dtype.kind == "c" else numbers.Real)):
-        return dtype.type(value)
+        with contextlib.suppress(OverflowError):
+            return dtype.type(value)
+        raise InputError(f"{argument.name!r} is too large for {dtype}.")
     else:
         wanted = "a number" if dtype.kind == "c" else "a real number"
     shown = repr(value) if isinstance(value, numbers.Number | str | None) else f"a {type(value).__name__}"

@@ -4,8 +4,6 @@ loopy infers the types and turns reductions into statements, and isl works out t
 numbers and barriers are lowered to one tree, which a printer spells for the target.
 """
 
-from __future__ import annotations
-
 from collections.abc import Collection
 from typing import cast
 

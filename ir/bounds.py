@@ -1,7 +1,5 @@
 """The sizes at which a kernel's subscripts stay inside their arrays."""
 
-from __future__ import annotations
-
 from collections.abc import Collection
 
 import loopy as lp

@@ -1,7 +1,5 @@
 """The copies into local memory that a loop can make an iteration ahead."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """Where each statement of a kernel runs."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterable, Set
 from functools import lru_cache
 

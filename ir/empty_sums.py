@@ -1,7 +1,5 @@
 """The rows of a kernel whose sums are empty, which loopy would leave unwritten."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterator
 

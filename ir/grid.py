@@ -1,7 +1,5 @@
 """The work-groups and work-items of one launch."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import loopy as lp

@@ -1,7 +1,5 @@
 """A loopy target that infers types as pyopencl's does, for machines that have only CUDA."""
 
-from __future__ import annotations
-
 import functools
 
 import loopy as lp

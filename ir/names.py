@@ -1,7 +1,5 @@
 """A kernel's names, made safe in every target language."""
 
-from __future__ import annotations
-
 import re
 
 _RESERVED = re.compile(

@@ -1,7 +1,5 @@
 """Bring a kernel to the form that code is generated from: typed, with no substitution rules and no reductions."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import warnings

@@ -1,7 +1,5 @@
 """Where each variable of a launch lives, and how its elements are addressed."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace

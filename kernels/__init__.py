@@ -1,7 +1,5 @@
 """The kernel library: plain maths, a NumPy reference and recipes for each kernel."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from loopwright.common.errors import InputError, unknown

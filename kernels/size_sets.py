@@ -1,7 +1,5 @@
 """Named sets of sizes that occur in practice, to tune or to measure a kernel over."""
 
-from __future__ import annotations
-
 from loopwright.common.errors import InputError, unknown
 
 Sizes = dict[str, int]

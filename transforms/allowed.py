@@ -4,8 +4,6 @@ loopy copies names into the device code and into the Python that its executor ru
 that its parameter calls for, and functions that take code, callables, files or compiler options are left out.
 """
 
-from __future__ import annotations
-
 import importlib
 import inspect
 import re

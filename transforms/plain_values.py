@@ -1,7 +1,5 @@
 """The arguments of steps as JSON values and as Python source."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
 from typing import Any

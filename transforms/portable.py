@@ -1,7 +1,5 @@
 """Spell out for loopy's own executor what our generator does unasked. Kernels that need none of it stay as they are."""
 
-from __future__ import annotations
-
 import loopy as lp
 import pymbolic.primitives as p
 

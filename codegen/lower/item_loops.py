@@ -7,8 +7,6 @@ Every item reaches every barrier, and no loop that holds one has bounds that dif
 between barriers becomes a loop over the items. A private variable that outlives a stretch gets a copy for each item.
 """
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections import Counter

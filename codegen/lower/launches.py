@@ -1,7 +1,5 @@
 """From a prepared kernel to a tree: one device function for each stretch between global barriers."""
 
-from __future__ import annotations
-
 import itertools
 import textwrap
 from collections.abc import Collection, Sequence

@@ -1,7 +1,5 @@
 """Whether a launch's own arithmetic can outgrow 32 bits, even though every size and array fits."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 
 import pymbolic.primitives as p

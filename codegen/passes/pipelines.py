@@ -4,8 +4,6 @@ A copy into local memory becomes a load into registers, one iteration ahead, and
 never written, so this changes no value.
 """
 
-from __future__ import annotations
-
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 

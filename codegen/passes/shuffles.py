@@ -4,8 +4,6 @@ loopy halves the partial results in local memory, with a barrier after each stag
 become a single statement, in which each item reads its element as folded with those of the others.
 """
 
-from __future__ import annotations
-
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 

@@ -1,7 +1,5 @@
 """The walk over the tree, with the syntax that all the targets share. A subclass spells the rest."""
 
-from __future__ import annotations
-
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence

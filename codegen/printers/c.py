@@ -4,8 +4,6 @@ One text serves every CPU, and the preprocessor picks the instructions. A device
 one after another. `c_entry` writes the function that the host calls.
 """
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """CUDA C++. The source includes no header, and compiles under both nvcc and NVRTC."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Mapping, Sequence

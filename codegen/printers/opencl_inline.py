@@ -3,8 +3,6 @@
 PoCL 3 calls even `fabs` out of line. A call saves and restores every vector register, accumulators included.
 """
 
-from __future__ import annotations
-
 import numpy as np
 
 _CPU = "defined(__x86_64__) || defined(__aarch64__)"

@@ -1,7 +1,5 @@
 """The vector and matrix-vector kernels of BLAS. Memory bounds them all."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Mapping
 from typing import Any

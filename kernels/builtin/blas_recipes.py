@@ -1,7 +1,5 @@
 """Recipes for the kernels that stream through memory. The loop i runs over a vector or rows, and j over columns."""
 
-from __future__ import annotations
-
 from loopwright.kernels.common import up_to
 from loopwright.kernels.planning.blocks import (
     FETCHES,

@@ -1,7 +1,5 @@
 """Recipes for the Cauchy kernels. The loop b runs over the batch, j over the poles and l over the points."""
 
-from __future__ import annotations
-
 from loopwright.kernels.common import up_to
 from loopwright.kernels.planning.blocks import (
     Knobs,

@@ -1,7 +1,5 @@
 """DG operators on CPUs: the lanes of a vector are elements."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

@@ -1,7 +1,5 @@
 """DG operators on work-groups: each work-item takes its own elements."""
 
-from __future__ import annotations
-
 from loopwright.kernels.builtin.dg_factors import Operator
 from loopwright.kernels.planning.blocks import Knobs, blocks_of, group_sizes, tunable
 from loopwright.kernels.planning.tiles import runs_along

@@ -1,7 +1,5 @@
 """Matrix multiplication."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from loopwright.kernels.builtin import gemm_cpu, gemm_gpu

@@ -1,7 +1,5 @@
 """Matrix multiplication on CPUs: a register tile inside cache blocks, with packed operands."""
 
-from __future__ import annotations
-
 from loopwright.kernels.planning.blocks import Knobs, blocks_of, tunable, widths
 from loopwright.kernels.planning.products import WHOLE_LINES, Blocking
 from loopwright.kernels.planning.tiles import runs_along

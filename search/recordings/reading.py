@@ -1,7 +1,5 @@
 """Recorded timings, read from a store, from our own exports, from Kernel Tuner caches and from T4 files."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 import os

@@ -1,7 +1,5 @@
 """Cases: inputs with the outputs that they must give, as plain data for the device worker."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass, field
 from typing import Any

@@ -17,6 +17,8 @@ from loopwright.backends.devices import resolve
 from loopwright.backends.opencl import call as opencl_call
 from loopwright.common.errors import InputError, Rejected
 
+pytestmark = pytest.mark.slow
+
 X = np.arange(11, dtype=np.float32)
 Y = X**2
 A = np.arange(12, dtype=np.float32).reshape(3, 4)

@@ -24,6 +24,8 @@ from loopwright.backends.export.formats import write
 from loopwright.backends.program import Array
 from loopwright.common.errors import InputError
 
+pytestmark = pytest.mark.slow
+
 X = np.arange(11, dtype=np.float32)
 Y = X**2
 A = np.arange(12, dtype=np.float32).reshape(3, 4)
@@ -434,6 +436,7 @@ def test_what_is_kept_from_a_good_call_lets_no_bad_one_through(route, axpy, put)
         ({"n": 4}, "with n=4 from the call"),
         *(({"n": n}, "'n' must be a whole number") for n in (11.5, [11], 11 + 0j)),
         ({"n": 1 << 40}, "'n' must be a whole number from -2147483648 to 2147483647"),
+        ({"alpha": 10**400}, "'alpha' is too large for float32"),
         ({"alpah": 1}, "no argument 'alpah'.*Did you mean 'alpha'"),
         ({"alpha": 1j}, r"'alpha' must be a real number \(float32\), not 1j"),
         *(({"alpha": alpha}, "'alpha' must be a real number") for alpha in ("2", X)),

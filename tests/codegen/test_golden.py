@@ -35,6 +35,7 @@ def test_small_schedules(golden, name, target):
     golden(f"{name}.{SUFFIXES[target]}", made(name).code(target))
 
 
+@pytest.mark.slow
 def test_the_librarys_schedules_in_c(golden):
     digests = {
         f"{pin['kernel']} {pin['device']}": library_schedule(pin).program("c").digest() for pin in library_pins()

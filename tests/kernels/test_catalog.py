@@ -148,6 +148,7 @@ def test_every_device_gets_starts_inside_the_space(name):
 
 
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.slow
 def test_the_reference_needs_memory_in_proportion_to_the_arrays(name):
     problem = at_primes(name, {}, random.Random(0), lw.kernels.get(name).flops / 16)
     inputs = problem.inputs()

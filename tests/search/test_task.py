@@ -62,6 +62,7 @@ def test_dtypes_and_sizes_come_from_the_inputs(device, queue):
         (SCALE, {"space": lw.Space(size=[2])}, "a space needs a recipe"),
     ],
 )
+@pytest.mark.slow
 def test_bad_input_gets_a_short_error(knl, options, message):
     with pytest.raises(lw.Error, match=message) as caught:
         lw.tune(knl, **{"sizes": {"n": 4}, "store": False} | options)

@@ -112,6 +112,7 @@ def chained():
         lambda: lw.Space(a=range(10**12)).where(lambda a: a % 1000 == 7),
     ],
 )
+@pytest.mark.slow
 def test_huge_tight_spaces_are_sampled(make):
     space = make()
     points = space.sample(40, seed=1)

@@ -5,8 +5,6 @@ and on one copy of the variable. Updates that commute may swap, and a temporary 
 ties no iterations together, as long as their lifetimes do not come to overlap.
 """
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterator
 from functools import cached_property

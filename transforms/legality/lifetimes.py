@@ -1,7 +1,5 @@
 """For how long the values in a temporary are needed."""
 
-from __future__ import annotations
-
 import pymbolic.primitives as p
 
 from loopwright.ir.linear import is_integer

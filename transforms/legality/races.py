@@ -1,7 +1,5 @@
 """Accesses to one element that nothing orders. This looks at one kernel alone."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Collection, Iterator
 

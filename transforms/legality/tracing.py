@@ -1,7 +1,5 @@
 """Follow a kernel's statements and accesses through a step."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 

@@ -1,7 +1,5 @@
 """A schedule in the making, which goes on without whatever a step refuses."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any, Concatenate
 

@@ -1,7 +1,5 @@
 """The schemes that suit a nest, the most promising first."""
 
-from __future__ import annotations
-
 from loopwright.ir.loops import Kind
 from loopwright.kernels.planning.blocks import near_bytes
 from loopwright.kernels.planning.derived import cpu, estimate, gpu

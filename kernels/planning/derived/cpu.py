@@ -1,7 +1,5 @@
 """Nests on CPUs: one item a group, explicit vectors and a register tile."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """Nests like a matrix product on CPUs: a register tile inside cache blocks, with packed operands."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from loopwright.kernels.planning.blocks import blocks_of

@@ -1,7 +1,5 @@
 """Which loops are parallel, and why the others are not."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Collection
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Nests on GPUs: neighbouring work-items take neighbouring elements."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """One way to run a nest, with the parameters that are left to the search."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Iterable
 from typing import Any

@@ -1,7 +1,5 @@
 """Find a kernel's loop nests, and the part that each loop can play."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass

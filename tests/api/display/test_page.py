@@ -19,6 +19,7 @@ from loopwright.search.trial import BASELINE
 MARKUP = "<i>$x^$</i>&amp;"
 
 
+@pytest.mark.slow
 def test_names_with_markup_stay_text_and_nothing_is_fetched(tmp_path, monkeypatch):
     device = dataclasses.replace(made_up.DEVICE, name=f"d{MARKUP}")
     made_up.knows_roofline(monkeypatch, device)

@@ -26,6 +26,8 @@ from loopwright.backends.portfolio import Portfolio
 from loopwright.backends.program import Array
 from loopwright.cli import main
 
+pytestmark = pytest.mark.slow
+
 NAMES = ("gemm", "dot", "cauchy")
 STRICT = ["-Wall", "-Wextra", "-Werror"]
 MANUAL = (Path(__file__).parents[3] / "docs" / "export.md").read_text(encoding="utf-8")

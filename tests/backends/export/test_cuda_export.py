@@ -16,6 +16,8 @@ from loopwright.backends.cuda import nvrtc
 from loopwright.backends.devices import resolve
 from loopwright.backends.export.formats import render, write
 
+pytestmark = pytest.mark.slow
+
 NAMES = ("gemm", "dot", "cauchy")
 
 

@@ -24,7 +24,7 @@ from loopwright.backends.export.formats import render, write
 from loopwright.backends.portfolio import Portfolio
 from loopwright.backends.sizes import evaluate
 
-pytestmark = pytest.mark.devices("opencl")
+pytestmark = [pytest.mark.slow, pytest.mark.devices("opencl")]
 
 NAMES = ("gemm", "dot", "cauchy")
 

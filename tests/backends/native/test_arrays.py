@@ -12,6 +12,8 @@ from stepping import numbers, schedule
 
 import loopwright as lw
 
+pytestmark = pytest.mark.slow
+
 X, Y = numbers(4001)[1:], numbers(4000)
 
 

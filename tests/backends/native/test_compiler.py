@@ -14,6 +14,8 @@ from loopwright.backends.devices import list_devices, resolve
 from loopwright.backends.native import compiler
 from loopwright.common.errors import BuildError, DeviceError
 
+pytestmark = pytest.mark.slow
+
 SOURCE = "int answer(void) { return 42; }\n"
 CURE = r"Install one with: .* gcc.*, or with no root: conda install"
 

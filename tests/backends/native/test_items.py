@@ -9,7 +9,7 @@ from toolchains import COMPILERS, each
 
 import loopwright as lw
 
-pytestmark = [
+pytestmark = [pytest.mark.slow, ]
     pytest.mark.filterwarnings("ignore::loopy.diagnostic.LoopyWarning"),
     each(*COMPILERS, "gcc-sanitized", "neon"),
 ]

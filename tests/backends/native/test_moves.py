@@ -10,7 +10,7 @@ from numpy.testing import assert_array_equal
 from stepping import numbers, schedule
 from toolchains import COMPILERS, each
 
-pytestmark = pytest.mark.filterwarnings("ignore::loopy.diagnostic.LoopyWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::loopy.diagnostic.LoopyWarning")]
 
 
 def before_a_hole(values):

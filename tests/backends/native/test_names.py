@@ -9,7 +9,7 @@ from toolchains import COMPILERS, each
 
 import loopwright as lw
 
-pytestmark = [pytest.mark.filterwarnings("ignore::loopy.diagnostic.LoopyWarning"), each(*COMPILERS)]
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::loopy.diagnostic.LoopyWarning"), each(*COMPILERS)]
 
 OF_C = "y0 y1 j0 gamma index signbit sinf memcpy main I INFINITY NAN i386 linux typeof"
 OURS = "lw arguments counters groups scratch threads range g0 g1 g2 l0 l1 left task job launch run size_div values"

@@ -10,7 +10,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 from stepping import schedule
 from toolchains import COMPILERS, each
 
-pytestmark = pytest.mark.filterwarnings("ignore::loopy.diagnostic.LoopyWarning", "ignore::RuntimeWarning")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore::loopy.diagnostic.LoopyWarning", "ignore::RuntimeWarning"),
+]
 
 ODD = [np.nan, np.inf, -np.inf, 0.0, -0.0, 1, -1, 0.5, -0.5, 2.5, -2.5, 3, -7, 1e-30, 1e30, -1e30]
 

@@ -18,7 +18,10 @@ from loopwright.backends import cpu
 from loopwright.backends.device import Device
 from loopwright.backends.native import compiler
 
-pytestmark = pytest.mark.filterwarnings("ignore::loopy.diagnostic.LoopyWarning", "ignore:the domain of")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore::loopy.diagnostic.LoopyWarning", "ignore:the domain of"),
+]
 
 GPU = Device(name="small GPU", kind="gpu", compute_units=2, vector_bytes=16, warp_size=32, max_group_size=256)
 NAMES = ("axpy", "dot", "ger", "gemv", "cauchy", "depthwise-fprop", "dg-diff", "gemm")

@@ -12,7 +12,7 @@ from numpy.testing import assert_array_equal
 from stepping import numbers, schedule
 from toolchains import COMPILERS, each, in_python, needs
 
-pytestmark = pytest.mark.filterwarnings("ignore::loopy.diagnostic.LoopyWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::loopy.diagnostic.LoopyWarning")]
 
 
 def with_c(text, **shapes):

@@ -95,6 +95,7 @@ print(json.dumps([s.device.vector_bytes, s.device.sound_vector_bytes, is_right])
 """
 
 
+@pytest.mark.slow
 def test_a_library_built_for_narrower_registers_than_the_kernels(cpu, tmp_path):
     """The fault of Zen 4, one size down: the wheel's own SSE2 library in place of its AVX2 one."""
     site = Path(cl.__file__).parent.parent

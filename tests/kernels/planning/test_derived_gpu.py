@@ -24,6 +24,7 @@ def needs(tool):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.slow
 def test_the_first_candidate_is_right_compiles_and_is_clean(name):
     case = CASES[name]
     plain = lw.Schedule(case.kernel(name), case.sizes, "sm_90")

@@ -14,6 +14,8 @@ from stepping import make_default
 import loopwright as lw
 from loopwright.cli import files, main
 
+pytestmark = pytest.mark.slow
+
 KERNEL = """
 import loopy as lp
 import numpy as np
