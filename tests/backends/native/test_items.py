@@ -9,7 +9,8 @@ from toolchains import COMPILERS, each
 
 import loopwright as lw
 
-pytestmark = [pytest.mark.slow, ]
+pytestmark = [
+    pytest.mark.slow,
     pytest.mark.filterwarnings("ignore::loopy.diagnostic.LoopyWarning"),
     each(*COMPILERS, "gcc-sanitized", "neon"),
 ]
