@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import importlib
 import json
 import pickle
 import shutil
@@ -14,6 +15,7 @@ from pinned import SCHEDULES
 from stepping import quickest
 
 import loopwright as lw
+from loopwright import moved
 from loopwright.backends.call import Compiled
 from loopwright.cli import main
 
@@ -79,3 +81,22 @@ def test_pickled_programs_run(unpickled, device):
     np.testing.assert_array_equal(Compiled(unpickled["compiled"].program, device)(a=a, b=a.T)["c"], a @ a.T)
     for holder in (unpickled["result"].best, *unpickled["dispatcher"].variants):
         np.testing.assert_array_equal(Compiled(holder.program, device)(alpha=2, x=x, y=x)["out"], 3 * x)
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "home"),
+    [
+        ("kernels.gemm_cpu", "packed", "kernels.builtin.gemm_cpu"),
+        ("kernels.blocks", "blocks_of", "kernels.planning.blocks"),
+        ("kernels.derived.attempt", "Attempt", "kernels.planning.derived.attempt"),
+        ("backends.linear", "Linear", "ir.linear"),
+    ],
+)
+def test_pickled_recipes_find_what_has_moved(module, name, home):
+    found = pickle.loads(f"cloopwright.{module}\n{name}\n.".encode())
+    assert found is getattr(importlib.import_module(f"loopwright.{home}"), name)
+
+
+def test_every_old_path_leads_to_a_module():
+    for old in moved._MOVED:
+        assert not hasattr(importlib.import_module(f"loopwright.{old}"), "no_such_name")
