@@ -63,7 +63,7 @@ class Items:
     def opening(self) -> list[t.Statement]:
         """The statements that start a group."""
         single = [self._make(t.Position, Kind.ITEM, axis) for axis, length in enumerate(self._shape) if length == 1]
-        shared = [name for name in self._variables if name in self._on_stack - self._private]
+        shared = [name for name in self._variables if name in self._on_stack and name not in self._private]
         return [*(self._symbols.let_index(item, t.Integer(0)) for item in single), *map(self._declared, shared)]
 
     def each(self, run: Sequence[Node], body: list[t.Statement]) -> list[t.Statement]:

@@ -93,15 +93,14 @@ class Lowering:
         )
         guards = {insn.id: guard_of(knl, insn, domains, grid, symbols, self.accumulators) for insn in insns}
         control = Control(knl, domains, grid, symbols, guards)
-        own = {name: v for name, v in storage.items() if name not in knl.arg_dict and v.space != "global"}
-        tables = [name for name, variable in own.items() if variable.space == "constant"]
-        own = {name: variable for name, variable in own.items() if name not in tables}
+        inner = [v for name, v in storage.items() if name not in knl.arg_dict and v.space != "global"]
+        own = {variable.name: variable for variable in inner if variable.space != "constant"}
         # loopy gives initial values only to read-only temporaries, and those are tables.
         items = Items(symbols, grid.items, own, nodes, self._uses) if features.loops_over_items else None
         body = control.body(nodes, frozenset(counters), partial(self._for_each_item, control, items) if items else None)
         kinds = [Kind.GROUP] if items else [Kind.GROUP, Kind.ITEM]
         opening = self._limits(control) + self._positions(control, body, kinds)
-        declared = [self._declared(make, storage[name]) for name in tables]
+        tables = [self._declared(make, variable) for variable in inner if variable.space == "constant"]
         body = [*opening, *(items.opening() if items else (self._declared(make, v) for v in own.values())), *body]
 
         passed = [s for s in storage.values() if s.name in knl.arg_dict or s.space == "global"]
@@ -128,7 +127,7 @@ class Lowering:
             parameters=[t.Parameter(v, v.name in written, v.name in symbols.indices) for v in passed],
             variables=symbols.storage,
             loaded_ahead=loaded_ahead(knl),
-            tables=declared,
+            tables=tables,
             slots=items.slots if items else (),
             scratch_bytes=items.scratch_bytes if items else 0,
             body=body,
@@ -166,7 +165,9 @@ class Lowering:
             id_name(axis): (axis, 0) for axis in grid.axes.values() if axis[0] in kinds
         }
         values |= {iname: (axis, grid.bases[iname]) for iname, axis in grid.axes.items() if axis[0] in kinds}
-        code, mentioned = Translator(symbols, self.domains.assumptions), t.identifiers_in(body if values else ())
+        if not values:
+            return []
+        code, mentioned = Translator(symbols, self.domains.assumptions), t.identifiers_in(body)
         found: list[t.Statement] = []
         for name, (axis, base) in values.items():
             if identifier(name) in mentioned:

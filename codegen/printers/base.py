@@ -75,7 +75,7 @@ class Printer(ABC):
         return self.kernel(function, parameters, self._inside(function.body))
 
     def _inside(self, body: Sequence[t.Statement]) -> list[str]:
-        return [f"  {line}" for statement in body for line in self._lines(statement)]
+        return indented([line for statement in body for line in self._lines(statement)])
 
     def _lines(self, statement: t.Statement) -> Sequence[str]:
         text, inside = self.text, self._inside

@@ -196,7 +196,7 @@ class OpenCL(Printer):
 
     def old(self, storage: Storage) -> str:
         kind = self.type(storage.real)
-        self._atomic_prefix(storage)
+        self._atomic_prefix(storage)  # Its extension is enabled ahead of the helpers that the update needs.
         return f"as_{kind}(lw_old)"
 
     def atomic_add(self, storage: Storage, at: str, text: str) -> str:
