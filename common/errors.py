@@ -25,7 +25,11 @@ class DeviceLost(DeviceError):
     """A fault after which the device cannot be used again in this process, such as CUDA's illegal address."""
 
 
-class OutOfMemory(DeviceError):
+class OutOfResources(DeviceError):
+    """The machine has no disk space, processes or open files to give, or its tools do not work just now."""
+
+
+class OutOfMemory(OutOfResources):
     """An allocation that failed, and may succeed once others have freed their memory."""
 
 

@@ -1,0 +1,68 @@
+"""What a winner rests on, beyond the kernel itself. It goes wherever the winner's code does."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True, kw_only=True)
+class Conditions:
+    """False where there are none. Assumptions on sizes are not here: the Program holds them, and calls check them."""
+
+    independent: tuple[str, ...] = ()
+    """The arrays promised to `assume_independent`. No call can check that."""
+    fixed: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    """The arguments that became constants, with their values."""
+    tolerance: Mapping[str, Any] | None = field(default=None, hash=False)
+    """The user's own, which it was checked with: ``relative`` and ``absolute``, or a ``function`` and its ``digest``."""
+
+    def __bool__(self) -> bool:
+        return bool(self.independent or self.fixed or self.tolerance)
+
+    def __str__(self) -> str:
+        """In brief, such as ``assume_independent("y"), n=100 only``."""
+        parts = [spell_promise(self.independent)] if self.independent else []
+        parts += [f"{name}={value} only" for name, value in self.fixed.items()]
+        return ", ".join(parts + ([spell_tolerance(self.tolerance)] if self.tolerance else []))
+
+    def sentences(self) -> list[str]:
+        """One for each kind of condition, for those who will run the code."""
+        said = []
+        if self.independent:
+            said.append(
+                f"Right only if no iteration depends on another through {', '.join(self.independent)}, "
+                f"as {spell_promise(self.independent)} promised. No call checks that."
+            )
+        if self.fixed:
+            said.append(f"Right only at {', '.join(f'{name}={value}' for name, value in self.fixed.items())}.")
+        if self.tolerance:
+            said.append(f"Checked only to the user's {spell_tolerance(self.tolerance)}.")
+        return said
+
+    def to_dict(self) -> dict[str, Any]:
+        tolerance = None if self.tolerance is None else dict(self.tolerance)
+        return {"independent": list(self.independent), "fixed": dict(self.fixed), "tolerance": tolerance}
+
+    @classmethod
+    def from_dict(cls, stored: Mapping[str, Any]) -> Conditions:
+        """Raises `ValueError`, `TypeError` or `LookupError` for what `to_dict` cannot have given."""
+        tolerance = None if stored["tolerance"] is None else dict(stored["tolerance"])
+        if tolerance is not None and "function" not in tolerance:
+            tolerance = {name: float(tolerance[name]) for name in ("relative", "absolute")}
+        return cls(independent=tuple(map(str, stored["independent"])), fixed=dict(stored["fixed"]), tolerance=tolerance)
+
+
+NO_CONDITIONS = Conditions()
+
+
+def spell_promise(arrays: Iterable[str]) -> str:
+    return f'assume_independent("{",".join(arrays)}")'
+
+
+def spell_tolerance(tolerance: Mapping[str, Any]) -> str:
+    """As it is typed: ``tolerance=(0.001, 0)``."""
+    if "function" in tolerance:
+        return f"tolerance={tolerance['function']}"
+    return f"tolerance=({tolerance['relative']:g}, {tolerance['absolute']:g})"
