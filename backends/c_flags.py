@@ -1,7 +1,11 @@
-"""The C compiler's options. Exported modules carry a copy."""
+"""The compilers' options. Exported modules carry a copy."""
 
 import platform
-from collections.abc import Container, Iterable
+import shlex
+from collections.abc import Container, Iterable, Sequence
+
+from loopwright.backends.device import Target
+from loopwright.common.errors import BuildError
 
 ARITHMETIC = (
     *("-fwrapv", "-fno-strict-aliasing", "-fno-fast-math"),
@@ -10,6 +14,38 @@ ARITHMETIC = (
 """GCC and Clang both take these on every CPU."""
 
 _UNSAFE = ("-Ofast", "-ffast-math", "-funsafe-math-optimizations", "-ffinite-math-only", "-mdaz-ftz")
+
+_PREPROCESSOR = ("-D", "-U", "-I")
+_PERMISSIONS = (
+    *("-cl-mad-enable", "-cl-no-signed-zeros", "-cl-unsafe-math-optimizations", "-cl-finite-math-only"),
+    *("-cl-fast-relaxed-math", "-cl-denorms-are-zero", "-cl-strict-aliasing", "-cl-uniform-work-group-size", "-w"),
+)
+"""Options that a compiler is free to pass over."""
+
+
+def options_for(target: Target, options: str | Sequence[str] | None) -> tuple[str, ...]:
+    """A kernel's `build_options`, which are OpenCL's, for `target`. There, each of the results is one word."""
+    if not isinstance(options, str | None) and not all(isinstance(option, str) for option in options):
+        raise BuildError(f"build_options must be strings, not {options!r}")
+    try:
+        listed = shlex.split(options) if isinstance(options, str) else list(options or ())
+        if target == "opencl":
+            return tuple(listed)
+        words = iter(shlex.split(" ".join(listed)))  # As an OpenCL driver gets them, and takes them apart.
+    except ValueError as error:
+        raise BuildError(f"build_options {options!r} cannot be read: {error}") from None
+    kept = []
+    for word in words:
+        if word in _PREPROCESSOR and (word := word + next(words, "")) in _PREPROCESSOR:
+            raise BuildError(f"the build option {word} has no value")
+        if word.startswith(_PREPROCESSOR):
+            kept.append(word)
+        elif word not in _PERMISSIONS:
+            raise BuildError(
+                f"the build option {word} is for OpenCL, and has no equal in {target} code. "
+                "Remove it, or use an OpenCL device."
+            )
+    return tuple(kept)
 
 
 def without_unsafe(command: Iterable[str]) -> list[str]:

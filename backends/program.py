@@ -6,11 +6,15 @@ the counters of enclosing host loops. It may use integers, ``+ - * // %``, compa
 """
 
 import dataclasses
+import functools
 import hashlib
 import json
+import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
+
+import numpy as np
 
 from loopwright.backends.device import Target
 from loopwright.common.errors import InputError
@@ -45,7 +49,8 @@ STATIC_SHARED_BYTES = 48 << 10
 C_ENTRY, C_ARGUMENTS, C_SCRATCH_BYTES = "lw_run", "lw_arguments", "lw_scratch_bytes"
 """C source runs its own launches, in ``void lw_run(const lw_arguments *)``. That struct holds the arguments in order,
 the temporaries, a pointer to scratch memory and a count of threads (a long). The memory starts on `WIDEST_VECTOR`
-bytes, and has ``lw_scratch_bytes`` for each thread. A complex scalar is a pair of reals, and a half one a float."""
+bytes, and has ``lw_scratch_bytes`` for each thread. A complex scalar is a pair of reals, and a half one a float.
+A struct is passed by value, and lies on a multiple of its `Typed.alignment`."""
 
 C_TYPES = {
     "int8": "signed char", "int16": "short", "int32": "int", "int64": "long",
@@ -54,18 +59,75 @@ C_TYPES = {
 }  # fmt: skip
 
 
+REACH_START, REACH_STOP = "lw_start", "lw_stop"
+"""In `Reach.conditions`: the place of the first element that was passed, and one past that of the last."""
+
+_ADDED = {"is_hashed": True}
+"""Marks a field that format 1 began without. At its default it is not written, so that older digests hold."""
+
+
 @dataclass(frozen=True, kw_only=True)
-class Scalar:
+class Typed:
     name: str
     dtype: str
+    """NumPy's name for a number. A struct has ``V`` and its size in bytes, as in ``V8``, and `members`."""
+    members: tuple["Member", ...] = field(default=(), metadata=_ADDED)
+
+    @functools.cached_property
+    def numpy_dtype(self) -> np.dtype:
+        """With a struct's members, which ``np.dtype(self.dtype)`` lacks."""
+        if not self.members:
+            return np.dtype(self.dtype)
+        described: Any = {
+            "names": [member.name for member in self.members],
+            "formats": [(member.numpy_dtype, member.shape) for member in self.members],
+            "offsets": [member.offset for member in self.members],
+            "titles": [member.title for member in self.members],
+            "itemsize": np.dtype(self.dtype).itemsize,
+        }
+        return np.dtype(described)
+
+    @property
+    def alignment(self) -> int:
+        """Bytes that must divide the address of one value. OpenCL's vectors are the structs that have titles."""
+        dtype = np.dtype(self.dtype)
+        if any(member.title for member in self.members):
+            return math.gcd(dtype.itemsize, WIDEST_VECTOR)
+        return math.gcd(dtype.itemsize, max((member.alignment for member in self.members), default=dtype.alignment))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Member(Typed):
+    offset: int
+    """In bytes."""
+    shape: tuple[int, ...] = ()
+    title: str | None = None
+    """A second name, as pyopencl's vector types have."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scalar(Typed):
     is_size: bool = False
-    """Whether loop bounds, shapes or strides depend on it."""
+    """Whether it is an integer on which loop bounds, shapes, strides, offsets or assumptions depend."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class Array:
-    name: str
-    dtype: str
+class Reach:
+    """What is known of an array whose shape is open."""
+
+    lengths: tuple[Formula | None, ...] | None = None
+    """Where the kernel declares the number of axes."""
+    strides: tuple[Formula, ...] | None = None
+    conditions: tuple[Formula, ...] = ()
+    """On the integer arguments, `REACH_START` and `REACH_STOP`. Where one fails, the kernel goes outside the array."""
+    untold: tuple[str, ...] = ()
+    """The sizes that bear on subscripts for which `conditions` cannot vouch, such as those that are read from data."""
+    tuned_count: int | None = None
+    """How many elements the array had that a winner was tuned on."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Array(Typed):
     shape: tuple[Formula, ...] | None
     """None where the kernel leaves the shape open, so that the caller must supply the array."""
     strides: tuple[Formula, ...] | None
@@ -75,6 +137,15 @@ class Array:
     is_output: bool = False
     is_constant: bool = False
     """Whether it lives in constant memory."""
+    offset: Formula | None = field(default=None, metadata=_ADDED)
+    """The element of its buffer at which the kernel declares it to start. The source adds this only if the shape is
+    open. Any other array is passed by the address of its own first element."""
+    reach: Reach | None = field(default=None, metadata={"is_hashed": False})
+    """For an open shape. Programs from before it was worked out have none. It decides only whether they may run."""
+    part_of: str | None = field(default=None, metadata=_ADDED)
+    """The argument with `sep` axes of which this is one part."""
+    position: tuple[int, ...] = field(default=(), metadata=_ADDED)
+    """Its index along those axes."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -122,6 +193,10 @@ class Program:
     launches: tuple[Launch | HostLoop, ...]
     assumptions: tuple[Formula, ...] = ()
     """Conditions on the sizes. The code is wrong where one fails, so every call checks them."""
+    value_assumptions: tuple[Formula, ...] = field(default=(), metadata=_ADDED)
+    """The same, where other arguments take part: real numbers, and arrays without axes."""
+    build_options: tuple[str, ...] = field(default=(), metadata=_ADDED)
+    """The kernel's own options for the compiler, as `c_flags.options_for` gives them."""
 
     @property
     def arrays(self) -> tuple[Array, ...]:
@@ -138,7 +213,7 @@ class Program:
 
     def digest(self) -> str:
         """A hash of all that runs, the same in every process."""
-        fields = _encode(self)
+        fields = _encode(self, is_for_hash=True)
         del fields["name"]
         return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()
 
@@ -162,6 +237,18 @@ class Program:
         return program
 
 
+def type_fields(dtype: np.dtype) -> dict[str, Any]:
+    """The fields of a `Typed` that has this `numpy_dtype`."""
+    if dtype.fields is None:
+        return {"dtype": dtype.name}
+    members = []
+    for name in dtype.names or ():
+        part, offset, *title = dtype.fields[name]
+        details = {"offset": offset, "shape": part.shape, "title": title[0] if title else None}
+        members.append(Member(name=name, **type_fields(part.base), **details))
+    return {"dtype": f"V{dtype.itemsize}", "members": tuple(members)}
+
+
 def _leaves(body: Iterable[Launch | HostLoop]) -> Iterator[Launch]:
     for node in body:
         if isinstance(node, HostLoop):
@@ -175,15 +262,21 @@ _RECORDS: dict[str, tuple[type, ...]] = {
     "temporaries": (Array,),
     "launches": (Launch, HostLoop),
     "body": (Launch, HostLoop),
+    "members": (Member,),
+    "reach": (Reach,),
 }
 
 
-def _encode(value: Any) -> Any:
+def _encode(value: Any, is_for_hash: bool = False) -> Any:
     if dataclasses.is_dataclass(value):
-        fields = {field.name: _encode(getattr(value, field.name)) for field in dataclasses.fields(value)}
-        return {"kind": type(value).__name__, **fields}
+        encoded = {"kind": type(value).__name__}
+        for each in dataclasses.fields(value):
+            item = getattr(value, each.name)
+            if not each.metadata or (item != each.default and (each.metadata["is_hashed"] or not is_for_hash)):
+                encoded[each.name] = _encode(item, is_for_hash)
+        return encoded
     if isinstance(value, tuple | list):
-        return [_encode(item) for item in value]
+        return [_encode(item, is_for_hash) for item in value]
     return value.item() if hasattr(value, "item") else value  # NumPy's integers and booleans
 
 

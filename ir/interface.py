@@ -2,31 +2,80 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
+from dataclasses import replace
+
 import loopy as lp
 import pymbolic.primitives as p
+from loopy.symbolic import parse
+from pytools.tag import Tag, tag_dataclass
 
-from loopwright.backends.program import Array, Formula, Scalar
+from loopwright.backends.program import Array, Formula, Scalar, type_fields
 from loopwright.common.errors import BuildError
 from loopwright.ir.linear import Expr, Linear, names_in
 from loopwright.ir.polyhedra import Region
 from loopwright.ir.storage import describe
-from loopwright.ir.variables import shape_of, variables_of
+from loopwright.ir.variables import declared_dtype, known_shape, shape_of, variables_of
+
+
+@tag_dataclass
+class _Offset(Tag):
+    """The offset of an argument, once the code no longer adds it."""
+
+    elements: Expr
 
 
 def size_names(knl: lp.LoopKernel) -> frozenset[str]:
-    """The integer arguments on which loop bounds, shapes and strides depend."""
-    names = set(knl.all_params()) | Region.of_domain(knl.assumptions).names
+    """The integer arguments on which loop bounds, shapes, strides, offsets and assumptions depend."""
+    names = set(knl.all_params())
+    for name in Region.of_domain(knl.assumptions).names:
+        if getattr(declared_dtype(knl.arg_dict.get(name)), "kind", "i") in "iu":
+            names.add(name)
     for variable in variables_of(knl):
         strides = [getattr(tag, "stride", None) for tag in getattr(variable, "dim_tags", None) or ()]
-        shape = shape_of(knl, variable.name) or ()
-        names.update(*(names_in(part) for part in (*shape, *strides) if isinstance(part, p.ExpressionNode)))
+        parts = (*(shape_of(knl, variable.name) or ()), *strides, declared_offset(knl.arg_dict.get(variable.name)))
+        names.update(*(names_in(part) for part in parts if isinstance(part, p.ExpressionNode)))
     return frozenset(name for name in names if name in knl.arg_dict and not hasattr(knl.arg_dict[name], "shape"))
+
+
+def declared_offset(arg: lp.KernelArgument | None) -> Expr:
+    """0 for an automatic one, which is wherever the array that is passed starts."""
+    offset = next((tag.elements for tag in arg.tags if isinstance(tag, _Offset)), None) if arg else None
+    offset = getattr(arg, "offset", None) if offset is None else offset
+    return parse(offset) if isinstance(offset, str) else 0 if offset in (None, lp.auto) else offset
+
+
+def without_offsets(knl: lp.LoopKernel) -> lp.LoopKernel:
+    """As code is generated: an array comes by the address of its first element. See `Array.offset`.
+
+    The offsets stay on record in tags.
+    """
+
+    def moved(arg: lp.KernelArgument) -> lp.KernelArgument:
+        if getattr(arg, "offset", None) in (0, None):
+            return arg
+        offset = declared_offset(arg)
+        if offset != 0 and known_shape(arg) is not None:
+            return arg.copy(offset=0).tagged(_Offset(offset))
+        return arg.copy(offset=offset)
+
+    return knl.copy(args=[*map(moved, knl.args)])
+
+
+def arguments(knl: lp.LoopKernel) -> tuple[Array | Scalar, ...]:
+    """In the kernel's order. An argument with `sep` axes is there only as its parts."""
+    wholes = {arg.name: info for arg in knl.args if (info := getattr(arg, "_separation_info", None))}
+    found = {arg.name: argument(knl, arg.name) for arg in knl.args if arg.name not in wholes}
+    for whole, info in wholes.items():
+        for position, name in info.subarray_names.items():
+            found[name] = replace(array(knl, name), part_of=whole, position=tuple(map(int, position)))
+    return tuple(found.values())
 
 
 def argument(knl: lp.LoopKernel, name: str) -> Array | Scalar:
     storage = describe(knl, name)
     if storage.space == "value":
-        return Scalar(name=name, dtype=storage.dtype.name, is_size=name in size_names(knl))
+        return Scalar(name=name, **type_fields(storage.dtype), is_size=name in size_names(knl))
     return array(knl, name)
 
 
@@ -36,12 +85,13 @@ def array(knl: lp.LoopKernel, name: str) -> Array:
     is_output = name in knl.arg_dict and bool(variable.is_output or name in knl.get_written_variables())
     return Array(
         name=name,
-        dtype=storage.dtype.name,
+        **type_fields(storage.dtype),
         shape=tuple(map(formula, storage.shape or ())) if is_known else None,
         strides=tuple(map(formula, storage.strides)) if is_known and storage.strides is not None else None,
         is_input=name in knl.arg_dict and bool(variable.is_input or not is_output),
         is_output=is_output,
         is_constant=storage.space == "constant",
+        offset=None if (offset := declared_offset(knl.arg_dict.get(name))) == 0 else formula(offset),
     )
 
 
@@ -52,7 +102,20 @@ def global_temporaries(knl: lp.LoopKernel) -> tuple[Array, ...]:
 
 
 def assumptions(knl: lp.LoopKernel) -> tuple[Formula, ...]:
-    return tuple(formula(condition.expr) for condition in Region.of_domain(knl.assumptions).conditions())
+    """Those on the sizes alone."""
+    return _assumed(knl, size_names(knl))
+
+
+def value_assumptions(knl: lp.LoopKernel) -> tuple[Formula, ...]:
+    """Those in which other arguments take part. What is assumed of a temporary, no call can check."""
+    on_sizes = assumptions(knl)
+    values = {arg.name for arg in knl.args if getattr(arg, "shape", ()) == ()}
+    return tuple(text for text in _assumed(knl, values) if text not in on_sizes)
+
+
+def _assumed(knl: lp.LoopKernel, names: Collection[str]) -> tuple[Formula, ...]:
+    region = Region.of_domain(knl.assumptions)
+    return tuple(formula(condition.expr) for condition in region.without(region.names - {*names}).conditions())
 
 
 def formula(expr: Expr) -> str:
