@@ -1,6 +1,7 @@
 """Every error that Loopwright raises on purpose."""
 
 import difflib
+import errno
 import numbers
 from collections.abc import Iterable
 
@@ -55,6 +56,20 @@ class Rejected(Error):
 
 class InternalError(Error):
     """A bug in Loopwright that a worker met. The message ends with its traceback."""
+
+
+_SHORTAGES = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.ENOMEM, errno.EAGAIN, errno.EMFILE, errno.ENFILE}
+
+
+def as_shortage(error: BaseException | None) -> OutOfResources | None:
+    """Our own error, if `error` or what caused it says that the machine has run out of something."""
+    if error is None or isinstance(error, OutOfResources):
+        return error
+    if isinstance(error, MemoryError):
+        return OutOfMemory("the machine is out of memory" + f" ({error})" * bool(str(error)))
+    if isinstance(error, OSError) and error.errno in _SHORTAGES:
+        return OutOfResources(f"the machine has reached a limit on disk space, memory, files or processes ({error})")
+    return as_shortage(error.__cause__)
 
 
 def unknown(what: str, name: object, choices: Iterable[str]) -> str:

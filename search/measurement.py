@@ -11,18 +11,22 @@ from loopwright.backends.resources import Resources
 Status = Literal["ok", "rejected", "build_failed", "wrong", "crashed", "timeout"]
 
 FAR_BEHIND_WORDS = ", far behind the best"
-"""Ends the reason of a `Cause.FAR_BEHIND`. The store keeps no cause, and knows this one again by them."""
 
 
 class Cause(enum.Enum):
-    """The kind of a failure, where the search must know more than its status. The reason is only for people."""
+    """The kind of a failure, where the search must know more than its status. The reason is only for people.
+
+    The store holds their names.
+    """
 
     INEXACT = "a number lies outside its tolerance"
     MISMATCH = "an element is wrong in a way that no tolerance would excuse"
     OVERRUN = "it wrote outside an array"
     CHANGED_INPUT = "it wrote to an input"
     FAR_BEHIND = "it was stopped before its timeout, since it could not win"
-    EXTERNAL = "it was killed from outside, or others held the memory"
+    FAULT = "it did what the processor forbids, such as reading memory that is not there"
+    UNPROVEN = "the compiler, the driver or a worker gave up on it, as each also does when the machine is at fault"
+    EXTERNAL = "it was killed from outside, or the machine lacked something"
     INTERNAL = "it met a bug in Loopwright"
 
 
@@ -39,8 +43,12 @@ class Measurement:
 
     @property
     def is_lasting(self) -> bool:
-        """Whether it says something about the candidate, and so is worth storing."""
-        return self.cause not in (Cause.EXTERNAL, Cause.INTERNAL)
+        """Whether it is known to be true of the candidate, so that a later search need not find it again."""
+        return self.cause not in (Cause.EXTERNAL, Cause.INTERNAL, Cause.UNPROVEN)
+
+    @property
+    def is_external(self) -> bool:
+        return self.cause is Cause.EXTERNAL
 
     @property
     def seconds(self) -> float:
