@@ -22,7 +22,7 @@ from loopwright.search.workers.device_client import DeviceClient
 from loopwright.search.workers.device_service import SLOW_RUN, Code
 from loopwright.search.workers.process import WorkerTimedOut
 
-RUN, OTHER_SIZES = "run", "other sizes"
+RUN, OTHER_SIZES, UNREACHED = "run", "other sizes", "unreached"
 
 _PATIENCE = 4.0
 """Seconds to wait for a kernel that cannot win and is not needed as the oracle."""
@@ -100,6 +100,12 @@ class Measurer:
         if self._by_agreement or self.baseline is None or self.baseline.status == "timeout":
             return "the untransformed kernel at small sizes, and each other at full size"
         return "the untransformed kernel" + " and the reference" * (self._task.reference is not None)
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """What the checks could not reach."""
+        found = self._stored(self._task.program, UNREACHED)
+        return tuple(found.reason.splitlines()) if found else ()
 
     @property
     def has_result(self) -> bool:

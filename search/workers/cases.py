@@ -1,12 +1,19 @@
 """Cases: inputs with the outputs that they must give, as plain data for the device worker."""
 
+import contextlib
+import dataclasses
+import functools
+import inspect
 import math
+import pickle
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from loopwright.backends.sizes import row_major, span
+from loopwright.common.errors import InputError
 from loopwright.search.measurement import Cause, Measurement
 
 _CHUNK = 1 << 16  # Elements. The temporaries of one chunk stay in cache.
@@ -58,6 +65,12 @@ class Expected:
     """For each element. None asks for equality."""
     zeros_may_be_unwritten: bool = False
     """Set when only the reference is known, and it cannot say which elements the kernel leaves alone."""
+    undefined: np.ndarray | None = None
+    """Marks the elements that the kernel does not define on these inputs. They may hold anything."""
+    judge: bytes | None = None
+    """The user's tolerance function, pickled. It may excuse what lies outside `tolerance`."""
+    has_only_judge: bool = False
+    """Whether it may also refuse what lies inside."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -95,6 +108,8 @@ def same_bytes(first: np.ndarray, second: np.ndarray) -> bool:
 
 def compare(name: str, got: np.ndarray, expected: Expected, layout: Layout, label: str = "") -> Measurement | None:
     """How the flat array `got` is wrong, or None if it is right. `label` ends the reason."""
+    if expected.judge:
+        return _judged(name, got, expected, layout, label)
     first, count = -1, 0
     with np.errstate(all="ignore"):
         for start in range(0, got.size, _CHUNK):
@@ -117,9 +132,64 @@ def compare(name: str, got: np.ndarray, expected: Expected, layout: Layout, labe
     return Measurement("wrong", f"{name}{layout.subscript(first)} {problem} ({extent}){label}", cause=cause)
 
 
+def _judged(name: str, got: np.ndarray, expected: Expected, layout: Layout, label: str) -> Measurement | None:
+    """The user's function sees whole arrays, with zeros where there is nothing for it to decide."""
+    assert expected.judge is not None
+    plain, want = dataclasses.replace(expected, judge=None), expected.values
+    if not expected.has_only_judge and not compare(name, got, plain, layout):
+        return None
+    with np.errstate(all="ignore"):
+        is_inside = np.ones(got.size, bool)
+        is_inside[_wrong_elements(got, plain, slice(None))] = False
+        is_open = np.isfinite(want) & ~is_poison(want) & ~is_poison(got)
+    if expected.undefined is not None:
+        is_open &= ~expected.undefined
+    if fault := compare(name, got, dataclasses.replace(plain, undefined=is_open | is_inside), layout, label):
+        return fault
+    shown = got if expected.has_only_judge else np.where(is_inside, want, got)
+    arrays = [np.array(layout.unpack(np.where(is_open, flat, np.zeros((), flat.dtype)))) for flat in (shown, want)]
+    verdict = _ask(expected.judge, name, *arrays)
+    if verdict.all():
+        return None
+    if not verdict.ndim:
+        return Measurement("wrong", f"the tolerance function refuses {name}{label}", cause=Cause.MISMATCH)
+    first = int(np.dot(np.argwhere(~verdict)[0], layout.strides))
+    problem = f"is {got[first]!s}, not {want[first]!s}, which the tolerance function refuses"
+    extent = f"{np.count_nonzero(~verdict)} of {verdict.size} values are wrong"
+    return Measurement("wrong", f"{name}{layout.subscript(first)} {problem} ({extent}){label}", cause=Cause.MISMATCH)
+
+
+def _ask(judge: bytes, name: str, got: np.ndarray, want: np.ndarray) -> np.ndarray:
+    try:
+        function, takes_name = _loaded(judge)
+        with np.errstate(all="ignore"):
+            answer = function(got, want, **({"name": name} if takes_name else {}))
+    except AssertionError:  # As from `np.testing.assert_allclose`.
+        return np.array(False)
+    except Exception as error:
+        raise InputError(
+            f"the tolerance function, called with (got, expected) for {name}, raised {type(error).__name__}: {error}"
+        ) from error
+    verdict = np.asarray(answer)
+    if verdict.dtype != bool or verdict.shape not in ((), got.shape):
+        found = f"{verdict.dtype} of shape {verdict.shape}" if verdict.ndim else repr(answer)
+        raise InputError(f"the tolerance function must return a bool, or one for each element of {name}, not {found}")
+    return verdict
+
+
+@functools.lru_cache(maxsize=4)
+def _loaded(judge: bytes) -> tuple[Callable[..., Any], bool]:
+    function = pickle.loads(judge)
+    with contextlib.suppress(TypeError, ValueError):
+        return function, "name" in inspect.signature(function).parameters
+    return function, False
+
+
 def _wrong_elements(got: np.ndarray, expected: Expected, part: slice) -> np.ndarray:
     got, want = got[part], expected.values[part]
     close = got == want if expected.tolerance is None else np.abs(got - want) <= expected.tolerance[part]
+    if expected.undefined is not None:
+        close |= expected.undefined[part]
     if close.all():
         return np.empty(0, np.intp)
     doubtful = np.flatnonzero(~close)

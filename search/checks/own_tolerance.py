@@ -1,0 +1,109 @@
+"""`tune(..., tolerance=...)`: the user's own idea of how close is close enough."""
+
+import dataclasses
+import math
+import numbers
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from loopwright.common.errors import InputError, unknown
+from loopwright.search.workers.cases import Case, Expected, is_poison
+from loopwright.search.workers.pickling import fingerprint, ship
+
+_NAMES = {"rtol": "relative", "atol": "absolute", "relative": "relative", "absolute": "absolute"}
+
+
+@dataclass(frozen=True)
+class OwnTolerance:
+    """Two figures, or else a function."""
+
+    relative: float = 0.0
+    absolute: float = 0.0
+    function: bytes | None = field(default=None, repr=False, compare=False)
+    """Pickled, for the device worker."""
+    name: str = ""
+    digest: str = ""
+    """Changes when the function does."""
+
+    def __str__(self) -> str:
+        return f"the function {self.name}" if self.function else f"rtol={self.relative:g}, atol={self.absolute:g}"
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"function": self.name} if self.function else {"rtol": self.relative, "atol": self.absolute}
+
+    def in_place_of(self, expected: Expected, own: np.ndarray | None) -> Expected:
+        """For the inputs that are timed. `own` is the baseline's output, if `expected` holds it in double precision."""
+        if self.function or not (self.relative or self.absolute):
+            expected, own = dataclasses.replace(expected, values=expected.values if own is None else own), None
+        if self.function:
+            return dataclasses.replace(expected, judge=self.function, has_only_judge=True)
+        if expected.values.dtype.kind not in "fc":
+            return expected
+        drift = 0 if own is None else np.abs(_finite(own) - _finite(expected.values))
+        return dataclasses.replace(expected, tolerance=self._bound(np.abs(_finite(expected.values))) + drift)
+
+    def loosened(self, case: Case) -> Case:
+        """For the inputs that the checks make up. The user's figures were not meant for those, so they only excuse."""
+        return dataclasses.replace(case, expected={name: self.beside(each) for name, each in case.expected.items()})
+
+    def beside(self, expected: Expected) -> Expected:
+        if self.function:
+            return dataclasses.replace(expected, judge=self.function)
+        if expected.values.dtype.kind not in "fc":
+            return expected
+        size = np.abs(_finite(expected.values))
+        written = size[~is_poison(expected.values)]
+        # An element in which terms happen to cancel is judged by the size of the others.
+        bound = self._bound(np.maximum(size, np.median(written) if written.size else 0))
+        return dataclasses.replace(
+            expected, tolerance=bound + (0 if expected.tolerance is None else expected.tolerance)
+        )
+
+    def _bound(self, size: np.ndarray) -> np.ndarray:
+        with np.errstate(over="ignore"):
+            return np.minimum(self.absolute + self.relative * size, np.finfo(size.dtype).max)
+
+
+def as_tolerance(value: Any) -> OwnTolerance | None:
+    """From ``(rtol, atol)``, a dict with those keys, a relative figure alone, or ``function(got, expected)``."""
+    if value is None or isinstance(value, OwnTolerance):
+        return value
+    if callable(value):
+        return _of_function(value)
+    if isinstance(value, Mapping) and value:
+        if strangers := [key for key in value if key not in _NAMES]:
+            raise InputError(f"tolerance has {unknown('key', str(strangers[0]), ['rtol', 'atol'])}")
+        figures = {_NAMES[key]: figure for key, figure in value.items()}
+        if len(figures) < len(value):
+            raise InputError(f"tolerance gives one figure twice: {value!r}")
+    elif isinstance(value, tuple | list) and len(value) == 2:
+        figures = {"relative": value[0], "absolute": value[1]}
+    elif isinstance(value, numbers.Real):
+        figures = {"relative": value}
+    else:
+        raise InputError(
+            "tolerance must be a pair (rtol, atol), a dict such as {'rtol': 1e-3, 'atol': 1e-6}, "
+            f"or a function of (got, expected), not {value!r}"
+        )
+    for kind, figure in figures.items():
+        if isinstance(figure, bool) or not isinstance(figure, numbers.Real) or not 0 <= float(figure) < math.inf:
+            raise InputError(f"the {kind} tolerance must be a finite number, zero or more, not {figure!r}")
+    return OwnTolerance(float(figures.get("relative", 0)), float(figures.get("absolute", 0)))
+
+
+def _of_function(function: Callable[..., Any]) -> OwnTolerance:
+    name = getattr(getattr(function, "func", function), "__name__", type(function).__name__)
+    try:
+        return OwnTolerance(function=ship(function, [function]), name=name, digest=fingerprint(function, [function]))
+    except InputError:
+        raise InputError(
+            f"the tolerance function {name} cannot be sent to a worker. "
+            "It must not refer to open files, locks, OpenCL objects or the like."
+        ) from None
+
+
+def _finite(values: np.ndarray) -> np.ndarray:
+    return np.where(np.isfinite(values), values, 0).astype(np.promote_types(values.dtype, np.float32), copy=False)
