@@ -14,10 +14,11 @@ from loopwright.search.checks.oracle import MAIN, Oracle
 from loopwright.search.checks.other_sizes import other_sizes
 from loopwright.search.clock import Clock
 from loopwright.search.failures import CandidateFault, OutOfTime, as_failure
-from loopwright.search.measurement import FAR_BEHIND_WORDS, Cause, Measurement
+from loopwright.search.measurement import Cause, Measurement
 from loopwright.search.store.database import Store
 from loopwright.search.task import Task
 from loopwright.search.workers.build_service import kernel_key
+from loopwright.search.workers.control import Control
 from loopwright.search.workers.device_client import DeviceClient
 from loopwright.search.workers.device_service import SLOW_RUN, Code
 from loopwright.search.workers.process import WorkerTimedOut
@@ -47,6 +48,7 @@ class Measurer:
     def __init__(self, task: Task, client: DeviceClient, store: Store, clock: Clock) -> None:
         self._task, self._client, self._store, self._clock = task, client, store, clock
         self._oracle = Oracle(task, client)
+        self._control = Control(task.device, client)
         self._is_prepared = False
         self._by_agreement = False
         """Whether a candidate stands in for the baseline at full size."""
@@ -144,8 +146,12 @@ class Measurer:
             return found if found.cause is Cause.FAR_BEHIND and self.best_seconds < found.limit / 10 else None
         return found
 
+    def attributed(self, found: Measurement) -> Measurement:
+        """After a failure that the machine may have caused, this runs a tiny kernel to find out."""
+        return self._control.attributed(found)
+
     def remember(self, program: Program, found: Measurement, kind: str = RUN) -> Measurement:
-        if found.is_lasting:
+        if (found := self.attributed(found)).is_lasting:
             self._store.add_measurement(self.key, program.digest(), kind, found)
         return found
 
@@ -341,7 +347,7 @@ class Measurer:
                 if found.status != "crashed" or was_fresh or is_retry:
                     break
         if found.status == "timeout" and limit < clock.timeout:
-            return dataclasses.replace(found, reason=found.reason + FAR_BEHIND_WORDS, cause=Cause.FAR_BEHIND)
+            return dataclasses.replace(found, reason=f"{found.reason}, far behind the best", cause=Cause.FAR_BEHIND)
         if by_agreement and found.cause in (Cause.INEXACT, Cause.MISMATCH):
             self._store.forget(self.key)
             raise InputError(
