@@ -1,0 +1,111 @@
+"""What it takes to reorder or regroup updates such as ``x = x + term``, and leave every bit of the result as it was."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import loopy as lp
+import numpy as np
+import pymbolic.primitives as p
+from loopy.library import reduction
+from loopy.symbolic import LinearSubscript, SubstitutionMapper, TypeCast
+
+from loopwright.ir.linear import Expr
+from loopwright.ir.statements import array_name, children, value_of
+from loopwright.ir.variables import declared_dtype
+
+_BOOL, _INT32, _FLOAT64 = map(np.dtype, ("?", "i4", "f8"))
+_TESTS = (p.Comparison, p.LogicalAnd, p.LogicalOr, p.LogicalNot)
+_WHOLE_FUNCTIONS = ("abs", "min", "max", "clamp", "pow")
+
+
+def identity(operation: str, dtype: np.dtype) -> Expr:
+    """What changes no total. For floats that is -0 in a sum, and NaN in a minimum or maximum, which pass over NaNs."""
+    if operation == "product":
+        return dtype.type(1)
+    if operation == "sum":
+        return -dtype.type(0) if dtype.kind in "fc" else dtype.type(0)
+    if dtype.kind == "f":
+        return p.NaN(dtype.type)
+    return dtype.type(np.iinfo(dtype).max if operation == "min" else np.iinfo(dtype).min)
+
+
+class _FromIdentity(reduction.ScalarReductionOperation):
+    """A reduction that stands for updates. loopy's own start from 0 and from infinities, which would change a total."""
+
+    def neutral_element(self, *dtypes: Any, callables_table: Any, target: Any) -> tuple[Expr, Any]:
+        return identity(str(self), dtypes[0].numpy_dtype), callables_table
+
+    def __str__(self) -> str:
+        return type(self).__name__.removesuffix("OfUpdates").lower()
+
+
+class SumOfUpdates(_FromIdentity, reduction.SumReductionOperation):
+    pass
+
+
+class MinOfUpdates(_FromIdentity, reduction.MinReductionOperation):
+    pass
+
+
+class MaxOfUpdates(_FromIdentity, reduction.MaxReductionOperation):
+    pass
+
+
+def reduction_of(operation: str, dtype: np.dtype) -> reduction.ReductionOperation:
+    """The reduction that starts from the `identity`."""
+    own = {"sum": SumOfUpdates, "min": MinOfUpdates, "max": MaxOfUpdates}.get(operation)
+    return own() if own and dtype.kind in "fc" else reduction.parse_reduction_op(operation)
+
+
+def from_identity(insn: lp.Assignment, operation: str, dtype: np.dtype) -> Expr:
+    """All that an update brings to its total, each operand in the type in which it meets that total.
+
+    With a total of 64 bits, ``x + a + b`` adds `a` and `b` in 64 bits, which ``a + b`` alone would not.
+    """
+    start = identity(operation, dtype)
+    return SubstitutionMapper(lambda part: start if part == insn.assignee else None)(insn.expression)
+
+
+def commutes(knl: lp.LoopKernel, total: str, operation: str, term: Expr) -> bool:
+    """Whether updates give the same in any order, rounding aside. They do not if each store cuts something off.
+
+    An argument with no type yet is taken to be harmless.
+    """
+    dtype = declared_dtype(knl.get_var_descriptor(total))
+    if dtype is None or dtype.kind not in "biu":
+        return True
+    types = set(_types_in(knl, term, {total}))
+    if dtype.kind == "b":
+        return types <= {_BOOL}
+    if operation in ("sum", "product"):
+        return all(each.kind in "biu" for each in types)
+    if not isinstance(term, p.Variable | p.Subscript | TypeCast):  # Arithmetic takes 32 bits at least.
+        types = {_INT32 if each.itemsize < 4 else each for each in types} or {_INT32}
+    return all(each.kind == "f" or np.can_cast(each, dtype) for each in types)
+
+
+def _types_in(knl: lp.LoopKernel, expr: Expr, seen: set[str]) -> Iterator[np.dtype]:
+    """The types that have a say in that of `expr`. This follows untyped temporaries, and is far quicker than loopy."""
+    if isinstance(expr, p.Subscript | LinearSubscript | p.Variable):
+        name = expr.name if isinstance(expr, p.Variable) else array_name(expr)
+        if name in knl.inames:
+            yield knl.index_dtype.numpy_dtype
+        elif dtype := declared_dtype(knl.arg_dict.get(name) or knl.temporary_variables.get(name)):
+            yield dtype
+        elif name not in seen:
+            for id_ in knl.writer_map().get(name, ()):
+                yield from _types_in(knl, value_of(knl.id_to_insn[id_]), seen | {name})
+    elif isinstance(expr, TypeCast):
+        yield expr.type.numpy_dtype
+    elif isinstance(expr, _TESTS):
+        yield _BOOL
+    elif isinstance(expr, int | float | complex | np.generic):
+        yield np.min_scalar_type(expr) if type(expr) is int else np.result_type(expr)
+    else:
+        is_function = isinstance(expr, p.Call) and getattr(expr.function, "name", "") not in _WHOLE_FUNCTIONS
+        yield from [_FLOAT64] * (is_function or isinstance(expr, p.Quotient))
+        parts = (expr.then, expr.else_) if isinstance(expr, p.If) else getattr(expr, "children", None) or children(expr)
+        for part in parts:
+            yield from _types_in(knl, part, seen)
