@@ -15,6 +15,7 @@ from loopwright.backends.opencl.halves import prelude
 from loopwright.backends.program import Array, HostLoop, Launch, Program
 from loopwright.backends.selector import rank
 from loopwright.backends.sizes import Sizes, check_assumptions, describe, evaluate, names
+from loopwright.common.conditions import NO_CONDITIONS, Conditions
 from loopwright.common.errors import DeviceError, InputError, Rejected
 
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
@@ -30,6 +31,7 @@ class Variant:
     """Those that it was planned for. It runs at any that its program's assumptions allow."""
     steps: str | None = None
     """As `Schedule.to_json` gives them, where they have that form."""
+    conditions: Conditions = NO_CONDITIONS
 
     @property
     def label(self) -> str:
@@ -97,6 +99,7 @@ class Portfolio:
                 "params": dict(variant.params),
                 "sizes": dict(variant.sizes),
                 "steps": variant.steps,
+                "conditions": variant.conditions.to_dict(),
                 "digest": variant.program.digest(),
                 **json.loads(variant.program.to_json()),
             }
@@ -119,7 +122,8 @@ class Portfolio:
             program = Program.from_json(json.dumps({key: entry[key] for key in ("version", "program")}))
             _need(program.digest() == entry["digest"], f"the code of variant {number} does not match its hash")
             details = {"recipe": str(entry["recipe"]), "params": dict(entry["params"]), "steps": entry["steps"]}
-            variants.append(Variant(program=program, sizes=dict(entry["sizes"]), **details))
+            conditions = Conditions.from_dict(entry["conditions"]) if "conditions" in entry else NO_CONDITIONS
+            variants.append(Variant(program=program, sizes=dict(entry["sizes"]), conditions=conditions, **details))
         portfolio = cls(
             name=str(stored["name"]),
             device=device_from(stored["device"]),

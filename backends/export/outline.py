@@ -118,6 +118,7 @@ def preface(portfolio: Portfolio) -> list[str]:
             if values:
                 lines.append(f"{title}: {', '.join(f'{name}={values[name]!r}' for name in sorted(values))}")
         lines += (f"Valid only if: {assumption}" for assumption in variant.program.assumptions)
+        lines += variant.conditions.sentences()
         lines += (f"Scratch: {array.name}, {nbytes(array)} bytes" for array in variant.program.temporaries)
         lines += _spell_launches(variant.program.launches, "")
     return ["".join(c if " " <= c <= "~" else c.encode("unicode_escape").decode() for c in line) for line in lines]
