@@ -19,6 +19,7 @@ from loopwright.ir.prepare import Kernel
 from loopwright.kernels.problem import Problem
 from loopwright.search.checks.inputs import layouts_at, needed_inputs, to_host
 from loopwright.search.checks.kernel_facts import Analysis
+from loopwright.search.checks.own_tolerance import OwnTolerance
 from loopwright.search.workers.cases import Case
 from loopwright.transforms.schedule import Schedule
 
@@ -42,6 +43,7 @@ class Task:
     reference: Callable[..., Any] | None
     problem: Problem | None
     cold_cache: bool = False
+    tolerance: OwnTolerance | None = None
 
     def admit(self, program: Program) -> None:
         """Raise `Rejected` unless a candidate's `program` can stand in for the baseline on this device."""
