@@ -78,6 +78,8 @@ class Oracle:
         for name, value in sorted({**self.case.values, **exact}.items()):
             digest.update(name.encode())
             digest.update(np.atleast_1d(value).view(np.uint8).data)
+        if self._task.tolerance:
+            digest.update(repr(self._task.tolerance).encode())
         return digest.hexdigest()
 
     def learn(self, code: Code, limit: float) -> float:
@@ -141,7 +143,7 @@ class Oracle:
             return []
         tolerances = Tolerances(self._task, case, self._rerun(self.baseline, _SMALL_CASE_SECONDS, case, own))
         cases = [dataclasses.replace(case, expected=tolerances.expect(own, own)[0]), tolerances.whole_case]
-        made: dict[Hashable, Case] = {case.label: case for case in cases if case}
+        made: dict[Hashable, Case] = {case.label: self._loosened(case) for case in cases if case}
         self._client.cases |= made
         return list(made)
 
@@ -151,9 +153,18 @@ class Oracle:
         tolerances = Tolerances(self._task, self.case, rerun)
         self._client.feed_build_pool()
         expected, wide = tolerances.expect(exact, own)
+        if tolerance := self._task.tolerance:
+            expected = {
+                name: tolerance.in_place_of(each, own[name] if own and name not in self._exact else None)
+                for name, each in expected.items()
+            }
+            wide = {name: tolerance.beside(each) for name, each in wide.items()}
         for name in self._exact if own else ():
             if own and (problem := compare(name, own[name], wide[name], self.case.layouts[name])):
                 raise InputError(f"the untransformed kernel disagrees with the reference: {problem.reason}")
+        for name in expected if tolerance else ():
+            if own and (problem := compare(name, own[name], expected[name], self.case.layouts[name])):
+                raise InputError(f"the untransformed kernel itself misses the tolerance, {tolerance}: {problem.reason}")
         self._client.cases[MAIN] = dataclasses.replace(self.case, expected=expected)
         self.keys = [MAIN]
         if strict := tolerances.whole_case or sparse_case(self._task, self.case, exact, rerun):
@@ -161,9 +172,12 @@ class Oracle:
                 name: dataclasses.replace(value, zeros_may_be_unwritten=own is None)
                 for name, value in strict.expected.items()
             }
-            self._client.cases[STRICT] = dataclasses.replace(strict, expected=loose)
+            self._client.cases[STRICT] = self._loosened(dataclasses.replace(strict, expected=loose))
             self.keys.append(STRICT)
         return not tolerances.is_coarse
+
+    def _loosened(self, case: Case) -> Case:
+        return self._task.tolerance.loosened(case) if self._task.tolerance else case
 
     def _make(self, sizes: dict[str, int], draw: Draw) -> Case:
         task = self._task

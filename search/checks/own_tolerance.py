@@ -1,17 +1,26 @@
 """`tune(..., tolerance=...)`: the user's own idea of how close is close enough."""
 
 import dataclasses
+import hashlib
+import inspect
+import io
 import math
 import numbers
+import pickle
+import site
+import sysconfig
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
+import cloudpickle
 import numpy as np
 
 from loopwright.common.errors import InputError, unknown
 from loopwright.search.workers.cases import Case, Expected, is_poison
-from loopwright.search.workers.pickling import fingerprint, ship
+from loopwright.search.workers.pickling import ship
 
 _NAMES = {"rtol": "relative", "atol": "absolute", "relative": "relative", "absolute": "absolute"}
 
@@ -32,7 +41,11 @@ class OwnTolerance:
         return f"the function {self.name}" if self.function else f"rtol={self.relative:g}, atol={self.absolute:g}"
 
     def to_dict(self) -> dict[str, Any]:
-        return {"function": self.name} if self.function else {"rtol": self.relative, "atol": self.absolute}
+        return (
+            {"function": self.name, "digest": self.digest}
+            if self.function
+            else {"relative": self.relative, "absolute": self.absolute}
+        )
 
     def in_place_of(self, expected: Expected, own: np.ndarray | None) -> Expected:
         """For the inputs that are timed. `own` is the baseline's output, if `expected` holds it in double precision."""
@@ -58,9 +71,8 @@ class OwnTolerance:
         written = size[~is_poison(expected.values)]
         # An element in which terms happen to cancel is judged by the size of the others.
         bound = self._bound(np.maximum(size, np.median(written) if written.size else 0))
-        return dataclasses.replace(
-            expected, tolerance=bound + (0 if expected.tolerance is None else expected.tolerance)
-        )
+        usual = 0 if expected.tolerance is None else expected.tolerance
+        return dataclasses.replace(expected, tolerance=np.maximum(bound, usual))
 
     def _bound(self, size: np.ndarray) -> np.ndarray:
         with np.errstate(over="ignore"):
@@ -97,12 +109,49 @@ def as_tolerance(value: Any) -> OwnTolerance | None:
 def _of_function(function: Callable[..., Any]) -> OwnTolerance:
     name = getattr(getattr(function, "func", function), "__name__", type(function).__name__)
     try:
-        return OwnTolerance(function=ship(function, [function]), name=name, digest=fingerprint(function, [function]))
+        return OwnTolerance(function=ship(function, [function]), name=name, digest=_digest(function))
     except InputError:
         raise InputError(
             f"the tolerance function {name} cannot be sent to a worker. "
             "It must not refer to open files, locks, OpenCL objects or the like."
         ) from None
+
+
+def _digest(function: Callable[..., Any]) -> str:
+    """A hash of what the function does: its code, and the values and functions that it uses. Not of where it stands."""
+    installed = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages(), "<frozen")
+    seen: set[FunctionType] = set()
+
+    class Describer(cloudpickle.Pickler):
+        def reducer_override(self, value: Any) -> Any:
+            parts: Any
+            if isinstance(value, CodeType):
+                constants = [sorted(map(repr, each)) if type(each) is frozenset else each for each in value.co_consts]
+                parts = value.co_code, constants, value.co_names, value.co_varnames
+            elif isinstance(value, FunctionType) and not value.__code__.co_filename.startswith(installed):
+                is_new = value not in seen
+                seen.add(value)
+                used = [value.__globals__.get(name) for name in _names(value.__code__)]
+                used += [cell.cell_contents for cell in value.__closure__ or ()]
+                parts = (value.__code__, value.__defaults__, value.__kwdefaults__, used) if is_new else value.__name__
+            elif isinstance(value, ModuleType):
+                path = Path(getattr(value, "__file__", None) or "<frozen")
+                parts = value.__name__ if str(path).startswith(installed) or not path.is_file() else path.read_bytes()
+            else:
+                return super().reducer_override(value)
+            return repr, (parts,)
+
+    describer = Describer(written := io.BytesIO())
+    describer.fast = True  # No references back, which would depend on what Python happens to share.
+    try:
+        describer.dump(function)
+    except (TypeError, ValueError, RecursionError, pickle.PicklingError):  # Its data refers to itself, say.
+        return hashlib.sha256(ship(function, [function])).hexdigest()
+    return hashlib.sha256(written.getvalue()).hexdigest()
+
+
+def _names(code: CodeType) -> list[str]:
+    return [*code.co_names, *(name for inner in filter(inspect.iscode, code.co_consts) for name in _names(inner))]
 
 
 def _finite(values: np.ndarray) -> np.ndarray:

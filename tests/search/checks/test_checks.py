@@ -1,80 +1,20 @@
 """Right and wrong kernels given to the Measurer, with the device worker's service run in this process."""
 
 import contextlib
-import copy
 import dataclasses
 
 import loopy as lp
 import numpy as np
 import pytest
+from checking import InProcess, kernel, vector
 
 import loopwright as lw
-from loopwright.codegen.generate import generate
 from loopwright.search.checks import oracle
 from loopwright.search.checks.kernel_facts import Analysis
 from loopwright.search.clock import Clock
-from loopwright.search.measurement import Measurement
 from loopwright.search.measurer import Measurer
 from loopwright.search.store.database import Store
 from loopwright.search.task import make_task
-from loopwright.search.workers.device_service import Code, DeviceService
-from loopwright.search.workers.process import WorkerTimedOut
-
-UNBEATABLE = Measurement("ok", samples=(1e-12,))
-
-
-class InProcess:
-    def __init__(self, device, too_slow):
-        self.service, self.cases, self.candidates_run, self.too_slow = DeviceService(device), {}, 0, too_slow
-
-    def call(self, method, *arguments, cases=(), timeout, timed):
-        if method in ("run", "stage") and self.too_slow(*arguments):
-            raise WorkerTimedOut
-        for key in cases:
-            self.service.keep(key, self.cases[key])
-        return copy.deepcopy(getattr(self.service, method)(*arguments))
-
-    def restart(self):
-        pass
-
-    feed_build_pool = restart
-
-
-@pytest.fixture
-def checker(device):
-    """Makes a function that checks kernels against `knl`, and gives "ok" or the reason."""
-    with contextlib.closing(Store(False)) as store:
-
-        def against(knl, sizes=None, inputs=None, reference=None, slow_baseline=False):
-            task = make_task(knl, sizes, inputs, reference, device)
-
-            def too_slow(code, case):
-                return slow_baseline and code.program == task.program and case.sizes == task.sizes
-
-            measurer = Measurer(task, InProcess(device, too_slow), store, Clock(None, 60))
-            assert measurer.measure_baseline()[0].status == ("timeout" if slow_baseline else "ok")
-
-            def verdict(candidate, takes_the_lead=False):
-                program = generate(candidate, device.target)  # A Schedule would refuse those that leave their arrays.
-                task.admit(program)
-                found = measurer.confirm(program, UNBEATABLE) if takes_the_lead else measurer.measure(Code(program))
-                return found.reason or found.status
-
-            return verdict
-
-        yield against
-
-
-def kernel(domain, code, dtype=np.float32, **shapes):
-    arguments = [lp.GlobalArg(name, dtype, shape=shape) for name, shape in shapes.items()]
-    options = lp.Options(enforce_array_bounds="no_check")
-    return lp.make_kernel(
-        domain, code, [*arguments, lp.ValueArg("n", np.int32)], options=options, lang_version=(2018, 2)
-    )
-
-
-def vector(code, dtype=np.float32, domain="{[i]: 0<=i<n}"):
-    return kernel(domain, code, dtype, x=("n",), out=("n",))
 
 
 @pytest.mark.devices("native", "opencl")
