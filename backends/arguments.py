@@ -9,15 +9,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from loopwright.backends.open_arrays import check_presumed, is_dense
 from loopwright.backends.program import NARROW_LIMIT, Array, Program, Scalar
 from loopwright.backends.sizes import (
     Sizes,
     bytes_of,
-    infer_sizes,
+    evaluate,
     row_major,
     shape_of,
     span,
     strides_of,
+    traced_sizes,
     walk,
 )
 from loopwright.common.errors import InputError, unknown
@@ -46,6 +48,11 @@ class ArrayLayout(NamedTuple):
     @property
     def nbytes(self) -> int:
         return self.reach[1]
+
+    @property
+    def extent(self) -> int:
+        """Elements from the first to the last, with the gaps."""
+        return self.nbytes // self.dtype.itemsize
 
     @property
     def folds(self) -> bool:
@@ -97,9 +104,10 @@ def check_names(program: Program, args: Mapping[str, Any]) -> None:
     known = [argument.name for argument in program.arguments]
     for name in args:
         if name not in known:
-            raise InputError(f"{program.name} has {unknown('argument', name, known)}")
-    missing = [argument.name for argument in program.arguments if argument.name not in args and _needed(argument)]
-    if missing:
+            wholes = {array.part_of for array in program.arrays if array.part_of}
+            raise InputError(f"{program.name} has {unknown('argument', name, [*known, *wholes])}")
+    absent = [argument for argument in program.arguments if argument.name not in args and _needed(argument)]
+    if missing := dict.fromkeys(getattr(argument, "part_of", None) or argument.name for argument in absent):
         raise InputError(f"{program.name} needs {', '.join(map(repr, missing))}, which the call does not give.")
 
 
@@ -113,37 +121,45 @@ def call_sizes(
     program: Program,
     given: Mapping[str, ArrayLayout],
     strides: Mapping[str, tuple[int, ...]],
+    offsets: Mapping[str, int],
     args: Mapping[str, Any],
     defaults: Sizes,
 ) -> dict[str, int]:
-    """Check the `given` arrays and the sizes in `args`, and give all the sizes. `strides` are as in `infer_sizes`."""
+    """Check the `given` arrays and the sizes in `args`, and give all the sizes. The rest is as in `traced_sizes`."""
     arrays = {array.name: array for array in program.arrays}
     for name, layout in given.items():
-        if layout.dtype != (dtype := np.dtype(arrays[name].dtype)):
-            raise InputError(
-                f"{name!r} has dtype {layout.dtype}, but {program.name} needs {dtype}. "
-                f"Convert it with {name}.astype('{dtype}')."
-            )
+        if layout.dtype != (dtype := arrays[name].numpy_dtype):
+            cure = f" Convert it with {name}.astype('{dtype}')." * (dtype.kind != "V")
+            raise InputError(f"{name!r} has dtype {layout.dtype}, but {program.name} needs {dtype}.{cure}")
         if arrays[name].is_output and layout.folds:
             raise InputError(f"{name!r} is written to, but its strides put several elements in one place.")
     size_arguments = [arg for arg in program.arguments if isinstance(arg, Scalar) and arg.is_size]
     stated = {size.name: int(to_scalar(size, args[size.name])) for size in size_arguments if size.name in args}
-    sizes = infer_sizes(program, {name: layout.shape for name, layout in given.items()}, strides, stated, defaults)
+    shapes = {name: layout.shape for name, layout in given.items()}
+    sizes, presumed = traced_sizes(program, shapes, strides, offsets, stated, defaults)
+    for name, shape in shapes.items():
+        check_presumed(program, arrays[name], math.prod(shape), sizes, presumed)
     for size in size_arguments:
         to_scalar(size, sizes[size.name])
     return sizes
 
 
 def needed_layouts(
-    program: Program, sizes: Sizes, given: Mapping[str, ArrayLayout], never_copied: Container[str] = ()
+    program: Program,
+    sizes: Sizes,
+    given: Mapping[str, ArrayLayout],
+    never_copied: Container[str] = (),
+    with_gaps: Container[str] = (),
 ) -> dict[str, ArrayLayout]:
     """The layout in which the kernel needs each of its arrays. Only those `never_copied` may run backwards."""
     layouts = {}
     for array in program.arrays:
-        name, dtype = array.name, np.dtype(array.dtype)
+        name, dtype = array.name, array.numpy_dtype
         shape = given[name].shape if name in given else shape_of(array, sizes)
-        is_open = array.shape is None and (array.strides is None or len(array.strides) != len(shape))
-        steps = row_major(shape) if is_open else strides_of(array, sizes)
+        if array.shape is None:
+            steps = open_strides(array, given[name], sizes, name in with_gaps)
+        else:
+            steps = strides_of(array, sizes)
         layouts[name] = layout = ArrayLayout(shape, tuple(step * dtype.itemsize for step in steps), dtype)
         is_as_given = name in given and not array.is_output and layout.matches(given[name])
         if (layout.reach[0] < 0 and name not in never_copied) or (not is_as_given and layout.folds):
@@ -151,18 +167,35 @@ def needed_layouts(
     return layouts
 
 
-def serving_strides(array: Array, layout: ArrayLayout) -> tuple[int, ...]:
-    """In elements, for a kernel that takes strides as sizes: those of `layout` if they serve, or else a copy's."""
+def own_strides(layout: ArrayLayout, with_gaps: bool) -> tuple[int, ...] | None:
+    """In elements: those of an array that can be read as it lies in memory."""
     size = layout.dtype.itemsize
     own = tuple(stride // size for stride in layout.strides)
+    is_whole = all(stride >= 0 and stride % size == 0 for stride in layout.strides)
+    return own if is_whole and (with_gaps or is_dense(layout.shape, own)) else None
+
+
+def open_strides(array: Array, layout: ArrayLayout, sizes: Sizes, with_gaps: bool = False) -> tuple[int, ...]:
+    """In elements, for an array whose shape is open. With no axes declared, the kernel reads it as it lies."""
+    if array.declared_lengths is None and (own := own_strides(layout, with_gaps)) is not None:
+        return own
+    if len(declared := array.declared_strides or ()) == len(layout.shape):
+        return tuple(evaluate(stride, sizes) for stride in declared)
+    return row_major(layout.shape)
+
+
+def serving_strides(array: Array, layout: ArrayLayout) -> tuple[int, ...]:
+    """In elements, for a kernel that takes strides as sizes: those of `layout` if they serve, or else a copy's."""
+    size, formulas = layout.dtype.itemsize, array.declared_strides or ()
+    own = tuple(stride // size for stride in layout.strides)
     is_whole = all(stride > 0 and stride % size == 0 for stride in layout.strides)
-    fits = all(int(formula) == n for formula, n in zip(array.strides or (), own, strict=False) if formula.isdigit())
+    fits = all(int(formula) == n for formula, n in zip(formulas, own, strict=False) if formula.isdigit())
     return own if is_whole and fits and not layout.folds else dense_strides(array, layout.shape)
 
 
 def dense_strides(array: Array, shape: tuple[int, ...]) -> tuple[int, ...]:
     """In elements: those of a copy with no gaps, in the kernel's order."""
-    formulas = array.strides or ()
+    formulas = array.declared_strides or ()
     return row_major(shape[::-1])[::-1] if formulas[:1] == ("1",) and formulas[-1] != "1" else row_major(shape)
 
 
@@ -175,6 +208,8 @@ def _scalar_type(name: str) -> tuple[np.dtype, int, int]:
 
 def to_scalar(argument: Scalar, value: Any) -> np.generic:
     """`value` in the argument's own type. Only rounding is allowed."""
+    if argument.members:
+        return _to_struct(argument, value)
     dtype, low, high = _scalar_type(argument.dtype)
     if type(value) is dtype.type:
         return value
@@ -197,11 +232,24 @@ def to_scalar(argument: Scalar, value: Any) -> np.generic:
     raise InputError(f"{argument.name!r} must be {wanted} ({dtype}), not {shown}.")
 
 
+def _to_struct(argument: Scalar, value: Any) -> np.generic:
+    dtype = argument.numpy_dtype
+    if isinstance(value, tuple) or (getattr(value, "dtype", None) == dtype and np.ndim(value) == 0):
+        with contextlib.suppress(TypeError, ValueError, OverflowError):
+            (struct := np.zeros(1, dtype))[0] = value
+            return struct[0]
+    raise InputError(f"{argument.name!r} must be one value of {dtype}, or a tuple of its members, not {value!r}.")
+
+
+def zero_of(argument: Scalar) -> np.generic:
+    return np.zeros(1, argument.numpy_dtype)[0]
+
+
 def fits_narrow_index(program: Program, sizes: Sizes) -> bool:
     """Whether 32-bit indices are safe at `sizes`."""
     counts = [abs(sizes[name]) for name in program.size_names]
     for array in (*program.arrays, *program.temporaries):
-        if array.shape is None:
+        if array.shape is None or array.offset or array.members:
             return False
         reals = 2 if np.dtype(array.dtype).kind == "c" else 1
         counts.append(reals * span(shape_of(array, sizes), strides_of(array, sizes)))

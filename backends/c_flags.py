@@ -15,7 +15,7 @@ ARITHMETIC = (
 
 _UNSAFE = ("-Ofast", "-ffast-math", "-funsafe-math-optimizations", "-ffinite-math-only", "-mdaz-ftz")
 
-_PREPROCESSOR = ("-D", "-U", "-I")
+PREPROCESSOR_OPTIONS = ("-D", "-U", "-I")
 _PERMISSIONS = (
     *("-cl-mad-enable", "-cl-no-signed-zeros", "-cl-unsafe-math-optimizations", "-cl-finite-math-only"),
     *("-cl-fast-relaxed-math", "-cl-denorms-are-zero", "-cl-strict-aliasing", "-cl-uniform-work-group-size", "-w"),
@@ -36,9 +36,9 @@ def options_for(target: Target, options: str | Sequence[str] | None) -> tuple[st
         raise BuildError(f"build_options {options!r} cannot be read: {error}") from None
     kept = []
     for word in words:
-        if word in _PREPROCESSOR and (word := word + next(words, "")) in _PREPROCESSOR:
+        if word in PREPROCESSOR_OPTIONS and (word := word + next(words, "")) in PREPROCESSOR_OPTIONS:
             raise BuildError(f"the build option {word} has no value")
-        if word.startswith(_PREPROCESSOR):
+        if word.startswith(PREPROCESSOR_OPTIONS):
             kept.append(word)
         elif word not in _PERMISSIONS:
             raise BuildError(
@@ -46,6 +46,23 @@ def options_for(target: Target, options: str | Sequence[str] | None) -> tuple[st
                 "Remove it, or use an OpenCL device."
             )
     return tuple(kept)
+
+
+def opencl_options(own: Sequence[str] = ()) -> tuple[str, ...]:
+    """Without a version PoCL reads the much longer headers of OpenCL C 3.0, for every candidate."""
+    return ("-w", *["-cl-std=CL1.2"] * all("-cl-std=" not in option for option in own), *own)
+
+
+def as_directives(options: Iterable[str]) -> list[str]:
+    """The lines of source that do what ``-D`` and ``-U`` do among the options for C or CUDA."""
+    lines = []
+    for option in options:
+        name, is_set, value = option[2:].partition("\n")[0].partition("=")
+        if option.startswith(("-D", "-U")):
+            lines.append(f"#undef {name.partition('(')[0]}")
+        if option.startswith("-D"):
+            lines.append(f"#define {name} {value if is_set else 1}")
+    return lines
 
 
 def without_unsafe(command: Iterable[str]) -> list[str]:

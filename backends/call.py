@@ -13,7 +13,10 @@ from loopwright.backends.device import Device
 from loopwright.backends.devices import open_runtime, resolve
 from loopwright.backends.limits import only
 from loopwright.backends.numpy_arrays import like_tensors, memory_of
-from loopwright.backends.program import Array, Program
+from loopwright.backends.open_arrays import with_reaches
+from loopwright.backends.parts import call_by_parts, wholes_of
+from loopwright.backends.profiles import EMULATOR
+from loopwright.backends.program import Array, Program, Reach
 from loopwright.backends.runtime import Runtime
 from loopwright.backends.sizes import Sizes
 from loopwright.backends.source_text import alignment_of
@@ -32,8 +35,16 @@ class Compiled:
     `sizes` are defaults for sizes that the arguments do not determine.
     """
 
-    def __init__(self, program: Program, device: Any = None, sizes: Mapping[str, int] | None = None) -> None:
-        self.program = program
+    def __init__(
+        self,
+        program: Program,
+        device: Any = None,
+        sizes: Mapping[str, int] | None = None,
+        *,
+        _reaches: Mapping[str, Reach] | None = None,
+    ) -> None:
+        self.program = with_reaches(program, _reaches or {})
+        self._wholes = wholes_of(program)
         self._device = device
         self._sizes = dict(sizes or {})
         self._optional = frozenset(array.name for array in program.arrays if array.is_output) | {*program.size_names}
@@ -41,6 +52,8 @@ class Compiled:
         """By the place of their arrays, the latest first. It is replaced and never changed, since threads share it."""
 
     def __call__(self, /, **args: Any) -> dict[str, Any]:
+        if self._wholes:
+            return call_by_parts(self._wholes, self._call_anew, args)
         for caller in self._callers.values():
             if (outputs := caller.repeat(args)) is not None:
                 return outputs
@@ -96,6 +109,8 @@ class _RuntimeCaller(HostCaller):
     def __init__(self, program: Program, defaults: Sizes, runtime: Runtime) -> None:
         super().__init__(program, defaults, only(program, runtime.device))
         self._runtime = runtime
+        if runtime.device.id != EMULATOR.id:
+            self.driver = "CUDA" if program.target == "cuda" else "OpenCL"
 
     def describe(self, array: Array, value: Any) -> tuple[ArrayLayout, bool]:
         """The gaps in an array are not ours to send and bring back."""

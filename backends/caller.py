@@ -7,6 +7,8 @@ use where they lie. All that depends only on shapes is worked out once, and kept
 import ctypes
 import itertools
 import operator
+import os
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -21,13 +23,16 @@ from loopwright.backends.arguments import (
     dense_strides,
     layout_of,
     needed_layouts,
+    own_strides,
     serving_strides,
     share_elements,
     to_scalar,
 )
+from loopwright.backends.forks import use_driver
 from loopwright.backends.numpy_arrays import as_host_array, new_array, note_write
+from loopwright.backends.open_arrays import check_reach, reach_names
 from loopwright.backends.program import Array, Program, Scalar
-from loopwright.backends.sizes import Sizes, walk
+from loopwright.backends.sizes import Sizes, check_values, names, walk
 from loopwright.common.errors import InputError
 
 MAX_PLANS = 256
@@ -69,7 +74,25 @@ class CallPlan:
     alignments: list[tuple[str, int]]
     pairs: list[tuple[str, str, int, int]]
     """Each resident output with every other resident array, and the distances between which the two may collide."""
+    check: Callable[[Values], None] | None
+    """Refuses what follows from arguments other than sizes, and so may differ from call to call."""
     launch: Launcher
+
+
+_callers: "weakref.WeakSet[Caller]" = weakref.WeakSet()
+
+
+def _forget_all_plans() -> None:
+    """A plan holds a count of threads, or a driver's objects, which a forked child cannot use."""
+    for caller in _callers:
+        _abandoned.append(caller._plans)
+        caller.forget_plans()
+
+
+_abandoned: list[object] = []
+"""To free a driver's objects is to call the driver."""
+
+os.register_at_fork(after_in_child=_forget_all_plans)
 
 
 class Caller(ABC):
@@ -81,6 +104,12 @@ class Caller(ABC):
     can_copy = True
     """Whether it can copy the arrays that it `holds`."""
 
+    driver: str | None = None
+    """The one that it gives work to, as `use_driver` names it."""
+
+    keeps_gaps = False
+    """Whether an array that it `holds` is read with its gaps where the kernel declares no axes, as under loopy."""
+
     signature: Callable[[Any], Any] = operator.attrgetter("shape", "strides", "dtype")
     """All that a plan depends on in an array. That is never its address."""
 
@@ -91,6 +120,7 @@ class Caller(ABC):
         self._outputs = [array.name for array in interface.arrays if array.is_output]
         self._plans: dict[tuple[Any, ...], CallPlan] = {}
         self._latest: tuple[list[Any], CallPlan | None] = [], None
+        _callers.add(self)
 
     @abstractmethod
     def holds(self, value: Any) -> bool:
@@ -103,6 +133,10 @@ class Caller(ABC):
     def strides(self, array: Array, layout: ArrayLayout) -> tuple[int, ...]:
         """In elements: those to offer for an array that it holds, to a kernel that takes strides as sizes."""
         return serving_strides(array, layout)
+
+    def offset(self, array: Array, value: Any) -> int:
+        """The element of its buffer at which an array that it holds starts. It is asked if the kernel has an offset."""
+        return 0
 
     @abstractmethod
     def locate(self, names: Iterable[str], values: Values) -> dict[str, int]:
@@ -172,24 +206,33 @@ class Caller(ABC):
         return key
 
     def _plan(self, args: Values) -> CallPlan:
-        given, resident, strides, misplaced = {}, {}, {}, set()
+        if self.driver:
+            use_driver(self.driver)
+        given, resident, strides, offsets, misplaced = {}, {}, {}, {}, set()
         for name, array in self._arrays.items():
             if name not in args:
                 continue
             if self.holds(args[name]):
                 layout, is_usable = self.describe(array, args[name])
                 resident[name], strides[name] = layout, self.strides(array, layout)
+                if array.offset:
+                    offsets[name] = self.offset(array, args[name])
             else:
                 layout, is_usable = layout_of(args[name]), False
                 strides[name] = dense_strides(array, layout.shape)
             if isinstance(args[name], np.ndarray) and not layout.dtype.isnative:
                 layout, is_usable = layout._replace(dtype=layout.dtype.newbyteorder("=")), False
+            if array.declared_lengths is None:
+                own = own_strides(layout, self.keeps_gaps and name in resident)
+                strides[name] = dense_strides(array, layout.shape) if own is None else own
             given[name] = layout
             if not is_usable:
                 misplaced.add(name)
-        sizes = call_sizes(self._interface, given, strides, args, self._defaults)
+        sizes = call_sizes(self._interface, given, strides, offsets, args, self._defaults)
         program = self._choose(sizes)
-        layouts = needed_layouts(self._interface, sizes, given, () if self.can_copy else resident)
+        never_copied, with_gaps = (() if self.can_copy else resident), (resident if self.keeps_gaps else ())
+        layouts = needed_layouts(self._interface, sizes, given, never_copied, with_gaps)
+        check = self._checked(program, sizes, layouts, offsets)
         misplaced.update(name for name, layout in given.items() if not layouts[name].matches(layout))
 
         # Outputs are NumPy's, and so start at zero, unless an argument is a device array.
@@ -205,17 +248,45 @@ class Caller(ABC):
             clears=not (is_on_host or are_fetched) and (has_empty or next(walk(program, sizes), None) is None),
             located=[] if are_fetched else [*resident, *new],
             misplaced=frozenset(layouts if are_fetched else misplaced),
-            alignments=[(name, layouts[name].dtype.alignment) for name in reaches],
+            alignments=[(name, self._arrays[name].alignment) for name in reaches],
             pairs=[
                 (output, other, reaches[output][0] - reaches[other][1], reaches[output][1] - reaches[other][0])
                 for output, other in itertools.permutations(reaches, 2)
                 if output in self._outputs
             ],
+            check=check,
             launch=_with_sizes(self.launcher(program, sizes), program, sizes),
         )
 
+    def _checked(
+        self, program: Program, sizes: Sizes, layouts: dict[str, ArrayLayout], offsets: dict[str, int]
+    ) -> Callable[[Values], None] | None:
+        """Check what the sizes decide of the arrays' bounds, and give the check of what they do not."""
+        interface = self._interface
+        arrays = [array for array in interface.arrays if array.reach]
+        used = frozenset().union(*map(reach_names, arrays), *map(names, program.value_assumptions)) - sizes.keys()
+        others = [argument for argument in interface.arguments if argument.name in used]
+
+        def check(values: Values) -> None:
+            numbers: Values = {**self._defaults, **sizes}  # A winner may have fixed a size, and take it no more.
+            for each in others:
+                if isinstance(each, Scalar):
+                    numbers[each.name] = to_scalar(each, values[each.name])
+                elif isinstance(values.get(each.name), np.ndarray):  # To read a device's array would be to wait.
+                    numbers[each.name] = values[each.name][()]
+            check_values(program, numbers)
+            for array in arrays:
+                check_reach(interface, array, offsets.get(array.name, 0), layouts[array.name].extent, numbers)
+
+        if others:
+            return check
+        check({})
+        return None
+
     def run(self, plan: CallPlan, values: Values) -> Values:
         """It adds the new arrays to `values`. Each microsecond here is added to every launch."""
+        if plan.check:
+            plan.check(values)
         for name, allocate in plan.new:
             values[name] = allocate(values[plan.located[0]] if plan.resident else None)
             if plan.clears:

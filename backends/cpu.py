@@ -7,8 +7,9 @@ import os
 import platform
 from pathlib import Path
 
+from loopwright.backends.forks import is_forked
+
 _CACHES = Path("/sys/devices/system/cpu")
-_FORKED_WITHOUT_EXEC = 0x40  # Among the flags of a Linux process.
 _RUNTIMES = ("libgomp.so.1", "libomp.so.5", "libomp.so", "libiomp5.so")
 _FIRST_PROCESS = os.getpid()
 
@@ -77,12 +78,9 @@ def _inherits_threads(process: int) -> bool:
 
     The first answer in each process stands, since it is given before this package loads such a runtime there.
     """
-    is_forked = process != _FIRST_PROCESS
-    with contextlib.suppress(OSError):  # The fork may have come before this module was imported.
-        flags = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6])
-        is_forked |= bool(flags & _FORKED_WITHOUT_EXEC)
+    is_child = process != _FIRST_PROCESS or is_forked()  # The fork may have come before this module was imported.
     # Wheels rename the runtime that they bring, but PyTorch makes its symbols global.
-    return is_forked and (any(map(_is_loaded, _RUNTIMES)) or hasattr(ctypes.CDLL(None), "GOMP_parallel"))
+    return is_child and (any(map(_is_loaded, _RUNTIMES)) or hasattr(ctypes.CDLL(None), "GOMP_parallel"))
 
 
 def _is_loaded(library: str) -> bool:

@@ -3,15 +3,15 @@
 import math
 from collections.abc import Callable
 
-import numpy as np
-
 from loopwright.backends.device import Device, Target
-from loopwright.backends.program import Launch, Program
+from loopwright.backends.program import Launch, Program, Typed
 from loopwright.backends.resources import occupancy
 from loopwright.backends.sizes import Sizes, bytes_of, check_assumptions, evaluate, names
 from loopwright.common.errors import DeviceError, InputError, Rejected
 
-_DOUBLES = (np.dtype(np.float64), np.dtype(np.complex128))
+
+def needs_double(value: Typed) -> bool:
+    return value.dtype in ("float64", "complex128") or any(map(needs_double, value.members))
 
 
 def check_runnable(program: Program, device: Device, sizes: Sizes) -> None:
@@ -40,8 +40,8 @@ def check_limits(program: Program, device: Device, sizes: Sizes) -> None:
     """Raise `Rejected` if `program` asks more of `device` than it has."""
     if not device.has_double:
         for argument in (*program.arguments, *program.temporaries):
-            if np.dtype(argument.dtype) in _DOUBLES:
-                raise Rejected(f"{argument.name!r} is {argument.dtype}, and {device.name} has no double precision")
+            if needs_double(argument):
+                raise Rejected(f"{argument.name!r} is {argument.type_name}, and {device.name} has no double precision")
     constants = [array for array in program.arrays if array.is_constant and array.shape is not None]
     for launch in program.functions:
         _check_launch(launch, device)

@@ -26,12 +26,14 @@ def as_host_array(array: Array, value: Any) -> np.ndarray:
         if not value.flags.writeable:
             raise InputError(f"{array.name!r} is written to, but the array is read-only. Pass a copy.")
     try:
-        host = np.asarray(value)
-    except (TypeError, ValueError, RuntimeError) as error:
+        host = np.asarray(value, array.numpy_dtype if array.members and isinstance(value, list | tuple) else None)
+    except (TypeError, ValueError, RuntimeError, OverflowError) as error:
         raise InputError(f"{array.name!r} must be an array, and this {type(value).__name__} is not: {error}") from None
-    if host.dtype.kind not in "biufc":
+    if array.members and host.dtype.names:
+        return host
+    if array.members or host.dtype.kind not in "biufc":
         raise InputError(
-            f"{array.name!r} must be an array of {array.dtype}, not a {type(value).__name__} of {host.dtype}."
+            f"{array.name!r} must be an array of {array.type_name}, not a {type(value).__name__} of {host.dtype}."
         )
     if isinstance(value, list | tuple | int | float | complex) and not isinstance(value, np.generic):
         # Python's numbers have no dtype of their own, so they take the kernel's where that only rounds them.
@@ -42,6 +44,17 @@ def as_host_array(array: Array, value: Any) -> np.ndarray:
             if kind in "fc" or np.array_equal(converted, host):
                 return converted
     return host
+
+
+def leaves(array: np.ndarray, path: str = "") -> Iterator[tuple[str, np.ndarray]]:
+    """A view of each member of an array of structs that holds numbers, with a path such as ``.position.x``.
+
+    An array of numbers is its own one leaf. A member that is an array adds its axes at the end.
+    """
+    if array.dtype.names is None:
+        yield path, array
+    for name in array.dtype.names or ():
+        yield from leaves(array[name], f"{path}.{name}")
 
 
 def is_tensor(value: Any) -> bool:
@@ -69,10 +82,11 @@ def note_write(value: Any) -> None:
 
 
 def like_tensors(outputs: dict[str, Any], args: Mapping[str, Any]) -> dict[str, Any]:
-    """`outputs`, with the new ones as tensors if any argument is one."""
+    """`outputs`, with the new ones as tensors if any argument is one. Tensors cannot hold structs."""
     if not any(map(is_tensor, args.values())):
         return outputs
-    return {name: value if name in args else sys.modules["torch"].from_numpy(value) for name, value in outputs.items()}
+    to_tensor = sys.modules["torch"].from_numpy
+    return {name: each if name in args or each.dtype.names else to_tensor(each) for name, each in outputs.items()}
 
 
 def zeros(nbytes: int) -> np.ndarray:

@@ -9,10 +9,11 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from loopwright.backends.c_flags import PREPROCESSOR_OPTIONS
 from loopwright.backends.device import Device
 from loopwright.backends.limits import check_runnable
 from loopwright.backends.opencl.halves import prelude
-from loopwright.backends.program import Array, HostLoop, Launch, Program
+from loopwright.backends.program import Array, HostLoop, Launch, Program, Typed
 from loopwright.backends.selector import rank
 from loopwright.backends.sizes import Sizes, check_assumptions, describe, evaluate, names
 from loopwright.common.conditions import NO_CONDITIONS, Conditions
@@ -167,7 +168,8 @@ def spell_device(device: Device) -> str:
 def same_interface(one: Program, other: Program) -> bool:
     def signature(program: Program) -> dict[str, Any]:
         return {
-            arg.name: (arg.dtype, arg.shape, arg.strides, arg.is_output) if isinstance(arg, Array) else arg.dtype
+            arg.name: (arg.dtype, arg.members)
+            + ((arg.shape, arg.strides, arg.offset, arg.is_output, arg.part_of) if isinstance(arg, Array) else ())
             for arg in program.arguments
         }
 
@@ -181,6 +183,13 @@ def _need(condition: object, fault: str) -> None:
 
 def _are_whole(values: Iterable[Any]) -> bool:
     return all(type(value) is int and abs(value) < 1 << 63 for value in values)
+
+
+def _has_known_type(value: Typed) -> bool:
+    if not value.members:
+        return bool(_DTYPE.fullmatch(value.dtype))
+    is_plain = re.fullmatch(r"V\d+", value.dtype) and all(map(_has_known_type, value.members))
+    return bool(is_plain and value.numpy_dtype.names)
 
 
 def _check_program(program: Program) -> None:
@@ -204,9 +213,13 @@ def _check_program(program: Program) -> None:
     _need(isinstance(program.source, str), "a program has no source")
     for argument in declared:
         _need(_NAME.fullmatch(argument.name), f"{argument.name!r} is not a name")
-        _need(_DTYPE.fullmatch(argument.dtype), f"{argument.name} has the unknown dtype {argument.dtype!r}")
+        _need(_has_known_type(argument), f"{argument.name} has the unknown dtype {argument.dtype!r}")
         if isinstance(argument, Array):
-            check_formulas((*(argument.shape or ()), *(argument.strides or ())), sizes)
+            check_formulas((*(argument.shape or ()), *(argument.strides or ()), argument.offset or "0"), sizes)
+            _need(_NAME.fullmatch(argument.part_of or "none") and _are_whole(argument.position), "a part is broken")
+    check_formulas(program.value_assumptions, {argument.name for argument in program.arguments})
+    starts = "" if program.target == "opencl" else PREPROCESSOR_OPTIONS
+    _need(all(option.startswith(starts) for option in program.build_options), "a build option is not for its target")
     check_formulas(program.assumptions, sizes)
     check_body(program.launches, set())
 

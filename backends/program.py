@@ -88,6 +88,11 @@ class Typed:
         return np.dtype(described)
 
     @property
+    def type_name(self) -> str:
+        """For messages."""
+        return str(self.numpy_dtype)
+
+    @property
     def alignment(self) -> int:
         """Bytes that must divide the address of one value. OpenCL's vectors are the structs that have titles."""
         dtype = np.dtype(self.dtype)
@@ -113,7 +118,7 @@ class Scalar(Typed):
 
 @dataclass(frozen=True, kw_only=True)
 class Reach:
-    """What is known of an array whose shape is open."""
+    """What is known of an array whose shape is open, or that has an offset."""
 
     lengths: tuple[Formula | None, ...] | None = None
     """Where the kernel declares the number of axes."""
@@ -138,14 +143,21 @@ class Array(Typed):
     is_constant: bool = False
     """Whether it lives in constant memory."""
     offset: Formula | None = field(default=None, metadata=_ADDED)
-    """The element of its buffer at which the kernel declares it to start. The source adds this only if the shape is
-    open. Any other array is passed by the address of its own first element."""
+    """What the source adds to each index. Such an array is passed by the start of its buffer, as under loopy."""
     reach: Reach | None = field(default=None, metadata={"is_hashed": False})
-    """For an open shape. Programs from before it was worked out have none. It decides only whether they may run."""
+    """For an open shape or an offset. Programs of the first release have none, so digests leave it out."""
     part_of: str | None = field(default=None, metadata=_ADDED)
     """The argument with `sep` axes of which this is one part."""
     position: tuple[int, ...] = field(default=(), metadata=_ADDED)
     """Its index along those axes."""
+
+    @property
+    def declared_lengths(self) -> tuple[Formula | None, ...] | None:
+        return self.reach.lengths if self.shape is None and self.reach else self.shape
+
+    @property
+    def declared_strides(self) -> tuple[Formula, ...] | None:
+        return self.reach.strides if self.shape is None and self.reach else self.strides
 
 
 @dataclass(frozen=True, kw_only=True)

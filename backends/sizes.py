@@ -2,6 +2,8 @@
 
 import ast
 import functools
+import itertools
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from types import CodeType
 from typing import Any, NamedTuple
@@ -101,6 +103,29 @@ def check_assumptions(program: Program, sizes: Sizes) -> None:
             )
 
 
+def whole_neighbours(value: Any) -> tuple[int, ...]:
+    """The integers on either side of a number. isl knows only those: to it, ``x > 0`` is ``x >= 1``."""
+    if not isinstance(value, float | np.floating):
+        return (int(value),)
+    nearest = min(max(float(value), -_LARGEST_SIZE), _LARGEST_SIZE)
+    return () if math.isnan(value) else (math.floor(nearest), math.ceil(nearest))
+
+
+def broken_assumption(program: Program, numbers: Mapping[str, Any]) -> Formula | None:
+    """The first of the `value_assumptions` that fails, among those for which `numbers` has every name."""
+    for assumption in program.value_assumptions:
+        if (used := names(assumption)) <= numbers.keys():
+            points = itertools.product(*(whole_neighbours(numbers[name].real) for name in used))
+            if not any(evaluate(assumption, dict(zip(used, point, strict=True))) for point in points):
+                return assumption
+    return None
+
+
+def check_values(program: Program, numbers: Mapping[str, Any]) -> None:
+    if assumption := broken_assumption(program, numbers):
+        raise InputError(f"{program.name} assumes {assumption}, which fails at {describe(numbers, names(assumption))}.")
+
+
 class Step(NamedTuple):
     """A launch at given sizes."""
 
@@ -152,38 +177,58 @@ def infer_sizes(
     Sizes that are `given` must agree with the shapes. `defaults` fill in what nothing else determines.
     Strides only suggest sizes: an array whose strides end up differing can still be copied into place.
     """
-    arrays = [array for array in program.arrays if array.name in shapes and array.shape is not None]
+    return traced_sizes(program, shapes, strides or {}, {}, given or {}, defaults or {})[0]
+
+
+def traced_sizes(
+    program: Program,
+    shapes: Mapping[str, Sequence[int]],
+    strides: Mapping[str, Sequence[int]],
+    offsets: Mapping[str, int],
+    given: Sizes,
+    defaults: Sizes,
+) -> tuple[dict[str, int], set[str]]:
+    """As `infer_sizes`, with the names of those that rest on `defaults`. An array with no offset starts at 0."""
+    arrays = [array for array in program.arrays if array.name in shapes and array.declared_lengths is not None]
     lengths: list[_Fact] = []
-    steps: list[_Fact] = []
     for array in arrays:
-        formulas, shape = array.shape or (), tuple(shapes[array.name])
+        formulas, shape = array.declared_lengths or (), tuple(shapes[array.name])
         if len(shape) != len(formulas):
             raise InputError(f"{array.name!r} has shape {shape}, but {program.name} needs {_spell(formulas)}.")
-        lengths += (_Fact(*pair, array.name) for pair in zip(formulas, shape, strict=True))
-        if array.strides is not None and strides and array.name in strides:
-            steps += (_Fact(*pair, array.name) for pair in zip(array.strides, strides[array.name], strict=True))
-
-    sizes = {name: int(value) for name, value in (given or {}).items()}
-    origins = dict.fromkeys(sizes, "the call")
-    defaults = defaults or {}
-    fallbacks = [_Fact(name, int(defaults[name]), "") for name in program.size_names if name in defaults]
+        lengths += (_Fact(formula, n, array.name) for formula, n in zip(formulas, shape, strict=True) if formula)
     # An empty axis says little: a length of n - 2 is empty at n = 0, 1 and 2.
-    facts = sorted(lengths, key=lambda fact: fact.value == 0) + steps
+    facts = sorted(lengths, key=lambda fact: fact.value == 0)
+    for array in program.arrays:
+        if array.name in strides and len(steps := array.declared_strides or ()) == len(strides[array.name]):
+            facts += (_Fact(*pair, array.name) for pair in zip(steps, strides[array.name], strict=True))
+    for array in sorted(program.arrays, key=lambda array: array.name not in offsets):
+        facts += [_Fact(array.offset, offsets.get(array.name, 0), array.name)] if array.offset else []
+
+    sizes = {name: int(value) for name, value in given.items()}
+    origins = dict.fromkeys(sizes, "the call")
+    while _learn(facts, sizes, origins, defaults):
+        pass
+    presumed = {*program.size_names} - sizes.keys()
+    new = [array for array in program.arrays if array.name not in shapes and array.shape]
+    loose = presumed & {step for array in new for step in array.strides or ()}
+    loose -= {name for array in program.arrays for length in array.shape or () for name in names(length)}
+    fallbacks = [_Fact(n, int(defaults[n]), "") for n in program.size_names if n in defaults and n not in loose]
     while _learn(facts, sizes, origins, defaults) or _learn(fallbacks, sizes, origins, {}):
         pass
+    if loose and {*program.size_names} <= sizes.keys() | loose:
+        sizes |= _new_strides(program, new, sizes, defaults)
 
     for array in arrays:
-        formulas, shape = array.shape or (), tuple(shapes[array.name])
+        formulas, shape = array.declared_lengths or (), tuple(shapes[array.name])
         for formula, length in zip(formulas, shape, strict=True):
-            used = names(formula)
-            if used <= sizes.keys() and max(0, evaluate(formula, sizes)) != length:
+            if formula and (used := names(formula)) <= sizes.keys() and max(0, evaluate(formula, sizes)) != length:
                 known = ", ".join(f"{name}={sizes[name]} from {origins[name]}" for name in sorted(used))
                 raise InputError(
                     f"{array.name!r} has shape {shape}, but {program.name} needs {_spell(formulas)}"
                     + (f", with {known}." if known else ".")
                 )
     for name in program.size_names:
-        if name not in sizes:
+        if name not in sizes and name not in loose:
             for fact in lengths:
                 if names(fact.formula) - sizes.keys() == {name} and not _solve(fact, name, sizes):
                     raise InputError(
@@ -191,11 +236,26 @@ def infer_sizes(
                         f"{fact.formula} there, which no whole {name} gives."
                     )
             raise UnknownSize(f"size {name!r} cannot be inferred from the arrays given. Pass {name}=... as well.")
-    return sizes
+    return sizes, presumed - loose
 
 
-def _spell(formulas: Sequence[Formula]) -> str:
-    return f"({', '.join(formulas)}{',' if len(formulas) == 1 else ''})"
+def _new_strides(program: Program, new: Iterable[Array], sizes: Sizes, defaults: Sizes) -> dict[str, int]:
+    """The strides that only the `new` arrays have. They leave no gaps, unless the defaults are for these sizes."""
+    dense = dict(sizes)
+    for array in new:
+        axes = list(zip(array.strides or (), shape_of(array, sizes), strict=False))
+        for name, _ in reversed(axes):
+            if name in program.size_names and name not in dense:
+                placed = (abs(evaluate(step, dense)) * length for step, length in axes if names(step) <= dense.keys())
+                dense[name] = max([1, *placed])
+    is_planned = all(defaults.get(name, value) == value for name, value in sizes.items())
+    if is_planned or not all(evaluate(assumption, dense) for assumption in program.assumptions):
+        return {name: int(defaults.get(name, value)) for name, value in dense.items() if name not in sizes}
+    return dense
+
+
+def _spell(formulas: Sequence[Formula | None]) -> str:
+    return f"({', '.join(formula or 'any' for formula in formulas)}{',' if len(formulas) == 1 else ''})"
 
 
 def _learn(facts: Iterable[_Fact], sizes: dict[str, int], origins: dict[str, str], defaults: Sizes) -> bool:

@@ -3,8 +3,6 @@
 import re
 from collections.abc import Iterator
 
-import numpy as np
-
 from loopwright.backends.program import NARROW_INDEX_MACRO, WIDEST_VECTOR, Array, Program
 from loopwright.common.errors import BuildError
 
@@ -25,7 +23,7 @@ def takes_macro(program: Program, macro: str) -> bool:
 
 def alignment_of(program: Program, array: Array) -> int:
     """The bytes that must divide an array's address. Source from loopy's generator may point at vector types."""
-    return np.dtype(array.dtype).alignment if NARROW_INDEX_MACRO in program.source else WIDEST_VECTOR
+    return array.alignment if NARROW_INDEX_MACRO in program.source else WIDEST_VECTOR
 
 
 def has_opencl_barrier(program: Program) -> bool:

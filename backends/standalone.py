@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from loopwright.backends.caller import Caller
+from loopwright.backends.parts import call_by_parts, wholes_of
 from loopwright.backends.program import Program, Scalar
 from loopwright.backends.selector import rank
 from loopwright.backends.sizes import Sizes, check_assumptions, evaluate
@@ -40,6 +41,7 @@ class ExportedKernel:
             for stored, source in zip(PORTFOLIO["variants"], SOURCES, strict=True)
         ]
         self._interface = _with_sizes_sorted(self._programs[-1])
+        self._wholes = wholes_of(self._interface)
         self._scalars = [argument for argument in self._interface.arguments if isinstance(argument, Scalar)]
 
     def select(self, /, **sizes: int) -> int:
@@ -62,6 +64,9 @@ class ExportedKernel:
 
     def __call__(self, /, **args: Any) -> dict[str, Any]:
         """NumPy in, NumPy out. Device arrays are used where they lie, and the call does not wait for them."""
+        return call_by_parts(self._wholes, self._call, args) if self._wholes else self._call(args)
+
+    def _call(self, args: dict[str, Any]) -> dict[str, Any]:
         args = {name: value for name, value in args.items() if value is not None}
         for scalar in self._scalars:  # A number may be any array without axes, and a bool any real number.
             if hasattr(args.get(scalar.name), "__array__"):

@@ -7,22 +7,16 @@ from dataclasses import replace
 
 import loopy as lp
 import pymbolic.primitives as p
+from loopy.preprocess import make_args_for_offsets_and_strides, make_arrays_for_sep_arrays
 from loopy.symbolic import parse
-from pytools.tag import Tag, tag_dataclass
 
-from loopwright.backends.program import Array, Formula, Scalar, type_fields
+from loopwright.backends.program import Array, Formula, Reach, Scalar, type_fields
 from loopwright.common.errors import BuildError
 from loopwright.ir.linear import Expr, Linear, names_in
 from loopwright.ir.polyhedra import Region
-from loopwright.ir.storage import describe
-from loopwright.ir.variables import declared_dtype, known_shape, shape_of, variables_of
-
-
-@tag_dataclass
-class _Offset(Tag):
-    """The offset of an argument, once the code no longer adds it."""
-
-    elements: Expr
+from loopwright.ir.reach import reach_of
+from loopwright.ir.storage import Storage, describe
+from loopwright.ir.variables import declared_dtype, shape_of, variables_of
 
 
 def size_names(knl: lp.LoopKernel) -> frozenset[str]:
@@ -40,26 +34,27 @@ def size_names(knl: lp.LoopKernel) -> frozenset[str]:
 
 def declared_offset(arg: lp.KernelArgument | None) -> Expr:
     """0 for an automatic one, which is wherever the array that is passed starts."""
-    offset = next((tag.elements for tag in arg.tags if isinstance(tag, _Offset)), None) if arg else None
-    offset = getattr(arg, "offset", None) if offset is None else offset
+    offset = getattr(arg, "offset", None)
     return parse(offset) if isinstance(offset, str) else 0 if offset in (None, lp.auto) else offset
 
 
 def without_offsets(knl: lp.LoopKernel) -> lp.LoopKernel:
-    """As code is generated: an array comes by the address of its first element. See `Array.offset`.
+    """Without the automatic ones: the runtime applies those of the arrays that it is given."""
+    args = [arg.copy(offset=declared_offset(arg)) if getattr(arg, "offset", 0) != 0 else arg for arg in knl.args]
+    return knl.copy(args=args)
 
-    The offsets stay on record in tags.
-    """
 
-    def moved(arg: lp.KernelArgument) -> lp.KernelArgument:
-        if getattr(arg, "offset", None) in (0, None):
-            return arg
-        offset = declared_offset(arg)
-        if offset != 0 and known_shape(arg) is not None:
-            return arg.copy(offset=0).tagged(_Offset(offset))
-        return arg.copy(offset=offset)
+def with_named_strides(knl: lp.LoopKernel) -> lp.LoopKernel:
+    """With an argument for each automatic stride, as the Program has."""
+    tags = (tag for arg in knl.args for tag in getattr(arg, "dim_tags", None) or ())
+    is_automatic = any(getattr(tag, "stride", None) is lp.auto for tag in tags)
+    return make_args_for_offsets_and_strides(without_offsets(knl)) if is_automatic else knl
 
-    return knl.copy(args=[*map(moved, knl.args)])
+
+def parts_of(knl: lp.LoopKernel) -> dict[str, dict[tuple[int, ...], str]]:
+    """For each argument with `sep` axes, the name of the part at each position."""
+    infos = make_arrays_for_sep_arrays(knl)._separation_info()
+    return {whole: dict(sorted(info.subarray_names.items())) for whole, info in infos.items()}
 
 
 def arguments(knl: lp.LoopKernel) -> tuple[Array | Scalar, ...]:
@@ -83,6 +78,7 @@ def array(knl: lp.LoopKernel, name: str) -> Array:
     storage, variable = describe(knl, name), knl.get_var_descriptor(name)
     is_known = storage.shape is not None and None not in storage.shape
     is_output = name in knl.arg_dict and bool(variable.is_output or name in knl.get_written_variables())
+    offset = None if (added := declared_offset(knl.arg_dict.get(name))) == 0 else formula(added)
     return Array(
         name=name,
         **type_fields(storage.dtype),
@@ -91,7 +87,19 @@ def array(knl: lp.LoopKernel, name: str) -> Array:
         is_input=name in knl.arg_dict and bool(variable.is_input or not is_output),
         is_output=is_output,
         is_constant=storage.space == "constant",
-        offset=None if (offset := declared_offset(knl.arg_dict.get(name))) == 0 else formula(offset),
+        offset=offset,
+        reach=_reach(knl, storage) if name in knl.arg_dict and (offset or not is_known) else None,
+    )
+
+
+def _reach(knl: lp.LoopKernel, storage: Storage) -> Reach:
+    conditions, untold = reach_of(knl, storage)
+    lengths = storage.shape and tuple(None if length is None else formula(length) for length in storage.shape)
+    return Reach(
+        lengths=lengths,
+        strides=None if storage.strides is None else tuple(map(formula, storage.strides)),
+        conditions=tuple(dict.fromkeys(map(formula, conditions))),
+        untold=tuple(sorted(untold)),
     )
 
 
@@ -122,6 +130,8 @@ def formula(expr: Expr) -> str:
     """An integer expression or condition as a Program's formula."""
     if isinstance(expr, p.Comparison):
         return f"{formula(expr.left)} {expr.operator} {formula(expr.right)}"
+    if isinstance(expr, p.LogicalNot):
+        return f"not ({formula(expr.child)})"
     if isinstance(expr, p.LogicalAnd | p.LogicalOr):
         joint, empty = (" and ", "0 == 0") if isinstance(expr, p.LogicalAnd) else (" or ", "0 == 1")
         return joint.join(f"({formula(child)})" for child in expr.children) or empty

@@ -3,19 +3,24 @@
 import inspect
 import numbers
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+import loopy as lp
 import numpy as np
 
-from loopwright.backends.arguments import to_scalar
+from loopwright.backends.arguments import layout_of, serving_strides, to_scalar
 from loopwright.backends.device import Device
 from loopwright.backends.limits import check_limits, check_memory
-from loopwright.backends.numpy_arrays import as_host_array
-from loopwright.backends.program import Array, Program
-from loopwright.backends.sizes import check_assumptions, infer_sizes
+from loopwright.backends.numpy_arrays import as_host_array, leaves
+from loopwright.backends.open_arrays import check_reach, reach_names
+from loopwright.backends.parts import put_together, taken_apart, wholes_of
+from loopwright.backends.program import Array, Program, Reach
+from loopwright.backends.sizes import check_assumptions, check_values, infer_sizes
 from loopwright.common.errors import DeviceError, InputError, Rejected, UnknownSize, unknown
-from loopwright.ir.prepare import Kernel
+from loopwright.ir.interface import parts_of, with_named_strides
+from loopwright.ir.prepare import Kernel, quiet_loopy
+from loopwright.ir.variables import declared_dtype
 from loopwright.kernels.problem import Problem
 from loopwright.search.checks.inputs import layouts_at, needed_inputs, to_host
 from loopwright.search.checks.kernel_facts import Analysis
@@ -45,6 +50,12 @@ class Task:
     cold_cache: bool = False
     tolerance: OwnTolerance | None = None
 
+    @property
+    def reaches(self) -> dict[str, Reach]:
+        """What a winner must know of the arrays that have no shape, to tell which calls it covers."""
+        arrays = (array for array in self.program.arrays if array.shape is None)
+        return {a.name: replace(a.reach, tuned_count=self.given[a.name].size) for a in arrays if a.reach}
+
     def admit(self, program: Program) -> None:
         """Raise `Rejected` unless a candidate's `program` can stand in for the baseline on this device."""
         try:
@@ -62,8 +73,8 @@ class Task:
         for argument in program.arguments:
             if (original := known.get(argument.name)) is None:
                 return f"it takes an argument {argument.name!r} that the untransformed kernel does not"
-            if (type(argument), argument.dtype) != (type(original), original.dtype):
-                return f"it changes the type of {argument.name!r} from {original.dtype} to {argument.dtype}"
+            if (type(argument), argument.numpy_dtype) != (type(original), original.numpy_dtype):
+                return f"it changes the type of {argument.name!r} from {original.type_name} to {argument.type_name}"
         ours, theirs = layouts_at(self.program, sizes, self.given), layouts_at(program, sizes, self.given)
         for name, layout in theirs.items():
             strides = zip(layout.shape, layout.strides, ours[name].strides, strict=False)
@@ -80,16 +91,24 @@ class Task:
             name: np.array(case.layouts[name].unpack(value)) if name in case.layouts else value
             for name, value in case.values.items()
         }
+        wholes, extras = wholes_of(self.program), {**self.given, **case.sizes}
+        owners = {part: whole for whole, parts in wholes.items() for part in parts.values()}
+        extras |= {name: value for name, value in arguments.items() if name in owners}
+        arguments = put_together(wholes, arguments) | {n: v for n, v in arguments.items() if n not in owners}
         with np.errstate(all="ignore"):
-            answer = self.reference(**_accepted(self.reference, arguments, {**self.given, **case.sizes}))
+            answer = self.reference(**_accepted(self.reference, arguments, extras))
+        named = tuple(dict.fromkeys(owners.get(name, name) for name in case.outputs))
+        is_by_parts = isinstance(answer, Mapping) and not answer.keys().isdisjoint(owners)
         outputs = {}
-        for name, value in _by_name(answer, case.outputs).items():
+        for name, value in taken_apart(wholes, _by_name(answer, case.outputs if is_by_parts else named)).items():
             array, layout = np.asarray(to_host(f"{name} of the reference", value)), case.layouts[name]
             if array.shape != layout.shape and not array.size == layout.count == 1:
                 raise InputError(f"the reference gives {name!r} the shape {array.shape}, and the kernel {layout.shape}")
             if array.dtype.kind == "c" and layout.dtype.kind != "c":
                 raise InputError(f"the reference gives complex numbers for {name!r}, which is {layout.dtype}")
-            outputs[name] = layout.pack(array, np.result_type(array.dtype, layout.dtype))
+            if array.dtype.names != layout.dtype.names:
+                raise InputError(f"the reference gives {name!r} the dtype {array.dtype}, and the kernel {layout.dtype}")
+            outputs[name] = layout.pack(array, None if array.dtype.names else np.result_type(array.dtype, layout.dtype))
         return outputs
 
 
@@ -111,12 +130,7 @@ def make_task(knl: Tunable, sizes: Any, inputs: Any, reference: Any, device: Dev
     for name in sizes:
         if name not in declared or hasattr(declared[name], "shape"):
             raise InputError(unknown("size", name, [a for a in declared if not hasattr(declared[a], "shape")]))
-    for name in inputs:
-        if name not in declared:
-            raise InputError(unknown("argument", name, declared))
-    hosted = {name: to_host(name, value) for name, value in inputs.items()}
-    bounds = {name: 0 for name in schedule.kernel.default_entrypoint.all_params() if name in declared}
-    kernel = schedule.with_dtypes(_missing_dtypes(declared, bounds | sizes | hosted)).kernel
+    inputs, hosted, kernel = _typed(schedule, sizes, inputs)
     program = Schedule(kernel, device=device).program(device.target)
     if not any(array.is_output for array in program.arrays):
         raise InputError(f"{program.name} writes to no argument, so there is nothing to check or to tune")
@@ -128,14 +142,14 @@ def make_task(knl: Tunable, sizes: Any, inputs: Any, reference: Any, device: Dev
             if name in inputs:
                 given[name] = _as_array(argument, inputs[name], hosted[name])
         elif name in inputs or name in sizes:
-            value = to_scalar(argument, np.asarray(hosted[name])[()] if name in inputs else sizes[name])
+            value = to_scalar(argument, hosted[name] if name in inputs else sizes[name])
             if name in sizes and value != sizes[name]:
                 raise InputError(f"{name} is {sizes[name]} in sizes and {value} in inputs")
             if argument.is_size:
                 sizes[name] = _whole(name, value)
             else:
                 given[name] = value
-    has_own_arrays = any(np.ndim(value) and value.dtype.kind in "fc" for value in given.values())
+    has_own_arrays = any(leaf.dtype.kind in "fc" for value in given.values() if value.ndim for _, leaf in leaves(value))
     sizes = _all_sizes(program, sizes, given)
     check_assumptions(program, sizes)
     check_memory(program, device, sizes)
@@ -149,6 +163,11 @@ def make_task(knl: Tunable, sizes: Any, inputs: Any, reference: Any, device: Dev
             f"{', '.join(map(repr, asked))} decide{'s' * (len(asked) == 1)} addresses or loop bounds, so random values "
             f"would not be safe. Pass inputs={{{', '.join(f'{name!r}: ...' for name in asked)}}}."
         )
+    numbers = sizes | {name: value for name, value in given.items() if np.ndim(value) == 0}
+    check_values(program, numbers)
+    for array, layout in zip(program.arrays, layouts_at(program, sizes, given).values(), strict=True):
+        if reach_names(array) <= numbers.keys():
+            check_reach(program, array, 0, layout.count, numbers)
     return Task(
         name=problem.name if problem else program.name,
         schedule=schedule,
@@ -162,6 +181,29 @@ def make_task(knl: Tunable, sizes: Any, inputs: Any, reference: Any, device: Dev
         problem=problem,
         cold_cache=cold_cache,
     )
+
+
+def _typed(
+    schedule: Schedule, sizes: dict[str, int], inputs: dict[str, Any]
+) -> tuple[dict[str, Any], dict[str, Any], lp.TranslationUnit]:
+    """The inputs by the Program's names, the same on the host, and the kernel with the dtypes that they show."""
+    knl = schedule.kernel.default_entrypoint
+    with quiet_loopy(InputError):
+        wholes, declared = parts_of(knl), knl.arg_dict
+    owners = {part: whole for whole, parts in wholes.items() for part in parts.values()}
+    for name in inputs:
+        if name not in declared and name not in owners:
+            raise InputError(unknown("argument", name, declared))
+    inputs, hosted = taken_apart(wholes, inputs), {}
+    for name, value in inputs.items():
+        dtype = declared_dtype(declared[owners.get(name, name)])
+        spells_structs = dtype is not None and dtype.names and isinstance(value, list | tuple)
+        hosted[name] = to_host(name, value, dtype if spells_structs else None)
+    bounds = {name: 0 for name in knl.all_params() if name in declared}
+    shown = {owners.get(name, name): value for name, value in hosted.items()}
+    unit = schedule.with_dtypes(_missing_dtypes(declared, bounds | sizes | shown)).kernel
+    named = with_named_strides(unit.default_entrypoint)
+    return inputs, hosted, unit if named is unit.default_entrypoint else unit.with_kernel(named)
 
 
 def as_dict(what: str, value: Any, example: str) -> dict[str, Any]:
@@ -195,20 +237,17 @@ def _missing_dtypes(declared: Mapping[str, Any], values: Mapping[str, Any]) -> d
 
 
 def _as_array(array: Array, original: Any, hosted: Any) -> np.ndarray:
-    as_input = Array(name=array.name, dtype=array.dtype, shape=array.shape, strides=array.strides)
-    host = as_host_array(as_input, original if isinstance(original, list | tuple) else hosted)
-    if host.dtype.newbyteorder("=") != np.dtype(array.dtype):
-        raise InputError(
-            f"input {array.name!r} is {host.dtype}, and the kernel takes {array.dtype}. "
-            f"Pass {array.name}.astype(np.{array.dtype})."
-        )
+    host = as_host_array(replace(array, is_output=False), original if isinstance(original, list | tuple) else hosted)
+    if host.dtype.newbyteorder("=") != array.numpy_dtype:
+        cure = f" Pass {array.name}.astype(np.{array.dtype})." * (not array.members)
+        raise InputError(f"input {array.name!r} is {host.dtype}, and the kernel takes {array.type_name}.{cure}")
     return host
 
 
 def _all_sizes(program: Program, sizes: dict[str, int], given: dict[str, Any]) -> dict[str, int]:
-    arrays = {array.name: given[array.name] for array in program.arrays if array.name in given}
-    shapes = {name: array.shape for name, array in arrays.items()}
-    strides = {name: [stride // array.itemsize for stride in array.strides] for name, array in arrays.items()}
+    lying = {array: layout_of(given[array.name]) for array in program.arrays if array.name in given}
+    shapes = {array.name: layout.shape for array, layout in lying.items()}
+    strides = {array.name: serving_strides(array, layout) for array, layout in lying.items()}
     try:
         found = infer_sizes(
             program, shapes, strides, {name: sizes[name] for name in program.size_names if name in sizes}

@@ -62,6 +62,10 @@ class TorchCaller(LibraryCaller):
 
     def __init__(self, program: Program, defaults: Sizes, ordinal: int) -> None:
         super().__init__(program, defaults, ordinal)
+        if structs := [array.name for array in program.arrays if array.members]:
+            raise InputError(
+                f"{structs[0]!r} holds structs, which PyTorch's tensors cannot. Pass NumPy's or CuPy's arrays."
+            )
         self._torch = torch = sys.modules["torch"]
         self.array_type, self.signature = torch.Tensor, _tensor_signature
         # The public way builds a Stream object, which costs as much as a launch.

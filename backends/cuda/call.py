@@ -16,6 +16,8 @@ from loopwright.backends.sizes import Sizes
 class CudaCaller(Caller):
     """The GPU's primary context is current while it allocates, copies and launches."""
 
+    driver = "CUDA"
+
     def __init__(self, interface: Program, defaults: Sizes, choose: Choose, ordinal: int) -> None:
         super().__init__(interface, defaults, choose)
         self._ordinal, self._context = ordinal, primary_context(ordinal)

@@ -9,6 +9,7 @@ from typing import Any
 from loopwright.backends.cuda.launches import Launches
 from loopwright.backends.cuda.nvrtc import INSTALL_BINDINGS, INSTALL_CUDA_12, version
 from loopwright.backends.device import Device
+from loopwright.backends.forks import is_inherited, use_driver
 from loopwright.backends.profiles import nvidia_gpu
 from loopwright.common.errors import DeviceError, DeviceLost, OutOfMemory
 
@@ -67,7 +68,9 @@ def failure(function: str, status: Any) -> DeviceError:
 
 
 def call(function: str, *arguments: Any) -> Any:
-    status, *results = getattr(api(), function)(*arguments)
+    bindings = api()
+    use_driver("CUDA")
+    status, *results = getattr(bindings, function)(*arguments)
     if status:
         raise failure(function, status)
     return results[0] if results else None
@@ -142,6 +145,8 @@ def release_with(owner: object, context: Any, function: str, handle: Any, stream
     """Have the driver free `handle` when `owner` is collected, after all the work on `stream` if one is given."""
 
     def release() -> None:
+        if is_inherited("CUDA"):  # It is the parent's to free.
+            return
         # A lost context has taken everything with it, and the call that met the loss has raised already.
         with contextlib.suppress(DeviceLost), entered(context):
             if stream is not None:

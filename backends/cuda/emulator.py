@@ -39,6 +39,7 @@ _KERNEL_FLAGS = (
     *("-fsanitize=thread,alignment,bounds,integer-divide-by-zero", "--param=tsan-instrument-func-entry-exit=0"),
 )
 _LOCK = threading.RLock()
+os.register_at_fork(before=_LOCK.acquire, after_in_parent=_LOCK.release, after_in_child=_LOCK.release)
 
 
 class _Region(ctypes.Structure):
@@ -71,8 +72,8 @@ def _text(name: str) -> str:
 
 @functools.cache
 def _scratch() -> Path:
-    folder = tempfile.mkdtemp(prefix="loopwright-cuda-cpu-")
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    folder, owner = tempfile.mkdtemp(prefix="loopwright-cuda-cpu-"), os.getpid()
+    atexit.register(lambda: os.getpid() == owner and shutil.rmtree(folder, ignore_errors=True))
     return Path(folder)
 
 
@@ -96,11 +97,11 @@ def _scheduler() -> tuple[Path, ctypes.CDLL]:
 
 
 class Module:
-    """CUDA source, built for the host. Of `options`, only the macros count."""
+    """CUDA source, built for the host. `options` are the preprocessor's."""
 
     def __init__(self, source: str, options: Sequence[str], dynamic_bytes: int) -> None:
         self._synchronises = cuda_synchronises(source)
-        macros = [*(option for option in options if option[:2] == "-D"), f"-DLW_DYNAMIC_BYTES={dynamic_bytes or 1}"]
+        macros = [*options, f"-DLW_DYNAMIC_BYTES={dynamic_bytes or 1}"]
         source = _text("emulator.h") + cuda_for_host(source)
         with _LOCK:
             scheduler, self._scheduler = _scheduler()

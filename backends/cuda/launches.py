@@ -24,7 +24,7 @@ from loopwright.backends.program import (
 from loopwright.backends.sizes import Sizes, walk
 from loopwright.backends.source_text import takes_macro
 
-_SLOT = 16  # Bytes for one argument: room for a complex128.
+_SLOT = 16  # Bytes for one argument: room for a complex128. A struct may take several.
 
 
 def build_options(
@@ -35,7 +35,7 @@ def build_options(
     With `is_fixed` the sizes themselves are compiled in, so that the code serves no others.
     """
     check_target(program, device.id, "cuda")
-    options = [f"-D{NARROW_INDEX_MACRO}"] * fits_narrow_index(program, sizes)
+    options = [*program.build_options, *[f"-D{NARROW_INDEX_MACRO}"] * fits_narrow_index(program, sizes)]
     if is_fixed:
         fixed = (name for name in program.size_names if takes_macro(program, SIZE_MACRO + name))
         options += (f"-D{SIZE_MACRO}{name}={sizes[name]}" for name in fixed)
@@ -55,7 +55,8 @@ def options_to_bind(
     if built_with is None:
         return build_options(program, device, sizes, addresses)
     options = build_options(program, device, sizes, addresses, is_fixed=True)
-    return options if options == built_with else tuple(o for o in options if o == f"-D{NARROW_INDEX_MACRO}")
+    general = (*program.build_options, f"-D{NARROW_INDEX_MACRO}")
+    return options if options == built_with else tuple(option for option in options if option in general)
 
 
 def dynamic_bytes(launch: Launch) -> int:
@@ -77,12 +78,14 @@ class Launches:
     def __init__(self, program: Program, sizes: Sizes) -> None:
         self.arrays = [array.name for array in (*program.arrays, *program.temporaries)]
         scalars = [argument for argument in program.arguments if isinstance(argument, Scalar)]
-        offsets = {name: _SLOT * slot for slot, name in enumerate(self.arrays + [scalar.name for scalar in scalars])}
-        self._values = np.zeros(_SLOT * len(offsets), np.uint8)
+        offsets, end = {name: _SLOT * slot for slot, name in enumerate(self.arrays)}, _SLOT * len(self.arrays)
+        for scalar in scalars:
+            offsets[scalar.name], end = end, end + -(-scalar.numpy_dtype.itemsize // _SLOT) * _SLOT
+        self._values = np.zeros(end, np.uint8)
         self._pack = struct.Struct(f"Q{_SLOT - 8}x" * len(self.arrays)).pack_into
         self._numbers = []
         for scalar in scalars:
-            cell = self._values[offsets[scalar.name] :].view(scalar.dtype)
+            cell = self._values[offsets[scalar.name] :][: scalar.numpy_dtype.itemsize].view(scalar.numpy_dtype)
             if scalar.is_size:
                 cell[0] = to_scalar(scalar, sizes[scalar.name])
             else:

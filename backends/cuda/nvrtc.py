@@ -89,7 +89,9 @@ def build(
     is_fixed: bool = True,
 ) -> Built:
     """Compile the variant of `program` for these sizes and addresses, or for any. `device` may be a profile."""
-    options = () if sizes is None else build_options(program, device, sizes, addresses or {}, is_fixed=is_fixed)
+    options = program.build_options
+    if sizes is not None:
+        options = build_options(program, device, sizes, addresses or {}, is_fixed=is_fixed)
     cubin, ptx, log = compile_source(program.source, device.arch, options)
     reports = dict(re.findall(r"entry function '(\w+)'(.*?)(?=Compiling entry|\Z)", log, re.DOTALL))
     found = []

@@ -19,7 +19,7 @@ from loopwright.backends.limits import check_limits
 from loopwright.backends.numpy_arrays import pack, unpack
 from loopwright.backends.program import Array, Program
 from loopwright.backends.sizes import Sizes, row_major
-from loopwright.backends.standalone import SOURCES, ExportedKernel
+from loopwright.backends.standalone import PORTFOLIO, SOURCES, ExportedKernel
 from loopwright.common.errors import InputError
 
 _in_use: set["_InterfaceCaller"] = set()
@@ -29,7 +29,8 @@ _in_use: set["_InterfaceCaller"] = set()
 @functools.cache
 def build(variant: int, arch: str, options: tuple[str, ...] = ()) -> bytes:
     """Machine code for an architecture such as ``sm_90``. This needs no GPU."""
-    return compile_source(SOURCES[variant], arch, options)[0]
+    own = tuple(PORTFOLIO["variants"][variant]["program"].get("build_options", ()))
+    return compile_source(SOURCES[variant], arch, options if options[: len(own)] == own else own + options)[0]
 
 
 class _Allocation:
@@ -42,6 +43,7 @@ def _interface_signature(value: Any) -> tuple[ArrayLayout, bool]:
     """How it lies, and whether its memory holds its values, which in a tensor's conjugate view it does not."""
     described = value.__cuda_array_interface__
     shape, dtype = tuple(described["shape"]), np.dtype(described["typestr"])
+    dtype = getattr(value, "dtype", dtype) if dtype.kind == "V" else dtype  # The interface names only a struct's size.
     strides = tuple(described.get("strides") or (step * dtype.itemsize for step in row_major(shape)))
     is_lazy = getattr(value, "is_conj", bool)() or getattr(value, "is_neg", bool)()
     return ArrayLayout(shape, strides, dtype), not is_lazy

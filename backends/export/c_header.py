@@ -5,10 +5,12 @@ import string
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from loopwright.backends.c_flags import opencl_options
 from loopwright.backends.export.c_host import HostCode, indented
 from loopwright.backends.export.outline import preface
 from loopwright.backends.portfolio import Portfolio
-from loopwright.backends.program import ALIGN_MACRO, Array, HostLoop, Launch
+from loopwright.backends.program import ALIGN_MACRO, Array, HostLoop, Launch, Program, Scalar
+from loopwright.common.errors import InputError
 
 _USAGE = """
 Use one plan from one thread at a time. Each function but the last two returns 0, or {errors}.
@@ -48,6 +50,7 @@ class _Header(HostCode):
         usage = _USAGE.format(name=name, **self._listed(), **_WORDS[target])
         launches = [launch for variant in self._portfolio.variants for launch in variant.program.functions]
         values = {
+            "options": 96 + max(len(self._options(variant.program).encode()) for variant in self._portfolio.variants),
             "arguments": 1 + max((len(launch.arguments) for launch in launches), default=0),
             **{part: self._template(f"{part}.h") for part in ("complex_types", "selector_basics")},
         }
@@ -80,10 +83,20 @@ class _Header(HostCode):
         tests.append(f"{self._c(needs['constant_bytes'])} <= limits->constant_bytes")
         return tests + ["limits->has_double"] * needs["needs_double"] + ["!limits->is_gpu"] * (not needs["suits_gpu"])
 
+    def _options(self, program: Program) -> str:
+        """Those that hold at all sizes."""
+        if program.target == "opencl":
+            return " ".join(opencl_options(program.build_options))
+        if spaced := [option for option in program.build_options if " " in option]:
+            raise InputError(f"a CUDA header cannot pass the build option {spaced[0]!r}, which has a space in it.")
+        return "".join(f" {option}" for option in program.build_options)
+
     def _run(self, number: int) -> str:
         name, needs = self._name, self._outlines[number]
-        room = 64 + sum(len(ALIGN_MACRO) + len(array) + 8 for array in needs["aligned"])
-        body = [f'char options[{room}] = "";', "int status = 0;"]
+        program = self._portfolio.variants[number].program
+        options = self._options(program).encode().decode("latin-1")
+        room = 64 + len(options) + sum(len(ALIGN_MACRO) + len(array) + 8 for array in needs["aligned"])
+        body = [f"char options[{room}] = {_literal(options)};", "int status = 0;"]
         for slot, (array, size) in enumerate(needs["temporaries"].items()):
             body.append(f"if ((status = {name}_reserve(plan, {slot}, {self._c(size)}))) return status;")
             body.append(f"{name}_buffer {array}_ = plan->scratch[{slot}];")
@@ -93,11 +106,18 @@ class _Header(HostCode):
         for array, rows in needs["aligned"].items():
             bits = " | ".join([f"(long long) {array}_", *map(self._c, rows)])
             body.append(f'{name}_align(options, " -D{ALIGN_MACRO}{array}=", {bits});')
-        body += [*self._launches(number, self._portfolio.variants[number].program.launches), "return status;"]
+        body += [*self._launches(number, program.launches), "return status;"]
         return self._function("int", f"run_{number}", body, "NAME_plan *plan, const long long *s", self._parameters())
 
     def _launches(self, number: int, launches: Iterable[Launch | HostLoop]) -> Iterator[str]:
         name = self._name
+        structs = {each.name: each for each in self._interface.arguments if isinstance(each, Scalar) and each.members}
+
+        def passed(argument: str) -> str:
+            if argument in structs:
+                return f"{{{structs[argument].numpy_dtype.itemsize}, (void *) {argument}_}}, "
+            return f"{{sizeof {argument}_, &{argument}_}}, "
+
         for node in launches:
             if isinstance(node, HostLoop):
                 counter, start, stop = f"{node.counter}_", self._c(node.start), self._c(node.stop)
@@ -106,7 +126,7 @@ class _Header(HostCode):
             else:
                 yield "{"
                 groups, items = [*map(self._c, node.groups), "1", "1"][:3], [*node.items, 1, 1][:3]
-                arguments = "".join(f"{{sizeof {argument}_, &{argument}_}}, " for argument in node.arguments)
+                arguments = "".join(map(passed, node.arguments))
                 yield f"  {name}_argument arguments[] = {{{arguments}{{0, NULL}}}};"
                 yield f'  {name}_step step = {{{name}_source_{number}, options, "{node.name}", arguments,'
                 yield f"      {len(node.groups)}, {{{', '.join(groups)}}},"

@@ -13,6 +13,7 @@ from loopwright.backends.c_formulas import in_c
 from loopwright.backends.export.outline import nbytes, outline, solid_bytes
 from loopwright.backends.portfolio import Portfolio
 from loopwright.backends.program import Array, Scalar
+from loopwright.backends.sizes import names
 from loopwright.common.errors import InputError
 
 _TYPES = {"bool": "signed char", "float16": "uint16_t", "float32": "float", "float64": "double"}
@@ -49,8 +50,10 @@ class HostCode(ABC):
     def _within_limits(self, needs: Mapping[str, Any]) -> list[str]:
         """The tests of `limits` that a variant with this outline must pass."""
 
-    def _c(self, formula: str) -> str:
+    def _c(self, formula: str, spelt: Mapping[str, str] | None = None) -> str:
         def variable(name: str) -> str:
+            if spelt and name in spelt:
+                return spelt[name]
             return f"s[{self._sizes.index(name)}]" if name in self._sizes else f"(long long) {name}_"
 
         return in_c(formula, self._name, variable)
@@ -80,7 +83,9 @@ class HostCode(ABC):
         return f"{self._name}_{dtype}" if dtype.startswith("complex") else _TYPES.get(dtype, f"{dtype}_t")
 
     def _type(self, argument: Array | Scalar) -> str:
-        return self._array_type(argument) if isinstance(argument, Array) else self._number_type(argument.dtype)
+        if isinstance(argument, Array):
+            return self._array_type(argument)
+        return "const void *" if argument.members else self._number_type(argument.dtype)
 
     def _parameters(self) -> str:
         declared = (f", {self._type(argument)} {argument.name}_" for argument in self._interface.arguments)
@@ -173,12 +178,27 @@ class HostCode(ABC):
             yield f"  {array.name}_ = {plan}->scratch[{slot}];"
             yield "}"
 
+    def _assumed(self) -> Iterator[str]:
+        """As `sizes.broken_assumption`, for the numbers. A launcher does not look into arrays."""
+        scalars = {each.name: each for each in self._interface.arguments if isinstance(each, Scalar)}
+        programs = (variant.program for variant in self._portfolio.variants)
+        for assumption in dict.fromkeys(each for program in programs for each in program.value_assumptions):
+            if not (used := names(assumption)) <= scalars.keys():
+                continue
+            reals = sorted(name for name in used if scalars[name].numpy_dtype.kind in "fc")
+            if odd := [name for name in reals if self._type(scalars[name]) not in ("float", "double")]:
+                raise InputError(f"exported C cannot check what is assumed of {odd[0]!r}: it is no float or double.")
+            sides = [[f"{self._name}_whole({name}_, {is_up})" for is_up in (0, 1)] for name in reals]
+            tests = (self._c(assumption, dict(zip(reals, each, strict=True))) for each in itertools.product(*sides))
+            is_nan = "".join(f"{name}_ != {name}_ || " for name in reals)
+            yield f"if ({is_nan}!({' || '.join(tests)})) return {self._name}_NO_VARIANT;"
+
     def _launch(self, plan: str) -> list[str]:
         name = self._name
         body = [self._size_list(), f"int variant = {name}_choose(&{plan}->limits, s), status;"]
         for array in self._interface.arrays:
             body.append(f"if ((status = {name}_check({array.name}_, {self._c(nbytes(array))}))) return status;")
-        body += [f"if (variant < 0) return {name}_NO_VARIANT;", *self._keep_apart(plan)]
+        body += [f"if (variant < 0) return {name}_NO_VARIANT;", *self._assumed(), *self._keep_apart(plan)]
         passed = "".join(f", {argument.name}_" for argument in self._interface.arguments)
         body += (f"if (variant == {n}) return {name}_run_{n}({plan}, s{passed});" for n in range(len(self._outlines)))
         return [*body, f"return {name}_NO_VARIANT;"]

@@ -1,16 +1,17 @@
 """The native device's export: a C file with the kernels, the selector and the plan, and its header."""
 
-from collections.abc import Iterable, Mapping
+import shlex
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from loopwright.backends.c_flags import ARITHMETIC
+from loopwright.backends.c_flags import ARITHMETIC, as_directives
 from loopwright.backends.export.c_header import comment
 from loopwright.backends.export.c_host import HostCode, indented
 from loopwright.backends.export.outline import preface
 from loopwright.backends.portfolio import Portfolio
-from loopwright.backends.program import C_ARGUMENTS, C_ENTRY, C_SCRATCH_BYTES, Array, Scalar
+from loopwright.backends.program import C_ARGUMENTS, C_ENTRY, C_SCRATCH_BYTES, Array, Program, Scalar
 from loopwright.common.errors import InputError
 
 _TAKEN = ("lw", "lw_size")
@@ -46,7 +47,8 @@ class _Pair(HostCode):
         name, numbers = self._name, range(len(self._outlines))
         if name in _TAKEN:
             raise InputError(f"the generated code has functions that start with {name}_. Choose another name.")
-        usage = _USAGE.format(name=name, flags=" ".join(ARITHMETIC), **self._listed())
+        folders = [option for option in self._interface.build_options if option.startswith("-I")]
+        usage = _USAGE.format(name=name, flags=shlex.join([*ARITHMETIC, *folders]), **self._listed())
         opening = comment([*preface(self._portfolio), *usage.splitlines()]).rstrip()
         select = f"int {name}_select(const {name}_plan *plan{self._size_parameters()})"
         launch = f"int {name}_launch({name}_plan *plan{self._parameters()})"
@@ -68,7 +70,7 @@ class _Pair(HostCode):
         return {".c": "\n\n".join(sections) + "\n", ".h": f"{opening}\n\n{interface}\n"}
 
     def _array_type(self, array: Array) -> str:
-        return f"{'const ' * (not array.is_output)}{self._number_type(array.dtype)} *"
+        return f"{'const ' * (not array.is_output)}{'void' if array.members else self._number_type(array.dtype)} *"
 
     def _type(self, argument: Array | Scalar) -> str:
         return "float" if isinstance(argument, Scalar) and argument.dtype == "float16" else super()._type(argument)
@@ -80,7 +82,9 @@ class _Pair(HostCode):
         return f"lw_{self._name}_{number}_"
 
     def _variant(self, number: int) -> str:
-        source = self._portfolio.variants[number].program.source.rstrip("\n")
+        program = self._portfolio.variants[number].program
+        own = as_directives(program.build_options)
+        source = "\n".join([*own, program.source.rstrip("\n"), *(line for line in own if line.startswith("#undef"))])
         macros = f"#define LW_NAME(name) {self._prefix(number)}##name\n#define LW_ENTRY static"
         return f"/* Variant {number} */\n{macros}\n\n{source}\n\n#undef LW_NAME\n#undef LW_ENTRY"
 
@@ -94,11 +98,13 @@ class _Pair(HostCode):
                 body.append(f"if ({np.dtype(array.dtype).itemsize}{lengths} > 1e18) return {name}_NO_MEMORY;")
             sizes.append(self._c(self._outlines[number]["temporaries"][array.name]))
         body += (f"if ((status = {name}_reserve(plan, {n}, {size}))) return status;" for n, size in enumerate(sizes))
+        structs = list(_struct_copies(program))
         fields = [*map(_field, program.arguments), *(f"plan->scratch[{slot}]" for slot in range(1, len(sizes)))]
         body += [
-            f"const {prefix}{C_ARGUMENTS} arguments = {{",
+            f"{'const ' * (not structs)}{prefix}{C_ARGUMENTS} arguments = {{",
             f"  {', '.join([*fields, 'plan->scratch[0]', 'plan->limits.units'])}",
             "};",
+            *structs,
             f"{prefix}{C_ENTRY}(&arguments);",
             "return 0;",
         ]
@@ -109,7 +115,21 @@ def _field(argument: Array | Scalar) -> str:
     name = f"{argument.name}_"
     if isinstance(argument, Array):
         return f"({'const ' * (not argument.is_output)}void *) {name}"
+    if argument.members:
+        return "{0}"
     return f"{{{name}.re, {name}.im}}" if argument.dtype.startswith("complex") else name
+
+
+def _struct_copies(program: Program) -> Iterator[str]:
+    """A struct that the kernel takes by value comes by its address, and is copied to its place among the arguments."""
+    end = 0
+    for each in program.arguments:
+        size, alignment = (8, 8) if isinstance(each, Array) else (each.numpy_dtype.itemsize, each.alignment)
+        size, alignment = (4, 4) if isinstance(each, Scalar) and each.dtype == "float16" else (size, alignment)
+        start = end + -end % alignment
+        end = start + size
+        if isinstance(each, Scalar) and each.members:
+            yield f"__builtin_memcpy((char *) &arguments + {start}, {each.name}_, {size});"
 
 
 def _defined(signature: str, body: Iterable[str]) -> str:

@@ -12,6 +12,7 @@ from loopwright.backends.export.c_header import comment, header
 from loopwright.backends.export.c_pair import pair
 from loopwright.backends.export.outline import check_shapes, preface
 from loopwright.backends.export.pair_files import paths_of, write_pair
+from loopwright.backends.open_arrays import sizes_bearing_on
 from loopwright.backends.portfolio import Portfolio
 from loopwright.backends.program import STATIC_SHARED_BYTES
 from loopwright.common.errors import InputError
@@ -32,6 +33,8 @@ _KERNEL_CLASS = {
 def source(portfolio: Portfolio) -> str:
     """Device source. The macro LW_VARIANT chooses among several variants, whose functions share their names."""
     lines, texts = preface(portfolio), [variant.program.source.rstrip("\n") + "\n" for variant in portfolio.variants]
+    if any(variant.program.build_options for variant in portfolio.variants):
+        lines += ["", "Give the compiler the build options. The code may compute something else without them."]
     lines += ["", "Run the launches in order, and skip one with no work-groups. // rounds down."]
     if portfolio.device.target == "cuda":
         lines.append(
@@ -48,12 +51,14 @@ def source(portfolio: Portfolio) -> str:
 def module(portfolio: Portfolio) -> str:
     """One Python file: the target's `standalone` with all that it needs, and the portfolio as data."""
     target, programs = portfolio.device.target, [variant.program for variant in portfolio.variants]
-    check_shapes(portfolio.interface)
+    check_shapes(interface := portfolio.interface, sees_lengths=True)
+    untuned = (array for array in interface.arrays if array.reach and array.reach.tuned_count is None)
+    doubted = {name for array in untuned for name in sizes_bearing_on(interface, array)}
     imports, code = bundle(f"loopwright.backends.{'native' if target == 'c' else target}.standalone")
     data = {
         "name": portfolio.name,
         "device": portfolio.device.name,
-        "defaults": dict(sorted(portfolio.defaults.items())),
+        "defaults": {name: value for name, value in sorted(portfolio.defaults.items()) if name not in doubted},
         "variants": [json.loads(dataclasses.replace(program, source="").to_json()) for program in programs],
     }
     sources = "".join(f'    """\\\n{_escaped(program.source)}""",\n' for program in programs)

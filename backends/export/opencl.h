@@ -18,7 +18,7 @@ typedef struct ${name}_built {
   struct ${name}_built *next;
   const char *const *source;
   const char *function;
-  char options[96];
+  char options[${options}];
   cl_program program;
   cl_kernel kernel;
 } ${name}_built;
@@ -125,7 +125,7 @@ static inline int ${name}_set_aside(${name}_plan *plan, int slot, cl_mem buffer,
 
 static inline int ${name}_kernel(${name}_plan *plan, const ${name}_step *step, cl_kernel *kernel)
 {
-  ${name}_built made = {plan->built, step->source, step->function, "-w -cl-std=CL1.2", NULL, NULL}, *built;
+  ${name}_built made = {plan->built, step->source, step->function, "", NULL, NULL}, *built;
   cl_int status = 0;
   strcat(made.options, step->options);
   for (built = plan->built; built; built = built->next) {

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from loopwright.backends.device import Device
+from loopwright.backends.limits import needs_double
 from loopwright.backends.portfolio import Portfolio, spell_device
 from loopwright.backends.profiles import GPU_ITEM_PRIVATE_BYTES
 from loopwright.backends.program import ALIGN_MACRO, NARROW_LIMIT, Array, Formula, HostLoop, Launch, Program
@@ -28,13 +29,16 @@ def span(array: Array) -> Formula:
 
 
 def nbytes(array: Array) -> Formula:
-    return f"{np.dtype(array.dtype).itemsize} * ({span(array)})"
+    """From the address by which it is passed to its end."""
+    elements = f"({array.offset}) + ({span(array)}) if ({span(array)}) else 0" if array.offset else span(array)
+    return f"{np.dtype(array.dtype).itemsize} * ({elements})"
 
 
 def solid_bytes(array: Array) -> Formula:
-    """The bytes from its start that are sure to hold elements: all, unless it has gaps."""
+    """The bytes from its start that are sure to hold elements: all, unless it has gaps or an offset."""
     count = _product(f"max(0, {length})" for length in array.shape or ())
-    return f"{np.dtype(array.dtype).itemsize} * ({count} if ({span(array)}) == {count} else min(1, {count}))"
+    solid = f"{np.dtype(array.dtype).itemsize} * ({count} if ({span(array)}) == {count} else min(1, {count}))"
+    return f"0 if {array.offset} else {solid}" if array.offset else solid
 
 
 def strides(array: Array) -> tuple[Formula, ...]:
@@ -50,8 +54,9 @@ def _product(factors: Iterable[Formula]) -> Formula:
     return listed[0] if len(listed) == 1 else " * ".join(f"({factor})" for factor in listed) or "1"
 
 
-def check_shapes(program: Program) -> None:
-    if shapeless := [array.name for array in program.arrays if array.shape is None]:
+def check_shapes(program: Program, sees_lengths: bool = False) -> None:
+    """A launcher that sees how long arrays are can do with their `Reach`."""
+    if shapeless := [each.name for each in program.arrays if each.shape is None and not (sees_lengths and each.reach)]:
         raise InputError(f"{shapeless[0]!r} has no shape, so a launcher could not check it. Give it one in the kernel.")
 
 
@@ -76,7 +81,7 @@ def outline(program: Program, device: Device) -> dict[str, Any]:
         "shape": [max(((*launch.items, 1, 1)[axis] for launch in functions), default=1) for axis in range(3)],
         "local_bytes": max((launch.local_bytes for launch in functions), default=0),
         "constant_bytes": f"max(0, {', '.join(filter(None, constants))})" if any(constants) else "0",
-        "needs_double": any(each.dtype in ("float64", "complex128") for each in (*program.arguments, *arrays)),
+        "needs_double": any(map(needs_double, (*program.arguments, *arrays))),
         "suits_gpu": all(launch.private_bytes <= GPU_ITEM_PRIVATE_BYTES for launch in functions),
         "is_narrow": _is_narrow(program),
         "aligned": {
@@ -94,7 +99,8 @@ def _is_narrow(program: Program) -> Formula:
     for array in (*program.arrays, *program.temporaries):
         counts.append(f"2 * ({span(array)})" if np.dtype(array.dtype).kind == "c" else f"({span(array)})")
     counts += (f"{prod(launch.items)} * ({_product(launch.groups)})" for launch in program.functions)
-    if not all(names(count) <= {*program.size_names} for count in counts):
+    is_plain = not any(array.offset or array.members for array in program.arrays)
+    if not (is_plain and all(names(count) <= {*program.size_names} for count in counts)):
         return "0"
     return f"max(0, {', '.join(dict.fromkeys(counts))}) < {NARROW_LIMIT}"
 
@@ -108,9 +114,12 @@ def preface(portfolio: Portfolio) -> list[str]:
         if isinstance(argument, Array):
             role = "in and out" if argument.is_input and argument.is_output else "out" if argument.is_output else "in"
             layout = f"shape ({', '.join(argument.shape or ())}), strides ({', '.join(strides(argument))})"
-            lines.append(f"  {argument.name}: {argument.dtype}, {role}" + f", {layout}" * (argument.shape is not None))
+            details = [role, *[layout] * (argument.shape is not None)]
+            details += [f"from element {argument.offset} of its buffer"] * bool(argument.offset)
+            details += [f"the part {argument.part_of}{list(argument.position)}"] * bool(argument.part_of)
+            lines.append(f"  {argument.name}: {argument.type_name}, {', '.join(details)}")
         else:
-            lines.append(f"  {argument.name}: {argument.dtype}" + ", a size" * argument.is_size)
+            lines.append(f"  {argument.name}: {argument.type_name}" + ", a size" * argument.is_size)
     for number, variant in enumerate(portfolio.variants):
         lines += ["", f"Variant {number}:"] if len(portfolio.variants) > 1 else [""]
         lines.append(f"Recipe: {variant.recipe}")
@@ -118,6 +127,9 @@ def preface(portfolio: Portfolio) -> list[str]:
             if values:
                 lines.append(f"{title}: {', '.join(f'{name}={values[name]!r}' for name in sorted(values))}")
         lines += (f"Valid only if: {assumption}" for assumption in variant.program.assumptions)
+        lines += (f"Valid only if: {assumption}" for assumption in variant.program.value_assumptions)
+        if variant.program.build_options:
+            lines.append(f"Build options: {' '.join(variant.program.build_options)}")
         lines += variant.conditions.sentences()
         lines += (f"Scratch: {array.name}, {nbytes(array)} bytes" for array in variant.program.temporaries)
         lines += _spell_launches(variant.program.launches, "")

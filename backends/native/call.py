@@ -1,29 +1,16 @@
 """Calls on the native device: one packed struct, and one call of the library. Exported modules carry a copy."""
 
-import os
-import weakref
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from loopwright.backends.arguments import temporary_bytes, to_scalar
+from loopwright.backends.arguments import temporary_bytes, to_scalar, zero_of
 from loopwright.backends.caller import Choose, HostCaller, Launcher, Values
 from loopwright.backends.cpu import thread_count
 from loopwright.backends.native.library import Library, fields_of, offsets, packer, scratch
 from loopwright.backends.program import Array, Program
 from loopwright.backends.sizes import Sizes
-
-_callers: "weakref.WeakSet[NativeCaller]" = weakref.WeakSet()
-
-
-def _forget_plans() -> None:
-    """A plan holds a count of threads, which a forked child may not have."""
-    for caller in _callers:
-        caller.forget_plans()
-
-
-os.register_at_fork(after_in_child=_forget_plans)
 
 
 class NativeCaller(HostCaller):
@@ -34,7 +21,6 @@ class NativeCaller(HostCaller):
     ) -> None:
         super().__init__(interface, defaults, choose)
         self._load, self._threads = load, threads
-        _callers.add(self)
 
     def launcher(self, program: Program, sizes: Sizes) -> Launcher:
         library, threads = self._load(program), thread_count(self._threads)
@@ -52,9 +38,9 @@ class NativeCaller(HostCaller):
                 dtype = np.dtype(argument.dtype)  # Values that need no check are packed as they are.
                 largest = float(np.finfo(dtype).max) if dtype in (np.float32, np.float64) else 0.0
                 numbers.append(
-                    (argument.name, argument, len(blank), None if dtype.kind == "c" else dtype.type, largest)
+                    (argument.name, argument, len(blank), None if dtype.kind in "cV" else dtype.type, largest)
                 )
-                blank += fields_of(to_scalar(argument, 0))
+                blank += fields_of(zero_of(argument))
 
         def launch(values: Values, addresses: dict[str, int]) -> None:
             fields = blank.copy()

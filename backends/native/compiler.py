@@ -47,25 +47,27 @@ class Compiler:
     vector_bytes: int
     vector_registers: int
 
-    def build(self, source: str) -> bytes:
+    def build(self, source: str, options: tuple[str, ...] = ()) -> bytes:
         """A shared library. Raises `BuildError` where the source is at fault."""
-        return _compile([*self.command, "-x", "c", "-", *self.flags, "-lm"], source)
+        return _compile([*self.command, "-x", "c", "-", *self.flags, *options, "-lm"], source)
 
-    def build_once(self, source: str) -> bytes:
+    def build_once(self, source: str, options: tuple[str, ...] = ()) -> bytes:
         """`build`, by way of the cache folder, which other machines may share."""
-        path = self._cached(source)
+        if any(option.startswith("-I") for option in options):  # The headers may have changed.
+            return self.build(source, options)
+        path = self._cached(source, options)
         with contextlib.suppress(OSError):
             stored = path.read_bytes()
             if stored[:32] == hashlib.sha256(stored[32:]).digest():
                 return stored[32:]
-        binary = self.build(source)
+        binary = self.build(source, options)
         with contextlib.suppress(OSError):  # A reader that comes too early finds the hash wrong.
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(hashlib.sha256(binary).digest() + binary)
         return binary
 
-    def _cached(self, source: str) -> Path:
-        identity = (self, cpu.cpu_name(), sorted(cpu.cpu_features()), platform.libc_ver(), source)
+    def _cached(self, source: str, options: tuple[str, ...] = ()) -> Path:
+        identity = (self, cpu.cpu_name(), sorted(cpu.cpu_features()), platform.libc_ver(), source, *options)
         return cache_dir() / "native-v1" / hashlib.sha256(repr(identity).encode()).hexdigest()
 
 

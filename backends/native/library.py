@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from loopwright.backends.cpu import thread_count, usable_cpus
-from loopwright.backends.program import C_ENTRY, C_SCRATCH_BYTES, Array, Program, Scalar
+from loopwright.backends.program import C_ENTRY, C_SCRATCH_BYTES, Array, Program
 from loopwright.common.errors import OutOfMemory
 
 _HUGE_PAGE = 2 << 20
@@ -44,17 +44,20 @@ class Library:
 
 def packer(program: Program) -> struct.Struct:
     """Packs the fields of the program's struct: see `C_ARGUMENTS`."""
-    codes = ["P" if isinstance(each, Array) else _code(each) for each in (*program.arguments, *program.temporaries)]
-    return struct.Struct("".join(codes) + "Pl")
-
-
-def _code(scalar: Scalar) -> str:
-    return {"float16": "f", "complex64": "ff", "complex128": "dd"}.get(scalar.dtype) or np.dtype(scalar.dtype).char
+    codes = ""
+    for each in (*program.arguments, *program.temporaries):
+        if isinstance(each, Array):
+            codes += "P"
+        elif each.members:
+            codes += f"{-struct.calcsize(codes) % each.alignment}x{each.numpy_dtype.itemsize}s"
+        else:
+            codes += {"float16": "f", "complex64": "ff", "complex128": "dd"}.get(each.dtype) or each.numpy_dtype.char
+    return struct.Struct(codes + "Pl")
 
 
 def fields_of(value: np.generic) -> tuple[Any, ...]:
     """A scalar argument, as `packer` takes it."""
-    number: Any = value.item()
+    number: Any = value.tobytes() if isinstance(value, np.void) else value.item()
     return (number.real, number.imag) if isinstance(number, complex) else (number,)
 
 

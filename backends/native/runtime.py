@@ -68,7 +68,7 @@ class NativeRuntime(HostBuffers):
 
     def build(self, program: Program, sizes: Mapping[str, int]) -> bytes:
         check_target(program, NATIVE, "c")
-        return compiler.find().build(program.source)
+        return compiler.find().build(program.source, program.build_options)
 
     def bind(self, program: Program, values: Mapping[str, Any], binary: bytes | None = None) -> Callable[[], float]:
         buffers = buffers_for(self, program, values, sizes_among(program, values))
@@ -97,12 +97,12 @@ def native_caller(program: Program, defaults: Sizes) -> NativeCaller:
 
 def _library_of(program: Program) -> library.Library:
     check_target(program, NATIVE, "c")
-    return _built(compiler.find(), program.source)
+    return _built(compiler.find(), program.source, program.build_options)
 
 
 @functools.cache
-def _built(builder: compiler.Compiler, source: str) -> library.Library:
-    return _loaded(builder.build_once(source))
+def _built(builder: compiler.Compiler, source: str, options: tuple[str, ...]) -> library.Library:
+    return _loaded(builder.build_once(source, options))
 
 
 @functools.cache

@@ -34,7 +34,8 @@ def _built(program: Program) -> Library:
 
     with tempfile.TemporaryDirectory() as folder:
         for flags in library_flags(compiled("", "-dM", "-E").stdout.split()):
-            if (done := compiled(program.source, *flags, "-lm", "-o", f"{folder}/kernel.so")).returncode == 0:
+            done = compiled(program.source, *flags, *program.build_options, "-lm", "-o", f"{folder}/kernel.so")
+            if done.returncode == 0:
                 return Library(Path(folder, "kernel.so").read_bytes())
     raise BuildError(f"{command[0]} cannot build with OpenMP. {cure}\n{done.stderr[:2000]}")
 

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 import pyopencl as cl
 
-from loopwright.backends.arguments import fits_narrow_index, to_scalar
+from loopwright.backends.arguments import fits_narrow_index, to_scalar, zero_of
+from loopwright.backends.c_flags import opencl_options
 from loopwright.backends.device import Device
 from loopwright.backends.limits import check_target
 from loopwright.backends.opencl import pocl
@@ -20,8 +21,7 @@ from loopwright.backends.sizes import Sizes, Step, walk
 from loopwright.backends.source_text import has_opencl_barrier, with_additions
 from loopwright.common.errors import BuildError
 
-# Without a version PoCL reads the much longer headers of OpenCL C 3.0, for every candidate.
-OPTIONS = ("-w", "-cl-std=CL1.2")
+OPTIONS = opencl_options()
 
 _BUILD_LOCK = threading.Lock()  # Warning filters belong to the whole process.
 
@@ -31,9 +31,8 @@ _set_number = getattr(cl.Kernel, "_set_arg_buf", cl.Kernel.set_arg)
 
 def build_options(program: Program, device: Device, sizes: Sizes) -> tuple[str, ...]:
     check_target(program, device.id, "opencl")
-    if device.kind == "gpu" and fits_narrow_index(program, sizes):
-        return (*OPTIONS, f"-D{NARROW_INDEX_MACRO}")
-    return OPTIONS
+    is_narrow = device.kind == "gpu" and fits_narrow_index(program, sizes)
+    return (*opencl_options(program.build_options), *[f"-D{NARROW_INDEX_MACRO}"] * is_narrow)
 
 
 def build(context: cl.Context, handle: cl.Device, code: str | bytes, options: tuple[str, ...]) -> cl.Program:
@@ -90,7 +89,7 @@ def _launch_idly(queue: cl.CommandQueue, built: cl.Program, program: Program, st
         for _, step in _versions(steps):
             kernel = cl.Kernel(built, step.launch.name)
             for index, name in enumerate(step.launch.arguments):
-                number = to_scalar(scalars[name], 0) if name in scalars else np.int32(0)
+                number = zero_of(scalars[name]) if name in scalars else np.int32(0)
                 kernel.set_arg(index, None if name in pointers else number)
             cl.enqueue_nd_range_kernel(queue, kernel, step.grid, step.launch.items).wait()
     except cl.Error as error:

@@ -13,6 +13,7 @@ import pyopencl.array as cla
 from loopwright.backends.arguments import ArrayLayout, layout_of, temporary_bytes
 from loopwright.backends.caller import Allocator, Caller, Choose, Launcher, Values
 from loopwright.backends.device import Device
+from loopwright.backends.forks import use_driver
 from loopwright.backends.numpy_arrays import pack, unpack
 from loopwright.backends.opencl.arrays import address, allocator_for, rearrange
 from loopwright.backends.opencl.build import Launches
@@ -27,18 +28,27 @@ class OpenCLCaller(Caller):
     """Calls take turns with its temporaries."""
 
     array_type = cla.Array
+    driver = "OpenCL"
+    keeps_gaps = True
 
     def __init__(
         self, interface: Program, defaults: Sizes, choose: Choose, queue: cl.CommandQueue, device: Device
     ) -> None:
+        use_driver("OpenCL")
         super().__init__(interface, defaults, choose)
         self._queue, self._device = queue, device
         self._is_in_order = not queue.properties & cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE
         self._lock = threading.Lock()
         self._temporaries: dict[str, cl.Buffer] = {}
         self._last_launch: list[cl.Event] = []
-        has_constants = any(array.is_constant for array in interface.arrays)
-        self.signature = (lambda value: (_signature(value), self._is_large(value))) if has_constants else _signature
+        self._from_base = {array.name for array in interface.arrays if array.offset}
+        self.signature = _signature
+        if any(array.is_constant or array.offset or array.members for array in interface.arrays):
+            self.signature = lambda value: (_signature(value), self._is_large(value), self._placement(value))
+
+    def _placement(self, value: cla.Array) -> int:
+        """As much of an array's offset as a plan depends on."""
+        return value.offset if self._from_base else value.offset % value.dtype.itemsize
 
     @abstractmethod
     def build(self, program: Program, sizes: Sizes, with_offsets: bool) -> cl.Program:
@@ -50,7 +60,23 @@ class OpenCLCaller(Caller):
     def describe(self, array: Array, value: Any) -> tuple[ArrayLayout, bool]:
         if value.context != self._queue.context:
             raise InputError(f"{array.name!r} is in another OpenCL context than the call's queue. Use one for all.")
-        return layout_of(value), not (array.is_constant and self._is_large(value))
+        is_split = array.members and value.offset % value.dtype.itemsize  # The kernel counts in whole structs.
+        return layout_of(value), not (is_split or (array.is_constant and self._is_large(value)))
+
+    def offset(self, array: Array, value: Any) -> int:
+        if value.offset % value.dtype.itemsize:
+            raise InputError(f"{array.name!r} starts in the middle of an element of its buffer. Pass a copy.")
+        return value.offset // value.dtype.itemsize
+
+    def copy_of(self, name: str, value: Any, layout: ArrayLayout) -> Any:
+        if self.holds(value) and self._arrays[name].declared_lengths is None and layout.extent > value.size:
+            raise InputError(f"{name!r} has gaps and no shape in the kernel, so it cannot be copied. Pass a copy.")
+        if not (name in self._from_base and self.holds(value) and value.offset and value.size):
+            return super().copy_of(name, value, layout)
+        memory = cl.Buffer(self._queue.context, cl.mem_flags.READ_WRITE, value.offset + layout.nbytes)
+        place = {"data": memory, "offset": value.offset, "strides": layout.strides}
+        self.assign(copy := cla.Array(self._queue, layout.shape, layout.dtype, **place), value)
+        return copy
 
     def _is_large(self, value: cla.Array) -> bool:
         """The limit on constant memory applies to the whole buffer."""
@@ -88,7 +114,7 @@ class OpenCLCaller(Caller):
                 array = values[name]
                 buffers[name] = array.base_data
                 earlier += array.events
-                if array.offset:
+                if array.offset and name not in self._from_base:
                     offsets[name] = array.offset
             with self._lock:
                 if (launches := variants.get(with_offsets := bool(offsets))) is None:

@@ -7,6 +7,7 @@ from typing import Any, Literal
 import pyopencl as cl
 
 from loopwright.backends.device import Device
+from loopwright.backends.forks import use_driver
 from loopwright.backends.opencl.pocl import has_writable_cache, prepare_environment, thread_stack_bytes
 from loopwright.backends.profiles import GPU_ITEM_PRIVATE_BYTES
 from loopwright.common.errors import DeviceError
@@ -57,6 +58,7 @@ def chosen_by_environment() -> Device | None:
 
 def open_queue(device: Device, spec: Any = None) -> cl.CommandQueue:
     """A profiling queue on `device`. If `spec` is the user's own queue or context, that is used."""
+    use_driver("OpenCL")
     if isinstance(spec, cl.CommandQueue):
         return spec
     try:

@@ -10,6 +10,7 @@ from typing import Any
 import pyopencl as cl
 import pyopencl.array as cla
 
+from loopwright.backends.forks import use_driver
 from loopwright.backends.limits import check_limits
 from loopwright.backends.opencl.build import build_options
 from loopwright.backends.opencl.call import OpenCLCaller
@@ -49,6 +50,7 @@ class _ExportedCaller(OpenCLCaller):
 
 class Kernel(ExportedKernel):
     def __init__(self, queue: Any = None) -> None:
+        use_driver("OpenCL")
         self.queue = _default_queue() if queue is None else queue
         # How much private memory a whole work-group may have is an estimate, and no reason to refuse a winner.
         device = dataclasses.replace(describe_device(self.queue.device, "opencl"), private_bytes=sys.maxsize)

@@ -1,13 +1,18 @@
 """Inputs for checking: the user's own, and random ones for the rest."""
 
+import dataclasses
+import itertools
 import numbers
-from collections.abc import Callable, Iterable, Mapping
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
-from loopwright.backends.program import Array, Program
-from loopwright.backends.sizes import row_major, shape_of, strides_of
+from loopwright.backends.arguments import layout_of, open_strides
+from loopwright.backends.numpy_arrays import leaves
+from loopwright.backends.program import Array, Formula, Program
+from loopwright.backends.sizes import broken_assumption, names, shape_of, strides_of
 from loopwright.common.errors import InputError
 from loopwright.search.workers.cases import Case, Layout
 
@@ -37,7 +42,7 @@ def random_floats(dtype: np.dtype, count: int, draw: Draw, rng: np.random.Genera
     return draw(rng, count * dtype.itemsize // real.itemsize).astype(real).view(dtype)
 
 
-def to_host(name: str, value: Any) -> Any:
+def to_host(name: str, value: Any, dtype: np.dtype | None = None) -> Any:
     """An input as a NumPy array or a number. A device array is fetched; a NumPy array is not copied."""
     if isinstance(value, numbers.Number | np.generic):
         return value
@@ -48,10 +53,10 @@ def to_host(name: str, value: Any) -> Any:
             value = value.detach().cpu()
         elif hasattr(value, "get") and hasattr(value, "dtype"):
             value = value.get()
-        array = np.asarray(value)
+        array = np.asarray(value, dtype)
     except Exception as error:
         raise InputError(f"input {name!r} cannot be read as an array: {error}") from None
-    if array.dtype.kind not in "biufc":
+    if any(leaf.dtype.kind not in "biufc" for _, leaf in leaves(array)):
         raise InputError(f"input {name!r} must be an array or a number, not {type(value).__name__} of {array.dtype}")
     return array
 
@@ -60,10 +65,11 @@ def layouts_at(program: Program, sizes: Mapping[str, int], given: Mapping[str, A
     layouts = {}
     for array in program.arrays:
         if array.shape is None and array.name in given:
-            shape = np.shape(given[array.name])
-            layouts[array.name] = Layout(np.dtype(array.dtype), shape, row_major(shape))
+            lying = layout_of(np.asarray(given[array.name]))
+            strides = open_strides(array, lying, sizes)
+            layouts[array.name] = Layout(array.numpy_dtype, lying.shape, strides)
         else:
-            layouts[array.name] = Layout(np.dtype(array.dtype), shape_of(array, sizes), strides_of(array, sizes))
+            layouts[array.name] = Layout(array.numpy_dtype, shape_of(array, sizes), strides_of(array, sizes))
     return layouts
 
 
@@ -78,21 +84,73 @@ def make_case(
     """A case with no expectations yet. `zeros` says whether integer inputs may be 0."""
     rng = np.random.default_rng(0)  # The same for every search, so that stored measurements stay valid.
     layouts = layouts_at(program, sizes, given)
-    dtypes = {argument.name: np.dtype(argument.dtype) for argument in program.arguments}
+    dtypes = {argument.name: argument.numpy_dtype for argument in program.arguments}
     values = {}
     for name in needed_inputs(program):
         dtype, layout = dtypes[name], layouts.get(name)
         if name in given:
-            values[name] = layout.pack(given[name]) if layout else dtype.type(given[name])
-            continue
-        count = layout.count if layout else 1
-        if dtype.kind in "fc":
-            flat = random_floats(dtype, count, draw, rng)
+            values[name] = layout.pack(given[name]) if layout else np.asarray(given[name], dtype)[()]
+        elif layout:
+            values[name] = random_array(dtype, layout.count, draw, zeros, rng)
         else:
-            flat = _random_integers(dtype, count, zeros, rng) if layout else np.full(1, 3).astype(dtype)
-        values[name] = flat if layout else flat[0]
+            is_drawn = dtype.kind in "fcV"
+            values[name] = (random_array(dtype, 1, draw, False, rng) if is_drawn else np.full(1, 3).astype(dtype))[0]
     outputs = tuple(array.name for array in program.arrays if array.is_output)
-    return Case(sizes=dict(sizes), layouts=layouts, values=values, outputs=outputs, label=label)
+    case = Case(sizes=dict(sizes), layouts=layouts, values=values, outputs=outputs, label=label)
+    return _within_assumptions(program, case, given.keys())
+
+
+def random_array(dtype: np.dtype, count: int, draw: Draw, zeros: bool, rng: np.random.Generator) -> np.ndarray:
+    """Structs are filled member by member, with zeros between."""
+    if dtype.kind in "fc":
+        return random_floats(dtype, count, draw, rng)
+    if dtype.kind != "V":
+        return _random_integers(dtype, count, zeros, rng)
+    structs = np.zeros(count, dtype)
+    for _, leaf in leaves(structs):
+        leaf[...] = random_array(leaf.dtype, leaf.size, draw, zeros, rng).reshape(leaf.shape)
+    return structs
+
+
+def kept_assumptions(program: Program, case: Case) -> bool:
+    """Whether the inputs of `case` are as the kernel assumes."""
+    return broken_assumption(program, _numbers(program, case)) is None
+
+
+def _numbers(program: Program, case: Case) -> dict[str, Any]:
+    used = frozenset().union(*map(names, program.value_assumptions))
+    return {**case.sizes, **{name: np.ravel(case.values[name])[0] for name in used & case.values.keys()}}
+
+
+def _within_assumptions(program: Program, case: Case, given: Collection[str]) -> Case:
+    """Move generated numbers by whole steps until the kernel's assumptions hold of them."""
+    if not program.value_assumptions:
+        return case
+    chosen = _numbers(program, case)
+    for assumption in program.value_assumptions * 2:  # Twice, since a later move may break an earlier one.
+        alone = dataclasses.replace(program, value_assumptions=(assumption,))
+        free = sorted(names(assumption) & chosen.keys() - case.sizes.keys() - {*given})
+        for name, step in itertools.product(free, _steps(assumption, case.sizes)):
+            if not broken_assumption(alone, chosen):
+                break
+            with np.errstate(all="ignore"):
+                moved = {name: np.array(abs(chosen[name].item()) % 1 + step).astype(chosen[name].dtype)[()]}
+            if not broken_assumption(alone, chosen | moved):
+                chosen |= moved
+    if (assumption := broken_assumption(program, chosen)) and not case.label:
+        free = sorted(names(assumption) - case.sizes.keys())
+        raise InputError(
+            f"{program.name} assumes {assumption}, which the inputs do not keep. "
+            f"Pass inputs={{{', '.join(f'{name!r}: ...' for name in free)}}} with values that do."
+        )
+    moved = {name: np.reshape(chosen[name], np.shape(old))[()] for name, old in case.values.items() if name in chosen}
+    return dataclasses.replace(case, values=case.values | moved)
+
+
+def _steps(assumption: Formula, sizes: Mapping[str, int]) -> list[int]:
+    """Whole numbers near zero, near the sizes, and near the constants of an assumption: the smallest first."""
+    marks = {0, *sizes.values(), *map(int, re.findall(r"\b\d+\b", assumption))}
+    return sorted({sign * mark + near for mark in marks for sign in (1, -1) for near in range(-8, 9)}, key=abs)
 
 
 def _random_integers(dtype: np.dtype, count: int, zeros: bool, rng: np.random.Generator) -> np.ndarray:
@@ -107,10 +165,15 @@ def _random_integers(dtype: np.dtype, count: int, zeros: bool, rng: np.random.Ge
 
 
 def varied(case: Case, change: Callable[[np.ndarray], np.ndarray], kinds: str, keep: Iterable[str]) -> Case:
-    """`case` with `change` applied to each input whose dtype is of one of `kinds`, except those to `keep`."""
+    """`case` with `change` applied to each input or member whose dtype is of one of `kinds`, except those to `keep`."""
     values = dict(case.values)
     for name, value in case.values.items():
         if name not in keep and value.dtype.kind in kinds:
             flat = change(np.atleast_1d(value)).astype(value.dtype, copy=False)
+            values[name] = flat if name in case.layouts else flat[0]
+        elif name not in keep and value.dtype.kind == "V":
+            flat = np.frombuffer(bytearray(np.atleast_1d(value).view(np.uint8)), value.dtype)
+            for leaf in (leaf for _, leaf in leaves(flat) if leaf.dtype.kind in kinds):
+                leaf[...] = change(leaf.ravel()).reshape(leaf.shape)
             values[name] = flat if name in case.layouts else flat[0]
     return Case(sizes=case.sizes, layouts=case.layouts, values=values, outputs=case.outputs, label=case.label)
