@@ -14,7 +14,7 @@ from loopy.schedule.tools import get_subkernel_arg_info
 from loopwright.backends.program import Array, HostLoop, Launch, Program
 from loopwright.ir import interface
 from loopwright.ir.domains import Domains, limit, sides
-from loopwright.ir.prepare import without_offsets
+from loopwright.ir.interface import without_offsets
 from loopwright.ir.storage import describe
 
 

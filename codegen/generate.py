@@ -10,6 +10,7 @@ from typing import cast
 import loopy as lp
 from loopy.kernel.array import SeparateArrayArrayDimTag
 
+from loopwright.backends.c_flags import options_for
 from loopwright.backends.device import Target
 from loopwright.backends.program import Program
 from loopwright.codegen.fallback import stock_program
@@ -58,10 +59,12 @@ def _program(unit: lp.TranslationUnit, accumulators: Collection[str], target: Ta
         name=knl.name,
         target=target,
         source=printer(module).source(),
-        arguments=tuple(interface.argument(knl, arg.name) for arg in knl.args),
+        arguments=interface.arguments(knl),
         temporaries=interface.global_temporaries(knl),
         launches=module.launches,
         assumptions=interface.assumptions(knl),
+        value_assumptions=interface.value_assumptions(knl),
+        build_options=options_for(target, knl.options.build_options),
     )
 
 
@@ -70,8 +73,6 @@ def _check_arguments(knl: lp.LoopKernel) -> None:
         is_separate = any(isinstance(tag, SeparateArrayArrayDimTag) for tag in getattr(arg, "dim_tags", None) or ())
         if is_separate or isinstance(arg, lp.ImageArg) or (arg.dtype and arg.dtype.numpy_dtype.kind not in "biufc"):
             raise BuildError(f"argument {arg.name} is not a number or a plain array of numbers")
-        if getattr(arg, "offset", 0) not in (0, None, lp.auto):
-            raise BuildError(f"argument {arg.name} has the offset {arg.offset}. Leave that out, and pass a slice.")
 
 
 def _check_features(knl: lp.LoopKernel) -> None:

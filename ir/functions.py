@@ -1,7 +1,8 @@
-"""The maths functions that a kernel may call, and the types of those that loopy gets wrong."""
+"""The maths functions and constants that a kernel may use, and the types of those that loopy gets wrong."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Mapping
 
 import loopy as lp
@@ -28,6 +29,24 @@ _ARITIES = {
 """loopy gives these no type, or that of their integer arguments. It would make ``<>t = 1 + hypot(x, y)`` an integer."""
 
 _NAMES = frozenset([*_TYPED_BY_LOOPY, *_ARITIES])
+
+_REALS = {
+    "E": math.e, "LOG2E": math.log2(math.e), "LOG10E": math.log10(math.e), "LN2": math.log(2), "LN10": math.log(10),
+    "PI": math.pi, "PI_2": math.pi / 2, "PI_4": math.pi / 4, "1_PI": 1 / math.pi, "2_PI": 2 / math.pi,
+    "2_SQRTPI": 2 / math.sqrt(math.pi), "SQRT2": math.sqrt(2), "SQRT1_2": math.sqrt(0.5),
+}  # fmt: skip
+_LIMITS = {"MAX": "max", "MIN": "smallest_normal", "EPSILON": "eps"}
+
+CONSTANTS: dict[str, float | np.number] = {
+    **{f"M_{name}": value for name, value in _REALS.items()},
+    **{f"M_{name}_F": np.float32(value) for name, value in _REALS.items()},
+    **{f"FLT_{name}": getattr(np.finfo("f4"), field) for name, field in _LIMITS.items()},
+    **{f"DBL_{name}": getattr(np.finfo("f8"), field) for name, field in _LIMITS.items()},
+    "INFINITY": math.inf, "HUGE_VAL": math.inf, "NAN": math.nan,
+    "INT_MAX": np.int32(2**31 - 1), "INT_MIN": np.int32(-(2**31)), "UINT_MAX": np.uint32(2**32 - 1),
+    "LONG_MAX": np.int64(2**63 - 1), "LONG_MIN": np.int64(-(2**63)), "ULONG_MAX": np.uint64(2**64 - 1),
+}  # fmt: skip
+"""The names that C gives to numbers, and that a kernel may use unless it has a variable of that name."""
 
 
 class _Maths(lp.ScalarCallable):

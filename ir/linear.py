@@ -9,7 +9,7 @@ from typing import TypeGuard, cast
 
 import numpy as np
 import pymbolic.primitives as p
-from loopy.symbolic import SubstitutionMapper, get_dependencies
+from loopy.symbolic import UncachedIdentityMapper, get_dependencies
 from pymbolic.typing import ArithmeticExpression, Expression, Integer
 
 from loopwright.common.memo import by_identity
@@ -38,8 +38,26 @@ def arithmetic(*operands: Expr) -> tuple[Arithmetic, ...]:
     return cast("tuple[Arithmetic, ...]", operands)
 
 
+class _Rewriter(UncachedIdentityMapper):
+    """loopy's other mappers remember what they have seen, and take ``i + 1.0`` for ``i + 1``."""
+
+    def __init__(self, change: Callable[[Expr], Expr | None]) -> None:
+        self._change = change
+
+    def __call__(self, expr: Expr) -> Expr:
+        changed = self._change(expr)
+        return super().__call__(expr) if changed is None else changed
+
+    rec = __call__
+
+
+def rewritten(expr: Expr, change: Callable[[Expr], Expr | None]) -> Expr:
+    """Replace, from the top down, each subexpression for which `change` returns something."""
+    return _Rewriter(change)(expr)
+
+
 def substituted(expr: Expr, values: Mapping[str, Expr]) -> Expr:
-    return SubstitutionMapper(lambda e: values.get(e.name) if isinstance(e, p.Variable) else None)(expr)
+    return rewritten(expr, lambda e: values.get(e.name) if isinstance(e, p.Variable) else None)
 
 
 def in_bounds(index: Sequence[Expr], shape: Sequence[Expr]) -> tuple[p.Comparison, ...]:

@@ -15,14 +15,15 @@ from loopy.kernel.tools import assign_automatic_axes
 from loopy.library.function import get_loopy_callables
 
 from loopwright.common.errors import BuildError, Error, InputError
+from loopwright.ir.arithmetic import with_explicit_arithmetic
 from loopwright.ir.empty_sums import keep_empty_sums
 from loopwright.ir.functions import with_maths
-from loopwright.ir.interface import size_names
-from loopwright.ir.linear import names_in
+from loopwright.ir.interface import size_names, without_offsets
+from loopwright.ir.linear import Expr, names_in
 from loopwright.ir.loopy_targets import default_target, with_complex_functions
 from loopwright.ir.reductions import accumulators, preprocessed
-from loopwright.ir.refusals import raised_by_loopy
-from loopwright.ir.statements import subexpressions
+from loopwright.ir.refusals import raised_by_loopy, reason_of
+from loopwright.ir.statements import accesses, children
 from loopwright.ir.tags import Settled
 from loopwright.ir.variables import dtype_of
 
@@ -46,8 +47,8 @@ def quiet_loopy(error_type: type[Error] = BuildError) -> Iterator[None]:
         except Exception as error:
             if isinstance(error, Error) or not raised_by_loopy(error):
                 raise
-            kind = "" if isinstance(error, lp.LoopyError) else f"{type(error).__name__}: "
-            raise error_type(f"{kind}{error}") from error
+            kind = "" if isinstance(error, lp.LoopyError) or not str(error).strip() else f"{type(error).__name__}: "
+            raise error_type(f"{kind}{reason_of(error)}") from error
 
 
 def as_unit(knl: object) -> lp.TranslationUnit:
@@ -106,11 +107,6 @@ def _no_dtype(names: list[str]) -> InputError:
     return InputError(f"no dtype for {', '.join(names)}. Pass inputs, or use `loopy.add_dtypes(knl, {{{example}}})`.")
 
 
-def without_offsets(knl: lp.LoopKernel) -> lp.LoopKernel:
-    """The runtime applies the offsets of the arrays that it is given, so the kernel must not."""
-    return knl.copy(args=[arg.copy(offset=0) if getattr(arg, "offset", 0) is lp.auto else arg for arg in knl.args])
-
-
 def has_automatic_axes(knl: lp.LoopKernel) -> bool:
     return any(iname.tags_of_type(AutoLocalInameTagBase) for iname in knl.inames.values())
 
@@ -119,15 +115,29 @@ def _with_wide_indices(knl: lp.LoopKernel) -> lp.LoopKernel:
     """Give 64 bits to int32 temporaries that hold a flat index: a multiple of a loop counter or size, or worse."""
     narrow = {name for name, t in knl.temporary_variables.items() if dtype_of(t) == np.int32 and t.shape == ()}
     writers = [insn for insn in knl.instructions if isinstance(insn, lp.Assignment) and insn.assignee_name in narrow]
-    indices = knl.all_inames() | size_names(knl) if writers else frozenset()
-    wide: set[str] = set()
+    if not writers:
+        return knl
+    indices, wide = knl.all_inames() | size_names(knl), set[str]()
+    addresses = {name for insn in knl.instructions for use in accesses(insn) for name in names_in(use.index)}
+    addresses |= knl.all_params()
     for insn in writers * len(writers):
-        products = (part for part in subexpressions(insn.expression) if isinstance(part, p.Product))
-        multiplied = names_in(tuple(part for part in products if part.children[0] != -1 or len(part.children) > 2))
-        if not insn.reduction_inames() and (multiplied & indices or names_in(insn.expression) & wide):
+        addresses |= names_in(insn.expression) if insn.assignee_name in addresses else set()
+    for insn in writers * len(writers):
+        parts = list(_outside_subscripts(insn.expression))
+        is_data = insn.assignee_name not in addresses and any(isinstance(part, p.Subscript) for part in parts)
+        products = (part for part in parts if isinstance(part, p.Product))
+        multiplied = (part for part in products if part.children[0] != -1 or len(part.children) > 2)
+        factors = {e.name for part in multiplied for e in _outside_subscripts(part) if isinstance(e, p.Variable)}
+        if not (insn.reduction_inames() or is_data) and (factors & indices or names_in(insn.expression) & wide):
             wide.add(insn.assignee_name)
     widened = {name: knl.temporary_variables[name].copy(dtype=np.int64) for name in sorted(wide)}
     return knl.copy(temporary_variables={**knl.temporary_variables, **widened}) if wide else knl
+
+
+def _outside_subscripts(expr: Expr) -> Iterator[Expr]:
+    yield expr
+    for child in () if isinstance(expr, p.Subscript) else children(expr):
+        yield from _outside_subscripts(child)
 
 
 def with_working_types(unit: lp.TranslationUnit, names: Collection[str]) -> lp.TranslationUnit:
@@ -164,4 +174,4 @@ def prepare(unit: lp.TranslationUnit) -> lp.TranslationUnit:
     # loopy would add up bytes in a byte, and comparisons in a bool.
     temporaries = {**knl.temporary_variables, **_widened(knl, accumulators(unit, plain))}
     inames = {name: jammed.get(name, iname) for name, iname in knl.inames.items()}
-    return unit.with_kernel(knl.copy(inames=inames, temporary_variables=temporaries))
+    return with_explicit_arithmetic(unit.with_kernel(knl.copy(inames=inames, temporary_variables=temporaries)))

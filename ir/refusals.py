@@ -26,6 +26,13 @@ def raised_by_loopy(error: BaseException) -> bool:
     return not is_misuse and any(_package(frame) in STACK for frame in inside)
 
 
+def reason_of(error: BaseException) -> str:
+    """An error's text. One that has none, such as a failed assertion, is told by where it was raised."""
+    if str(error).strip() or not (frames := traceback.extract_tb(error.__traceback__)):
+        return str(error).strip() or type(error).__name__
+    return f"{type(error).__name__} in {frames[-1].name}, at `{frames[-1].line}`"
+
+
 def _package(frame: FrameType) -> str:
     return frame.f_globals.get("__name__", "").partition(".")[0]
 

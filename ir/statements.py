@@ -75,6 +75,11 @@ def operands(expr: Expr, kind: _Join | type[p.LogicalAnd]) -> Iterator[Expr]:
         yield expr
 
 
+def is_negation(expr: Expr) -> TypeGuard[p.Product]:
+    first = expr.children[0] if isinstance(expr, p.Product) and len(expr.children) > 1 else None
+    return type(first) is int and first == -1
+
+
 def array_name(expr: p.Subscript | LinearSubscript) -> str:
     """In a kernel, only a variable is ever subscripted."""
     return cast("p.Variable", expr.aggregate).name

@@ -77,6 +77,8 @@ class Storage:
         """Whether `index` is provably harmless to read throughout `region`: inside the variable, and no race."""
         if self.is_contested or self.shape is None or len(index) != len(self.shape) or None in self.shape:
             return False
+        if self.space in ("global", "constant") and self.offset != Linear():
+            return False
         inside = Region.where(p.LogicalAnd(in_bounds(index, self.shape)))
         return inside is not None and region <= inside
 

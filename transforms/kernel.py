@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 import loopy as lp
 import pymbolic.primitives as p
 from loopy.kernel.data import InameImplementationTag, parse_tag
-from loopy.symbolic import Reduction, UncachedIdentityMapper
+from loopy.symbolic import Reduction
 from pytools.tag import Tag
 
 from loopwright.common.errors import IllegalStep, StepError, unknown
 from loopwright.ir.linear import Arithmetic, Expr, Interval, in_bounds, is_integer
+from loopwright.ir.linear import rewritten as rewritten
 from loopwright.ir.loops import Kind, kind_of, loop_order
 from loopwright.ir.polyhedra import Region
 from loopwright.ir.statements import accesses, children, value_of
@@ -149,22 +150,6 @@ def pinned(knl: lp.LoopKernel, order: Sequence[str] | None = None, flat: lp.Loop
     chains = {tuple(iname for iname in placed if iname in nest) for nest in nests}
     longest = (chain for chain in chains if len(chain) > 1 and not any(set(chain) < set(other) for other in chains))
     return knl.copy(loop_priority=frozenset(longest), tags=knl.tags | ({Settled()} & flat.tags))
-
-
-class _Rewriter(UncachedIdentityMapper):
-    def __init__(self, change: Callable[[Expr], Expr | None]) -> None:
-        self._change = change
-
-    def __call__(self, expr: Expr) -> Expr:
-        changed = self._change(expr)
-        return super().__call__(expr) if changed is None else changed
-
-    rec = __call__
-
-
-def rewritten(expr: Expr, change: Callable[[Expr], Expr | None]) -> Expr:
-    """Replace, from the top down, each subexpression for which `change` returns something."""
-    return _Rewriter(change)(expr)
 
 
 def with_partial_results(knl: lp.LoopKernel, inames: Sequence[str]) -> lp.LoopKernel:

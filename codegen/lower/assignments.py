@@ -2,24 +2,24 @@
 
 from __future__ import annotations
 
-import math
 import re
 import textwrap
 from collections.abc import Callable, Sequence
 from functools import partial
 
 import loopy as lp
-import numpy as np
+import pymbolic.primitives as p
 from loopy.kernel.instruction import AtomicUpdate
 
 from loopwright.codegen import tree as t
 from loopwright.codegen.lower.complex_numbers import ONE, ZERO, Number, parts, real_only, whole
 from loopwright.codegen.lower.expressions import LaneLoop, Symbols, Translator, Unsupported
-from loopwright.codegen.lower.values import Value, literal
+from loopwright.codegen.lower.values import Value
 from loopwright.common.errors import BuildError
 from loopwright.ir.linear import Expr, names_in
 from loopwright.ir.polyhedra import Region
-from loopwright.ir.statements import Instruction, accumulation
+from loopwright.ir.statements import Instruction, accumulation, is_negation, operands
+from loopwright.ir.updates import from_identity
 
 
 def statement(
@@ -76,10 +76,19 @@ def _unguarded(code: Translator, insn: Instruction) -> None:
 
 def _update(code: Translator, insn: lp.Assignment) -> tuple[str, Expr] | None:
     """`accumulation`, unless the total is an integer that cuts off each term's fraction as it takes it in."""
-    found = accumulation(insn)
-    if found and code.symbols.storage[insn.assignee_name].dtype.kind in "biu":
+    if (found := accumulation(insn)) is None:
+        return None
+    (operation, term), types = found, code.symbols.types
+    total = types(insn.assignee)
+    if total.kind in "biu":
         with code.reals.aside():
-            return None if parts(code(found[1]))[0].dtype.kind == "f" else found
+            if parts(code(term))[0].dtype.kind == "f":
+                return None
+    # Apart from the total, narrower terms would be joined, or negated, in their own type.
+    terms = [*operands(term, p.Sum if operation == "sum" else p.Product)]
+    is_wider = any(types(each).itemsize < total.itemsize or types(each).kind != total.kind for each in terms)
+    if is_wider and total.kind in "iuf" and total.itemsize >= 4 and (len(terms) > 1 or is_negation(term)):
+        return operation, from_identity(insn, operation, total)
     return found
 
 
@@ -103,21 +112,14 @@ def _across_lanes(code: Translator, total: Number, operation: str, term: Expr) -
 
     lanes = numbers.each(lambda part: reals.spread(reals.cast(part, reals.common([part, parts(total)[0]]))), code(term))
     if mask := code.mask:
-        idle = {"sum": ZERO, "product": ONE}.get(operation) or _extreme(parts(lanes)[0].dtype, operation)
+        zero = whole([Value.plain(-0.0)] * len(parts(lanes))) if parts(lanes)[0].dtype.kind == "f" else ZERO
+        idle = {"sum": zero, "product": ONE}.get(operation, total)
         lanes = numbers.each(lambda a, b: reals.select(mask, a, b), lanes, idle)
     lanes = numbers.bind(lanes)
     singles = [whole([reals.lane(part, n) for part in parts(lanes)]) for n in range(reals.width)]
     while (half := len(singles) // 2) > 0:
         singles = [combine(a, b) for a, b in zip(singles[:half], singles[half:], strict=True)]
     return combine(total, singles[0])
-
-
-def _extreme(dtype: np.dtype, operation: str) -> Value:
-    if dtype.kind == "f":
-        number = math.inf if operation == "min" else -math.inf
-    else:
-        number = np.iinfo(dtype).max if operation == "min" else np.iinfo(dtype).min
-    return Value(literal(number, dtype), dtype)
 
 
 def _atomic(code: Translator, insn: lp.Assignment) -> None:

@@ -8,25 +8,24 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import reduce
-from typing import TypeGuard
 
 import numpy as np
 import pymbolic.primitives as p
 from loopy.symbolic import LinearSubscript, TypeCast
-from loopy.translation_unit import CallablesTable
 
 from loopwright.backends.program import NARROW_LIMIT
 from loopwright.codegen import tree as t
 from loopwright.codegen.lower.complex_numbers import ONE, Complex, Number, Numbers, parts, real_only, whole
 from loopwright.codegen.lower.memory import Memory, Place
-from loopwright.codegen.lower.values import BOOL, FLOAT32, FLOAT64, INT32, INT64, Arithmetic, Value, literal
+from loopwright.codegen.lower.values import Arithmetic, Value, literal
 from loopwright.common.errors import BuildError
-from loopwright.ir.functions import built_in_name
+from loopwright.ir.functions import CONSTANTS, built_in_name
 from loopwright.ir.linear import Expr, Linear, is_integer, names_in
 from loopwright.ir.names import identifier
 from loopwright.ir.polyhedra import Region
-from loopwright.ir.statements import array_name, children
+from loopwright.ir.statements import array_name, children, is_negation
 from loopwright.ir.storage import Storage
+from loopwright.ir.value_types import BOOL, FLOAT32, FLOAT64, INT32, INT64, Types
 
 
 class Unsupported(BuildError):
@@ -51,7 +50,7 @@ class Symbols:
     """Loop counters, sizes and work-item ids, which are all declared with the index type."""
     index_dtype: np.dtype
     """Their type where they serve as values."""
-    callables: CallablesTable
+    types: Types
 
     def name(self, name: str) -> t.Name:
         return self.make(t.Name, identifier(name))
@@ -63,12 +62,6 @@ class Symbols:
         return self.make(t.Cast, self.make(t.Type, None, 1), value)
 
 
-_CONSTANTS: dict[str, float | np.number] = {
-    "INFINITY": math.inf, "HUGE_VAL": math.inf, "M_PI": math.pi, "M_E": math.e, "M_SQRT2": math.sqrt(2),
-    "M_PI_F": np.float32(math.pi), "FLT_MAX": np.finfo("f4").max, "DBL_MAX": np.finfo("f8").max,
-    "INT_MAX": np.int32(2**31 - 1), "INT_MIN": np.int32(-(2**31)), "UINT_MAX": np.uint32(2**32 - 1),
-    "LONG_MAX": np.int64(2**63 - 1), "LONG_MIN": np.int64(-(2**63)), "ULONG_MAX": np.uint64(2**64 - 1),
-}  # fmt: skip
 _BITWISE = {p.BitwiseAnd: "&", p.BitwiseOr: "|", p.BitwiseXor: "^"}
 
 
@@ -219,24 +212,21 @@ class Translator:
             case bool() | int() | float() | complex() | np.generic():
                 return self._constant(expr)
             case p.NaN():
-                return Value.plain(math.nan)
+                return self._constant(self.symbols.types(expr).type(math.nan) if expr.data_type else math.nan)
             case p.Variable():
                 return self._variable(expr)
             case p.Subscript() | LinearSubscript():
                 return self.memory.load(self.place(expr), self.mask)
             case p.Sum():
                 return reduce(self._add, expr.children[1:], self(expr.children[0]))
-            case p.Product() if _is_negated(expr):
+            case p.Product() if is_negation(expr):
                 return numbers.negate(self(_negated(expr)))
             case p.Product():
                 return reduce(numbers.multiply, map(self, expr.children))
             case p.Quotient():
                 return numbers.divide(self(expr.numerator), self(expr.denominator))
             case p.FloorDiv() | p.Remainder():
-                top, bottom = self._real(expr.numerator), self._real(expr.denominator)
-                if self.mask and bottom.number is None:
-                    bottom = reals.select(self.mask, bottom, ONE)
-                return reals.floor_divide(top, bottom, remainder=isinstance(expr, p.Remainder))
+                return reals.floor_divide(*self._sides(expr), remainder=isinstance(expr, p.Remainder))
             case p.Power():
                 return numbers.power(self(expr.base), self(expr.exponent))
             case p.Min() | p.Max():
@@ -254,16 +244,28 @@ class Translator:
                 return reals.unary("~", self._real(expr.child))
             case p.LeftShift() | p.RightShift():
                 symbol = "<<" if isinstance(expr, p.LeftShift) else ">>"
-                return reals.binary(symbol, self._real(expr.shiftee), self._real(expr.shift))
+                return reals.shift(symbol, self._real(expr.shiftee), self._real(expr.shift))
             case p.CommonSubexpression():
                 return self(expr.child)
             case TypeCast():
                 target = Storage(name="", dtype=expr.type.numpy_dtype, space="value")
-                return whole(self.memory.converted(self(expr.child), target))
+                is_cut = target.dtype.kind in "iu" and isinstance(expr.child, p.Quotient)
+                return whole(self.memory.converted(self._cut(expr.child) if is_cut else self(expr.child), target))
         raise Unsupported(f"the expression {expr} is of a kind ({type(expr).__name__}) that is not supported")
 
+    def _sides(self, expr: p.QuotientBase) -> tuple[Value, Value]:
+        """A lane that is masked off divides by one."""
+        top, bottom = self._real(expr.numerator), self._real(expr.denominator)
+        return top, self.reals.select(self.mask, bottom, ONE) if self.mask and bottom.number is None else bottom
+
+    def _cut(self, expr: p.Quotient) -> Value:
+        """A quotient that is about to lose its fraction. Of integers, it is exact."""
+        top, bottom = self._sides(expr)
+        is_real = "f" in (top.dtype.kind, bottom.dtype.kind)
+        return self.reals.divide(top, bottom) if is_real else self.reals.truncated("/", top, bottom)
+
     def _function_name(self, call: p.Call) -> str:
-        if (name := built_in_name(call.function, self.symbols.callables)) is None:
+        if (name := built_in_name(call.function, self.symbols.types.callables)) is None:
             raise Unsupported(f"the function {call.function} is not supported")
         return name
 
@@ -271,7 +273,7 @@ class Translator:
         return real_only(self(expr), str(type(expr).__name__))
 
     def _add(self, total: Number, term: Expr) -> Number:
-        if _is_negated(term):
+        if is_negation(term):
             return self.numbers.add(total, self(_negated(term)), "-")
         return self.numbers.add(total, self(term))
 
@@ -300,8 +302,8 @@ class Translator:
             return self._as_value(self.symbols.name(name), dtype)
         if name in self.symbols.storage:
             return self.memory.load(self.place(variable), self.mask)
-        if name in _CONSTANTS:
-            return self._constant(_CONSTANTS[name])
+        if name in CONSTANTS:
+            return self._constant(CONSTANTS[name])
         raise Unsupported(f"the name {name} is neither a loop, an argument nor a temporary")
 
     def _as_value(self, index: t.Expression, dtype: np.dtype) -> Value:
@@ -391,15 +393,6 @@ class Translator:
 
 def _truth(holds: bool) -> Value:
     return Value(t.Integer(int(holds)), BOOL)
-
-
-def _is_negated(expr: Expr) -> TypeGuard[p.Product]:
-    return (
-        isinstance(expr, p.Product)
-        and len(expr.children) > 1
-        and type(expr.children[0]) is int
-        and expr.children[0] == -1
-    )
 
 
 def _negated(product: p.Product) -> Expr:

@@ -14,7 +14,7 @@ from loopwright.codegen.lower.control import Control
 from loopwright.codegen.lower.expressions import Symbols, Translator
 from loopwright.codegen.lower.guards import guard_of
 from loopwright.codegen.lower.item_loops import Items
-from loopwright.codegen.lower.values import INT32, INT64, literal
+from loopwright.codegen.lower.values import literal
 from loopwright.codegen.passes.barriers import with_barriers
 from loopwright.codegen.passes.index_width import reaches_far
 from loopwright.codegen.passes.pipelines import with_fewer_barriers, with_second_buffers
@@ -30,6 +30,7 @@ from loopwright.ir.names import identifier
 from loopwright.ir.nest import Loop, Node, has_barrier, instructions, nest, with_tiles
 from loopwright.ir.storage import Storage, describe, lay_out, mentioned_in
 from loopwright.ir.tags import loaded_ahead, resident_groups
+from loopwright.ir.value_types import INT32, INT64, Types
 
 
 class Lowering:
@@ -89,7 +90,7 @@ class Lowering:
             storage=with_views(storage, self.views),
             indices=domains.inames | self.sizes | set(map(id_name, grid.axes.values())),
             index_dtype=INT64 if is_far else knl.index_dtype.numpy_dtype,
-            callables=self.callables,
+            types=Types(knl, self.callables),
         )
         guards = {insn.id: guard_of(knl, insn, domains, grid, symbols, self.accumulators) for insn in insns}
         control = Control(knl, domains, grid, symbols, guards)

@@ -9,10 +9,11 @@ import numpy as np
 
 from loopwright.codegen import tree as t
 from loopwright.codegen.lower.complex_numbers import ZERO, Complex, Number, parts, whole
-from loopwright.codegen.lower.values import BOOL, FLOAT32, INT32, Arithmetic, Value
+from loopwright.codegen.lower.values import Arithmetic, Value
 from loopwright.common.errors import BuildError
 from loopwright.ir.names import identifier
 from loopwright.ir.storage import Storage
+from loopwright.ir.value_types import BOOL, FLOAT32, INT32
 
 _WIDEST_SPACING = 4
 

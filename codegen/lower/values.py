@@ -1,7 +1,8 @@
 """Typed arithmetic on real scalars and vectors.
 
 Types follow NumPy: a plain number takes the type of what it meets. As in C, an integer that meets a float takes the
-float's type, and integers of under 32 bits are computed in 32.
+float's type, integers of under 32 bits are computed in 32, and a number of over 31 bits has 64. `ir.arithmetic` has
+put a cast wherever loopy's rules differ from these.
 """
 
 from __future__ import annotations
@@ -15,8 +16,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from loopwright.codegen import tree as t
-
-BOOL, INT32, INT64, FLOAT32, FLOAT64 = map(np.dtype, ("?", "i4", "i8", "f4", "f8"))
+from loopwright.ir.value_types import BOOL, FLOAT64, INT32, INT64
 
 _FOLDS = {"+": operator.add, "-": operator.sub, "*": operator.mul}
 
@@ -95,8 +95,7 @@ class Arithmetic:
         widened = [INT32 if dtype.itemsize < 4 else dtype for dtype in typed]
         dtype = np.result_type(*widened) if widened else INT32
         dtype = dtype if dtype.kind in "iu" else np.dtype("u8")
-        limits = np.iinfo(dtype)
-        fits = all(limits.min <= value.number <= limits.max for value in values if value.number is not None)
+        fits = all(np.iinfo(dtype).min <= value.number < 2**31 for value in values if value.number is not None)
         return dtype if fits or dtype.itemsize == 8 else INT64
 
     def cast(self, value: Value, dtype: np.dtype) -> Value:
@@ -139,10 +138,16 @@ class Arithmetic:
         """One of C's operators, with ``/`` and ``%`` truncating on integers."""
         if left.number is not None and right.number is not None and symbol in _FOLDS:
             return Value.plain(_FOLDS[symbol](left.number, right.number))
+        left, right = self.alike([left, right], self.common([left, right]))
+        return Value(self.make(t.Binary, symbol, left.node, right.node), left.dtype, left.is_vector or right.is_vector)
+
+    def shift(self, symbol: str, left: Value, right: Value) -> Value:
+        """The count never changes the sign of the result, nor the width at which an unsigned one wraps around."""
         if symbol == "<<" and isinstance(left.number, int) and isinstance(right.number, int) and right.number >= 0:
             return Value.plain(left.number << right.number)
-        left, right = self.alike([left, right], self.common([left, right]), spread=symbol in ("<<", ">>"))
-        return Value(self.make(t.Binary, symbol, left.node, right.node), left.dtype, left.is_vector or right.is_vector)
+        own = self.common([left])
+        dtype = own if own.kind == "u" else np.dtype(f"i{max(own.itemsize, right.dtype.itemsize)}")
+        return self.binary(symbol, *self.alike([left, right], dtype, spread=True))
 
     def unary(self, symbol: str, value: Value) -> Value:
         if symbol == "-" and value.number is not None:
@@ -175,6 +180,12 @@ class Arithmetic:
         else:
             quotient = divided("/", left, right)
         return self.binary("-", quotient, self.cast(short, left.dtype))
+
+    def truncated(self, symbol: str, left: Value, right: Value) -> Value:
+        """C's ``/`` or ``%`` on integers."""
+        may_trap = self.features.division_traps and (right.number or 0) <= 0
+        divided = self._without_traps if may_trap else self.binary
+        return divided(symbol, *self.alike([left, right], self.common([left, right])))
 
     def _without_traps(self, symbol: str, left: Value, right: Value) -> Value:
         """C's ``/`` or ``%`` on integers, with NumPy's results where the processor would stop."""

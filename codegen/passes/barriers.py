@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 import loopy as lp
 import pymbolic.primitives as p
+from loopy.kernel.instruction import AtomicUpdate
 
 from loopwright.common.errors import BuildError
 from loopwright.ir.domains import Domains
@@ -15,7 +16,7 @@ from loopwright.ir.grid import Grid, id_name
 from loopwright.ir.loops import Kind, kind_of
 from loopwright.ir.nest import Barrier, Loop, Node, Statement, instructions, walk
 from loopwright.ir.polyhedra import Region
-from loopwright.ir.statements import Access, Instruction, accesses, is_atomic
+from loopwright.ir.statements import Access, Instruction, accesses, accumulation, is_atomic
 from loopwright.ir.tags import Independent
 from loopwright.ir.variables import dtype_of
 
@@ -51,6 +52,8 @@ class _Sharing:
                 if a.name != b.name or a.name in found or not (a.is_write or b.is_write):
                     continue
                 are_atomic = is_atomic(one, a.name) and is_atomic(other, a.name)
+                if are_atomic and across is Kind.ITEM:  # loopy marks a plain read as atomic too.
+                    are_atomic = one is other or _update_kind(one, a.name) == _update_kind(other, a.name) is not None
                 if are_atomic or (across is Kind.GROUP and not self.is_global(a.name)):
                     continue
                 if self._meet(self._touched(one, a), self._touched(other, b), across):
@@ -74,6 +77,12 @@ class _Sharing:
         apart = [id_name(axis) for axis in axes if axis[0] is across]
         differ = p.LogicalOr(tuple(p.Comparison(p.Variable(name), "!=", p.Variable(name + "'")) for name in apart))
         return not (one & other.renamed({name: name + "'" for name in apart}) & Region.exactly(differ)).is_empty
+
+
+def _update_kind(insn: Instruction, name: str) -> str | None:
+    """The operation of an atomic update of `name`. Updates of one kind give the same in any order."""
+    is_update = any(isinstance(kind, AtomicUpdate) and kind.var_name == name for kind in getattr(insn, "atomicity", ()))
+    return found[0] if is_update and (found := accumulation(insn)) else None
 
 
 def with_barriers(knl: lp.LoopKernel, domains: Domains, grid: Grid, nodes: Sequence[Node]) -> list[Node]:

@@ -184,7 +184,7 @@ def test_subscripts_that_pass_through_large_numbers(width):
         "v": rng.integers(2**63, 2**64, 7, "u8"),
     }
     q, u, v = keys.values()
-    expected = {"q[i - 70000]": q, "u[i - 70000]*2654435761": u * 2654435761, "v[i - 70000]": v}
+    expected = {"q[i - 70000]": q, "u[i - 70000]*2654435761": u.astype("i8") * 2654435761, "v[i - 70000]": v}
     expected |= {"i*i": i * i, "48271*i": 48271 * i}
     statements = [f"y[{at}, i - 70000] = x[({text}) % 5]" for at, text in enumerate(expected)]
     shapes = {name: ("n - 70000", key.dtype) for name, key in keys.items()} | {"x": "5", "y": "5,n - 70000"}
