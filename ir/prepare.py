@@ -19,11 +19,11 @@ from loopwright.ir.arithmetic import with_explicit_arithmetic
 from loopwright.ir.empty_sums import keep_empty_sums
 from loopwright.ir.functions import with_maths
 from loopwright.ir.interface import size_names, without_offsets
-from loopwright.ir.linear import Expr, names_in
+from loopwright.ir.linear import names_in
 from loopwright.ir.loopy_targets import default_target, with_complex_functions
 from loopwright.ir.reductions import accumulators, preprocessed
 from loopwright.ir.refusals import raised_by_loopy, reason_of
-from loopwright.ir.statements import accesses, children
+from loopwright.ir.statements import accesses, subexpressions
 from loopwright.ir.tags import Settled
 from loopwright.ir.variables import dtype_of
 
@@ -112,7 +112,10 @@ def has_automatic_axes(knl: lp.LoopKernel) -> bool:
 
 
 def _with_wide_indices(knl: lp.LoopKernel) -> lp.LoopKernel:
-    """Give 64 bits to int32 temporaries that hold a flat index: a multiple of a loop counter or size, or worse."""
+    """Give 64 bits to int32 temporaries that hold a flat index: a multiple of a loop counter or size, or worse.
+
+    One that is read from an array keeps its type, unless it serves as an address.
+    """
     narrow = {name for name, t in knl.temporary_variables.items() if dtype_of(t) == np.int32 and t.shape == ()}
     writers = [insn for insn in knl.instructions if isinstance(insn, lp.Assignment) and insn.assignee_name in narrow]
     if not writers:
@@ -123,21 +126,15 @@ def _with_wide_indices(knl: lp.LoopKernel) -> lp.LoopKernel:
     for insn in writers * len(writers):
         addresses |= names_in(insn.expression) if insn.assignee_name in addresses else set()
     for insn in writers * len(writers):
-        parts = list(_outside_subscripts(insn.expression))
-        is_data = insn.assignee_name not in addresses and any(isinstance(part, p.Subscript) for part in parts)
+        is_address = insn.assignee_name in addresses
+        parts = list(subexpressions(insn.expression))
+        is_data = not is_address and any(isinstance(part, p.Subscript) for part in parts)
         products = (part for part in parts if isinstance(part, p.Product))
-        multiplied = (part for part in products if part.children[0] != -1 or len(part.children) > 2)
-        factors = {e.name for part in multiplied for e in _outside_subscripts(part) if isinstance(e, p.Variable)}
-        if not (insn.reduction_inames() or is_data) and (factors & indices or names_in(insn.expression) & wide):
+        multiplied = names_in(tuple(part for part in products if part.children[0] != -1 or len(part.children) > 2))
+        if not (insn.reduction_inames() or is_data) and (multiplied & indices or names_in(insn.expression) & wide):
             wide.add(insn.assignee_name)
     widened = {name: knl.temporary_variables[name].copy(dtype=np.int64) for name in sorted(wide)}
     return knl.copy(temporary_variables={**knl.temporary_variables, **widened}) if wide else knl
-
-
-def _outside_subscripts(expr: Expr) -> Iterator[Expr]:
-    yield expr
-    for child in () if isinstance(expr, p.Subscript) else children(expr):
-        yield from _outside_subscripts(child)
 
 
 def with_working_types(unit: lp.TranslationUnit, names: Collection[str]) -> lp.TranslationUnit:

@@ -18,7 +18,7 @@ from loopwright.codegen.lower.values import Value
 from loopwright.common.errors import BuildError
 from loopwright.ir.linear import Expr, names_in
 from loopwright.ir.polyhedra import Region
-from loopwright.ir.statements import Instruction, accumulation, is_negation, operands
+from loopwright.ir.statements import Instruction, accumulation, is_negation, operands, value_of
 from loopwright.ir.updates import from_identity
 
 
@@ -69,7 +69,7 @@ def _unguarded(code: Translator, insn: Instruction) -> None:
     if not collides:
         code.memory.store(place, code(insn.expression), code.mask)
     elif is_shared and (found := _update(code, insn)):
-        code.memory.store(place, _across_lanes(code, code(insn.assignee), *found), code.mask)
+        code.memory.store(place, _across_lanes(code, insn, *found), code.mask)
     else:
         _lane_by_lane(code, lambda: code.memory.store(code.place(insn.assignee), code(insn.expression), None))
 
@@ -101,9 +101,9 @@ def _lane_by_lane(code: Translator, write: Callable[[], None]) -> None:
         reals.body.append(t.If(reals.lane(mask, lane).node, body) if mask else t.Block(body))
 
 
-def _across_lanes(code: Translator, total: Number, operation: str, term: Expr) -> Number:
+def _across_lanes(code: Translator, insn: lp.Assignment, operation: str, term: Expr) -> Number:
     """``total = total + term`` in a vector loop: fold the lanes of the term first."""
-    reals, numbers = code.reals, code.numbers
+    reals, numbers, total = code.reals, code.numbers, code(insn.assignee)
 
     def combine(one: Number, other: Number) -> Number:
         if operation in ("min", "max"):
@@ -112,7 +112,8 @@ def _across_lanes(code: Translator, total: Number, operation: str, term: Expr) -
 
     lanes = numbers.each(lambda part: reals.spread(reals.cast(part, reals.common([part, parts(total)[0]]))), code(term))
     if mask := code.mask:
-        zero = whole([Value.plain(-0.0)] * len(parts(lanes))) if parts(lanes)[0].dtype.kind == "f" else ZERO
+        keeps_sign = parts(lanes)[0].dtype.kind == "f" and not _starts_from_zero(code.symbols.types.knl, insn)
+        zero = whole([Value.plain(-0.0)] * len(parts(lanes))) if keeps_sign else ZERO
         idle = {"sum": zero, "product": ONE}.get(operation, total)
         lanes = numbers.each(lambda a, b: reals.select(mask, a, b), lanes, idle)
     lanes = numbers.bind(lanes)
@@ -120,6 +121,13 @@ def _across_lanes(code: Translator, total: Number, operation: str, term: Expr) -
     while (half := len(singles) // 2) > 0:
         singles = [combine(a, b) for a, b in zip(singles[:half], singles[half:], strict=True)]
     return combine(total, singles[0])
+
+
+def _starts_from_zero(knl: lp.LoopKernel, update: lp.Assignment) -> bool:
+    """Whether a total is only ever set to +0 and added to, so that it is never -0."""
+    others = [knl.id_to_insn[id_] for id_ in knl.writer_map()[update.assignee_name] if id_ != update.id]
+    starts = [repr(value_of(insn)) for insn in others]
+    return update.assignee_name in knl.temporary_variables and set(starts) <= {"0", "0.0"}
 
 
 def _atomic(code: Translator, insn: lp.Assignment) -> None:

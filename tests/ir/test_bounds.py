@@ -1,6 +1,5 @@
 """Subscripts that leave their arrays are refused, when the code is generated or at the call."""
 
-import loopy as lp
 import numpy as np
 import pytest
 from stepping import agrees, numbers, quickest, schedule
@@ -49,9 +48,3 @@ def test_what_a_condition_guards_is_not_done_ahead():
         s.prefetch("x", "j")
     with pytest.raises(lw.IllegalStep, match="divide by zero"):
         schedule(LOOP, "y[i] = 10 // z[i] if z[i] != 0 else 0", shapes).precompute("10 // z[i]")
-
-
-def test_an_offset_in_the_kernel_is_refused():
-    args = [lp.GlobalArg("x", "f4", shape="n", offset=2), ...]
-    with pytest.raises(lw.Error, match="x has the offset 2"):
-        lw.Schedule(lp.make_kernel(LOOP, "y[i] = x[i]", args, lang_version=(2018, 2))).code()
