@@ -53,6 +53,6 @@ class Problem:
 
 def _widened(value: Any) -> Any:
     array = np.asarray(value)
-    if array.dtype.kind not in "iufc":
+    if array.dtype.kind not in "biufc":
         raise InputError(f"a reference takes NumPy arrays and numbers, not {type(value).__name__}")
     return array.astype(np.result_type(array.dtype, np.float64), copy=False) if array.dtype.kind in "fc" else value

@@ -151,6 +151,8 @@ def make_task(knl: Tunable, sizes: Any, inputs: Any, reference: Any, device: Dev
                 given[name] = value
     has_own_arrays = any(leaf.dtype.kind in "fc" for value in given.values() if value.ndim for _, leaf in leaves(value))
     sizes = _all_sizes(program, sizes, given)
+    if not problem:  # An einsum may be empty, as in NumPy. Its candidates are checked at other sizes.
+        _check_has_work(program, sizes, given)
     check_assumptions(program, sizes)
     check_memory(program, device, sizes)
     if problem:
@@ -249,17 +251,19 @@ def _all_sizes(program: Program, sizes: dict[str, int], given: dict[str, Any]) -
     shapes = {array.name: layout.shape for array, layout in lying.items()}
     strides = {array.name: serving_strides(array, layout) for array, layout in lying.items()}
     try:
-        found = infer_sizes(
+        return infer_sizes(
             program, shapes, strides, {name: sizes[name] for name in program.size_names if name in sizes}
         )
     except UnknownSize:
         example = ", ".join(f"{name!r}: ..." for name in program.size_names if name not in sizes)
         raise InputError(f"{program.name} needs its sizes. Pass sizes={{{example}}}, or arrays in inputs=.") from None
-    layouts = layouts_at(program, found, given)
+
+
+def _check_has_work(program: Program, sizes: dict[str, int], given: dict[str, Any]) -> None:
+    layouts = layouts_at(program, sizes, given)
     if not any(layouts[array.name].count for array in program.arrays if array.is_output):
-        at = ", ".join(f"{name}={value}" for name, value in found.items())
+        at = ", ".join(f"{name}={value}" for name, value in sizes.items())
         raise InputError(f"every output is empty at {at}, so there is nothing to time. Use sizes of 1 or more.")
-    return found
 
 
 def _accepted(function: Callable[..., Any], inputs: dict[str, Any], extras: dict[str, Any]) -> dict[str, Any]:
