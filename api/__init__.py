@@ -7,6 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from loopwright import moved as _moved
+from loopwright.common import caches as _caches
 from loopwright.common import views as _views
 
 if TYPE_CHECKING:
@@ -67,6 +68,7 @@ _MODULES = {"kernels": "kernels", "plot": "display.plot"}
 __all__ = ["kernels", "plot"]
 __all__ += list(_HOMES)
 
+_caches.protect_pytools()
 _moved.install()
 _views.provide(lambda: importlib.import_module("loopwright.display.hooks"))
 
