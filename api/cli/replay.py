@@ -36,6 +36,8 @@ def run(args: argparse.Namespace) -> Report:
     found = reading.read(args.file)
     chosen = values.picked(found, [each.title for each in found], args.words, args.file)
     remarks = printable(f"{args.file} is cut off. Its whole entries are used.\n" * any(e.is_cut_off for e in chosen))
+    for objective in dict.fromkeys(each.objective for each in chosen if each.objective):
+        remarks += printable(f"The objective of {args.file} is {objective}. Only its times are used, and not that.\n")
     if args.export is not None and chosen:
         files.check_spared(args.file, args.export)
         writing.write(chosen, args.export)
@@ -69,6 +71,7 @@ def _replay(recording: Recording, strategies: dict[str, Any], args: argparse.Nam
         "failures": sum(seconds == math.inf for seconds in replay.times.values()),
         "optimum": {"params": min(replay.times, key=replay.times.__getitem__).params, "seconds": replay.optimum},
         "is_cut_off": recording.is_cut_off,
+        "other_objective": recording.objective or None,
         "evaluations": marks,
         "scores": {
             name: replay.scores([replay.run(strategy, args.budget, seed) for seed in seeds], marks)

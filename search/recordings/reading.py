@@ -4,7 +4,7 @@ import contextlib
 import math
 import os
 import statistics
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, get_args
@@ -52,6 +52,8 @@ class Recording:
     settings: dict[str, Any]
     rows: list[Row] = field(repr=False)
     is_cut_off: bool = False
+    objective: str = ""
+    """What the run that recorded it aimed at, if that was not the time. The rows hold times all the same."""
 
     @property
     def title(self) -> str:
@@ -115,17 +117,19 @@ def _our_row(trial: Mapping[str, Any]) -> Row:
 
 def _of_kernel_tuner(data: Mapping[str, Any], path: Path, is_cut_off: bool) -> Recording:
     names, name = data["tune_params_keys"], str(data.get("kernel_name") or _stem(path))
-    rows = []
+    rows, objective = [], _other_than_time([data.get("objective")])
     for entry in data["cache"].values():
         params = {key: entry[key] for key in names}
         errors = (value for key, value in entry.items() if key not in params and isinstance(value, str))
         if error := next((error for error in errors if error in _KERNEL_TUNER_WORDS), None):
             rows.append(Row(name, params, _KERNEL_TUNER_WORDS[error], reason=error))
+        elif objective and "time" not in entry:
+            raise _no_time(objective, params)
         else:
             rows.append(_timed(name, params, entry["time"], 1e-3))
     size = data.get("problem_size")
     settings = {} if size is None else {"size": "x".join(map(str, size)) if isinstance(size, list) else size}
-    return Recording(name, str(data.get("device_name") or ""), settings, rows, is_cut_off)
+    return Recording(name, str(data.get("device_name") or ""), settings, rows, is_cut_off, objective)
 
 
 def _of_t4(data: Mapping[str, Any], path: Path, is_cut_off: bool) -> list[Recording]:
@@ -134,7 +138,7 @@ def _of_t4(data: Mapping[str, Any], path: Path, is_cut_off: bool) -> list[Record
     metadata = data.get("metadata") or {}
     name, unit = str(metadata.get("kernel_name") or _stem(path)), metadata.get("timeunit") or "ms"
     statuses = {word: status for status, word in T4_WORDS.items()}
-    rows = []
+    rows, aims = [], {}
     for entry in data["results"]:
         params, word = dict(entry["configuration"]), entry["invalidity"]
         recipe = str(params.pop(metadata["recipe_key"])) if "recipe_key" in metadata else name
@@ -142,13 +146,32 @@ def _of_t4(data: Mapping[str, Any], path: Path, is_cut_off: bool) -> list[Record
             raise InputError(f"the result {params} has the invalidity {word!r}, not one of {', '.join(statuses)}")
         if word != "correct" or entry.get("correctness") == 0:
             rows.append(Row(recipe, params, "wrong" if word == "correct" else statuses[word]))
-        elif found := next((m for m in entry.get("measurements") or () if str(m.get("name")).lower() == "time"), None):
+            continue
+        measured = {str(each.get("name")).lower(): each for each in entry.get("measurements") or ()}
+        own = _listed(entry.get("objectives") or data.get("objectives") or metadata.get("objectives"))
+        own = own or [str(each.get("name")) for each in measured.values() if "time" not in measured]
+        timed = [aim for aim in own if _seconds_in(measured.get(aim.lower(), {}).get("unit"))]
+        aims |= dict.fromkeys(aim for aim in own if aim not in timed)
+        if found := measured.get(timed[0].lower() if timed else "time"):
             rows.append(_timed(recipe, params, found["value"], _unit(found.get("unit") or unit)))
+        elif (objective := _other_than_time(own)) and not (entry.get("times") or {}).get("runtimes"):
+            raise _no_time(objective, params)
         else:
             rows.append(_timed(recipe, params, entry["times"]["runtimes"], _unit(unit)))
-    return [
-        Recording(name, str(metadata.get("device_name") or ""), dict(metadata.get("settings", {})), rows, is_cut_off)
-    ]
+    device, settings = str(metadata.get("device_name") or ""), dict(metadata.get("settings", {}))
+    return [Recording(name, device, settings, rows, is_cut_off, _other_than_time(aims))]
+
+
+def _listed(names: Any) -> list[str]:
+    return [names] if isinstance(names, str) else list(map(str, names or ()))
+
+
+def _other_than_time(objectives: Iterable[Any]) -> str:
+    return " and ".join(str(name) for name in objectives if name and str(name).lower() != "time")
+
+
+def _no_time(objective: str, params: Mapping[str, Any]) -> InputError:
+    return InputError(f"its objective is {objective}, and {params} has no time. Replay compares only times.")
 
 
 def _timed(recipe: str, params: dict[str, Any], value: Any, unit: float) -> Row:
@@ -170,9 +193,13 @@ def _time(value: Any, params: Mapping[str, Any]) -> float:
     return float(value)
 
 
+def _seconds_in(unit: Any) -> float | None:
+    spelt = str(unit).strip().lower()
+    return _SECONDS.get(spelt) or _SECONDS.get(spelt.removesuffix("s"))
+
+
 def _unit(word: Any) -> float:
-    spelt = str(word).strip().lower()
-    if (unit := _SECONDS.get(spelt) or _SECONDS.get(spelt.removesuffix("s"))) is None:
+    if (unit := _seconds_in(word)) is None:
         raise InputError(f"the unit of time {word!r} is not one of s, ms, us and ns")
     return unit
 

@@ -29,6 +29,12 @@ def saved(tmp_path):
         "# m n k of our model\n  m     n    k\n100_000  16  1024\n# a note\n35  8457  2048\n",
         "m,n,k\n100000,16,1024\nm,n,k\n35,8457,2048\n",
         "N\n\nm,n,k\n100000,16,1024\n35,8457,2048\n",
+        "Layer,M,N,K,\n3,100000,16,1024,\n17,35,8457,2048,\n",
+        "M,N,K,Layer No.,Type\n100000,16,1024,1,conv\n35,8457,2048,2a,fc\n",
+        "Schicht;M;N;K\n1.;100.000;16;1.024\n2.;35;8.457;2.048\n",
+        "#,m,n,k,# of calls\n5,100000,16,1024,80\n9,35,8457,2048,3\n",
+        "m,n,k\n100000.000,16.000,1024.000\n35.000,8457.000,2048.000\n",
+        'm,n,k,remark\n100000,16,1024,"two\nlines, 2"\n35,8457,2048,"12 inch\n',
     ],
 )
 def test_a_spreadsheets_list_reads_like_a_clean_one(saved, data):
@@ -37,6 +43,7 @@ def test_a_spreadsheets_list_reads_like_a_clean_one(saved, data):
 
 def test_one_column_and_options(saved):
     assert read_rows("dot", saved("Lengths\nN\n1e3\n\n2,5e4\n".replace(",", "."))) == [{"n": 1000}, {"n": 25_000}]
+    assert read_rows("dot", saved("n\n1.024\n100.000\n")) == [{"n": 1024}, {"n": 100_000}]
     assert read_rows("gemm", saved("M;Layout\n8;NT\n")) == [{"m": 8, "layout": "nt"}]
     assert read_sizes(saved("n,N\n1,2"), ["N", "n"]) == [{"n": 1, "N": 2}]
 
@@ -54,6 +61,19 @@ def test_one_column_and_options(saved):
         ("m,n,k\n1,-2,3", "row 2: n cannot be negative"),
         ("m,n,k\n1,1e999999999,3", "row 2: n must be a whole number of at most 18 digits"),
         ("m;n;k\n100.000;2;3", "row 2: m is '100.000', which may mean 100 or 100000"),
+        ("n\r\n512\r\n100.000\r\n", "row 3: n is '100.000', which may mean 100 or 100000"),
+        ("m,n\n100.000,2", "row 2: m is '100.000', which may mean"),
+        ("m\tn\n1,000\t2", "row 2: m is '1,000', which may mean 1 or 1000"),
+        ("n\n1,000", "row 2: '000' lies beyond .* If 1,000 is one number, write 1000"),
+        ("n,layer\n1,000", "row 2: If 1,000 is one number"),
+        ("n,layer\n1,500,first", "row 2: If 1,500 is one number"),
+        ('m,n,k,name\n1,2,3,"a\n4,5,6,b\n', "row 2: a quote is never closed"),
+        ('name;m;n;k\n"a;1;2;3\n"b";4;5;6\n', "row 2: a quote is never closed"),
+        ('m,n,k\n1,2,3\n# see,"this\n4,5,6\n', "row 3: a quote is never closed"),
+        ('"Our sizes\nm,n,k\n1,2,3\n', "row 1: a quote is never closed"),
+        ("m,n,depth\n8,8,1\n8,8,2", "row 1: no size 'depth'.* start its heading with #"),
+        ("m,n,k,batch\n8,8,8,32", "row 1: no size 'batch'"),
+        ("m,type\n8,float64", "row 1: no size 'type'.* Did you mean 'dtype'"),
         ("m,n,kk\n1,2,3", "row 1: no size 'kk'.* Did you mean 'k'"),
         ("m,layuot\n1,nt", "row 1: no size 'layuot'"),
         ("m,layout\n1,xy", "row 2: gemm: layout must be one of"),

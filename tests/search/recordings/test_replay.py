@@ -105,6 +105,21 @@ def test_t4_follows_its_units_and_its_words_for_failure(tmp_path):
     assert outcomes(found) == [("ok", 0.004), ("ok", 3), ("ok", 0.002), ("rejected", math.inf), ("wrong", math.inf)]
 
 
+def t4_of(objective, unit="", **rest):
+    measurements = [{"name": objective, "value": 5, "unit": unit}]
+    result = {"configuration": {"x": 1}, "invalidity": "correct", "objectives": [objective], "times": {}}
+    return {"results": [result | {"measurements": measurements} | rest]}
+
+
+def test_an_objective_that_is_no_time_is_named(tmp_path, capsys):
+    for data in (t4_of("GFLOP/s", times={"runtimes": [2]}), HEADER | {"objective": "GFLOP/s", "cache": ENTRIES}):
+        assert outcomes(read(tmp_path, data))[0] == ("ok", 0.002)
+        assert main(["replay", str(tmp_path / "timings"), "--strategy", "random"]) == 0
+        assert "is GFLOP/s. Only its times are used" in capsys.readouterr().err
+    found = read(tmp_path, t4_of("latency", "s"))
+    assert (outcomes(found), found.objective) == ([("ok", 5)], "")
+
+
 @pytest.mark.parametrize(
     ("data", "message"),
     [
@@ -117,6 +132,8 @@ def test_t4_follows_its_units_and_its_words_for_failure(tmp_path):
         (CACHE.replace("2.0", "-2").encode(), "is -2, not a number above 0"),
         (CACHE.replace('"x": 64, ', "").encode(), "'x' is missing"),
         (b"[" * 100_000, "cannot be read as JSON"),
+        (t4_of("energy", "J"), "its objective is energy, and .* has no time"),
+        (HEADER | {"objective": "score", "cache": {"1,a": {"x": 1, "mode": "a", "score": 3}}}, "objective is score"),
         ({"cache": 3}, "not laid out as its format requires"),
         ({"results": [], "schema_version": "2.0.0"}, "has T4 format 2.0.0"),
         ({"recordings": [], "version": 2}, "has format 2"),
