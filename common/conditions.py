@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+import json
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,7 +17,7 @@ class Conditions:
     fixed: Mapping[str, Any] = field(default_factory=dict, hash=False)
     """The arguments that became constants, with their values."""
     tolerance: Mapping[str, Any] | None = field(default=None, hash=False)
-    """The user's own, which it was checked with: ``relative`` and ``absolute``, or a ``function`` and its ``digest``."""
+    """The user's, which it was checked with: ``relative`` and ``absolute``, or a ``function`` and its ``digest``."""
 
     def __bool__(self) -> bool:
         return bool(self.independent or self.fixed or self.tolerance)
@@ -46,6 +47,16 @@ class Conditions:
         return {"independent": list(self.independent), "fixed": dict(self.fixed), "tolerance": tolerance}
 
     @classmethod
+    def joined(cls, several: Iterable[Conditions]) -> Conditions:
+        """All that the winners of one search rest on between them."""
+        listed = list(several)
+        return cls(
+            independent=tuple(sorted({name for each in listed for name in each.independent})),
+            fixed={name: value for each in listed for name, value in each.fixed.items()},
+            tolerance=next((each.tolerance for each in listed if each.tolerance), None),
+        )
+
+    @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> Conditions:
         """Raises `ValueError`, `TypeError` or `LookupError` for what `to_dict` cannot have given."""
         tolerance = None if stored["tolerance"] is None else dict(stored["tolerance"])
@@ -53,8 +64,25 @@ class Conditions:
             tolerance = {name: float(tolerance[name]) for name in ("relative", "absolute")}
         return cls(independent=tuple(map(str, stored["independent"])), fixed=dict(stored["fixed"]), tolerance=tolerance)
 
+    @classmethod
+    def from_steps(cls, steps: str | None) -> Conditions:
+        """For a winner that was stored with no conditions: the promises that its steps, as JSON, spell out."""
+        promises = (
+            [step for step in json.loads(steps)["steps"] if step["step"] == "assume_independent"] if steps else []
+        )
+        names = _names_in([[step.get("args", []), step.get("kwargs", {})] for step in promises])
+        return cls(independent=tuple(sorted({*names})))
+
 
 NO_CONDITIONS = Conditions()
+
+
+def _names_in(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield from value.replace(",", " ").split()
+    elif isinstance(value, list | dict):
+        for part in value.values() if isinstance(value, dict) else value:
+            yield from _names_in(part)
 
 
 def spell_promise(arrays: Iterable[str]) -> str:

@@ -1,37 +1,38 @@
 """`tune`: ask a strategy for candidates, have them built, checked and timed, and hold the finals."""
 
 import contextlib
+import dataclasses
 import math
 import time
 import warnings
-from collections import Counter, deque
-from collections.abc import Callable, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from loopwright.common.errors import InputError
 from loopwright.common.views import live_progress
 from loopwright.kernels.planning.derived import Derived
+from loopwright.search.checks.own_tolerance import as_tolerance
 from loopwright.search.clock import Clock
 from loopwright.search.cluster.client import Cluster
 from loopwright.search.cluster.members import ClusterLost
 from loopwright.search.evaluator import Evaluator
-from loopwright.search.failures import OutOfTime
+from loopwright.search.failures import FailureWarning, OutOfTime, count_reasons, failure_notes
 from loopwright.search.finals import hold_finals, is_local_optimum, ties
 from loopwright.search.measurer import Measurer
 from loopwright.search.placement import LocalPlacement, Placement, Pool
-from loopwright.search.plan import Plan, check_limits, check_search, make_plan
+from loopwright.search.plan import Plan, at_most, check_limits, check_search, check_workers, make_plan
 from loopwright.search.result import ProgressCallback, Result, home_of, progress_at
 from loopwright.search.store.database import Store
 from loopwright.search.strategies import Point, Strategy, make_strategy
 from loopwright.search.strategies.base import total_size
 from loopwright.search.task import Task, Tunable, make_task
-from loopwright.search.trial import Trial, as_finalist, by_reason
+from loopwright.search.trial import PROVISIONAL, Trial, as_finalist, may_not_last
 from loopwright.search.trial_log import BASELINE_NUMBER, TrialLog
 from loopwright.search.warm_start import warm_starts
 from loopwright.search.workers.pickling import ship
 
 _STARVED_SECONDS = 1.0
-_ENOUGH_FAILURES = 20
 
 
 def tune(
@@ -52,6 +53,8 @@ def tune(
     progress: ProgressCallback | None = None,
     cold_cache: bool = False,
     client: Any = None,
+    tolerance: Any = None,
+    workers: int | None = None,
 ) -> Result:
     """Find the fastest right version of a loopy kernel, or of a library Problem.
 
@@ -67,10 +70,14 @@ def tune(
     :param progress: called with a `Progress` after each trial. By default a notebook shows a bar.
     :param cold_cache: whether to empty the device's cache before each timed run.
     :param client: a Dask client, or the address of a scheduler, whose workers build and time the candidates.
+    :param tolerance: how close outputs must be: ``(rtol, atol)``, or ``function(got, expected)``.
+    :param workers: the most build processes, on each machine. By default one for each core, up to 16.
 
-    Ctrl-C ends the search and returns the best so far.
+    Ctrl-C ends the search and returns the best so far. If every candidate fails, the untransformed kernel wins, and
+    a warning says why they did.
     """
     budget, time_limit, timeout = check_limits(budget, time_limit, timeout, strategy)
+    tolerance, workers = as_tolerance(tolerance), check_workers(workers)
     if not isinstance(cold_cache, bool):
         raise InputError(f"cold_cache must be True or False, not {cold_cache!r}")
     with contextlib.ExitStack() as stack:
@@ -80,14 +87,17 @@ def tune(
             placement = stack.enter_context(contextlib.closing(Cluster(client, device)))
         clock = Clock(time_limit, timeout)
         with clock.phase("setup"):
-            placement = placement or stack.enter_context(contextlib.closing(LocalPlacement(device, timeout, budget)))
+            if placement is None:
+                local = LocalPlacement(device, timeout, at_most(budget, workers))
+                placement = stack.enter_context(contextlib.closing(local))
             records = stack.enter_context(contextlib.closing(Store(store)))
             task = make_task(knl, sizes, inputs, reference, placement.device, cold_cache)
+            task = dataclasses.replace(task, tolerance=tolerance)
             plan = make_plan(task, recipe, space)
             check_search(strategy, plan, seed)
-            most = min((count for count in (budget, total_size(plan.spaces)) if count is not None), default=None)
+            most = at_most(budget, total_size(plan.spaces))
             shipped = ship((task.schedule, plan.recipes), plan.functions)
-            pool, measurer = placement.open(task, shipped, most, records, clock)
+            pool, measurer = placement.open(task, shipped, at_most(most, workers), records, clock)
             proposer = None
             if plan.recipes:
                 is_blind = strategy in ("exhaustive", "random")
@@ -126,7 +136,6 @@ class _Run:
     ) -> None:
         self._task, self._plan, self._measurer, self._log, self._clock = task, plan, measurer, log, clock
         self._budget, self._progress = budget, progress
-        self._is_cut_short = False
         self.best: Trial | None = None
         """The fastest so far. It has passed every check."""
 
@@ -157,7 +166,6 @@ class _Run:
         while strategy and untold:
             left = self._clock.left_to_search
             if left <= 0 and self.best is not None:
-                self._is_cut_short = True
                 return
             outcome = evaluator.collect(min(left, 0.25) if left > 0 else 0.25)
             if outcome is None:
@@ -173,14 +181,9 @@ class _Run:
                 heard = time.monotonic()
                 while len(untold) < pool.window and propose():
                     pass
-        self._is_cut_short = self._clock.left_to_search <= 0 and len(numbers) != self._budget
 
     def conclude(self) -> None:
         log, measurer, clock = self._log, self._measurer, self._clock
-        trials = log.candidates
-        ended_too_soon = self._is_cut_short and self.best is not None and len(trials) < _ENOUGH_FAILURES
-        if trials and not ended_too_soon and all(trial.status != "ok" for trial in trials):
-            raise InputError(_count_reasons(trials))
         with clock.phase("finals"), contextlib.suppress(OutOfTime):
             cut_at = measurer.baseline.limit if measurer.baseline else None
             if cut_at is not None and cut_at < min(measurer.best_seconds, clock.timeout):  # It may yet be the fastest.
@@ -188,7 +191,7 @@ class _Run:
                     log.add_baseline(*measurer.measure_baseline(min(clock.timeout, 1.5 * measurer.best_seconds)))
                 )
             if self.best is None:
-                raise InputError(f"nothing could be run: {log.entries[BASELINE_NUMBER].trial.reason}")
+                raise self._nothing_ran()
             hold_finals(log, measurer, clock)
 
     def result(self, store: Store, interrupted: bool) -> Result:
@@ -197,15 +200,23 @@ class _Run:
         leaders = [entry for entry in passed if entry.trial.is_finalist]
         leaders = leaders or [entry for entry in passed if entry.digest in self._measurer.verified][:1]
         if not leaders:
-            raise InputError(_count_reasons(self._log.candidates))
+            raise self._nothing_ran()
         baseline = self._log.entries[BASELINE_NUMBER]
         if baseline.trial.seconds < leaders[0].trial.seconds:
             leaders.insert(0, baseline)
         best, problem = leaders[0].trial, self._task.problem
         tied = ties(best, [entry.trial for entry in leaders])
         finalists = [as_finalist(entry.trial, entry.digest, entry.trial in tied) for entry in leaders]
+        candidates = self._log.candidates
+        failed = [trial for trial in candidates if trial.status != "ok"]
+        if (are_all := len(failed) == len(candidates)) and any(map(may_not_last, failed)):
+            finalists = [entry | PROVISIONAL for entry in finalists]
         store.add_ranking(self._measurer.key, finalists, is_complete=not interrupted)
-        notes = [
+        notes = failure_notes(failed if best is baseline.trial else [baseline.trial, *failed], are_all=are_all)
+        for note in notes:
+            warnings.warn(note, FailureWarning, stacklevel=3)
+        notes += [*best.conditions.sentences(), *self._measurer.notes]
+        notes += [
             note
             for recipe in self._plan.recipes
             if isinstance(recipe, Derived)
@@ -218,7 +229,7 @@ class _Run:
             device=self._task.device,
             best=best,
             baseline=baseline.trial,
-            trials=tuple(self._log.candidates),
+            trials=tuple(candidates),
             ties=tied,
             is_local_optimum=is_local_optimum(best, self._log.by_point(), self._plan.spaces),
             checked_against=self._measurer.checked_against,
@@ -232,20 +243,14 @@ class _Run:
             time_spent=spent,
         )
 
+    def _nothing_ran(self) -> InputError:
+        baseline, trials = self._log.entries[BASELINE_NUMBER].trial, self._log.candidates
+        return InputError(
+            f"nothing could be run: {baseline.reason}" + (f"\nAnd {count_reasons(trials)}" if trials else "")
+        )
+
     def _report(self, trial: Trial) -> None:
         if trial.seconds == self._measurer.best_seconds < (self.best.seconds if self.best else math.inf):
             self.best = trial
         if self._progress:
             self._progress(progress_at(self._clock, trial, self.best, len(self._log.entries) - 1, self._budget))
-
-
-def _count_reasons(trials: Sequence[Trial]) -> str:
-    groups = by_reason(trials)
-    lines = [f"all {len(trials)} candidates failed:" if len(trials) > 1 else "the only candidate failed:"]
-    for group in groups[:4]:
-        trial, reason = group[0], group[0].reason.partition("\n")[0][:200]
-        lines.append(f"  {len(group)} {trial.status}, such as {trial.label}: {reason}")
-    rest = Counter(trial.status for group in groups[4:] for trial in group)
-    if rest:
-        lines.append(f"  for other reasons, {', '.join(f'{count} {status}' for status, count in rest.items())}")
-    return "\n".join(lines)

@@ -5,11 +5,11 @@ import math
 import time
 import warnings
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NoReturn
 
 from loopwright.backends.program import Program
-from loopwright.common.errors import Error, InputError, InternalError, Rejected
+from loopwright.common.errors import BuildError, Error, InputError, InternalError, Rejected
 from loopwright.search.clock import Clock
 from loopwright.search.failures import CandidateFault, OutOfTime, as_failure
 from loopwright.search.measurement import Cause, Measurement
@@ -42,6 +42,10 @@ class Outcome:
     measurement: Measurement | None = None
     is_reused: bool = False
     bug: RecipeBug | None = None
+    failed_under: str | None = None
+    """Where its build has just failed, the key to remember that by: its program's digest, if it has one."""
+    promised: tuple[str, ...] = ()
+    """The arrays that it or the task's Schedule gave to `assume_independent`."""
 
 
 class Evaluator:
@@ -89,10 +93,12 @@ class Evaluator:
             self._has_warned = True
             label = self._plan.recipes[outcome.point.space].describe(outcome.point.params)
             warnings.warn(f"the search goes on without {label}: {outcome.measurement.reason}", stacklevel=1)
-        if (program := outcome.program) is None:
-            return outcome
-        if outcome.is_generated:  # Only now, since a builder would have to wait for the disk.
+        program = outcome.program
+        if program and outcome.is_generated:  # Only now, since a builder would have to wait for the disk.
             self._store.add_program(program, outcome.key)
+        self._remember_failure(outcome)
+        if program is None:
+            return outcome
         if outcome.measurement is None:
             known = self._measurer.recall(program)  # More may be known than when its build began.
             outcome.measurement = known or self._measurer.measure(Code(program, outcome.binary))
@@ -102,6 +108,17 @@ class Evaluator:
             self._built.append(twin)
         outcome.measurement = self._measurer.confirm(program, outcome.measurement, outcome.is_reused)
         return outcome
+
+    def _remember_failure(self, outcome: Outcome) -> None:
+        """Not within the job, which may run while the device is in use: this may need the device for the control."""
+        if outcome.failed_under is None or (failure := outcome.measurement) is None:
+            return
+        if outcome.program:
+            outcome.measurement = self._measurer.remember(outcome.program, failure)
+            return
+        outcome.measurement = failure = self._measurer.attributed(failure)
+        if failure.is_lasting:
+            self._store.add_failed_build(outcome.failed_under, failure)
 
     def _raise_bug(self, outcome: Outcome) -> NoReturn:
         """Run the recipe again here, so that the user gets their own exception, and frames to debug."""
@@ -124,7 +141,7 @@ class Evaluator:
         try:
             if self._has_failed(outcome, self._store.build(attempt)):
                 return
-            key, outcome.steps = yield ("transform", outcome.point.space, params)
+            key, outcome.steps, outcome.promised = yield ("transform", outcome.point.space, params)
             outcome.has_schedule = True
             known = self._store.build(key) if key else None
             if self._has_failed(outcome, known):
@@ -149,11 +166,13 @@ class Evaluator:
         except RecipeBug as bug:
             outcome.bug = bug
         except (InternalError, *CandidateFault) as error:
-            outcome.measurement = failure = as_failure(error, doing, limit)
-            if outcome.program is not None and not isinstance(error, Rejected):
-                self._measurer.remember(outcome.program, failure)
-            elif outcome.program is None and failure.is_lasting and (key or isinstance(error, WorkerLost)):
-                self._store.add_failed_build(key or attempt, failure)  # Recipes run again, unless they hung or crashed.
+            outcome.measurement = as_failure(error, doing, limit)
+            if outcome.program is not None:
+                outcome.failed_under = None if isinstance(error, Rejected) else outcome.program.digest()
+            else:  # Recipes run again, unless they hung.
+                outcome.failed_under = key or (attempt if isinstance(error, WorkerLost) else None)
+                if isinstance(error, BuildError):  # loopy and the generator need nothing of the machine but memory.
+                    outcome.measurement = replace(outcome.measurement, cause=None)
         self._built.append(outcome)
 
     def _has_failed(self, outcome: Outcome, known: Program | Measurement | None) -> bool:

@@ -33,7 +33,7 @@ def export(
         trial = winner.best if isinstance(winner, Result) else winner
         compiled: Any = trial._compiled
         details = {"recipe": trial.recipe, "params": plain(trial.params), "sizes": compiled._sizes}
-        variant = Variant(program=compiled.program, **details)
+        variant = Variant(program=compiled.program, conditions=trial.conditions, **details)
         portfolio = Portfolio.of_one(compiled.program.name, resolve(compiled._device), variant)
     else:
         raise InputError(f"export takes a winner, a Result or a Dispatcher, not {type(winner).__name__}")

@@ -1,8 +1,9 @@
 """`lookup`: the stored winner, with no search."""
 
 import contextlib
+import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from loopwright import kernels
@@ -11,20 +12,26 @@ from loopwright.backends.device import Device
 from loopwright.backends.devices import resolve
 from loopwright.backends.opencl.width_probe import is_in_doubt, present
 from loopwright.backends.portfolio import Variant, is_alike, spell_device
+from loopwright.common.conditions import Conditions
 from loopwright.common.errors import BuildError, Error, InputError
 from loopwright.kernels.problem import Problem
 from loopwright.search import driver
+from loopwright.search.checks.own_tolerance import OwnTolerance, as_tolerance
+from loopwright.search.conditions import Terms
 from loopwright.search.dispatch.learning import distance
+from loopwright.search.plan import check_workers
 from loopwright.search.rechecking import first_right
 from loopwright.search.result import home_of
 from loopwright.search.store.archive import Archive, Tuned, exists
 from loopwright.search.store.database import default_path
-from loopwright.search.task import Tunable, as_dict, make_task
+from loopwright.search.task import Task, Tunable, as_dict, make_task
 from loopwright.search.trial import BASELINE, Trial, as_params, pack_program
-from loopwright.search.workers.build_service import kernel_key
+from loopwright.search.workers.build_service import kernel_key, promised_by
+from loopwright.transforms.recipe import Recipe
 from loopwright.transforms.schedule import Schedule
 
 _CURE = "Tune it first, or pass tune=True."
+_OUTDATED = "was stored by a release that wrote other code for this kernel"
 
 
 class NotTuned(Error, LookupError):
@@ -38,16 +45,20 @@ def lookup(
     inputs: Mapping[str, Any] | None = None,
     device: Any = None,
     store: Any = None,
+    tolerance: Any = None,
     tune: bool = False,
     **options: Any,
 ) -> Trial:
     """The stored winner for a kernel at these sizes on this device. Nothing is searched or timed.
 
-    A winner stored before its driver was found to get wide vectors wrong is first checked and timed again, once.
+    A winner that rests on `assume_independent` is served only if `knl` is a Schedule that makes the same promise.
+    One stored before its driver was found to get wide vectors wrong, or before the generator changed its reading of
+    the kernel, is first checked and timed again, once.
 
     :param knl: a library kernel's name, a Problem or a loopy kernel.
     :param sizes: as for `tune`. With a library kernel's name, its sizes and options.
     :param inputs: as for `tune`: they may give sizes and dtypes.
+    :param tolerance: as for `tune`. A winner checked with a tolerance is served only if this is at least as loose.
     :param tune: whether to tune if there is no winner, with `options` as `tune` takes them. Else `NotTuned` is raised.
     """
     if not isinstance(tune, bool):
@@ -57,12 +68,18 @@ def lookup(
     if isinstance(knl, str):
         knl, sizes = kernels.get(knl, **as_dict("sizes", sizes, "{'n': 1000}")), None
     described = resolve(device)
+    tolerance, given = as_tolerance(tolerance), options.get("recipe")
+    check_workers(options.get("workers"))
+    recipes = [each for each in (given if isinstance(given, list | tuple) else [given]) if isinstance(each, Recipe)]
     try:
-        tuned, variant, plain = find(knl, sizes, inputs, described, store, _CURE)
+        tuned, variant, plain = find(knl, sizes, inputs, described, store, _CURE, tolerance, recipes)
+        if tune and tuned.is_provisional:
+            raise NotTuned("its rivals may work by now")
     except NotTuned:
         if not tune:
             raise
-        return driver.tune(knl, sizes=sizes, inputs=inputs, device=device, store=store, **options).best
+        options |= {"sizes": sizes, "inputs": inputs, "device": device, "store": store, "tolerance": tolerance}
+        return driver.tune(knl, **options).best
     assert tuned.winner is not None
     steps = variant.steps
     return Trial(
@@ -71,6 +88,7 @@ def lookup(
         status="ok",
         is_finalist=True,
         is_reused=True,
+        conditions=variant.conditions,
         **{name: tuned.winner[name] for name in ("seconds", "spread", "runs")},
         _packed_program=pack_program(variant.program),
         _make_schedule=functools.partial(_replayed, plain, steps) if steps or variant.recipe == BASELINE else None,
@@ -79,31 +97,43 @@ def lookup(
 
 
 def find(
-    knl: Tunable, sizes: Any, inputs: Any, device: Device | None, store: Any, cure: str
+    knl: Tunable,
+    sizes: Any,
+    inputs: Any,
+    device: Device | None,
+    store: Any,
+    cure: str,
+    tolerance: OwnTolerance | None = None,
+    recipes: Sequence[Recipe] = (),
 ) -> tuple[Tuned, Variant, Schedule]:
     """The best stored task, its winner and the untransformed schedule. With no `device`, just one may have a winner.
 
     A task is this kernel's if its baseline has the same digest, which holds in every process while the generator
-    writes the same code. An equal `kernel_key` is enough too, and needs no code, but may depend on the hash seed.
+    writes the same code. If only its `kernel_key` is equal, an earlier generator may have misread the kernel.
     """
     if isinstance(knl, Problem) and not sizes:
         name, plain = knl.name, Schedule(knl.kernel, knl.sizes, device)
     else:
         task = make_task(knl, sizes, inputs, None, device or Device(global_bytes=1 << 62, max_array_bytes=1 << 62))
         name, plain = task.name, task.schedule
-    key = kernel_key(plain.kernel)
-    settings = knl.settings if isinstance(knl, Problem) and knl.settings else plain.sizes
-    wanted = f"no winner is stored for {name}{_spell(settings)}" + (f" on {device.name}" if device else "")
+    subject = name + _spell(knl.settings if isinstance(knl, Problem) and knl.settings else plain.sizes)
+    wanted = f"no winner is stored for {subject}" + (f" on {device.name}" if device else "")
     if not exists(store):
         where = "store=False keeps none" if store is False else f"{default_path() if store in (None, True) else store}"
         raise NotTuned(f"{wanted}: there is no store ({where}). {cure}")
+    terms, key = (
+        Terms(plain, {**as_dict("sizes", sizes, ""), **as_dict("inputs", inputs, "")}, tolerance, recipes),
+        kernel_key(plain.kernel),
+    )
 
-    def is_this_kernel(tuned: Tuned) -> bool:
+    def is_current(tuned: Tuned) -> bool:
         try:
-            is_same = key is not None and tuned.kernel == key
-            return is_same or tuned.baseline == plain.program(tuned.device.target).digest()
+            return tuned.baseline == plain.program(tuned.device.target).digest()
         except BuildError:  # This kernel has no code for that device.
             return False
+
+    def is_this_kernel(tuned: Tuned) -> bool:
+        return (key is not None and tuned.kernel == key) or is_current(tuned)
 
     with contextlib.closing(Archive(store)) as archive:
         named = [tuned for tuned in archive.tuned(name) if tuned.winner]
@@ -111,18 +141,18 @@ def find(
         if found := [tuned for tuned in same if device is None or is_alike(tuned.device, device)]:
             if not all(is_alike(tuned.device, found[0].device) for tuned in found):
                 raise InputError(f"{name} has winners on several devices. Choose from {_devices(found)}.")
-            found.sort(key=lambda tuned: (tuned.seconds, tuned.key))
             here = device or present(found[0].device)
-            if here is None or not all(is_in_doubt(tuned.device, here) for tuned in found):
-                best = next(tuned for tuned in found if here is None or not is_in_doubt(tuned.device, here))
-                return best, archive.variant(best), plain
-            outcome = first_right(make_task(knl, sizes, inputs, None, here), found, archive)
-            if not isinstance(outcome, str):
-                return *outcome, plain
-            raise NotTuned(
-                f"the winner for {name}{_spell(settings)} was stored before {here.driver} was found to get wide "
-                f"vectors wrong on {here.name}, and fails when checked again: {outcome.rstrip('.')}. {cure}"
-            )
+            try:
+                accepted = _accepted(found, terms, archive)
+                for tuned, variant in accepted:
+                    if is_current(tuned) and not (here and is_in_doubt(tuned.device, here)):
+                        return tuned, variant, plain
+                if here is None:
+                    raise _Unfit(f"{_OUTDATED}, and its device is not here to check it again")
+                task = dataclasses.replace(make_task(knl, sizes, inputs, None, here), tolerance=tolerance)
+                return *_checked_again(task, accepted, archive), plain
+            except _Unfit as why:
+                raise NotTuned(f"the winner for {subject} {str(why).rstrip('.')}. {cure}") from None
     if same:
         raise NotTuned(f"{wanted}. There is one on {_devices(same)}. {cure}")
     near = sorted(filter(is_this_kernel, named), key=lambda tuned: distance(plain.sizes, tuned.sizes))
@@ -131,6 +161,49 @@ def find(
         raise NotTuned(f"{wanted}. The nearest are at{listed}. {cure}")
     others = f" The {len(named)} of that name are for other dtypes, options or versions of it." if named else ""
     raise NotTuned(f"{wanted}.{others} {cure}")
+
+
+class _Unfit(Exception):
+    """Why no stored winner can be served. It follows the words "the winner"."""
+
+
+def _accepted(found: Sequence[Tuned], terms: Terms, archive: Archive) -> list[tuple[Tuned, Variant]]:
+    """The winners whose conditions the caller accepts, the best first."""
+    accepted, objections = [], []
+    searches = [search for tuned in found for search in tuned.by_search()]
+    for tuned in sorted(searches, key=lambda tuned: (tuned.is_provisional, tuned.seconds, tuned.key)):
+        variant = archive.variant(tuned)
+        objection = terms.objection(variant)
+        if tuned.winner and "conditions" not in tuned.winner:
+            objection = objection or terms.objection_to_unrecorded(variant)
+            promised = Conditions(independent=promised_by(terms.schedule))
+            variant = dataclasses.replace(variant, conditions=Conditions.joined([variant.conditions, promised]))
+        if objection:
+            objections.append(objection)
+        else:
+            accepted.append((tuned, variant))
+    if not accepted:
+        raise _Unfit(objections[0])
+    return accepted
+
+
+def _checked_again(task: Task, accepted: Sequence[tuple[Tuned, Variant]], archive: Archive) -> tuple[Tuned, Variant]:
+    """Code from a generator that wrote another baseline is never used, since checks can miss what it got wrong."""
+    device = task.device
+    variants = [variant for tuned, variant in accepted if tuned.baseline == task.program.digest()]
+    why = f"was stored before {device.driver} was found to get wide vectors wrong on {device.name}"
+    if not variants:
+        why = _OUTDATED
+        for _, variant in accepted:
+            with contextlib.suppress(Error):
+                if variant.steps or variant.recipe == BASELINE:
+                    program = _replayed(task.schedule, variant.steps).program(device.target)
+                    variants.append(dataclasses.replace(variant, program=program))
+        if not variants:
+            raise _Unfit(f"{why}, and its steps cannot be repeated")
+    if isinstance(outcome := first_right(task, variants, archive), str):
+        raise _Unfit(f"{why}, and fails when checked again: {outcome}")
+    return outcome
 
 
 def _replayed(plain: Schedule, steps: str | None) -> Schedule:

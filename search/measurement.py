@@ -10,8 +10,6 @@ from loopwright.backends.resources import Resources
 
 Status = Literal["ok", "rejected", "build_failed", "wrong", "crashed", "timeout"]
 
-FAR_BEHIND_WORDS = ", far behind the best"
-
 
 class Cause(enum.Enum):
     """The kind of a failure, where the search must know more than its status. The reason is only for people.

@@ -93,6 +93,15 @@ def check_search(strategy: Any, plan: Plan, seed: Any) -> None:
         make_strategy("random", plan.spaces, seed=seed)
 
 
+def check_workers(workers: Any) -> int | None:
+    return None if workers is None else check_count("workers", workers, unit=" of build processes")
+
+
+def at_most(*limits: int | None) -> int | None:
+    """The tightest of `limits`, where None is no limit."""
+    return min((limit for limit in limits if limit is not None), default=None)
+
+
 def check_limits(budget: Any, time_limit: Any, timeout: Any, strategy: Any) -> tuple[int | None, float | None, float]:
     """`budget`, `time_limit` and `timeout`, with their defaults."""
     budget = None if budget is None else check_count("budget", budget, unit=" of candidates")

@@ -1,11 +1,13 @@
-"""Stored winners, checked again on a driver that was found, after they were stored, to get wide vectors wrong."""
+"""Stored winners, checked again: their driver has been found to get wide vectors wrong, or their code is made anew."""
 
 import contextlib
+import dataclasses
 from collections.abc import Sequence
 
 from loopwright.backends.portfolio import Variant
 from loopwright.common.errors import InputError, StoreError
 from loopwright.search.clock import Clock
+from loopwright.search.conditions import conditions_of
 from loopwright.search.failures import CandidateFault, as_failure
 from loopwright.search.measurement import Measurement
 from loopwright.search.measurer import Measurer
@@ -13,15 +15,14 @@ from loopwright.search.placement import LocalPlacement
 from loopwright.search.plan import DEFAULT_TIMEOUT
 from loopwright.search.store.archive import Archive, Tuned
 from loopwright.search.task import Task
-from loopwright.search.trial import Trial, as_finalist, measured
+from loopwright.search.trial import Trial, as_finalist, measured, plain
 
 
-def first_right(task: Task, doubted: Sequence[Tuned], archive: Archive) -> tuple[Tuned, Variant] | str:
+def first_right(task: Task, variants: Sequence[Variant], archive: Archive) -> tuple[Tuned, Variant] | str:
     """The first of these winners that passes a search's checks on the task's device, or else why the first failed.
 
     The outcome is stored as a task of its own, if the store can be written. What was there stays.
     """
-    variants = [archive.variant(tuned) for tuned in doubted]
     with contextlib.closing(LocalPlacement(task.device, DEFAULT_TIMEOUT, 1)) as placement:
         try:
             return _first_right(task, variants, placement, archive)
@@ -36,12 +37,17 @@ def _first_right(
     placement.client.clock = clock = Clock(None, DEFAULT_TIMEOUT)
     measurer, reasons = Measurer(task, placement.client, store, clock), []
     for variant in variants:
-        trial = Trial(recipe=variant.recipe, params=dict(variant.params), **measured(_checked(task, measurer, variant)))
+        conditions = conditions_of(task, variant.program, variant.conditions.independent)
+        found = measured(_checked(task, measurer, variant))
+        trial = Trial(recipe=variant.recipe, params=dict(variant.params), conditions=conditions, **found)
         store.add_program(variant.program)
         store.add_trial(measurer.key, trial, variant.program.digest(), variant.steps)
         if trial.status == "ok":
-            store.add_ranking(measurer.key, [as_finalist(trial, variant.program.digest())], is_complete=True)
-            return next(tuned for tuned in store.tuned(task.name) if tuned.key == measurer.key), variant
+            store.add_ranking(measurer.key, [entry := as_finalist(trial, variant.program.digest())], is_complete=True)
+            tuned = next(tuned for tuned in store.tuned(task.name) if tuned.key == measurer.key)
+            return dataclasses.replace(tuned, leaders=(plain(entry),)), dataclasses.replace(
+                variant, conditions=conditions
+            )
         reasons.append(f"{variant.label}: {trial.reason}")
     return reasons[0]
 

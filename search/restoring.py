@@ -52,6 +52,7 @@ class Restorer(Archive):
             trials=tuple(trial for trial in trials.values() if trial.recipe != BASELINE),
             ties=tuple(tied),
             dtype=tuned.settings.get("dtype", "float32"),
+            notes=tuple(best.conditions.sentences()),
             interrupted=not ranking["is_complete"],
             **work,
         )
@@ -59,7 +60,12 @@ class Restorer(Archive):
     def _with_code(self, winner: Trial, tuned: Tuned) -> Trial:
         variant = self.variant(tuned)
         schedule: Any = functools.partial(_replayed, tuned, variant.steps, variant.program.digest())
-        return dataclasses.replace(winner, _packed_program=pack_program(variant.program), _make_schedule=schedule)
+        return dataclasses.replace(
+            winner,
+            conditions=variant.conditions,
+            _packed_program=pack_program(variant.program),
+            _make_schedule=schedule,
+        )
 
 
 def _replayed(tuned: Tuned, steps: str | None, digest: str) -> Schedule | None:

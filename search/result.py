@@ -70,7 +70,7 @@ class Result(Displayed):
     dtype: str = "float32"
     """Of the arithmetic."""
     notes: tuple[str, ...] = ()
-    """For derived recipes: why loops stay sequential, and which steps were refused."""
+    """What the user should know: the winner's conditions, what the checks missed, and what held the search back."""
     interrupted: bool = False
     """Whether Ctrl-C, or the loss of the cluster, ended the search."""
     elapsed: float = 0.0

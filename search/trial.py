@@ -13,8 +13,9 @@ import numpy as np
 
 from loopwright.backends.program import Program
 from loopwright.backends.resources import Resources
+from loopwright.common.conditions import NO_CONDITIONS, Conditions
 from loopwright.common.errors import InputError
-from loopwright.search.measurement import Measurement, Status
+from loopwright.search.measurement import Cause, Measurement, Status
 
 if TYPE_CHECKING:
     import loopy as lp
@@ -24,6 +25,9 @@ if TYPE_CHECKING:
 
 BASELINE = "untransformed"
 """The recipe name of the baseline's Trial."""
+
+PROVISIONAL = {"is_provisional": True}
+"""Added to the ranking's entry of a baseline that won only because its rivals failed in ways that may not last."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -47,7 +51,10 @@ class Trial:
     """Whether the measurement came from the store, or from an earlier candidate with the same code."""
     resources: tuple[Resources, ...] = ()
     """Registers, spills, shared memory and occupancy for each device function. Only CUDA's compiler reports them."""
+    conditions: Conditions = NO_CONDITIONS
+    """What it rests on: promises, fixed sizes and the user's tolerance."""
 
+    _cause: Cause | None = field(default=None, repr=False)
     _packed_program: bytes | None = field(default=None, repr=False)
     _make_schedule: Callable[[], Schedule] | None = field(default=None, repr=False)
     _compile: Callable[[Program], Callable[..., dict[str, Any]]] | None = field(default=None, repr=False)
@@ -111,24 +118,32 @@ class Trial:
             "is_finalist": self.is_finalist,
             "is_reused": self.is_reused,
             "resources": [asdict(used) for used in self.resources],
+            "conditions": self.conditions.to_dict(),
             "line": self.line,
         }
 
     def __repr__(self) -> str:
         outcome = f"{self.seconds * 1e3:.4g} ms" if self.status == "ok" else f"{self.status}: {self.reason}"
-        return f"<Trial {self.label}: {outcome}>"
+        return f"<Trial {self.label}: {outcome}{f', with {self.conditions}' * bool(self.conditions)}>"
 
 
 def measured(found: Measurement) -> dict[str, Any]:
     """The fields of a Trial that a measurement sets."""
-    fields = {name: getattr(found, name) for name in ("status", "reason", "seconds", "spread")}
+    fields = {name: getattr(found, name) for name in ("status", "reason", "seconds", "spread")} | {
+        "_cause": found.cause
+    }
     return fields | {"runs": len(found.samples)} | ({"resources": found.resources} if found.resources else {})
 
 
 def as_finalist(trial: Trial, digest: str | None, is_tied: bool = False) -> dict[str, Any]:
-    """An entry of a stored ranking."""
+    """An entry of a stored ranking. See `PROVISIONAL` for one more key."""
     fields = {name: getattr(trial, name) for name in ("recipe", "params", "seconds", "spread", "runs")}
-    return fields | {"program": digest, "is_tied": is_tied}
+    return fields | {"program": digest, "is_tied": is_tied, "conditions": trial.conditions.to_dict()}
+
+
+def may_not_last(trial: Trial) -> bool:
+    """Whether it is a failure that the next search tries again."""
+    return not Measurement(trial.status, cause=trial._cause).is_lasting
 
 
 def by_reason(trials: Iterable[Trial]) -> list[list[Trial]]:

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from loopwright.backends.call import Compiled
+from loopwright.common.conditions import NO_CONDITIONS
+from loopwright.search.conditions import conditions_of
 from loopwright.search.evaluator import Outcome
 from loopwright.search.measurement import Measurement
 from loopwright.search.store.database import Store
@@ -55,6 +57,7 @@ class TrialLog:
             recipe=BASELINE,
             params={},
             is_reused=is_reused,
+            conditions=conditions_of(self._task, program),
             _packed_program=pack_program(program),
             _make_schedule=functools.partial(_same, schedule),
             _compile=self._compile,
@@ -70,6 +73,7 @@ class TrialLog:
             recipe=self._recipes[point.space].name,
             params=dict(point.params),
             is_reused=outcome.is_reused,
+            conditions=conditions_of(self._task, program, outcome.promised) if program else NO_CONDITIONS,
             _packed_program=pack_program(program) if program else None,
             _make_schedule=make_schedule if outcome.has_schedule else None,
             _compile=self._compile,

@@ -42,7 +42,7 @@ def load(args: argparse.Namespace, named: str | None) -> Candidate:
     """For the device `named`, or else for a generic one."""
     overrides = values.pairs(args.set, "wg=64")
     is_plain = args.recipe == BASELINE
-    subject = subjects.load(args.kernel, values.settings(args.settings))
+    subject = subjects.as_typed(args.kernel, args.settings)
     device = Device() if named is None else resolve(named)
     if not is_plain:
         subject.choose(args.recipe, args.space, device)

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import argparse
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from loopwright.cli import files, values
+from loopwright.cli import files, options, values
 from loopwright.cli.report import Report
+from loopwright.common.conditions import Conditions
 from loopwright.common.errors import InputError, unknown
 from loopwright.common.files import write_text
 from loopwright.wording import printable
@@ -28,6 +30,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--device", metavar="D", help="where the store holds winners of several")
     add("--inputs", metavar="I", help="as for tune, where they gave the sizes or dtypes")
     add("--store", metavar="PATH", help="where the winner is kept")
+    add("--assume-independent", metavar="ARRAYS", help="make the promise that the winner rests on")
+    options.add_tolerance(parser, "the tolerance to allow, for a winner that was tuned with one")
 
 
 def run(args: argparse.Namespace) -> Report:
@@ -42,10 +46,12 @@ def run(args: argparse.Namespace) -> Report:
         suffix = Path(args.out).suffix
     has_header = is_pair(portfolio, suffix)
     text = render(portfolio, ".c" if has_header else suffix, args.name)  # Of a pair, the file that stands alone.
-    data = {"name": portfolio.name, "variants": len(portfolio.variants)}
+    conditions = Conditions.joined(variant.conditions for variant in portfolio.variants)
+    data = {"name": portfolio.name, "variants": len(portfolio.variants), "conditions": conditions.to_dict()}
+    remarks = printable("".join(f"{sentence}\n" for sentence in conditions.sentences()))
     if args.out is None:
         header = {"header": render(portfolio, ".h", args.name)} if has_header else {}
-        return Report({**data, "text": text, **header}, text)
+        return Report({**data, "text": text, **header}, text, remarks)
     written = destinations(portfolio, args.out) if has_header else [args.out]
     for path in written:
         files.check_spared(args.kernel if is_saved else files.split(args.kernel)[0], path)
@@ -53,7 +59,9 @@ def run(args: argparse.Namespace) -> Report:
         write(portfolio, args.out, args.name)
     else:
         write_text(args.out, text)
-    return Report({**data, "file": args.out, "files": written}, "", printable(f"wrote {' and '.join(written)}\n"))
+    return Report(
+        {**data, "file": args.out, "files": written}, "", remarks + printable(f"wrote {' and '.join(written)}\n")
+    )
 
 
 def _saved(args: argparse.Namespace) -> Portfolio:
@@ -75,13 +83,20 @@ def _winner(args: argparse.Namespace) -> Portfolio:
     from loopwright.backends.devices import resolve
     from loopwright.backends.portfolio import Portfolio
     from loopwright.cli import subject as subjects
+    from loopwright.search.checks.own_tolerance import as_tolerance
     from loopwright.search.lookup import find
+    from loopwright.transforms.schedule import Schedule
 
-    subject = subjects.load(args.kernel, values.settings(args.settings))
+    subject = subjects.as_typed(args.kernel, args.settings)
     if subject.unsized and args.inputs is None:
         raise InputError(f"{args.kernel} needs the sizes that it was tuned at: {', '.join(subject.unsized)}")
     device = None if args.device is None else resolve(args.device)
     inputs = {**files.inputs(args.inputs), **subject.scalars}
     cure = "Run `loopwright tune` with the same words first."
-    tuned, variant, _ = find(subject.problem or subject.kernel, subject.sizes, inputs, device, args.store, cure)
+    knl: Any = subject.problem or subject.kernel
+    if args.assume_independent is not None:
+        promised = Schedule(subject.kernel).assume_independent(args.assume_independent)
+        knl = replace(subject.problem, kernel=promised.kernel) if subject.problem else promised
+    allowed = as_tolerance(options.tolerance(args))
+    tuned, variant, _ = find(knl, subject.sizes, inputs, device, args.store, cure, allowed)
     return Portfolio.of_one(variant.program.name, tuned.device, variant)

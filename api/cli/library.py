@@ -3,6 +3,7 @@
 import argparse
 
 from loopwright.cli.report import Report, table
+from loopwright.wording import settings
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -11,7 +12,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> Report:
     from loopwright import kernels
-    from loopwright.search.trial import plain, spelt
+    from loopwright.search.trial import plain
 
     listed = [
         {
@@ -22,5 +23,5 @@ def run(args: argparse.Namespace) -> Report:
         }
         for name, entry in kernels.catalog().items()
     ]
-    rows = [[row["name"], row["summary"], spelt(row["defaults"]), ", ".join(row["recipes"])] for row in listed]
+    rows = [[row["name"], row["summary"], settings(row["defaults"]), ", ".join(row["recipes"])] for row in listed]
     return Report({"kernels": listed}, table(["kernel", "computes", "sizes and options", "recipes"], rows))

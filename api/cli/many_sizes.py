@@ -64,6 +64,8 @@ def run(args: argparse.Namespace, subject: Subject, options: Mapping[str, Any]) 
         "variants": [{"recipe": v.recipe, "params": v.params, "sizes": v.sizes} for v in dispatcher.variants],
         "timed": [asdict(row) for row in dispatcher.timed],
         "held_out": dispatcher.held_out,
+        "conditions": dispatcher.conditions.to_dict(),
+        "notes": list(dispatcher.notes),
         "interrupted": dispatcher.interrupted,
     }
     use = (
@@ -87,6 +89,7 @@ def _summary(dispatcher: Dispatcher) -> str:
     headings = ["sizes", "variant", "time", "of the best", "held out"]
     text = printable(f"{dispatcher.name} on {dispatcher.device.name}\n\n") + table(headings, rows, right=headings[1:])
     text += "\n" + printable("".join(f"{n:>3}  {variant.label}\n" for n, variant in enumerate(dispatcher.variants)))
+    text += printable("".join(f"\n{note}\n" for note in dispatcher.notes))
     if dispatcher.held_out is None:
         return text + "\nWith one size for each kernel, none can be held out to estimate its speed at others.\n"
     return text + f"\nAt a size held out of training, it reaches {dispatcher.held_out:.0%} of the best speed found.\n"

@@ -1,11 +1,13 @@
 """Progress on standard error: a bar on a terminal, and elsewhere a line for each new best."""
 
 import contextlib
+import warnings
 from collections.abc import Iterator
 
 from rich import progress as bars
 from rich.console import Console
 
+from loopwright.search.failures import FailureWarning
 from loopwright.search.result import Progress, ProgressCallback
 from loopwright.wording import duration, printable
 
@@ -32,5 +34,6 @@ def shown() -> Iterator[ProgressCallback]:
         elif news.best is news.trial:
             console.print(printable(f"{text}: {news.trial.label}"), soft_wrap=True)
 
-    with bar if console.is_interactive else contextlib.nullcontext():
+    with bar if console.is_interactive else contextlib.nullcontext(), warnings.catch_warnings():
+        warnings.simplefilter("ignore", FailureWarning)  # The report has the notes.
         yield update

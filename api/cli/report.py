@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from loopwright.common.errors import Error
+from loopwright.common.errors import Error, as_shortage
 from loopwright.wording import printable
 
 JSON_VERSION = 1
@@ -35,6 +35,7 @@ class Report:
 
 def failure(error: Exception, status: int = 1) -> Report:
     """A deliberate error is one short message. A bug keeps its traceback, from the first frame outside this package."""
+    error = error if isinstance(error, Error) else as_shortage(error) or error
     details = {"type": type(error).__name__, "message": str(error)}
     if isinstance(error, Error):
         return Report({"error": details}, "", printable(f"loopwright: {error}\n"), status)

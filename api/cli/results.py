@@ -15,6 +15,7 @@ from loopwright.common.errors import InputError, unknown
 from loopwright.wording import counted, duration, keywords, printable, settings
 
 if TYPE_CHECKING:
+    from loopwright.common.conditions import Conditions
     from loopwright.search.store.archive import Archive, Tuned
 
 _ACTIONS = ("list", "merge", "prune", "export")
@@ -53,7 +54,7 @@ def run(args: argparse.Namespace) -> Report:
     with contextlib.closing(Archive(args.store if exists(args.store) else False)) as archive:
         chosen = _filtered(archive.tuned(), words, args)
         if action == "list":
-            return _listing(chosen)
+            return _listing(archive, chosen)
         if action == "export":
             return _export(archive, chosen, args)
         if args.all and not (words or args.device or args.older_than is not None):
@@ -75,6 +76,7 @@ def _filtered(tasks: list[Tuned], words: list[str], args: argparse.Namespace) ->
             raise InputError(f"the store has {unknown('kernel', name, known)}{hint}")
         tasks = [task for task in tasks if task.name == name]
     known = {name for task in tasks for name in (*task.sizes, *task.settings)}
+    values.check_unambiguous(words)
     for name, value in values.settings(words).items():
         if name not in known:
             raise InputError(f"these results have {unknown('size', name, known)}")
@@ -87,10 +89,12 @@ def _filtered(tasks: list[Tuned], words: list[str], args: argparse.Namespace) ->
     return sorted(tasks, key=lambda task: (task.name, task.device.name, sorted(task.sizes.items()), task.key))
 
 
-def _listing(tasks: list[Tuned]) -> Report:
-    def label(winner: dict[str, Any]) -> str:
+def _listing(archive: Archive, tasks: list[Tuned]) -> Report:
+    conditions = {task.key: archive.conditions(task) for task in tasks if task.winner}
+
+    def label(winner: dict[str, Any], needs: Conditions) -> str:
         listed = keywords(winner["params"])
-        return f"{winner['recipe']}({listed})" if listed else str(winner["recipe"])
+        return winner["recipe"] + f"({listed})" * bool(listed) + f", with {needs}" * bool(needs)
 
     rows = [
         [
@@ -100,12 +104,13 @@ def _listing(tasks: list[Tuned]) -> Report:
             datetime.date.fromtimestamp(task.made_at).isoformat() if task.made_at else "-",
             str(task.trials),
             duration(task.seconds) if task.winner else "-",
-            label(task.winner) if task.winner else "none: the search did not end",
+            label(task.winner, conditions[task.key]) if task.winner else "none: the search did not end",
         ]
         for task in tasks
     ]
     data = [
-        {name: getattr(task, name) for name in ("name", "sizes", "settings", "trials", "made_at", "winner")}
+        {name: getattr(task, name) for name in ("name", "sizes", "settings", "trials", "made_at")}
+        | {"winner": task.winner and task.winner | {"conditions": conditions[task.key].to_dict()}}
         | {"device": task.device.name, "driver": task.device.driver}
         for task in tasks
     ]

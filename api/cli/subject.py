@@ -1,7 +1,7 @@
 """What a command works on: a kernel at given sizes, with its recipes and space."""
 
 import inspect
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,7 +9,7 @@ import loopy as lp
 
 from loopwright import kernels
 from loopwright.backends.device import Device
-from loopwright.cli import files
+from loopwright.cli import files, values
 from loopwright.common.errors import InputError, unknown
 from loopwright.ir.interface import size_names
 from loopwright.ir.prepare import Kernel
@@ -34,6 +34,8 @@ class Subject:
     """Sizes in the kernel's loop bounds that were given no value."""
     untyped: list[str] = field(default_factory=list)
     """Inputs whose dtypes only their values can give."""
+    reals: list[str] = field(default_factory=list)
+    """The settings that are known to be no counts."""
     recipe: Recipe | None = None
     space: Space | None = None
 
@@ -76,9 +78,17 @@ def first_taking(names: Collection[str], recipes: Sequence[Recipe], complaint: s
     raise InputError(complaint + offers + hint)
 
 
+def as_typed(spec: str, words: Sequence[str], others: Mapping[str, Any] | None = None) -> Subject:
+    """At the settings that `words` spell, such as ``n=1e5``, and at `others`."""
+    subject = load(spec, {**(others or {}), **values.settings(words)})
+    values.check_unambiguous(words, subject.reals)
+    return subject
+
+
 def load(spec: str, settings: dict[str, Any]) -> Subject:
     kinds = (Problem, lp.TranslationUnit, lp.LoopKernel)
     takes: list[str] = []
+    reals: list[str] = []
     found: object
     if not files.is_file_spec(spec):
         if spec not in kernels.catalog():
@@ -87,6 +97,8 @@ def load(spec: str, settings: dict[str, Any]) -> Subject:
     else:
         found = files.load(spec, "kernel", lambda value: isinstance(value, kinds))
         if callable(found) and not isinstance(found, kinds):
+            listed = inspect.signature(found).parameters.values()
+            reals = [p.name for p in listed if isinstance(p.default, float) or p.annotation in (float, "float")]
             found, takes = _call(found, spec, settings)
     if isinstance(found, Schedule):
         settings, found = found.sizes | settings, found.kernel
@@ -98,7 +110,7 @@ def load(spec: str, settings: dict[str, Any]) -> Subject:
             raise InputError(unknown("size", next(iter(rest)), takes))
         if rest:
             raise InputError(f"{spec} is a Problem, whose sizes are fixed. To set them, name a function that makes it.")
-        return Subject(spec=spec, kernel=found.kernel, problem=found)
+        return Subject(spec=spec, kernel=found.kernel, problem=found, reals=reals)
 
     knl = found if isinstance(found, lp.LoopKernel) else found.default_entrypoint
     numbers = {arg.name: arg for arg in knl.args if isinstance(arg, lp.ValueArg)}
@@ -106,12 +118,14 @@ def load(spec: str, settings: dict[str, Any]) -> Subject:
     subject = Subject(
         spec=spec,
         kernel=found,
+        reals=reals,
         unsized=sorted(knl.all_params() & numbers.keys() - settings.keys()),
         untyped=[arg.name for arg in knl.args if arg.is_input and arg.dtype is None and arg.name not in sizes],
     )
     for name, value in settings.items():
         if name in numbers:
             is_whole = name in sizes or ((dtype := numbers[name].dtype) is not None and dtype.is_integral())
+            subject.reals += [name] * (not is_whole)
             if type(value) not in ((int,) if is_whole else (int, float, complex)):
                 raise InputError(f"{name} must be a {'whole ' if is_whole else ''}number, not {value!r}")
             (subject.sizes if name in sizes else subject.scalars)[name] = value

@@ -32,10 +32,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--reference", metavar="F", help="a function that computes the right outputs, as file.py:name")
     add("--cold-cache", action="store_true", help="empty the device's cache before each timed run")
     add("--scheduler", metavar="ADDRESS", help="build and time on the workers of this Dask scheduler")
+    add("--workers", type=values.count, metavar="N", help="the most build processes (default: one for each core)")
     add("--top", type=values.count, default=10, metavar="N", help="rows of the ranking to show (default: 10)")
     store = parser.add_mutually_exclusive_group()
     store.add_argument("--store", metavar="PATH", help="where measurements are kept and resumed from")
     store.add_argument("--no-store", action="store_true", help="keep nothing, and measure everything afresh")
+    options.add_tolerance(parser, "a tolerance of your own")
     add = parser.add_argument_group("many sizes").add_argument
     add("--sizes", metavar="SIZES", help="make a dispatcher from these sizes: a CSV file, or a named set")
     add("--save", metavar="FILE", help="where to write it (default: KERNEL.dispatcher.json)")
@@ -48,7 +50,7 @@ def run(args: argparse.Namespace) -> Report:
     from loopwright.cli.summary import summary
     from loopwright.search.driver import tune
 
-    subject = subjects.load(args.kernel, many_sizes.first_settings(args))
+    subject = subjects.as_typed(args.kernel, args.settings, many_sizes.first_settings(args))
     subject.choose(args.recipe, args.space)
     if args.inputs is None and args.sizes is None:
         subject.check_sized()
@@ -66,6 +68,8 @@ def run(args: argparse.Namespace) -> Report:
         "cold_cache": args.cold_cache or None,
         "client": args.scheduler,
         "variants": args.variants,
+        "tolerance": options.tolerance(args),
+        "workers": args.workers,
     }
     given: dict[str, Any] = {name: value for name, value in arguments.items() if value is not None}
     if args.sizes is not None:
@@ -105,6 +109,9 @@ def _source_command(args: argparse.Namespace, subject: Subject, result: Result) 
     words = [args.kernel, *args.settings, *inferred, "--device", result.device.id]
     if subject.untyped and args.inputs is not None:  # The inputs gave the dtypes, and `dump` takes none.
         words += ["--inputs", args.inputs, *(["--store", args.store] if args.store else [])]
+        for name in ("tolerance", "rtol", "atol"):
+            words += [] if (given_figure := getattr(args, name)) is None else [f"--{name}", str(given_figure)]
+        words += ["--assume-independent", ",".join(promised)] if (promised := best.conditions.independent) else []
         return None if args.no_store else shlex.join(["loopwright", "export", *words])
     is_from_file = args.recipe is not None and files.is_file_spec(args.recipe) and best is not result.baseline
     words += ["--recipe", args.recipe if is_from_file else best.recipe]

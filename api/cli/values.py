@@ -4,7 +4,7 @@ import argparse
 import ast
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from decimal import Decimal, InvalidOperation
 from typing import Any, TypeVar
 
@@ -36,6 +36,18 @@ def pairs(words: Iterable[str], example: str) -> dict[str, str]:
 def settings(words: Iterable[str]) -> dict[str, Any]:
     """Sizes and options by name."""
     return {name: size(text) for name, text in pairs(words, "n=1000").items()}
+
+
+def check_unambiguous(words: Iterable[str], reals: Container[str] = ()) -> None:
+    """Of settings, all but `reals` are counts, and for those many countries write a point between the thousands."""
+    for name, text in pairs(words, "n=1000").items():
+        if name not in reals and (doubt := _doubt(text)):
+            raise InputError(f"{name} is {doubt}")
+
+
+def _doubt(text: str) -> str:
+    is_either = re.fullmatch(r"[1-9]\d{0,2}\.000", text)
+    return f"{text!r}, which may mean {text[:-4]} or {text.replace('.', '')}. Write that" if is_either else ""
 
 
 def picked(things: Sequence[T], titles: Sequence[str], words: Sequence[str], where: object) -> list[T]:
@@ -82,10 +94,19 @@ def count(text: str) -> int:
 
 
 def whole(text: str, least: int = 0) -> int:
+    if doubt := _doubt(text):
+        raise argparse.ArgumentTypeError(f"got {doubt}")
     value = size(text)
     if type(value) is not int or value < least:
         raise argparse.ArgumentTypeError(f"expected a whole number, {least} or more, not {text!r}")
     return value
+
+
+def figure(text: str) -> float:
+    value = literal(text)
+    if type(value) not in (int, float) or value < 0:
+        raise argparse.ArgumentTypeError(f"expected a number, 0 or more, such as 1e-3, not {text!r}")
+    return float(value)
 
 
 def seconds(text: str) -> float:

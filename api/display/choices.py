@@ -41,6 +41,7 @@ def overview(dispatcher: Dispatcher) -> Markup:
     return m.panel(
         m.title(dispatcher.name, f"on {dispatcher.device.name}"),
         m.paragraph(summary),
+        *(m.paragraph(m.faint(shortened(note))) for note in dispatcher.notes),
         m.table(["variant", "recipe"], variants, right=["variant"]),
         m.table(headings, rows, right=headings),
         m.paragraph(m.faint(f"And {counted(len(timed) - len(rows), 'more size')}.")) if timed[len(rows) :] else None,

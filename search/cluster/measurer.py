@@ -38,6 +38,10 @@ class RemoteMeasurer(Measurer):
         if self.needs_one_node:
             self._store.forget(self.key)
 
+    def attributed(self, found: Measurement) -> Measurement:
+        """The node that met a failure has run the control, on its own machine."""
+        return found
+
     def measure(self, code: Code) -> Measurement:
         found, verdict = self._delivered.pop(code.program.digest())
         if verdict:

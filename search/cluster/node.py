@@ -13,22 +13,24 @@ import threading
 import time
 import traceback
 from concurrent.futures import Future
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from loopwright.backends.device import Device
 from loopwright.backends.devices import check_can_time, resolve
 from loopwright.backends.program import Program
-from loopwright.common.errors import Error, InternalError
+from loopwright.common.errors import BuildError, DeviceError, Error, InternalError
 from loopwright.search.clock import Clock
-from loopwright.search.failures import CandidateFault
+from loopwright.search.failures import CandidateFault, FailedControl, as_failure
 from loopwright.search.measurement import Measurement
 from loopwright.search.measurer import Standing
 from loopwright.search.placement import LocalPlacement
 from loopwright.search.store.database import Store
 from loopwright.search.workers.build_pool import Job
 from loopwright.search.workers.build_service import RecipeBug
+from loopwright.search.workers.control import Control
 from loopwright.search.workers.device_client import NoWorker
 from loopwright.search.workers.device_service import Code
+from loopwright.search.workers.process import WorkerLost
 
 _ABANDONED_SECONDS = 1800.0
 _POLL_SECONDS = 0.01
@@ -125,17 +127,18 @@ class Node:
         try:
             task, recipes, most = pickle.loads(shipped)
             with (
-                contextlib.closing(LocalPlacement(device, timeout, threads)) as placement,
+                contextlib.closing(LocalPlacement(device, timeout, min(threads, most or threads))) as placement,
                 contextlib.closing(Store(False)) as store,
             ):
                 self._pool, self._measurer = placement.open(task, recipes, most, store, Clock(None, timeout))
+                self._control, self._timeout = Control(placement.device, placement.client), timeout
                 while self._is_open and time.monotonic() - self._heard < _ABANDONED_SECONDS + 2 * timeout:
                     self._serve()
         except Exception as error:
             why = str(error) if isinstance(error, Error) else traceback.format_exc().strip()
         finally:
             self._end.set_result((None, NodeLost(why)))
-            for name in ("_pool", "_measurer"):  # An abandoned node must not hold the inputs for ever.
+            for name in ("_pool", "_measurer", "_control"):  # An abandoned node must not hold the inputs for ever.
                 vars(self).pop(name, None)
 
     def _serve(self) -> None:
@@ -163,6 +166,8 @@ class Node:
             for request in requests:
                 answer = yield request
             reply.set_result((answer, None))
+        except WorkerLost as error:
+            self._inbox.put((reply, "blame", (error,)))
         except (RecipeBug, InternalError, *CandidateFault) as error:
             reply.set_result((None, error))
 
@@ -170,8 +175,14 @@ class Node:
         try:
             binary = yield ("compile", program)
             self._inbox.put((reply, "measure_built", (standing, Code(program, binary))))
+        except (WorkerLost, BuildError, DeviceError) as error:
+            self._inbox.put((reply, "blame", (error,)))
         except (InternalError, *CandidateFault) as error:
             reply.set_result((None, error))
+
+    def _blame(self, error: Error) -> NoReturn:
+        trouble = self._control.trouble_behind(as_failure(error, "the build", self._timeout))
+        raise FailedControl(error, trouble) if trouble else error
 
     def _measure_built(self, standing: Standing, code: Code) -> tuple[Measurement, Measurement | None]:
         """The measurement, and the verdict at other sizes if it would take the lead."""

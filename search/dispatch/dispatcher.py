@@ -7,7 +7,7 @@ import json
 import os
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,7 @@ from loopwright.backends.devices import resolve
 from loopwright.backends.portfolio import Portfolio, Variant, is_alike, spell_device
 from loopwright.backends.program import Scalar
 from loopwright.backends.sizes import check_assumptions, infer_sizes, row_major
+from loopwright.common.conditions import Conditions
 from loopwright.common.errors import InputError, Rejected, unknown
 from loopwright.common.files import read_bytes, write_text
 from loopwright.common.views import Displayed
@@ -52,7 +53,12 @@ class Dispatcher(Displayed):
     """Made by `tune_sizes` or by `Dispatcher.load`. Call it with the kernel's arguments by name, at any size."""
 
     def __init__(
-        self, portfolios: Sequence[Portfolio], timed: Sequence[Timed], device: Any = None, interrupted: bool = False
+        self,
+        portfolios: Sequence[Portfolio],
+        timed: Sequence[Timed],
+        device: Any = None,
+        interrupted: bool = False,
+        notes: Sequence[str] = (),
     ) -> None:
         self._portfolios, self._spec = tuple(portfolios), portfolios[0].device if device is None else device
         self.name = portfolios[0].name
@@ -61,6 +67,10 @@ class Dispatcher(Displayed):
         self.interrupted = interrupted
         """Whether Ctrl-C ended its training."""
         self.variants: tuple[Variant, ...] = tuple(each for portfolio in portfolios for each in portfolio.variants)
+        self.conditions = Conditions.joined(variant.conditions for variant in self.variants)
+        """Those of all its variants, since a call may get any."""
+        self.notes = tuple(dict.fromkeys([*notes, *self.conditions.sentences()]))
+        """What the user should know. Only its conditions outlast saving."""
         self._compiled = {
             variant: Compiled(variant.program, self._spec, portfolio.defaults)
             for portfolio in portfolios
@@ -174,7 +184,10 @@ class Dispatcher(Displayed):
         return type(self), (self._portfolios, self.timed, self.device)
 
     def __repr__(self) -> str:
-        return f"<Dispatcher {self.name} on {self.device.name}: {len(self.variants)} variants, {len(self.timed)} sizes>"
+        facts = f"{len(self.variants)} variants, {len(self.timed)} sizes" + f", with {self.conditions}" * bool(
+            self.conditions
+        )
+        return f"<Dispatcher {self.name} on {self.device.name}: {facts}>"
 
 
 def read(path: str | os.PathLike[str]) -> tuple[list[Portfolio], list[Timed]]:
@@ -192,13 +205,21 @@ def read(path: str | os.PathLike[str]) -> tuple[list[Portfolio], list[Timed]]:
             "Upgrade Loopwright, or tune again."
         )
     try:
-        portfolios = [Portfolio.from_dict(entry) for entry in stored["kernels"]]
+        portfolios = [_with_promises(Portfolio.from_dict(entry)) for entry in stored["kernels"]]
         if not portfolios:
             raise InputError("it holds no kernel")
         return portfolios, [Timed(**row) for row in stored["timed"]]
     except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
         fault = f"it lacks {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
         raise InputError(f"the dispatcher {Path(path)} is damaged: {fault}.") from error
+
+
+def _with_promises(portfolio: Portfolio) -> Portfolio:
+    """A file that was saved with no conditions still has its variants' steps."""
+    variants = [
+        replace(each, conditions=each.conditions or Conditions.from_steps(each.steps)) for each in portfolio.variants
+    ]
+    return replace(portfolio, variants=tuple(variants))
 
 
 def with_settings(portfolios: Sequence[Portfolio], settings: Mapping[str, Any]) -> Portfolio:

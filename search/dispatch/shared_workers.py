@@ -84,7 +84,7 @@ class SizeContext:
                 self.task.admit(program)
                 binary = self._workers.binaries.get(self._binary_key(program)) or measurer.build(program).binary
             except CandidateFault as error:
-                return as_failure(error, "the compiler", self.clock.timeout)
+                return measurer.attributed(as_failure(error, "the compiler", self.clock.timeout))
             self.keep(program, binary)
             found = measurer.measure(Code(program, binary))
         if found.seconds < measurer.best_seconds:  # It passed the checks at small sizes when it was found.

@@ -15,6 +15,7 @@ from loopwright.backends.portfolio import Variant, same_interface
 from loopwright.backends.sizes import Sizes
 from loopwright.common.errors import InputError
 from loopwright.search.clock import Clock
+from loopwright.search.conditions import conditions_of
 from loopwright.search.dispatch.learning import Learner, Timings, distance, shares
 from loopwright.search.dispatch.one_size import Options, Search, first_points
 from loopwright.search.dispatch.shared_workers import SharedWorkers, SizeClock, SizeContext
@@ -70,6 +71,8 @@ class Trainer:
         """The variants that are worth timing at every size. Each has passed the checks at small sizes."""
         self.baseline = ""
         self.failures: list[Trial] = []
+        self.notes: dict[str, None] = {}
+        """What the checks missed, each once and in order."""
         self._faulty: set[str] = set()
         self._costs: list[float] = []
         self._setup_seconds: list[float] = []
@@ -113,6 +116,7 @@ class Trainer:
         return Trial(
             recipe=variant.recipe,
             params=dict(variant.params),
+            conditions=variant.conditions,
             _packed_program=pack_program(variant.program),
             _compile=functools.partial(Compiled, device=self._device, sizes=row.sizes),
             **measured(row.found[digest]),
@@ -132,8 +136,10 @@ class Trainer:
         self.baseline = self.baseline or task.program.digest()
         if task.program.digest() != self.baseline:
             raise InputError(f"the inputs give {task.name} other dtypes at {task.sizes} than at the first size")
+        conditions = conditions_of(task, task.program)
         self.variants.setdefault(
-            self.baseline, Variant(program=task.program, recipe=BASELINE, params={}, sizes=task.sizes)
+            self.baseline,
+            Variant(program=task.program, recipe=BASELINE, params={}, sizes=task.sizes, conditions=conditions),
         )
         row = Row(number, task.sizes, context.measurer.key, context)
         search = Search(
@@ -156,6 +162,7 @@ class Trainer:
                 search.run_strategy(deadline, lambda: row.best is None and context.clock.left > 0)
         finally:
             self._add_contenders(row, context)
+            self.notes |= dict.fromkeys(context.measurer.notes)
         if sum(other.context.nbytes for other in self.rows if other.context) > _MOST_KEPT_BYTES:
             row.context = None
 
@@ -209,11 +216,13 @@ class Trainer:
             found = outcome.measurement = Measurement("rejected", "it fixes a size, and so cannot serve at others")
             program = None
         if program is None:
-            self.failures.append(Trial(recipe=recipe, params=point.params, status=found.status, reason=found.reason))
+            self.failures.append(Trial(recipe=recipe, params=point.params, **measured(found)))
             self._options.report(self.failures[-1], row.best)
             return
         details = {"recipe": recipe, "params": plain(point.params), "steps": outcome.steps}
-        self.variants.setdefault(program.digest(), Variant(program=program, sizes=row.sizes, **details))
+        conditions = conditions_of(context.task, program, outcome.promised)
+        variant = Variant(program=program, sizes=row.sizes, conditions=conditions, **details)
+        self.variants.setdefault(program.digest(), variant)
         context.keep(program, outcome.binary)
         self._record(row, program.digest(), found)
 

@@ -1,6 +1,7 @@
 """`tune_sizes`: from a kernel and a list of sizes to a Dispatcher."""
 
 import contextlib
+import dataclasses
 import itertools
 import math
 import os
@@ -15,6 +16,7 @@ from loopwright.backends.portfolio import Portfolio
 from loopwright.common.errors import InputError, check_count
 from loopwright.common.views import live_progress
 from loopwright.kernels.problem import Problem
+from loopwright.search.checks.own_tolerance import as_tolerance
 from loopwright.search.clock import Clock
 from loopwright.search.dispatch.dispatcher import Dispatcher, Timed
 from loopwright.search.dispatch.families import Family, check_apart, families_of, naming, read_rows
@@ -22,12 +24,13 @@ from loopwright.search.dispatch.learning import Learner
 from loopwright.search.dispatch.one_size import Options
 from loopwright.search.dispatch.shared_workers import SharedWorkers
 from loopwright.search.dispatch.trainer import Trainer
+from loopwright.search.failures import FailureWarning, count_reasons, failure_notes
 from loopwright.search.placement import LocalPlacement
-from loopwright.search.plan import Plan, check_limits, check_search, make_plan
+from loopwright.search.plan import Plan, check_limits, check_search, check_workers, make_plan
 from loopwright.search.result import ProgressCallback, home_of, progress_at
 from loopwright.search.store.database import Store
 from loopwright.search.task import Task, make_task
-from loopwright.search.trial import Trial, as_finalist, plain
+from loopwright.search.trial import PROVISIONAL, Trial, as_finalist, may_not_last, plain
 
 SECONDS_PER_SIZE = 25.0
 
@@ -49,6 +52,8 @@ def tune_sizes(
     seed: int | None = 0,
     progress: ProgressCallback | None = None,
     variants: int = 10,
+    tolerance: Any = None,
+    workers: int | None = None,
 ) -> Dispatcher:
     """Tune a kernel over many sizes, and return a Dispatcher, which is called like a winner at any size.
 
@@ -63,7 +68,8 @@ def tune_sizes(
     """
     is_unlimited = budget is None and time_limit is None and strategy != "exhaustive"
     budget, time_limit, timeout = check_limits(budget, time_limit, timeout, strategy)
-    variants = check_count("variants", variants)
+    variants, workers = check_count("variants", variants), check_workers(workers)
+    tolerance = as_tolerance(tolerance)
     families = families_of(knl, read_rows(knl, sizes))
     count = sum(len(family.rows) for family in families)
     clock = Clock(SECONDS_PER_SIZE * count if is_unlimited else time_limit, timeout)
@@ -73,7 +79,8 @@ def tune_sizes(
     def task_of(family: Family, number: int) -> Task:
         with naming(family.rows[number]):
             given = inputs(**family.rows[number]) if callable(inputs) else inputs
-            return make_task(*family.subjects[number], given, reference, described)
+            task = make_task(*family.subjects[number], given, reference, described)
+            return dataclasses.replace(task, tolerance=tolerance)
 
     def prepare(family: Family, number: int) -> tuple[Task, Plan]:
         plan = make_plan(task := task_of(family, number), recipe, space)
@@ -86,17 +93,21 @@ def tune_sizes(
 
     if len(families) > 1:
         check_apart(families, [task_of(family, 0).program for family in families])
+    for family in families:  # Sizes that leave nothing to time are refused before any search.
+        for number, listed in enumerate(family.sizes):
+            if min(listed.values(), default=1) < 1:
+                task_of(family, number)
     done, options = itertools.count(), Options(budget or math.inf, strategy, seed, space is not None, report)
     trainers: list[Trainer] = []
     interrupted = False
     with live_progress(progress) as progress, contextlib.closing(Store(store)) as records:
         try:
-            with contextlib.closing(LocalPlacement(described, timeout)) as placement:
-                workers = SharedWorkers(placement, records)
+            with contextlib.closing(LocalPlacement(described, timeout, workers)) as placement:
+                shared = SharedWorkers(placement, records)
                 for at, family in enumerate(families):
                     listed, rest = family.sizes, sum(len(later.rows) for later in families[at:])
                     varying = sorted(name for name in listed[0] if len({row.get(name) for row in listed}) > 1)
-                    trainers.append(Trainer(partial(prepare, family), len(listed), varying, workers, clock, options))
+                    trainers.append(Trainer(partial(prepare, family), len(listed), varying, shared, clock, options))
                     trainers[-1].run(clock.left_to_search * len(listed) / rest)
         except KeyboardInterrupt:
             if not any(trainer.contenders for trainer in trainers):
@@ -105,7 +116,11 @@ def tune_sizes(
         portfolios, timed = _conclude(zip(families, trainers, strict=False), described, records, variants)
     if len(timed) < count:
         warnings.warn(f"the search ended with only {len(timed)} of the {count} sizes timed", stacklevel=2)
-    return Dispatcher(portfolios, timed, home_of(device, described), interrupted)
+    notes = [note for each in trainers for note in failure_notes(each.failures, are_all=not each.has_candidate)]
+    for note in notes:
+        warnings.warn(note, FailureWarning, stacklevel=2)
+    notes += [note for trainer in trainers for note in trainer.notes]
+    return Dispatcher(portfolios, timed, home_of(device, described), interrupted, notes)
 
 
 def _conclude(
@@ -116,11 +131,11 @@ def _conclude(
     for family, trainer in trained:
         usable = [*trainer.contenders, trainer.baseline]
         rows = [row for row in trainer.rows if min(map(row.seconds, usable)) < math.inf]
-        if trainer.failures and not trainer.has_candidate:
-            first = trainer.failures[0]
-            raise InputError(f"all {len(trainer.failures)} candidates failed, such as {first.label}: {first.reason}")
         if not rows:
+            if trainer.failures and not trainer.has_candidate:
+                raise InputError(f"the untransformed kernel has no time, and {count_reasons(trainer.failures)}")
             continue
+        mark = PROVISIONAL if not trainer.has_candidate and any(map(may_not_last, trainer.failures)) else {}
         timings = trainer.timings(rows, usable)
         learner = Learner(timings, most)
         kept, selector = learner.learn()
@@ -138,7 +153,7 @@ def _conclude(
                 )
             )
             winner = min(usable, key=row.seconds)
-            store.add_ranking(row.key, [as_finalist(trainer.trial(row, winner), winner)], is_complete=True)
+            store.add_ranking(row.key, [as_finalist(trainer.trial(row, winner), winner) | mark], is_complete=True)
         first_sizes, subject = rows[0].sizes, family.subjects[0][0]
         portfolios.append(
             Portfolio(

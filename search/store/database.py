@@ -16,25 +16,26 @@ import platformdirs
 from loopwright.backends.program import Program
 from loopwright.backends.resources import Resources
 from loopwright.common.errors import InputError, StoreError
-from loopwright.search.measurement import FAR_BEHIND_WORDS, Cause, Measurement
+from loopwright.search.measurement import Cause, Measurement
+from loopwright.search.store import format_1
 from loopwright.search.trial import Trial, pack_program, plain, unpack_program
 
-STORE_VERSION = 1
+STORE_VERSION = 2
 _APPLICATION_ID = int.from_bytes(b"LpWr")
 _MAGIC = b"SQLite format 3\0"
 _SMALLEST_DATABASE = 512
 _PATIENCE_SECONDS = 60
 
-# `program` is a Program's digest, and `task` a task's key.
+# `program` is a Program's digest, and `task` a task's key. `cause` is the name of a Cause.
 _TABLES = {
     "tasks": """key TEXT PRIMARY KEY, name TEXT, kernel TEXT, baseline TEXT, sizes TEXT, settings TEXT,
         device TEXT, has_reference INTEGER, flops INTEGER, bytes INTEGER, metric TEXT""",
     "programs": "digest TEXT PRIMARY KEY, zipped_json BLOB",
-    "builds": "schedule TEXT PRIMARY KEY, program TEXT, status TEXT, reason TEXT, time_allowed REAL",
+    "builds": "schedule TEXT PRIMARY KEY, program TEXT, status TEXT, reason TEXT, time_allowed REAL, cause TEXT",
     "measurements": """task TEXT, program TEXT, kind TEXT, status TEXT, reason TEXT, samples TEXT,
-        time_allowed REAL, resources TEXT, made_at REAL, PRIMARY KEY (task, program, kind)""",
+        time_allowed REAL, resources TEXT, made_at REAL, cause TEXT, PRIMARY KEY (task, program, kind)""",
     "trials": """task TEXT, recipe TEXT, params TEXT, program TEXT, steps TEXT, status TEXT, reason TEXT,
-        seconds REAL, spread REAL, made_at REAL, PRIMARY KEY (task, recipe, params, program)""",
+        seconds REAL, spread REAL, made_at REAL, cause TEXT, PRIMARY KEY (task, recipe, params, program)""",
     "races": "task TEXT, programs TEXT, samples TEXT, made_at REAL, PRIMARY KEY (task, programs)",
     "rankings": """task TEXT, finalists TEXT, is_complete INTEGER, made_at REAL, PRIMARY KEY (task, finalists)""",
 }
@@ -84,6 +85,8 @@ class Store:
 
     def _prepare(self) -> None:
         is_new = not (self.path and self.path.exists() and self.path.stat().st_size)
+        self._is_of_format_1 = False
+        self._db.execute("PRAGMA temp_store = MEMORY")
         with self._transaction(writes=is_new):  # A store that is only to be read may be read-only.
             (application,), (version,) = (
                 self._db.execute(f"PRAGMA {p}").fetchone() for p in ("application_id", "user_version")
@@ -97,7 +100,7 @@ class Store:
                 raise StoreError(
                     f"{self.path} is another program's database, and was left as it is. Name another store."
                 )
-            elif version != STORE_VERSION:
+            elif version not in (1, STORE_VERSION):
                 raise StoreError(
                     f"the store {self.path} has format {version}, and this Loopwright reads format {STORE_VERSION}. "
                     "Upgrade Loopwright, or name another store."
@@ -107,6 +110,9 @@ class Store:
             elif lost := _TABLES.keys() - {name for (name,) in self._db.execute("SELECT name FROM sqlite_master")}:
                 raise sqlite3.DatabaseError(f"it has no table {min(lost)}")
         self._db.execute("PRAGMA synchronous = NORMAL")
+        if version == 1:
+            format_1.show_causes(self._db)
+            self._is_of_format_1 = True
 
     def close(self) -> None:
         self._db.close()
@@ -130,32 +136,32 @@ class Store:
             return program
 
     def add_failed_build(self, schedule: str, found: Measurement) -> None:
-        self._put("builds", schedule=schedule, status=found.status, reason=found.reason, time_allowed=found.limit)
+        self._put("builds", schedule=schedule, **_outcome(found))
 
     def build(self, schedule: str) -> Program | Measurement | None:
-        if not (row := self._get("SELECT * FROM builds WHERE schedule = ?", schedule)):
-            return None
-        failure = Measurement(row["status"], row["reason"], limit=row["time_allowed"])
-        return self.program(row["program"]) if row["program"] else failure
+        with self._guard():
+            if not (row := self._get("SELECT * FROM builds WHERE schedule = ?", schedule)):
+                return None
+            return self.program(row["program"]) if row["program"] else _believed(row)
 
     def add_measurement(self, task: str, program: str, kind: str, found: Measurement) -> None:
-        columns: dict[str, Any] = {"status": found.status, "reason": found.reason, "samples": found.samples}
-        columns |= {"time_allowed": found.limit, "resources": [dataclasses.asdict(used) for used in found.resources]}
-        self._put("measurements", task=task, program=program, kind=kind, **columns)
+        columns = {"samples": found.samples, "resources": [dataclasses.asdict(used) for used in found.resources]}
+        self._put("measurements", task=task, program=program, kind=kind, **columns, **_outcome(found))
 
     def measurement(self, task: str, program: str, kind: str) -> Measurement | None:
         with self._guard():
             query = "SELECT * FROM measurements WHERE (task, program, kind) = (?, ?, ?)"
             if not (row := self._get(query, task, program, kind)):
                 return None
-            status, reason, samples = row["status"], row["reason"], tuple(map(float, row["samples"]))
-            # Rows hold no cause. This is the only one that is acted on once it is stored.
-            cause = Cause.FAR_BEHIND if status == "timeout" and reason.endswith(FAR_BEHIND_WORDS) else None
             resources = tuple(Resources(**used) for used in row["resources"])
-            return Measurement(status, reason, samples, row["time_allowed"], resources, cause)
+            return _believed(row, samples=tuple(map(float, row["samples"])), resources=resources)
 
     def add_trial(self, task: str, trial: Trial, program: str | None, steps: str | None) -> None:
+        """A failure that the machine caused is left out."""
+        if trial._cause is Cause.EXTERNAL:
+            return
         columns = {name: getattr(trial, name) for name in ("recipe", "params", "status", "reason", "spread")}
+        columns["cause"] = trial._cause and trial._cause.name
         seconds = trial.seconds if trial.status == "ok" else None
         self._put("trials", task=task, program=program or "", steps=steps, seconds=seconds, **columns)
 
@@ -217,14 +223,18 @@ class Store:
         columns |= {"made_at": time.time()} if table in BY_TASK else {}
         values = [_json(value) if name in _JSON_COLUMNS else value for name, value in columns.items()]
         query = f"INSERT OR REPLACE INTO {table} ({', '.join(columns)}) VALUES ({', '.join('?' * len(columns))})"
-        with self._guard():
+        with self._guard(), contextlib.nullcontext() if self._db.in_transaction else self._transaction():
             self._db.execute(query, values)
 
     @contextlib.contextmanager
     def _transaction(self, writes: bool = True) -> Iterator[None]:
         self._db.execute("BEGIN IMMEDIATE" if writes else "BEGIN")
         with self._db:
+            if is_upgrading := writes and self._is_of_format_1:
+                format_1.upgrade(self._db)
             yield
+            is_upgrading &= self._db.in_transaction  # A rollback undoes the upgrade too.
+        self._is_of_format_1 &= not is_upgrading
 
     @contextlib.contextmanager
     def _guard(self) -> Iterator[None]:
@@ -239,6 +249,18 @@ class Store:
                 f"the store {self.path} is damaged ({error}), and was left as it is. "
                 "Move it aside, or name another store."
             ) from error
+
+
+def _outcome(found: Measurement) -> dict[str, Any]:
+    cause = found.cause and found.cause.name
+    return {"status": found.status, "reason": found.reason, "time_allowed": found.limit, "cause": cause}
+
+
+def _believed(row: Mapping[str, Any], **rest: Any) -> Measurement | None:
+    """None for a failure that is to be tried again: one from format 1, or with a later release's cause."""
+    cause = Cause.__members__.get(row["cause"])
+    found = Measurement(row["status"], row["reason"], limit=row["time_allowed"], cause=cause, **rest)
+    return found if found.is_lasting and (cause or not row["cause"]) else None
 
 
 def _json(value: Any) -> str:

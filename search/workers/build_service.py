@@ -16,8 +16,10 @@ from loopwright import backends, codegen, common, ir, transforms
 from loopwright.backends.devices import open_runtime
 from loopwright.backends.program import Program
 from loopwright.backends.resources import check_spills, resources_of
-from loopwright.common.errors import BuildError, Error, IllegalStep, InputError, Rejected
+from loopwright.common.errors import BuildError, Error, IllegalStep, InputError, Rejected, as_shortage
 from loopwright.ir.refusals import STACK, raised_by_loopy
+from loopwright.ir.tags import Independent
+from loopwright.transforms.kernel import names_of
 from loopwright.transforms.schedule import Schedule
 
 
@@ -30,6 +32,7 @@ class Transformed(NamedTuple):
     """Equal for schedules that must give the same code. None where that cannot be told."""
     steps: str | None
     """As JSON, where they have that form."""
+    promised: tuple[str, ...]
 
 
 class BuildService:
@@ -51,6 +54,8 @@ class BuildService:
         except (Rejected, IllegalStep) as error:
             raise Rejected(str(error)) from None
         except Exception as error:
+            if shortage := as_shortage(error):
+                raise shortage from None
             if _is_build_failure(origin := _origin(error)):
                 raise BuildError(_brief(error)) from None
             if isinstance(error, BuildError) or _is_from_generator(origin):  # A recipe may ask for its own code.
@@ -60,7 +65,7 @@ class BuildService:
             steps = self._schedule.to_json()
         except Error:
             steps = None
-        return Transformed(schedule_key(self._schedule), steps)
+        return Transformed(schedule_key(self._schedule), steps, promised_by(self._schedule))
 
     def generate(self) -> Program:
         """The code of the schedule last made."""
@@ -69,6 +74,8 @@ class BuildService:
         except (Rejected, IllegalStep) as error:
             raise Rejected(str(error)) from None
         except Exception as error:
+            if shortage := as_shortage(error):
+                raise shortage from None
             if isinstance(origin := _origin(error), Error) or _is_build_failure(origin):
                 raise BuildError(_brief(error)) from None
             raise origin from None  # The worker reports it as an `InternalError`.
@@ -77,6 +84,14 @@ class BuildService:
         binary = self._runtime.build(program, self._base.sizes)
         check_spills(resources_of(binary))
         return binary
+
+
+def promised_by(schedule: Schedule) -> tuple[str, ...]:
+    """The arrays given to `assume_independent`. A user's step leaves only the mark, and `apply` may drop the mark."""
+    marked = {tag.name for tag in schedule._knl.tags if isinstance(tag, Independent)}
+    steps = [step for step in schedule.steps if step.name == "assume_independent"]
+    given = [arrays for step in steps for arrays in (*step.args, *dict(step.kwargs).values())]
+    return tuple(sorted(marked.union(*map(names_of, given))))
 
 
 def kernel_key(kernel: lp.TranslationUnit) -> str | None:

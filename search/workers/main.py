@@ -16,7 +16,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from loopwright.backends.opencl import width_probe
-from loopwright.common.errors import Error, InternalError
+from loopwright.common.errors import Error, InternalError, as_shortage
 
 _PR_SET_PDEATHSIG = 1
 
@@ -49,7 +49,8 @@ def main(channel: int, parent: int, maker: str) -> None:
             reply = None, error
         except Exception as error:
             summary = f"internal error in Loopwright ({type(error).__name__}: {error})"
-            reply = None, InternalError(f"{summary}. A worker failed in {method}:\n{traceback.format_exc()}")
+            bug = InternalError(f"{summary}. A worker failed in {method}:\n{traceback.format_exc()}")
+            reply = None, as_shortage(error) or bug
         connection.send_bytes(pickle.dumps(reply, pickle.HIGHEST_PROTOCOL))
         del reply, arguments
 

@@ -16,9 +16,11 @@ from pathlib import Path
 from typing import Any
 
 from loopwright.backends.opencl import width_probe
-from loopwright.common.errors import Error
+from loopwright.common.errors import Error, OutOfResources
 
 STARTUP_SECONDS = 180.0
+
+_FAULTS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGTRAP}
 
 # Not multiprocessing's spawn, which would run the user's script again.
 _BOOT = (
@@ -36,7 +38,11 @@ class WorkerDied(WorkerLost):
 
 
 class WorkerKilled(WorkerDied):
-    """By SIGKILL, which comes from outside: from the system when memory is short, or from a batch system."""
+    """By a signal from outside: from a user, a batch system, or the system when a limit is reached."""
+
+
+class WorkerFaulted(WorkerDied):
+    """By the processor, while it ran kernels."""
 
 
 class WorkerTimedOut(WorkerLost):
@@ -50,9 +56,20 @@ class Worker:
     """
 
     def __init__(self, service: str, scratch: Path, *, runs_kernels: bool = False) -> None:
+        self._runs_kernels = runs_kernels
+        try:
+            self._spawn(service, scratch)
+        except OSError as error:
+            raise OutOfResources(
+                f"a worker process cannot be started ({error}). Check the space in {scratch.parent}, and the limits on "
+                "processes and open files. workers=1 needs the fewest."
+            ) from None
+        self.is_alive = True
+
+    def _spawn(self, service: str, scratch: Path) -> None:
         self._folder = Path(tempfile.mkdtemp(dir=scratch))
         ours, theirs = socket.socketpair()
-        with theirs, open(self._folder / "log", "wb") as log:
+        with ours, theirs, open(self._folder / "log", "wb") as log:
             self._process = subprocess.Popen(
                 [sys.executable, "-c", _BOOT, str(theirs.fileno()), str(os.getpid()), service, *map(str, sys.path)],
                 stdin=subprocess.DEVNULL,
@@ -60,10 +77,9 @@ class Worker:
                 stderr=log,
                 pass_fds=[theirs.fileno()],
                 process_group=0,
-                env=_environment(self._folder, runs_kernels),
+                env=_environment(self._folder, self._runs_kernels),
             )
-        self.connection = Connection(ours.detach())
-        self.is_alive = True
+            self.connection = Connection(ours.detach())
 
     def begin(self, *arguments: Any) -> None:
         """The first answer says that the object is ready."""
@@ -143,7 +159,11 @@ class Worker:
         self.kill()
         code = self._process.returncode
         how = f"exit code {code}" if code >= 0 else {int(s): s.name for s in signal.Signals}.get(-code, str(code))
-        kind = WorkerKilled if code == -signal.SIGKILL else WorkerDied
+        kind = WorkerDied  # Compilers and drivers exit or abort, for the code's faults and for the machine's alike.
+        if -code in _FAULTS:
+            kind = WorkerFaulted if self._runs_kernels else WorkerDied
+        elif code < 0 and -code != signal.SIGABRT:
+            kind = WorkerKilled
         return kind(f"died with {how}" + (f": {said[-1][:300]}" if said else ""))
 
 
@@ -170,11 +190,15 @@ def _environment(folder: Path, runs_kernels: bool) -> dict[str, str]:
 def scratch_folder() -> tempfile.TemporaryDirectory[str]:
     """A folder for one run's workers. Also clears away the folders of runs that were killed."""
     prefix = f"loopwright-run-{os.getuid()}-{socket.gethostname()}-"
-    for old in Path(tempfile.gettempdir()).glob("loopwright-run-*"):
+    try:
+        folder = tempfile.TemporaryDirectory(prefix=f"{prefix}{os.getpid()}-", ignore_cleanup_errors=True)
+    except OSError as error:
+        raise OutOfResources(f"the workers have no scratch folder ({error}). Set TMPDIR to one with room.") from None
+    for old in Path(folder.name).parent.glob("loopwright-run-*"):
         with contextlib.suppress(OSError, ValueError):
             if old.name.startswith(prefix) and time.time() - old.stat().st_mtime > 3600:
                 try:
                     os.kill(int(old.name.removeprefix(prefix).partition("-")[0]), 0)
                 except ProcessLookupError:
                     shutil.rmtree(old)
-    return tempfile.TemporaryDirectory(prefix=f"{prefix}{os.getpid()}-", ignore_cleanup_errors=True)
+    return folder

@@ -62,3 +62,11 @@ def test_durations_keep_three_digits():
 
 def test_cells_are_never_markup_or_terminal_commands():
     assert table(["a"], [["[bold]x[/oops] :smile: \x1b[2J"]]).splitlines()[1] == r"[bold]x[/oops] :smile: \x1b[2J"
+
+
+def test_a_point_before_three_zeros_is_refused_in_a_count_but_not_in_a_real_number():
+    values.check_unambiguous(["n=1000.000", "alpha=2.000"], reals=["alpha"])
+    with pytest.raises(lw.Error, match=r"n is '100.000', which may mean 100 or 100000"):
+        values.check_unambiguous(["n=100.000"])
+    with pytest.raises(argparse.ArgumentTypeError, match="may mean 1 or 1000"):
+        values.count("1.000")

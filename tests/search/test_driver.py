@@ -118,7 +118,7 @@ def test_each_failure_gets_its_status_while_the_search_goes_on(tmp_path):
     assert children(os.getpid()).keys() <= others
     assert result.is_local_optimum or result.best is result.baseline
 
-    with pytest.raises(lw.Error, match=r"1 timeout, such as .* the recipe was still running after 5 s"):
+    with pytest.warns(UserWarning, match=r"1 timeout, such as .* the recipe was still running after 5 s"):
         lw.tune(doubling(), moody, lw.Space(mood=["hangs"]), **options | {"timeout": 1})  # Known, so not run for 1 s.
 
 
@@ -183,8 +183,9 @@ def test_a_bug_in_a_recipe_stops_the_run_with_the_users_traceback():
 
 
 def test_a_space_where_everything_fails_counts_the_reasons():
-    with pytest.raises(lw.Error, match=r"all 3 candidates failed:\n  3 rejected, such as spread\(size=\d+\): a work-g"):
-        lw.tune(doubling(), spread, lw.Space(size=[2**20, 2**21, 2**22]), sizes={"n": 2**22}, store=False)
+    with pytest.warns(UserWarning, match=r"all 3 candidates failed:\n  3 rejected, such as spread\(size=\d+\): a work"):
+        result = lw.tune(doubling(), spread, lw.Space(size=[2**20, 2**21, 2**22]), sizes={"n": 2**22}, store=False)
+    assert result.best is result.baseline
 
 
 def test_a_baseline_that_never_ends_is_cut_short_and_the_time_limit_ends_the_search():

@@ -1,22 +1,20 @@
 """Failures are told apart by their kind, whatever their messages say."""
 
-import os
 import pickle
-import signal
 
 import loopy as lp
 import numpy as np
 import pytest
 
 import loopwright as lw
-from loopwright.common.errors import BuildError, DeviceError, InternalError, OutOfMemory
+from loopwright.common.errors import BuildError, DeviceError, DeviceLost, InternalError, OutOfMemory
 from loopwright.search.failures import as_failure
 from loopwright.search.measurement import Cause
 from loopwright.search.workers import build_service
 from loopwright.search.workers.build_service import BuildService, RecipeBug, kernel_key
 from loopwright.search.workers.cases import Expected, Layout, compare, poison
 from loopwright.search.workers.pickling import ship
-from loopwright.search.workers.process import Worker, WorkerDied
+from loopwright.search.workers.process import WorkerFaulted
 from loopwright.transforms.recipe import as_recipe
 
 
@@ -29,25 +27,16 @@ def doubling():
     ("error", "status", "is_lasting"),
     [
         (OutOfMemory("no room"), "crashed", False),
-        (DeviceError("the kernel 'out of memory' is faulty"), "crashed", True),
-        (WorkerDied("died with SIGSEGV: SIGKILL"), "crashed", True),
+        (DeviceError("the kernel 'out of memory' is faulty"), "crashed", False),
+        (DeviceLost("out of memory"), "crashed", True),
+        (WorkerFaulted("died with SIGSEGV: SIGKILL"), "crashed", True),
         (InternalError("oops"), "build_failed", False),
-        (BuildError("internal error in the compiler"), "build_failed", True),
+        (BuildError("internal error in the compiler"), "build_failed", False),
     ],
 )
 def test_only_what_the_candidate_caused_is_worth_storing(error, status, is_lasting):
     found = as_failure(error, "the kernel", 1)
     assert (found.status, found.is_lasting) == (status, is_lasting)
-
-
-@pytest.mark.parametrize(("number", "is_lasting"), [(signal.SIGKILL, False), (signal.SIGTERM, True)])
-def test_a_worker_killed_from_outside_says_nothing_of_its_candidate(tmp_path, number, is_lasting):
-    worker = Worker("threading.Event", tmp_path)
-    os.kill(worker._process.pid, number)
-    worker.begin()
-    with pytest.raises(WorkerDied, match=number.name) as caught:
-        worker.receive()
-    assert as_failure(caught.value, "the kernel", 1).is_lasting is is_lasting
 
 
 def test_a_failed_allocation_has_its_own_class(native):

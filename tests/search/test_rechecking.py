@@ -23,10 +23,14 @@ def test_a_stored_winner_is_ranked_again_only_if_it_is_right(native, tmp_path):
     lw.tune(scaling(2), lambda knl: knl, sizes={"n": 64}, budget=1, device=native, store=tmp_path / "store")
     with closing(Archive(tmp_path / "store")) as archive:
         (old,) = archive.tuned()
-        new, variant = first_right(make_task(scaling(2), {"n": 99}, None, None, native), [old], archive)
+        new, variant = first_right(
+            make_task(scaling(2), {"n": 99}, None, None, native), [archive.variant(old)], archive
+        )
         assert new.sizes == {"n": 99} and new.winner["program"] == old.winner["program"] == variant.program.digest()
         assert new.winner.keys() == old.winner.keys() and new.winner["runs"] > 0
-        assert "values are wrong" in first_right(make_task(scaling(3), {"n": 99}, None, None, native), [old], archive)
+        assert "values are wrong" in first_right(
+            make_task(scaling(3), {"n": 99}, None, None, native), [archive.variant(old)], archive
+        )
         assert sum(tuned.winner is not None for tuned in archive.tuned()) == 2
 
 

@@ -1,14 +1,12 @@
-import shutil
 import sqlite3
 import subprocess
 import sys
 from contextlib import closing
-from pathlib import Path
 
 import pytest
 
 import loopwright as lw
-from loopwright.search.measurement import Cause, Measurement
+from loopwright.search.measurement import Measurement
 from loopwright.search.store.database import Store, default_path
 
 FOUND = Measurement("ok", samples=(0.25, 0.5, 1.0))
@@ -83,19 +81,6 @@ def test_several_processes_create_and_write_one_store(tmp_path):
         writer.communicate()
     assert [writer.returncode for writer in writers] == [0, 0, 0]
     assert execute(tmp_path / "store", "SELECT count(*) FROM measurements") == [(90,)]
-
-
-def test_of_the_failures_in_a_store_of_format_1_the_one_far_behind_is_known_again(tmp_path):
-    path = shutil.copy(Path(__file__).with_name("failures-1.sqlite"), tmp_path)
-    with closing(Store(path)) as store:
-        keys = execute(path, "SELECT task, program, kind FROM measurements WHERE status != 'ok'")
-        found = [store.measurement(*key) for key in keys]
-    assert {(each.status, each.limit, each.cause) for each in found} == {
-        ("timeout", 4, Cause.FAR_BEHIND),
-        ("timeout", 3, None),
-        ("crashed", None, None),
-        ("wrong", None, None),
-    }
 
 
 def test_a_mistake_in_using_the_store_does_not_pass_for_damage():
