@@ -8,7 +8,7 @@ from pathlib import Path
 
 from loopwright.common.errors import DeviceError
 
-_OPENCL_DRIVERS = re.compile(rb"libpocl|oclgrind|nvidia-opencl|amdocl|intelocl|igdrcl|OpenCL-|(Mesa|Rusticl)OpenCL")
+_OPENCL_DRIVERS = re.compile(rb"libpocl|oclgrind|nvidia-opencl|amdocl|intelocl|igdrcl|(Mesa|Rusticl)OpenCL")
 _FORKED_WITHOUT_EXEC = 0x40  # Among the flags of a Linux process.
 
 _started: set[str] = set()
@@ -26,13 +26,13 @@ def _note_fork() -> None:
     """The user's own code may have started OpenCL, which then has a driver loaded."""
     _inherited.update(_started)
     with contextlib.suppress(OSError):
-        is_alone = "pyopencl" in sys.modules and len(os.listdir("/proc/self/task")) == 1
-        if is_alone and _OPENCL_DRIVERS.search(Path("/proc/self/maps").read_bytes()):
+        if "pyopencl" in sys.modules and _OPENCL_DRIVERS.search(Path("/proc/self/maps").read_bytes()):
             _inherited.add("OpenCL")
 
 
 os.register_at_fork(after_in_child=_note_fork)
-if is_forked():  # The fork came before this module was imported.
+# The fork may have come before this module was imported. A driver that was started since then has its threads.
+if is_forked() and len(os.listdir("/proc/self/task")) == 1:
     _note_fork()
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from loopwright.backends.arguments import layout_of, open_strides
+from loopwright.backends.forks import use_driver
 from loopwright.backends.numpy_arrays import leaves
 from loopwright.backends.program import Array, Formula, Program
 from loopwright.backends.sizes import broken_assumption, names, shape_of, strides_of
@@ -48,6 +49,8 @@ def to_host(name: str, value: Any, dtype: np.dtype | None = None) -> Any:
         return value
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
         raise InputError(f"input {name!r} has masked values, which a kernel cannot skip. Pass {name}.filled(...).")
+    if hasattr(value, "queue"):
+        use_driver("OpenCL")
     try:
         if hasattr(value, "detach"):
             value = value.detach().cpu()
