@@ -10,6 +10,7 @@ from loopwright import kernels
 from loopwright.backends.call import Compiled
 from loopwright.backends.device import Device
 from loopwright.backends.devices import resolve
+from loopwright.backends.open_arrays import with_reaches
 from loopwright.backends.opencl.width_probe import is_in_doubt, present
 from loopwright.backends.portfolio import Variant, is_alike, spell_device
 from loopwright.common.conditions import Conditions
@@ -112,10 +113,10 @@ def find(
     writes the same code. If only its `kernel_key` is equal, an earlier generator may have misread the kernel.
     """
     if isinstance(knl, Problem) and not sizes:
-        name, plain = knl.name, Schedule(knl.kernel, knl.sizes, device)
+        name, plain, reaches = knl.name, Schedule(knl.kernel, knl.sizes, device), {}
     else:
         task = make_task(knl, sizes, inputs, None, device or Device(global_bytes=1 << 62, max_array_bytes=1 << 62))
-        name, plain = task.name, task.schedule
+        name, plain, reaches = task.name, task.schedule, task.reaches
     subject = name + _spell(knl.settings if isinstance(knl, Problem) and knl.settings else plain.sizes)
     wanted = f"no winner is stored for {subject}" + (f" on {device.name}" if device else "")
     if not exists(store):
@@ -144,15 +145,18 @@ def find(
             here = device or present(found[0].device)
             try:
                 accepted = _accepted(found, terms, archive)
-                for tuned, variant in accepted:
-                    if is_current(tuned) and not (here and is_in_doubt(tuned.device, here)):
-                        return tuned, variant, plain
-                if here is None:
+                sound = [
+                    won for won in accepted if is_current(won[0]) and not (here and is_in_doubt(won[0].device, here))
+                ]
+                if not sound and here is None:
                     raise _Unfit(f"{_OUTDATED}, and its device is not here to check it again")
-                task = dataclasses.replace(make_task(knl, sizes, inputs, None, here), tolerance=tolerance)
-                return *_checked_again(task, accepted, archive), plain
+                if not sound and here:
+                    task = dataclasses.replace(make_task(knl, sizes, inputs, None, here), tolerance=tolerance)
+                    sound = [_checked_again(task, accepted, archive)]
             except _Unfit as why:
                 raise NotTuned(f"the winner for {subject} {str(why).rstrip('.')}. {cure}") from None
+            tuned, variant = sound[0]
+            return tuned, dataclasses.replace(variant, program=with_reaches(variant.program, reaches)), plain
     if same:
         raise NotTuned(f"{wanted}. There is one on {_devices(same)}. {cure}")
     near = sorted(filter(is_this_kernel, named), key=lambda tuned: distance(plain.sizes, tuned.sizes))
@@ -188,22 +192,22 @@ def _accepted(found: Sequence[Tuned], terms: Terms, archive: Archive) -> list[tu
 
 
 def _checked_again(task: Task, accepted: Sequence[tuple[Tuned, Variant]], archive: Archive) -> tuple[Tuned, Variant]:
-    """Code from a generator that wrote another baseline is never used, since checks can miss what it got wrong."""
     device = task.device
     variants = [variant for tuned, variant in accepted if tuned.baseline == task.program.digest()]
     why = f"was stored before {device.driver} was found to get wide vectors wrong on {device.name}"
     if not variants:
-        why = _OUTDATED
-        for _, variant in accepted:
-            with contextlib.suppress(Error):
-                if variant.steps or variant.recipe == BASELINE:
-                    program = _replayed(task.schedule, variant.steps).program(device.target)
-                    variants.append(dataclasses.replace(variant, program=program))
-        if not variants:
-            raise _Unfit(f"{why}, and its steps cannot be repeated")
+        why, variants = _OUTDATED, [_generated_anew(task, variant) for _, variant in accepted]
     if isinstance(outcome := first_right(task, variants, archive), str):
         raise _Unfit(f"{why}, and fails when checked again: {outcome}")
     return outcome
+
+
+def _generated_anew(task: Task, variant: Variant) -> Variant:
+    """Where its steps cannot be repeated, the stored code has to pass the checks as it is."""
+    with contextlib.suppress(Error):
+        if variant.steps or variant.recipe == BASELINE:
+            return dataclasses.replace(variant, program=_replayed(task.schedule, variant.steps).program())
+    return dataclasses.replace(variant, steps=None)
 
 
 def _replayed(plain: Schedule, steps: str | None) -> Schedule:

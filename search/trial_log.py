@@ -35,7 +35,7 @@ class TrialLog:
         self, task: Task, recipes: Sequence[Recipe], shipped: bytes, store: Store, key: str, device_spec: Any
     ) -> None:
         self._task, self._recipes, self._shipped, self._store, self._key = task, recipes, shipped, store, key
-        self._compile = functools.partial(Compiled, device=device_spec, sizes=task.sizes)
+        self._compile = functools.partial(Compiled, device=device_spec, sizes=task.sizes, _reaches=task.reaches)
         self.entries: dict[int, Entry] = {}
         """By the order in which they were proposed, the baseline first."""
 

@@ -13,13 +13,14 @@ from typing import Any
 
 import numpy as np
 
-from loopwright.backends.arguments import check_names, to_scalar
+from loopwright.backends.arguments import check_names, dense_strides, to_scalar
 from loopwright.backends.call import Compiled
 from loopwright.backends.device import NATIVE, Device
 from loopwright.backends.devices import resolve
+from loopwright.backends.parts import taken_apart, wholes_of
 from loopwright.backends.portfolio import Portfolio, Variant, is_alike, spell_device
-from loopwright.backends.program import Scalar
-from loopwright.backends.sizes import check_assumptions, infer_sizes, row_major
+from loopwright.backends.program import Array, Scalar
+from loopwright.backends.sizes import check_assumptions, infer_sizes
 from loopwright.common.conditions import Conditions
 from loopwright.common.errors import InputError, Rejected, unknown
 from loopwright.common.files import read_bytes, write_text
@@ -79,6 +80,7 @@ class Dispatcher(Displayed):
         interfaces = [portfolio.interface for portfolio in portfolios]
         self._arrays = frozenset(array.name for program in interfaces for array in program.arrays)
         self._sizes = frozenset(name for program in interfaces for name in program.size_names)
+        self._wholes = wholes_of(interfaces[0])
         self._chosen: dict[tuple[Any, ...], Compiled] = {}
 
     @property
@@ -89,18 +91,19 @@ class Dispatcher(Displayed):
 
     def __call__(self, /, **args: Any) -> dict[str, Any]:
         arrays, sizes = self._arrays, self._sizes
+        parts = taken_apart(self._wholes, args) if self._wholes else args
         try:
             key = tuple(
                 [
                     (name, value.shape, value.dtype) if name in arrays else (name, value) if name in sizes else name
-                    for name, value in args.items()
+                    for name, value in parts.items()
                 ]
             )
             compiled = self._chosen.get(key)
         except (AttributeError, TypeError):  # A list for an array, say.
             key, compiled = (), None
         if compiled is None:
-            portfolio, found = self._read(args)
+            portfolio, found = self._read(parts)
             compiled = self._compiled[portfolio.variants[portfolio.choose(found, self.device)]]
             if key:
                 if len(self._chosen) >= _REMEMBERED:
@@ -158,7 +161,7 @@ class Dispatcher(Displayed):
         check_names(self._portfolios[0].interface, args)
         for portfolio in self._portfolios:
             arrays = [array for array in portfolio.interface.arrays if hasattr(args.get(array.name), "dtype")]
-            if all(_dtype_name(args[array.name].dtype) == array.dtype for array in arrays):
+            if all(_has_dtype(array, args[array.name].dtype) for array in arrays):
                 try:
                     return portfolio, _sizes_of(portfolio, args)
                 except InputError:
@@ -170,7 +173,7 @@ class Dispatcher(Displayed):
         )
 
     def _call_first_that_fits(self, args: dict[str, Any]) -> dict[str, Any]:
-        portfolio, sizes = self._read(args)
+        portfolio, sizes = self._read(taken_apart(self._wholes, args))
         for number in portfolio.ranked(sizes, self.device):
             variant = portfolio.variants[number]
             try:
@@ -245,6 +248,10 @@ def _default_device(trained: Device) -> Device:
     return best if own.kind == "simulator" else own
 
 
+def _has_dtype(array: Array, dtype: Any) -> bool:
+    return dtype == array.numpy_dtype if array.members else _dtype_name(dtype) == array.dtype
+
+
 @functools.lru_cache(maxsize=64)
 def _dtype_name(dtype: Any) -> str:
     return dtype.name if isinstance(dtype, np.dtype) else str(dtype).removeprefix("torch.")
@@ -266,11 +273,5 @@ def _sizes_of(portfolio: Portfolio, args: Mapping[str, Any]) -> dict[str, int]:
     program = portfolio.interface
     check_names(program, args)
     shapes = {array.name: _shape(array.name, args[array.name]) for array in program.arrays if array.name in args}
-    strides = {
-        array.name: row_major(shapes[array.name][::-1])[::-1]
-        if array.strides and array.strides[0] == "1"
-        else row_major(shapes[array.name])
-        for array in program.arrays
-        if array.name in shapes
-    }
+    strides = {array.name: dense_strides(array, shapes[array.name]) for array in program.arrays if array.name in shapes}
     return infer_sizes(program, shapes, strides, _stated(portfolio, args), portfolio.defaults)

@@ -12,6 +12,7 @@ import numpy as np
 
 from loopwright.backends.call import Compiled
 from loopwright.backends.portfolio import Variant, same_interface
+from loopwright.backends.program import Reach
 from loopwright.backends.sizes import Sizes
 from loopwright.common.errors import InputError
 from loopwright.search.clock import Clock
@@ -42,6 +43,7 @@ class Row:
     sizes: Sizes
     key: str
     context: SizeContext | None
+    reaches: dict[str, Reach]
     found: dict[str, Measurement] = field(default_factory=dict)
     best: Trial | None = None
 
@@ -118,7 +120,7 @@ class Trainer:
             params=dict(variant.params),
             conditions=variant.conditions,
             _packed_program=pack_program(variant.program),
-            _compile=functools.partial(Compiled, device=self._device, sizes=row.sizes),
+            _compile=functools.partial(Compiled, device=self._device, sizes=row.sizes, _reaches=row.reaches),
             **measured(row.found[digest]),
         )
 
@@ -141,7 +143,7 @@ class Trainer:
             self.baseline,
             Variant(program=task.program, recipe=BASELINE, params={}, sizes=task.sizes, conditions=conditions),
         )
-        row = Row(number, task.sizes, context.measurer.key, context)
+        row = Row(number, task.sizes, context.measurer.key, context, task.reaches)
         search = Search(
             context,
             self._workers.placement.pool.size,

@@ -12,6 +12,7 @@ from typing import Any
 
 from loopwright.backends.device import Device
 from loopwright.backends.devices import check_can_time, resolve
+from loopwright.backends.open_arrays import with_reaches
 from loopwright.backends.portfolio import Portfolio
 from loopwright.common.errors import InputError, check_count
 from loopwright.common.views import live_progress
@@ -154,12 +155,15 @@ def _conclude(
             )
             winner = min(usable, key=row.seconds)
             store.add_ranking(row.key, [as_finalist(trainer.trial(row, winner), winner) | mark], is_complete=True)
+        variants = [timings.variants[column] for column in kept]
         first_sizes, subject = rows[0].sizes, family.subjects[0][0]
         portfolios.append(
             Portfolio(
                 name=subject.name if isinstance(subject, Problem) else timings.variants[-1].program.name,
                 device=device,
-                variants=tuple(timings.variants[column] for column in kept),
+                variants=tuple(
+                    dataclasses.replace(v, program=with_reaches(v.program, rows[0].reaches)) for v in variants
+                ),
                 selector=selector,
                 settings=family.settings,
                 defaults={name: value for name, value in first_sizes.items() if name not in timings.varying},

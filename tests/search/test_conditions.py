@@ -14,6 +14,7 @@ from loopwright.cli import main
 from loopwright.common.conditions import Conditions
 from loopwright.search.checks.own_tolerance import as_tolerance
 from loopwright.search.conditions import conditions_of
+from loopwright.search.store.archive import Archive
 from loopwright.search.store.database import Store
 from loopwright.search.task import make_task
 from loopwright.search.trial import Trial, as_finalist
@@ -194,8 +195,14 @@ def test_code_from_a_generator_that_misread_the_kernel_is_never_served(where, ha
         winner = lw.lookup(knl, inputs=inputs, **where)
         assert winner(**inputs)["y"].tolist() == [2] * 9 and len(winner.schedule.steps) == 1
     else:
-        with pytest.raises(lw.NotTuned, match="wrote other code for this kernel, and its steps cannot be repeated"):
+        with pytest.raises(lw.NotTuned, match=r"wrote other code for this kernel, and fails when checked again"):
             lw.lookup(knl, inputs=inputs, **where)
+        with closing(Archive(where["store"])) as archive:  # Code that is merely spelt otherwise is as good as ever.
+            right = make_task(kernel("y[i] = x[i] + x[i]"), None, inputs, None, where["device"]).program
+            archive.add_program(right)
+            entry = {"recipe": "sum", "params": {}, "seconds": 2, "spread": 0, "runs": 1, "program": right.digest()}
+            archive.add_ranking("None", [entry], is_complete=True)
+        assert lw.lookup(knl, inputs=inputs, **where).source == right.source
     assert main(["results", "export", "loopy_kernel", "--store", str(where["store"])]) == 0
     assert '"recipe","ok",1.0' in capsys.readouterr().out
 
