@@ -8,8 +8,9 @@ import pyopencl as cl
 
 from loopwright.backends.device import Device
 from loopwright.backends.forks import use_driver
-from loopwright.backends.opencl.pocl import has_writable_cache, prepare_environment, thread_stack_bytes
+from loopwright.backends.opencl.pocl import prepare_environment, thread_stack_bytes, user_cache
 from loopwright.backends.profiles import GPU_ITEM_PRIVATE_BYTES
+from loopwright.common.caches import is_writable
 from loopwright.common.errors import DeviceError
 
 
@@ -17,7 +18,7 @@ from loopwright.common.errors import DeviceError
 def discover() -> dict[Device, cl.Device]:
     """Every OpenCL device, with its handle."""
     prepare_environment()
-    if not has_writable_cache("pytools"):  # pyopencl could make no kernel, and it has read this setting already.
+    if not is_writable(user_cache("pytools")):  # pyopencl could make no kernel, and it has read this setting already.
         cl._PYOPENCL_NO_CACHE = True
     try:
         platforms = cl.get_platforms()

@@ -1,12 +1,10 @@
 """What PoCL, the OpenCL driver for CPUs, needs beyond the standard."""
 
-import atexit
 import ctypes
 import os
-import shutil
-import tempfile
 
 from loopwright.backends.sizes import Step
+from loopwright.common.caches import is_writable, stand_in_for
 
 _SMALL_GRID = 65535
 
@@ -19,21 +17,14 @@ def prepare_environment() -> None:
     if has_every_cpu and not {"POCL_MAX_PTHREAD_COUNT", "POCL_CPU_MAX_CU_COUNT"} & os.environ.keys():
         os.environ.setdefault("POCL_AFFINITY", "1")
 
-    # PoCL cannot build without a cache to write to.
-    if "POCL_CACHE_DIR" not in os.environ and not has_writable_cache("pocl/kcache"):
-        os.environ["POCL_CACHE_DIR"] = folder = tempfile.mkdtemp(prefix="loopwright-pocl-")
-        atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    # PoCL shows no device without a cache to write to.
+    if not is_writable(folder := os.environ.get("POCL_CACHE_DIR") or user_cache("pocl/kcache")):
+        os.environ["POCL_CACHE_DIR"] = stand_in_for(folder)
 
 
-def has_writable_cache(name: str) -> bool:
-    """Whether another program can write to its folder in the user's cache."""
-    folder = os.path.join(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), name)
-    try:
-        os.makedirs(folder, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError:
-        return False
-    return True
+def user_cache(name: str) -> str:
+    """Another program's folder in the user's cache."""
+    return os.path.join(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), name)
 
 
 def thread_stack_bytes() -> int:
