@@ -8,8 +8,10 @@ import platform
 import shutil
 import subprocess
 import sys
+from collections.abc import Iterator
 
 from loopwright.backends.device import Device
+from loopwright.common.errors import DeviceError, as_shortage
 from loopwright.common.files import cache_dir
 
 _TIMEOUT_SECONDS = 120
@@ -24,6 +26,16 @@ _PACKAGES = {
 }
 
 
+@contextlib.contextmanager
+def machine_errors() -> Iterator[None]:
+    """Raise as ours what the system refuses: a temporary folder, a file or a process."""
+    try:
+        yield
+    except OSError as error:
+        raise as_shortage(error) or DeviceError(f"a tool or a temporary folder cannot be used: {error}") from error
+
+
+@machine_errors()
 def call_in_child(
     module: str, function: str, argument: str, timeout: float, **environment: str
 ) -> subprocess.CompletedProcess[str]:

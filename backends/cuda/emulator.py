@@ -23,7 +23,7 @@ import numpy as np
 from loopwright.backends.arguments import sizes_among
 from loopwright.backends.cuda.launches import Launches, build_options, options_to_bind
 from loopwright.backends.device import Device
-from loopwright.backends.probe import install_gxx_advice
+from loopwright.backends.probe import install_gxx_advice, machine_errors
 from loopwright.backends.program import Program
 from loopwright.backends.resources import pack, unpack
 from loopwright.backends.runtime import Buffer, HostBuffers, buffers_for
@@ -99,6 +99,7 @@ def _scheduler() -> tuple[Path, ctypes.CDLL]:
 class Module:
     """CUDA source, built for the host. `options` are the preprocessor's."""
 
+    @machine_errors()
     def __init__(self, source: str, options: Sequence[str], dynamic_bytes: int) -> None:
         self._synchronises = cuda_synchronises(source)
         macros = [*options, f"-DLW_DYNAMIC_BYTES={dynamic_bytes or 1}"]

@@ -15,7 +15,7 @@ from pathlib import Path
 from loopwright.backends import cpu
 from loopwright.backends.c_flags import for_this_cpu, library_flags, without_unsafe
 from loopwright.backends.probe import install_compiler_advice
-from loopwright.common.errors import BuildError, DeviceError
+from loopwright.common.errors import BuildError, DeviceError, as_shortage
 from loopwright.common.files import cache_dir
 
 _COMPILERS = ("clang", "gcc", "cc")
@@ -132,14 +132,15 @@ def _compile(command: list[str], source: str) -> bytes:
             _run([*command, "-o", f"{folder}/kernel.so"], source)
             return Path(folder, "kernel.so").read_bytes()
     except OSError as error:
-        raise DeviceError(f"the C compiler left no library ({error}). Check that TMPDIR can be written to.") from None
+        fault = f"the C compiler left no library ({error}). Check that TMPDIR can be written to."
+        raise as_shortage(error) or DeviceError(fault) from None
 
 
 def _run(command: list[str], source: str) -> str:
     try:
         done = subprocess.run(command, input=source, capture_output=True, encoding="utf-8", errors="replace")
     except OSError as error:
-        raise DeviceError(f"{command[0]} cannot be run ({error.strerror})") from None
+        raise as_shortage(error) or DeviceError(f"{command[0]} cannot be run ({error.strerror})") from None
     if done.returncode != 0:
         lines = done.stderr.strip().splitlines()
         faults = [line for line in lines if "error" in line or "cannot" in line] or lines

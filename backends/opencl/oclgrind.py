@@ -11,7 +11,7 @@ from typing import Any
 from loopwright.backends.call import Compiled
 from loopwright.backends.device import Device
 from loopwright.backends.devices import list_devices
-from loopwright.backends.probe import call_in_child
+from loopwright.backends.probe import call_in_child, machine_errors
 from loopwright.backends.program import Program
 from loopwright.common.errors import DeviceError, Error
 
@@ -42,6 +42,7 @@ def simulator() -> Device:
     return found
 
 
+@machine_errors()
 def simulate(program: Program, arguments: Mapping[str, Any], timeout: float) -> tuple[dict[str, Any], list[str]]:
     """The outputs and the faults of one call. It runs in another process, since Oclgrind reads its settings once."""
     with tempfile.TemporaryDirectory(prefix="loopwright-check-") as folder:

@@ -19,7 +19,7 @@ from typing import NamedTuple
 from loopwright.backends.cpu import cpu_features
 from loopwright.backends.device import MAX_LANES, Device
 from loopwright.backends.opencl.halves import prelude, widest_vector
-from loopwright.backends.probe import call_in_child, install_driver_advice
+from loopwright.backends.probe import call_in_child, install_driver_advice, machine_errors
 from loopwright.common.errors import DeviceError, InputError, Rejected
 from loopwright.common.files import cache_dir, write_text
 
@@ -173,6 +173,7 @@ def _probe(device: Device) -> Findings | str:
     return found
 
 
+@machine_errors()
 def _try(device: Device, widths: list[int], sound_bytes: int) -> _Outcome:
     request = json.dumps([device.id, widths, sound_bytes])
     with tempfile.TemporaryDirectory(prefix="loopwright-probe-", ignore_cleanup_errors=True) as folder:
