@@ -39,7 +39,8 @@ def read_sizes(
         numeric = [at for name, at in columns.items() if name not in words]
         numbers = Numbers(
             (cell for line in body for at in numeric for cell in line.cells[at : at + 1]),
-            has_commas_between=delimiter == "," and len(header) > 1,
+            delimiter,
+            len(header),
         )
         rows: list[dict[str, Any]] = []
         for line in body:
@@ -152,7 +153,7 @@ def _check_is_aligned(cells: Sequence[str], width: int, numeric: Sequence[int], 
     extra = next((cell for cell in cells[width:] if is_number(cell)), None)
     fault = f"{extra[:40]!r} lies beyond the header's {width} columns. " if extra else ""
     for at in numeric if delimiter == "," else ():
-        if re.fullmatch(r"[1-9]\d{0,2},\d{3}", joined := ",".join(cells[at : at + 2])):
+        if at + 1 < len(cells) and re.fullmatch(r"[1-9]\d{0,2},\d{3}", joined := ",".join(cells[at : at + 2])):
             is_padded = cells[at + 1].startswith("0")
             if extra or (at + 1 not in numeric and (is_padded or any(cells[width:]))):
                 raise InputError(f"{fault}If {joined} is one number, write {joined.replace(',', '')}.")

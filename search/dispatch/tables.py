@@ -61,8 +61,8 @@ def is_number(cell: str) -> bool:
 class Numbers:
     """Reads whole numbers. Whether ``100.000`` is 100 or 100000, only the other `cells` of its table can show."""
 
-    def __init__(self, cells: Iterable[str], has_commas_between: bool) -> None:
-        self._has_commas_between = has_commas_between
+    def __init__(self, cells: Iterable[str], delimiter: str, width: int) -> None:
+        self._delimiter, self._width = delimiter, width
         self._grouping: set[str] = set()
         self._decimal: set[str] = set()
         for cell in cells:
@@ -88,10 +88,10 @@ class Numbers:
         if mark not in ".," or cell.count(mark) > 1:
             return True
         if not _is_either(cell):  # Where commas part the columns, a point is most likely a decimal one.
-            return not (self._has_commas_between and mark == ".")
+            return not (mark == "." and self._delimiter == "," and self._width > 1)
         if (mark in self._grouping) != (mark in self._decimal):
             return mark in self._grouping
-        if self._has_commas_between and mark == ",":
+        if mark == self._delimiter:  # It was in quotes. Who writes decimal commas parts columns by something else.
             return True
         raise InputError(f"{name} is {cell!r}, which may mean {cell[:-4]} or {cell.replace(mark, '')}. Write that.")
 

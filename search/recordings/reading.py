@@ -149,10 +149,10 @@ def _of_t4(data: Mapping[str, Any], path: Path, is_cut_off: bool) -> list[Record
             continue
         measured = {str(each.get("name")).lower(): each for each in entry.get("measurements") or ()}
         own = _listed(entry.get("objectives") or data.get("objectives") or metadata.get("objectives"))
-        own = own or [str(each.get("name")) for each in measured.values() if "time" not in measured]
         timed = [aim for aim in own if _seconds_in(measured.get(aim.lower(), {}).get("unit"))]
+        own = own or [str(each.get("name")) for each in measured.values() if "time" not in measured]
         aims |= dict.fromkeys(aim for aim in own if aim not in timed)
-        if found := measured.get(timed[0].lower() if timed else "time"):
+        if found := measured.get(timed[0].lower() if timed and "time" not in own else "time"):
             rows.append(_timed(recipe, params, found["value"], _unit(found.get("unit") or unit)))
         elif (objective := _other_than_time(own)) and not (entry.get("times") or {}).get("runtimes"):
             raise _no_time(objective, params)

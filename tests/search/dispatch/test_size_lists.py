@@ -44,6 +44,7 @@ def test_a_spreadsheets_list_reads_like_a_clean_one(saved, data):
 def test_one_column_and_options(saved):
     assert read_rows("dot", saved("Lengths\nN\n1e3\n\n2,5e4\n".replace(",", "."))) == [{"n": 1000}, {"n": 25_000}]
     assert read_rows("dot", saved("n\n1.024\n100.000\n")) == [{"n": 1024}, {"n": 100_000}]
+    assert read_rows("dot", saved('n\n"2,000"\n')) == [{"n": 2000}]
     assert read_rows("gemm", saved("M;Layout\n8;NT\n")) == [{"m": 8, "layout": "nt"}]
     assert read_sizes(saved("n,N\n1,2"), ["N", "n"]) == [{"n": 1, "N": 2}]
 
