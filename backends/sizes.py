@@ -103,7 +103,7 @@ def check_assumptions(program: Program, sizes: Sizes) -> None:
             )
 
 
-def whole_neighbours(value: Any) -> tuple[int, ...]:
+def _whole_neighbours(value: Any) -> tuple[int, ...]:
     """The integers on either side of a number. isl knows only those: to it, ``x > 0`` is ``x >= 1``."""
     if not isinstance(value, float | np.floating):
         return (int(value),)
@@ -111,14 +111,17 @@ def whole_neighbours(value: Any) -> tuple[int, ...]:
     return () if math.isnan(value) else (math.floor(nearest), math.ceil(nearest))
 
 
+def outcomes(assumption: Formula, numbers: Mapping[str, Any]) -> set[bool]:
+    """Whether it holds at each of the whole points around `numbers`."""
+    used = names(assumption)
+    points = itertools.product(*(_whole_neighbours(numbers[name].real) for name in used))
+    return {bool(evaluate(assumption, dict(zip(used, point, strict=True)))) for point in points}
+
+
 def broken_assumption(program: Program, numbers: Mapping[str, Any]) -> Formula | None:
-    """The first of the `value_assumptions` that fails, among those for which `numbers` has every name."""
-    for assumption in program.value_assumptions:
-        if (used := names(assumption)) <= numbers.keys():
-            points = itertools.product(*(whole_neighbours(numbers[name].real) for name in used))
-            if not any(evaluate(assumption, dict(zip(used, point, strict=True))) for point in points):
-                return assumption
-    return None
+    """The first of the `value_assumptions` that is sure to fail, among those for which `numbers` has every name."""
+    known = (assumption for assumption in program.value_assumptions if names(assumption) <= numbers.keys())
+    return next((assumption for assumption in known if True not in outcomes(assumption, numbers)), None)
 
 
 def check_values(program: Program, numbers: Mapping[str, Any]) -> None:

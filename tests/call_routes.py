@@ -10,6 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+import islpy
 import loopy as lp
 import numpy as np
 import portfolios
@@ -25,6 +26,8 @@ from loopwright.common.errors import InputError
 def arrays(names, dtype="float32", shape="n", **options):
     return lp.GlobalArg(names, dtype, shape, **options)
 
+
+BODY = np.dtype([("kind", "int16"), ("spare", "uint8", 9), ("mass", "float64")], align=True)
 
 KERNELS = {
     "axpy": (
@@ -71,14 +74,64 @@ KERNELS = {
         "out[i] = x[i+h] - x[i]",
         [arrays("x", shape="n+h"), arrays("out"), lp.ValueArg("n,h", "int32")],
     ),
+    "automatic": (
+        "{[i,j,c]: 0<=i<m and 0<=j<n and 0<=c<3}",
+        "out[i,j] = 2*a[i,j]\nturned[i,c] = points[i,2-c] * weights[c]",
+        [
+            arrays("a,out", shape="m,n", dim_tags="stride:auto,stride:auto", offset=lp.auto),
+            arrays("points,turned", shape="m,3", dim_tags="c,vec", alignment=16),
+            lp.ConstantArg("weights", "float32", shape=(3,)),
+            lp.ValueArg("m,n", "int32"),
+        ],
+    ),
+    "open": (
+        "{[i,j]: 0<=i<m and 0<=j<3}",
+        "out[inc*(3*i + j)] = a[i,j] + b[i,j]",
+        [
+            arrays("a", shape=None, strides="1,m"),
+            arrays("b", shape=(None, 3), strides="3,1"),
+            arrays("out", shape=None),
+            lp.ValueArg("m,inc", "int32"),
+        ],
+    ),
+    # `BIAS` is a macro, which its build options define.
+    "shifted": (
+        "{[i]: 0<=i<n}",
+        [
+            lp.CInstruction("", "bias = BIAS;", assignees="bias"),
+            "out[i] = gain*x[i] + bias",
+        ],
+        [
+            arrays("x", offset="start"),
+            arrays("out"),
+            *(lp.ValueArg("gain", "float32"), lp.ValueArg("n,start", "int32"), lp.TemporaryVariable("bias", "int32")),
+        ],
+    ),
+    "parts": (
+        "{[d,i]: 0<=d<2 and 0<=i<n}",
+        "out[d,i] = x[1-d,i] + d",
+        [arrays("x,out", shape="2,n", dim_tags="sep,c"), lp.ValueArg("n", "int32")],
+    ),
+    "structs": (
+        "{[i]: 0<=i<n}",
+        "out[i].mass = bodies[i].mass * unit.mass\nout[i].kind = bodies[i].kind + unit.kind + more",
+        [arrays("bodies,out", BODY), lp.ValueArg("more", "int8"), lp.ValueArg("unit", BODY), lp.ValueArg("n", "int32")],
+    ),
+}
+OPTIONS = {
+    "flips": {"assumptions": "steps <= 100"},
+    "shifted": {
+        "assumptions": islpy.BasicSet("[gain, n] -> {: 0 < gain <= 9}"),
+        "options": lp.Options(build_options=["-D BIAS=(2+3)", "-cl-mad-enable"]),
+    },
 }
 DEFAULTS = {"flips": {"n": 999, "steps": 3}, "lag": {"n": 5, "h": 2}}
 
 
 @functools.cache
 def program_of(name, target):
-    options = {"assumptions": "steps <= 100"} if name == "flips" else {}
-    kernel = lp.make_kernel(*KERNELS[name], name=name, lang_version=(2018, 2), seq_dependencies=True, **options)
+    options = {"name": name, "lang_version": (2018, 2), "seq_dependencies": True, **OPTIONS.get(name, {})}
+    kernel = lp.make_kernel(*KERNELS[name], **options)
     s = lw.Schedule(kernel)
     return (s.split("i", 8, outer="g.0", inner="l.0") if name == "axpy" else s).program(target)
 
@@ -123,7 +176,10 @@ def c_function(name, device, queue):
     source, built, libraries = header.with_suffix(".c"), header.with_suffix(".so"), ["-lm"]
     if queue:
         libraries = portfolios.opencl_loader()
-        types = {each.name: {"float32": "float", "int32": "int"}[each.dtype] for each in program.arguments}
+        types = {
+            each.name: {"float32": "float", "int32": "int", "int8": "char"}.get(each.dtype, "void *")
+            for each in program.arguments
+        }
         types |= dict.fromkeys([array.name for array in program.arrays], "cl_mem")
         parameters = ", ".join(f"{kind} {each}" for each, kind in types.items())
         source.write_text(_FROM_PYTHON.format(header=header, parameters=parameters, names=", ".join(types)))
@@ -135,7 +191,10 @@ def c_function(name, device, queue):
         passed, held = [], []
         for each in program.arguments:
             value = args[each.name]
-            if not isinstance(each, Array):
+            if not isinstance(each, Array) and each.members:
+                held.append(np.array([value], each.numpy_dtype))
+                passed.append(ctypes.c_void_p(held[-1].ctypes.data))
+            elif not isinstance(each, Array):
                 passed.append(np.ctypeslib.as_ctypes_type(each.dtype)(value))
             elif queue:
                 whole = value.base_data

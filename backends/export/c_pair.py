@@ -98,11 +98,11 @@ class _Pair(HostCode):
                 body.append(f"if ({np.dtype(array.dtype).itemsize}{lengths} > 1e18) return {name}_NO_MEMORY;")
             sizes.append(self._c(self._outlines[number]["temporaries"][array.name]))
         body += (f"if ((status = {name}_reserve(plan, {n}, {size}))) return status;" for n, size in enumerate(sizes))
-        structs = list(_struct_copies(program))
+        structs, threads = list(_struct_copies(program)), f"{name}_threads(plan->limits.units)"
         fields = [*map(_field, program.arguments), *(f"plan->scratch[{slot}]" for slot in range(1, len(sizes)))]
         body += [
             f"{'const ' * (not structs)}{prefix}{C_ARGUMENTS} arguments = {{",
-            f"  {', '.join([*fields, 'plan->scratch[0]', 'plan->limits.units'])}",
+            f"  {', '.join([*fields, 'plan->scratch[0]', threads])}",
             "};",
             *structs,
             f"{prefix}{C_ENTRY}(&arguments);",

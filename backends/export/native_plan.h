@@ -4,7 +4,20 @@
 #endif
 
 #if defined(_OPENMP) || defined(LW_GNU_OPENMP)
+#include <unistd.h>
 int omp_get_max_threads(void);
+
+/* In a child of the process that first launched, OpenMP would wait for threads that the fork left behind. */
+static int ${name}_threads(int wanted)
+{
+  static long first;
+  long none = 0;
+  const long process = (long) getpid();
+  __atomic_compare_exchange_n(&first, &none, process, 0, __ATOMIC_RELAXED, __ATOMIC_RELAXED);
+  return !none || none == process ? wanted : 1;
+}
+#else
+static int ${name}_threads(int wanted) { return wanted; }
 #endif
 
 typedef struct { int units; } ${name}_limits;

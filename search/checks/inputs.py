@@ -1,7 +1,6 @@
 """Inputs for checking: the user's own, and random ones for the rest."""
 
 import dataclasses
-import itertools
 import numbers
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -13,7 +12,7 @@ from loopwright.backends.arguments import layout_of, open_strides
 from loopwright.backends.forks import use_driver
 from loopwright.backends.numpy_arrays import leaves
 from loopwright.backends.program import Array, Formula, Program
-from loopwright.backends.sizes import broken_assumption, names, shape_of, strides_of
+from loopwright.backends.sizes import broken_assumption, names, outcomes, shape_of, strides_of
 from loopwright.common.errors import InputError
 from loopwright.search.workers.cases import Case, Layout
 
@@ -130,16 +129,19 @@ def _within_assumptions(program: Program, case: Case, given: Collection[str]) ->
     if not program.value_assumptions:
         return case
     chosen = _numbers(program, case)
-    for assumption in program.value_assumptions * 2:  # Twice, since a later move may break an earlier one.
-        alone = dataclasses.replace(program, value_assumptions=(assumption,))
-        free = sorted(names(assumption) & chosen.keys() - case.sizes.keys() - {*given})
-        for name, step in itertools.product(free, _steps(assumption, case.sizes)):
-            if not broken_assumption(alone, chosen):
-                break
-            with np.errstate(all="ignore"):
-                moved = {name: np.array(abs(chosen[name].item()) % 1 + step).astype(chosen[name].dtype)[()]}
-            if not broken_assumption(alone, chosen | moved):
-                chosen |= moved
+    known = [assumption for assumption in program.value_assumptions if names(assumption) <= chosen.keys()]
+    moves = dict.fromkeys(sorted(chosen.keys() - case.sizes.keys() - {*given}), 0)
+
+    def doubts(point: dict[str, Any]) -> list[Formula]:
+        return [assumption for assumption in known if outcomes(assumption, point) != {True}]
+
+    for assumption in known * 3:  # A later move may break an earlier one.
+        if assumption in doubts(chosen):
+            free = sorted((name for name in moves if name in names(assumption)), key=moves.__getitem__)
+            tried = ((name, chosen | {name: value}) for name in free for value in _values(assumption, chosen, name))
+            if mended := [(name, point) for name, point in tried if outcomes(assumption, point) == {True}]:
+                name, chosen = min(mended, key=lambda pair: len(doubts(pair[1])))
+                moves[name] += 1
     if (assumption := broken_assumption(program, chosen)) and not case.label:
         free = sorted(names(assumption) - case.sizes.keys())
         raise InputError(
@@ -150,10 +152,14 @@ def _within_assumptions(program: Program, case: Case, given: Collection[str]) ->
     return dataclasses.replace(case, values=case.values | moved)
 
 
-def _steps(assumption: Formula, sizes: Mapping[str, int]) -> list[int]:
-    """Whole numbers near zero, near the sizes, and near the constants of an assumption: the smallest first."""
-    marks = {0, *sizes.values(), *map(int, re.findall(r"\b\d+\b", assumption))}
-    return sorted({sign * mark + near for mark in marks for sign in (1, -1) for near in range(-8, 9)}, key=abs)
+def _values(assumption: Formula, chosen: Mapping[str, Any], name: str) -> list[np.generic]:
+    """Near zero, near the other numbers, and near the constants of an assumption. Whole ones hide more, and go last."""
+    finite = (int(value.real) for value in chosen.values() if np.isfinite(value))
+    marks = {0, *finite, *map(int, re.findall(r"\b\d+\b", assumption))}
+    steps = sorted({sign * mark + near for mark in marks for sign in (1, -1) for near in range(-8, 9)}, key=abs)
+    steps = [step for step in steps if step] + [0]
+    with np.errstate(all="ignore"):
+        return list(np.add.outer([abs(chosen[name].item()) % 1, 0], steps).ravel().astype(chosen[name].dtype))
 
 
 def _random_integers(dtype: np.dtype, count: int, zeros: bool, rng: np.random.Generator) -> np.ndarray:
