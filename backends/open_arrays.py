@@ -34,9 +34,15 @@ def sizes_bearing_on(program: Program, array: Array) -> frozenset[str]:
 
 def check_presumed(program: Program, array: Array, count: int, sizes: Sizes, presumed: Collection[str]) -> None:
     """A size that the call leaves to its default suits only an array like the one that the default was found for."""
-    if not (doubted := sizes_bearing_on(program, array).intersection(presumed)):
+    reach, bearing = array.reach, sizes_bearing_on(program, array)
+    fixed = bearing - {argument.name for argument in program.arguments}
+    if fixed and reach and reach.tuned_count not in (None, count):
+        raise InputError(
+            f"{program.name} has {', '.join(sorted(fixed))} fixed, for {reach.tuned_count} elements of {array.name!r}, "
+            f"and this array has {count}. Tune it again for these arrays, or leave the size open."
+        )
+    if not (doubted := bearing.intersection(presumed)):
         return
-    reach = array.reach
     if reach and (count == reach.tuned_count or (reach.tuned_count is None and doubted.isdisjoint(reach.untold))):
         return
     tuned = f", and {count} elements where it was tuned on {reach.tuned_count}" if reach and reach.tuned_count else ""

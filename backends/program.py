@@ -197,7 +197,7 @@ class Program:
 
     In OpenCL and CUDA, each device function reads ``void NAME(parameters)\\n{``, with its parameters in the order of
     `Launch.arguments`, no parentheses among them, and pointers that can be assigned to. `source_text` relies on this
-    to add offsets. For C, see `C_ENTRY`.
+    to add offsets. In OpenCL, a half scalar is a float. For C, see `C_ENTRY`.
     """
     arguments: tuple[Array | Scalar, ...]
     temporaries: tuple[Array, ...] = ()
@@ -256,7 +256,7 @@ def type_fields(dtype: np.dtype) -> dict[str, Any]:
     members = []
     for name in dtype.names or ():
         part, offset, *title = dtype.fields[name]
-        details = {"offset": offset, "shape": part.shape, "title": title[0] if title else None}
+        details: dict[str, Any] = {"offset": offset, "shape": part.shape, "title": title[0] if title else None}
         members.append(Member(name=name, **type_fields(part.base), **details))
     return {"dtype": f"V{dtype.itemsize}", "members": tuple(members)}
 

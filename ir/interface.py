@@ -94,9 +94,9 @@ def array(knl: lp.LoopKernel, name: str) -> Array:
 
 def _reach(knl: lp.LoopKernel, storage: Storage) -> Reach:
     conditions, untold = reach_of(knl, storage)
-    lengths = storage.shape and tuple(None if length is None else formula(length) for length in storage.shape)
+    lengths = tuple(None if length is None else formula(length) for length in storage.shape or ())
     return Reach(
-        lengths=lengths,
+        lengths=None if storage.shape is None else lengths,
         strides=None if storage.strides is None else tuple(map(formula, storage.strides)),
         conditions=tuple(dict.fromkeys(map(formula, conditions))),
         untold=tuple(sorted(untold)),

@@ -73,7 +73,7 @@ def _text(name: str) -> str:
 @functools.cache
 def _scratch() -> Path:
     folder, owner = tempfile.mkdtemp(prefix="loopwright-cuda-cpu-"), os.getpid()
-    atexit.register(lambda: os.getpid() == owner and shutil.rmtree(folder, ignore_errors=True))
+    atexit.register(lambda: shutil.rmtree(folder, ignore_errors=True) if os.getpid() == owner else None)
     return Path(folder)
 
 

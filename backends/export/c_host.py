@@ -85,6 +85,8 @@ class HostCode(ABC):
     def _type(self, argument: Array | Scalar) -> str:
         if isinstance(argument, Array):
             return self._array_type(argument)
+        if argument.dtype == "float16" and self._interface.target != "cuda":
+            return "float"
         return "const void *" if argument.members else self._number_type(argument.dtype)
 
     def _parameters(self) -> str:

@@ -72,9 +72,6 @@ class _Pair(HostCode):
     def _array_type(self, array: Array) -> str:
         return f"{'const ' * (not array.is_output)}{'void' if array.members else self._number_type(array.dtype)} *"
 
-    def _type(self, argument: Array | Scalar) -> str:
-        return "float" if isinstance(argument, Scalar) and argument.dtype == "float16" else super()._type(argument)
-
     def _within_limits(self, needs: Mapping[str, Any]) -> list[str]:
         return []
 

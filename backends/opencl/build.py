@@ -89,11 +89,16 @@ def _launch_idly(queue: cl.CommandQueue, built: cl.Program, program: Program, st
         for _, step in _versions(steps):
             kernel = cl.Kernel(built, step.launch.name)
             for index, name in enumerate(step.launch.arguments):
-                number = zero_of(scalars[name]) if name in scalars else np.int32(0)
+                number = _as_passed(zero_of(scalars[name])) if name in scalars else np.int32(0)
                 kernel.set_arg(index, None if name in pointers else number)
             cl.enqueue_nd_range_kernel(queue, kernel, step.grid, step.launch.items).wait()
     except cl.Error as error:
         raise BuildError(f"the OpenCL compiler could not finish the code: {error}") from None
+
+
+def _as_passed(value: np.generic) -> np.generic:
+    """Without an extension, OpenCL has halves only in memory."""
+    return np.float32(value) if type(value) is np.float16 else value
 
 
 def _pointer_names(program: Program) -> set[str]:
@@ -157,7 +162,7 @@ class Launches:
         for kernel, index, name in self._buffers:
             kernel.set_arg(index, values[name])
         for kernel, index, scalar in self._numbers:
-            _set_number(kernel, index, to_scalar(scalar, values[scalar.name]))
+            _set_number(kernel, index, _as_passed(to_scalar(scalar, values[scalar.name])))
         for kernel, index, name, unit in self._offsets:
             _set_number(kernel, index, np.int64(offsets.get(name, 0) // unit))
 

@@ -142,10 +142,10 @@ def _within_assumptions(program: Program, case: Case, given: Collection[str]) ->
             if mended := [(name, point) for name, point in tried if outcomes(assumption, point) == {True}]:
                 name, chosen = min(mended, key=lambda pair: len(doubts(pair[1])))
                 moves[name] += 1
-    if (assumption := broken_assumption(program, chosen)) and not case.label:
-        free = sorted(names(assumption) - case.sizes.keys())
+    if (broken := broken_assumption(program, chosen)) and not case.label:
+        free = sorted(names(broken) - case.sizes.keys())
         raise InputError(
-            f"{program.name} assumes {assumption}, which the inputs do not keep. "
+            f"{program.name} assumes {broken}, which the inputs do not keep. "
             f"Pass inputs={{{', '.join(f'{name!r}: ...' for name in free)}}} with values that do."
         )
     moved = {name: np.reshape(chosen[name], np.shape(old))[()] for name, old in case.values.items() if name in chosen}

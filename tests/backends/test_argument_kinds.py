@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import loopy as lp
 import numpy as np
 import pytest
 from call_routes import BODY, exported, on, open_route, program_of
@@ -141,6 +142,20 @@ def test_sizes_of_zero(route):
     route.kernel("rows")(a=put(A[:, :0]), sums=sums, upper=put(A[:, :0]), m=4, n=0, lda=0)
     assert_array_equal(get(sums), X[:4])
     assert get(route.kernel("total")(x=put(X[:0]), out=put(np.array(7, np.float32)), n=0)["out"]) == 0
+
+
+@pytest.mark.devices("native", "opencl")
+def test_scalars_of_every_dtype(device):
+    values = [True, -3, 200, -300, 60000, -7, 4 * 10**9, -(2**40), 2**63 + 5, 0.1, 0.1, 0.1, 0.1 + 2j, 0.1j]
+    given = {
+        f"a{n}": np.dtype(code).type(value)
+        for n, (code, value) in enumerate(zip("?bBhHiIqQefdFD", values, strict=True))
+    }
+    args = [lp.ValueArg(name, value.dtype) for name, value in given.items()]
+    args += [lp.GlobalArg(f"{name}_out", value.dtype, shape=()) for name, value in given.items()]
+    knl = lp.make_kernel("{:}", [f"{name}_out = {name}" for name in given], args, lang_version=(2018, 2))
+    outputs = lw.Schedule(knl).compile(device)(**dict(zip(given, values, strict=True)))
+    assert [*outputs.values()] == [*given.values()]
 
 
 def test_exported_c_refuses_an_array_with_no_shape(native):

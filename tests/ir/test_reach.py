@@ -77,3 +77,13 @@ def test_a_program_that_was_stored_without_its_reach_assumes_no_size(native):
     assert call(x=x, y=x.copy(), n=10)["y"].tolist() == [2] * 10
     with pytest.raises(lw.Error, match="needs 11 elements"):
         Compiled(stored, native, _reaches={a.name: a.reach for a in program.arrays})(x=x, y=x.copy(), n=11)
+
+
+def test_a_fixed_size_covers_only_arrays_of_the_tuned_length(native):
+    args = [lp.GlobalArg("x,y", np.float32, shape=None), lp.ValueArg("n", np.int32)]
+    s = lw.Schedule(lp.make_kernel("{[i]: 0<=i<n}", "y[i] = 2*x[i]", args, lang_version=(2018, 2)))
+    reaches = {array.name: dataclasses.replace(array.reach, tuned_count=10) for array in s.program("c").arrays}
+    call, x = Compiled(s.fix(n=10).program("c"), native, {"n": 10}, _reaches=reaches), np.ones(20, np.float32)
+    assert call(x=x[:10], y=x[10:])["y"].tolist() == [2] * 10
+    with pytest.raises(lw.Error, match="has n fixed, for 10 elements of 'x', and this array has 20"):
+        call(x=x, y=x.copy())
