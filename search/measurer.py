@@ -30,6 +30,8 @@ _PATIENCE = 4.0
 _GPU_PATIENCE = 0.5
 _ORACLE_PATIENCE = 15.0
 _SOLE_ORACLE_PATIENCE = 60.0
+_SIDE_SECONDS, _SIDE_SHARE = 2.0, 0.03
+"""What the checks on other sizes and inputs may cost for candidates that do not lead, and their share of the run."""
 _BINARIES_KEPT = 10
 _RUNS_PER_WORKER = 300  # Drivers keep a little of every program that they have loaded.
 
@@ -55,8 +57,9 @@ class Measurer:
         self._codes: dict[str, tuple[float, Code]] = {}
         self._best: Program | None = None
         self._best_wall = 0.0
+        self._side_seconds: list[float] = []
         self.verified = {task.program.digest()}
-        """The digests of the programs that no other size has shown to be wrong."""
+        """The digests of the programs that no other size or input has shown to be wrong."""
         self.best_seconds = math.inf
         """Of the fastest program so far that has passed every check."""
         device, problem = task.device, task.problem
@@ -109,6 +112,17 @@ class Measurer:
         found = self._stored(self._task.program, UNREACHED)
         return tuple(found.reason.splitlines()) if found else ()
 
+    def current_notes(self) -> list[str]:
+        """The same, found out now."""
+        if not self._is_prepared:
+            self._prepare()
+        self._oracle.edge_keys(self._task.program, self._edge_seconds)
+        return self._oracle.notes
+
+    def keep_notes(self, notes: Sequence[str]) -> None:
+        if tuple(notes) != self.notes:
+            self.remember(self._task.program, Measurement("ok", "\n".join(notes)), UNREACHED)
+
     @property
     def has_result(self) -> bool:
         """Until it has, a run goes over its time limit."""
@@ -151,7 +165,8 @@ class Measurer:
         return self._control.attributed(found)
 
     def remember(self, program: Program, found: Measurement, kind: str = RUN) -> Measurement:
-        if (found := self.attributed(found)).is_lasting:
+        found = found if found.status == "ok" else self.attributed(found)
+        if found.is_lasting:
             self._store.add_measurement(self.key, program.digest(), kind, found)
         return found
 
@@ -163,20 +178,20 @@ class Measurer:
             return self.remember(code.program, self._measure(code))
 
     def confirm(self, program: Program, found: Measurement, is_reused: bool = False) -> Measurement:
-        """Let `program` take the lead only once it is right at other sizes too, so that the best so far is sound."""
+        """Let `program` lead only once it is right on other sizes and inputs, so that the best so far is sound."""
         known = self._stored(program, OTHER_SIZES) if is_reused and found.status == "ok" else None
         if known and known.status == "wrong":
             return known
         # Stored results come back in a new order. One that never led is left for the finals, and the device idle.
         is_deferred = is_reused and known is None and self._best is not None
-        if found.seconds < self.best_seconds and not (is_deferred and any(other_sizes(self._task, program))):
+        if found.seconds < self.best_seconds and not is_deferred:
             if (verdict := self.verify(program)).status != "ok":
                 return verdict
             self.best_seconds, self._best = found.seconds, program
         return found
 
     def verify(self, program: Program) -> Measurement:
-        """Check `program` at awkward small sizes. Raises `OutOfTime`."""
+        """Check `program` at awkward small sizes, and on inputs chosen from the kernel. Raises `OutOfTime`."""
         if (verdict := self._verify(program)).status == "ok":
             self.verified.add(program.digest())
         return verdict
@@ -221,7 +236,7 @@ class Measurer:
         return code
 
     def _verify(self, program: Program) -> Measurement:
-        if program.digest() in self.verified or not any(other_sizes(self._task, program)):
+        if program.digest() in self.verified:
             return Measurement("ok")
         if (found := self._stored(program, OTHER_SIZES)) and (found.limit or math.inf) >= self._clock.timeout:
             return found
@@ -235,7 +250,10 @@ class Measurer:
             code = self.build(program)
         except CandidateFault as error:
             return as_failure(error, "the compiler", self._clock.timeout)
-        return self.remember(program, self._check_small(code), OTHER_SIZES)
+        found = self._check_sides(code, only_cheap=False)
+        self.keep_notes(self._oracle.notes)
+        is_unproven = found.status == "ok" and not self._oracle.is_thorough
+        return self.remember(program, Measurement("ok", cause=Cause.UNPROVEN) if is_unproven else found, OTHER_SIZES)
 
     def _stored(self, program: Program, kind: str) -> Measurement | None:
         return self._store.measurement(self.key, program.digest(), kind)
@@ -314,8 +332,7 @@ class Measurer:
         oracle, clock = self._oracle, self._clock
         by_agreement = self._by_agreement
         if oracle.is_coarse or by_agreement:
-            verdict = self.remember(code.program, self._check_small(code), OTHER_SIZES)
-            if verdict.status != "ok":
+            if (verdict := self._check(code, oracle.small_keys(code.program))).status != "ok":
                 return verdict
             if by_agreement and not oracle.keys and not oracle.small_keys(code.program):
                 return Measurement(
@@ -354,10 +371,18 @@ class Measurer:
                 f"two candidates disagree at full size ({found.reason}), and the untransformed kernel is too slow "
                 "to say which is right. Pass reference=, or tune at smaller sizes."
             )
-        if found.status == "ok":
-            self._keep(code, found.seconds)
-            if found.seconds < self.best_seconds:
-                self._best_wall = time.monotonic() - began
+        if found.status != "ok":
+            return found
+        wall = time.monotonic() - began
+        # The first one pays for making the cases, which the leader needs in any event.
+        if sum(self._side_seconds[1:]) < _SIDE_SECONDS + _SIDE_SHARE * clock.elapsed:
+            verdict = self._check_sides(code, only_cheap=True)
+            self._side_seconds.append(time.monotonic() - began - wall)
+            if verdict.status != "ok":
+                return verdict
+        self._keep(code, found.seconds)
+        if found.seconds < self.best_seconds:
+            self._best_wall = wall
         return found
 
     def _time(self, code: Code, keys: Sequence[Hashable], limit: float) -> Measurement:
@@ -379,14 +404,26 @@ class Measurer:
         found = self._verdict(fault or call("check", code, keys[1:]), samples=samples)
         return dataclasses.replace(found, resources=resources_of(code.binary))
 
-    def _check_small(self, code: Code) -> Measurement:
-        keys = self._oracle.small_keys(code.program)
+    @property
+    def _edge_seconds(self) -> float:
+        """For finding the inputs that reach the kernel's branches."""
+        return min(max((self._clock.time_limit or math.inf) / 4, 3.0), _SOLE_ORACLE_PATIENCE)
+
+    def _check_sides(self, code: Code, only_cheap: bool) -> Measurement:
+        """At other sizes, and on other inputs."""
+        oracle, program = self._oracle, code.program
+        keys = oracle.small_keys(program, only_cheap) + oracle.edge_keys(program, self._edge_seconds, only_cheap)
+        return self._check(code, keys)
+
+    def _check(self, code: Code, keys: Sequence[Hashable]) -> Measurement:
         limit = self._clock.timeout
+        if not keys:
+            return Measurement("ok")
         try:
-            self._client.candidates_run += 1
+            self._client.candidates_run = max(self._client.candidates_run, 1)
             return self._verdict(self._call("check", code, keys, cases=keys, limit=limit + 5))
         except CandidateFault as error:
-            return as_failure(error, "at small sizes, the kernel", limit)
+            return as_failure(error, "on other sizes or inputs, the kernel", limit)
 
     def _verdict(self, fault: Measurement | None, samples: tuple[float, ...] = ()) -> Measurement:
         if fault and fault.cause is Cause.OVERRUN:  # It may have written further than the guard zone.

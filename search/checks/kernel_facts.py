@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
 import numbers
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -13,6 +14,7 @@ import pymbolic.primitives as p
 from loopy.library.reduction import SumReductionOperation
 from loopy.symbolic import LinearSubscript, Reduction, get_dependencies
 
+from loopwright.backends.numpy_arrays import leaves
 from loopwright.common.errors import Error
 from loopwright.ir.linear import Expr
 from loopwright.ir.statements import array_name, subexpressions
@@ -41,26 +43,30 @@ class Analysis:
 
     @property
     def loop_parameters(self) -> frozenset[str]:
-        return self._sources(set(self._knl.all_params())) & self._arguments
+        return self.sources(set(self._knl.all_params())) & self._arguments
 
     @property
     def indices(self) -> frozenset[str]:
         """The arguments whose values decide an address or a loop bound."""
+        return self.addresses & self._arguments
+
+    @functools.cached_property
+    def addresses(self) -> frozenset[str]:
+        """The same among all variables."""
         direct = set(self._knl.all_params())
         for insn in self._assignments:
             for node in subexpressions((insn.assignee, insn.expression, tuple(insn.predicates))):
                 if isinstance(node, p.Subscript | LinearSubscript):
                     direct |= get_dependencies(node.index)
         for other in self._opaque:
-            direct |= {name for name in self._sources(other.read_dependency_names()) if self._kind(name) in ("i", "u")}
-        return self._sources(direct) & self._arguments
+            direct |= {name for name in self.sources(other.read_dependency_names()) if self._kind(name) in ("i", "u")}
+        return self.sources(direct)
 
     @property
     def divides_integers(self) -> bool:
         """Whether a zero among the inputs could be a divisor."""
         return any(
-            isinstance(node, p.QuotientBase)
-            and self._sources(set(get_dependencies(node.denominator))) & self._arguments
+            isinstance(node, p.QuotientBase) and self.sources(set(get_dependencies(node.denominator))) & self._arguments
             for insn in self._assignments
             for node in subexpressions(insn.expression)
         )
@@ -83,7 +89,7 @@ class Analysis:
             not self._opaque
             and all(self._is_arithmetic(node) for node in nodes)
             and all(isinstance(node, numbers.Real) and float(node) >= 0 for node in nodes if _is_number(node))
-            and self._sources(get_dependencies(tuple(conditions))) & self._arguments <= self.indices
+            and self.sources(get_dependencies(tuple(conditions))) & self._arguments <= self.indices
         )
 
     @property
@@ -92,7 +98,7 @@ class Analysis:
         return any(isinstance(node, p.Variable) and node.name in self._knl.all_inames() for node in self._value_nodes())
 
     def inputs_of(self, output: str) -> frozenset[str]:
-        return self._sources({output}) & self._arguments
+        return self._sources_of_output(output) & self._arguments
 
     def terms(self, output: str, sizes: Mapping[str, int], unknown: int) -> int:
         """About how many roundings lead to one element of `output`. A loop of unknown length counts as `unknown`."""
@@ -108,7 +114,7 @@ class Analysis:
                 return length(expr.inames) * max(1, _longest_sum(expr.expr, length)) + sum(inner)
             return sum(inner) + (len(expr.children) - 1 if isinstance(expr, p.Sum) else 0)
 
-        sources = self._sources({output})
+        sources = self._sources_of_output(output)
         return 1 + sum(
             roundings(insn.expression) + length(self._carrying_loops(insn))
             for insn in self._assignments
@@ -128,9 +134,10 @@ class Analysis:
             name for insn in self._assignments if self._carrying_loops(insn) for name in insn.assignee_var_names()
         }
         types: list[np.dtype] = [np.dtype(np.float64)]
-        for name in self._sources({output}):
-            if self._kind(name) in ("f", "c"):
-                real = np.finfo(dtype_of(self._variables[name])).dtype
+        for name in self._sources_of_output(output):
+            dtype = declared_dtype(self._variables.get(name))
+            members = () if dtype is None else leaves(np.zeros(1, dtype))
+            for real in (np.finfo(leaf.dtype).dtype for _, leaf in members if leaf.dtype.kind in "fc"):
                 is_storage = real == np.float16 and name in self._arguments and name not in holds_sums
                 types.append(np.dtype(np.float32) if is_storage else real)
         return min(types, key=lambda dtype: dtype.itemsize)
@@ -147,7 +154,7 @@ class Analysis:
         temporaries = {name: widened(variable) for name, variable in knl.temporary_variables.items()}
         return self._unit.with_kernel(knl.copy(args=[widened(a) for a in knl.args], temporary_variables=temporaries))
 
-    def _sources(self, names: Iterable[str]) -> frozenset[str]:
+    def sources(self, names: Iterable[str]) -> frozenset[str]:
         """`names`, and every variable that flows into one of them."""
         found = set(names)
         while True:
@@ -157,10 +164,14 @@ class Analysis:
                 return frozenset(found)
             found = grown
 
+    def _sources_of_output(self, output: str) -> frozenset[str]:
+        """A member of a struct, such as ``out.x``, has those of the whole."""
+        return self.sources({output.partition(".")[0]})
+
     def _carrying_loops(self, insn: lp.Assignment) -> frozenset[str]:
         """The loops over which `insn` builds on its own earlier results."""
         (name,) = insn.assignee_var_names()
-        if name not in self._sources(get_dependencies(insn.expression)):
+        if name not in self.sources(get_dependencies(insn.expression)):
             return frozenset()
         loops = set(insn.within_inames)
         reads = [n for n in subexpressions(insn.expression) if isinstance(n, p.Subscript) and array_name(n) == name]
@@ -169,7 +180,7 @@ class Analysis:
             if index <= loops | self.loop_parameters - {a.name for a in self._knl.args if hasattr(a, "shape")}:
                 loops -= index
         for other in self._assignments:  # A loop that also holds the statement which starts the sum carries nothing.
-            if name in other.assignee_var_names() and name not in self._sources(get_dependencies(other.expression)):
+            if name in other.assignee_var_names() and name not in self.sources(get_dependencies(other.expression)):
                 loops -= other.within_inames
         return frozenset(loops)
 

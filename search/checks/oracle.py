@@ -1,6 +1,7 @@
 """The Oracle: what candidates must compute, from the user's reference or else the untransformed kernel."""
 
 import dataclasses
+import functools
 import hashlib
 import math
 import time
@@ -11,18 +12,21 @@ import numpy as np
 
 from loopwright.backends.program import Program
 from loopwright.common.errors import Error, InputError, InternalError
-from loopwright.search.checks.inputs import DRAWS, Draw, make_case, needed_inputs
-from loopwright.search.checks.other_sizes import other_sizes
+from loopwright.search.checks.edge_cases import EdgeCases
+from loopwright.search.checks.inputs import DRAWS, Draw, kept_assumptions, make_case, needed_inputs
+from loopwright.search.checks.other_sizes import is_small, other_sizes
 from loopwright.search.checks.sparse_case import sparse_case
 from loopwright.search.checks.tolerance import LONG_SUM, MOST_RERUNS, Outputs, Rerun, Tolerances, sum_length
+from loopwright.search.failures import CandidateFault, as_failure
+from loopwright.search.measurement import Cause
 from loopwright.search.task import Task
-from loopwright.search.workers.cases import Case, compare, is_poison
+from loopwright.search.workers.cases import Case, by_member, compare, is_poison
 from loopwright.search.workers.device_client import DeviceClient
 from loopwright.search.workers.device_service import Code
 from loopwright.search.workers.process import WorkerLost
 from loopwright.transforms.schedule import Schedule
 
-CHECKS_VERSION = 2
+CHECKS_VERSION = 3
 """Part of every stored measurement's key. Raise it when the checks or the generated inputs change."""
 
 MAIN, STRICT = "main", "strict"
@@ -52,6 +56,12 @@ class Oracle:
         """The untransformed kernel, once it is built."""
         self._small: dict[Hashable, list[Hashable]] = {}
         self._slow: _SlowOracle | None = None
+        self._baseline_seconds = math.inf
+        """Of one run at full size."""
+        self._codes: dict[str, Code | None] = {}
+        self._edge_keys: dict[Case, Hashable] = {}
+        self._trouble = ""
+        """How the untransformed kernel failed on some other case, if that may have been the machine's doing."""
         self.keys: list[Hashable] = []
         """The cases at full size, the one to time on first. Empty until `learn` has succeeded."""
         self.is_coarse = False
@@ -64,7 +74,20 @@ class Oracle:
     @property
     def needs_kernel(self) -> bool:
         """Whether some output can be had only by running a kernel."""
-        return not self._exact.keys() >= set(self.case.outputs)
+        return not self._exact.keys() >= set(self.case.members.outputs)
+
+    @property
+    def is_thorough(self) -> bool:
+        """False if the machine or the time limit has cost some cases, so that a later search should check again."""
+        return self.baseline is not None and not (self._trouble or self._edges.is_cut_short)
+
+    @property
+    def notes(self) -> list[str]:
+        if self.baseline is None:
+            return [
+                "The untransformed kernel could not be built, so nothing was checked at other sizes or on edge inputs."
+            ]
+        return self._edges.notes + [f"Some checks were skipped: {self._trouble.rstrip('.')}."] * bool(self._trouble)
 
     @property
     def transfer_seconds(self) -> float:
@@ -74,7 +97,10 @@ class Oracle:
         """A hash of all that candidates are checked against."""
         digest = hashlib.sha256(f"{CHECKS_VERSION} {self._task.program.digest()} {self.case.layouts}".encode())
         with np.errstate(all="ignore"):
-            exact = {f"exact {name}": flat.astype(self.case.layouts[name].dtype) for name, flat in self._exact.items()}
+            exact = {
+                f"exact {name}": flat.astype(self.case.members.layouts[name].dtype)
+                for name, flat in self._exact.items()
+            }
         for name, value in sorted({**self.case.values, **exact}.items()):
             digest.update(name.encode())
             digest.update(np.atleast_1d(value).view(np.uint8).data)
@@ -96,12 +122,13 @@ class Oracle:
             outputs, fault = call("outcome", timeout=moving, timed=False)
             if fault:
                 raise InputError(f"the untransformed kernel is at fault: {fault.reason}. Check its bounds and inputs.")
-            return outputs
+            return by_member(outputs)
 
         if self._task.reference:
             own = run(self.case)
         else:
             self.case, own = self._informative(run)
+        self._baseline_seconds = seconds if code is self.baseline else self._baseline_seconds
         rerun, is_quick = self._rerun(code, 2 * limit + self.transfer_seconds, self.case, own), seconds < _QUICK
         exact = own | (self._exact or (self._in_double() if is_quick and code is self.baseline else {}))
         self.is_coarse = not self._settle(exact, own, rerun if is_quick else self._rerun_reference(own, 3 * _QUICK))
@@ -125,10 +152,53 @@ class Oracle:
         self._slow = None
         return self._settle(slow.exact, slow.own, slow.rerun)
 
-    def small_keys(self, program: Program) -> list[Hashable]:
+    def edge_keys(self, program: Program, seconds: float, only_cheap: bool = False) -> list[Hashable]:
+        """Cases on inputs chosen from the kernel. Making them may take about `seconds`."""
+        if self.baseline is None:
+            return []
+        is_cheap = is_small(self._task, self._task.sizes) and self._baseline_seconds < math.inf
+        one_run = 0 if is_cheap else None if only_cheap else self._baseline_seconds + self.transfer_seconds / 10
+        keys = []
+        for case in self._edges.cases(program, seconds, one_run):
+            if case not in self._edge_keys:
+                self._edge_keys[case] = "edge", len(self._edge_keys)
+                self._client.cases[self._edge_keys[case]] = self._loosened(case)
+            keys += [self._edge_keys[case]] * (not only_cheap or is_small(self._task, case.sizes))
+        return keys
+
+    @functools.cached_property
+    def _edges(self) -> EdgeCases:
+        def make(sizes: dict[str, int]) -> Case:
+            return self.case if sizes == self._task.sizes else self._make(sizes, self._draw)
+
+        return EdgeCases(self._task, make, self._run_program)
+
+    def _run_program(self, program: Program, case: Case) -> Outputs | None:
+        """Of the baseline, or of its instrumented copy."""
+        self._client.feed_build_pool()
+        code = self.baseline
+        if program is not self._task.program:
+            if program.source not in self._codes:
+                self._codes[program.source] = None
+                try:
+                    binary = self._client.call(
+                        "build", program, case.sizes, timeout=3 * _SMALL_CASE_SECONDS, timed=False
+                    )
+                    self._codes[program.source] = Code(program, binary)
+                except CandidateFault as error:
+                    self._trouble = as_failure(error, "the compiler", 3 * _SMALL_CASE_SECONDS).reason.partition("\n")[0]
+            code = self._codes[program.source]
+        limit = _SMALL_CASE_SECONDS / 4
+        if not is_small(self._task, case.sizes):
+            limit = _SMALL_CASE_SECONDS + self.transfer_seconds + 20 * min(self._baseline_seconds, _SMALL_CASE_SECONDS)
+        return code and self._rerun(code, limit)(case)
+
+    def small_keys(self, program: Program, only_cheap: bool = False) -> list[Hashable]:
         """Cases at awkward small sizes that `program` claims to handle. Empty where none can be made."""
         keys: list[Hashable] = []
         for sizes in other_sizes(self._task, program) if self.baseline else ():
+            if only_cheap and not is_small(self._task, sizes):
+                continue
             key = tuple(sizes.items())
             if key not in self._small:
                 self._small[key] = self._small_cases(sizes)
@@ -160,10 +230,10 @@ class Oracle:
             }
             wide = {name: tolerance.beside(each) for name, each in wide.items()}
         for name in self._exact if own else ():
-            if own and (problem := compare(name, own[name], wide[name], self.case.layouts[name])):
+            if own and (problem := compare(name, own[name], wide[name], self.case.members.layouts[name])):
                 raise InputError(f"the untransformed kernel disagrees with the reference: {problem.reason}")
         for name in expected if tolerance else ():
-            if own and (problem := compare(name, own[name], expected[name], self.case.layouts[name])):
+            if own and (problem := compare(name, own[name], expected[name], self.case.members.layouts[name])):
                 raise InputError(f"the untransformed kernel itself misses the tolerance, {tolerance}: {problem.reason}")
         self._client.cases[MAIN] = dataclasses.replace(self.case, expected=expected)
         self.keys = [MAIN]
@@ -191,7 +261,7 @@ class Oracle:
     def _informative(self, evaluate: Callable[[Case], Outputs]) -> tuple[Case, Outputs]:
         """The case, among the ways of drawing inputs, whose outputs say the most."""
         task = self._task
-        floats = {argument.name for argument in task.program.arguments if np.dtype(argument.dtype).kind in "fc"}
+        floats = {argument.name for argument in task.program.arguments if argument.numpy_dtype.kind in "fc"}
         draws = DRAWS if floats & {*needed_inputs(task.program)} - task.given.keys() else DRAWS[:1]
         best: tuple[float, Case, Outputs] | None = None
         for draw in draws:
@@ -213,7 +283,7 @@ class Oracle:
 
     def _ask_reference(self, case: Case) -> Outputs:
         began = time.monotonic()
-        outputs = self._task.call_reference(case)
+        outputs = by_member(self._task.call_reference(case))
         self._reference_seconds = time.monotonic() - began
         return outputs
 
@@ -221,11 +291,15 @@ class Oracle:
         def rerun(case: Case) -> Outputs | None:
             if case is known:
                 return outputs
+            if not kept_assumptions(self._task.program, case):
+                return None
             try:
                 run = self._client.call("run", code, case, timeout=limit, timed=False)
-            except WorkerLost:
+            except WorkerLost as error:
+                if (failure := as_failure(error, "the kernel", limit)).cause is not Cause.FAULT:
+                    self._trouble = failure.reason
                 return None
-            return None if run.fault else run.outputs
+            return None if run.fault else by_member(run.outputs)
 
         return rerun
 
@@ -237,15 +311,15 @@ class Oracle:
                 return self._exact
             self._client.feed_build_pool()
             try:
-                outputs = self._task.call_reference(case)
+                outputs = by_member(self._task.call_reference(case))
             except Exception:  # It was written for the real inputs, and need not take others.
                 return None
             if all(np.array_equal(outputs[name], self._exact[name]) for name in outputs):
                 return None  # It returns a stored answer, whatever it is given.
             with np.errstate(all="ignore"):
-                outputs = {name: flat.astype(case.layouts[name].dtype) for name, flat in outputs.items()}
+                outputs = {name: flat.astype(case.members.layouts[name].dtype) for name, flat in outputs.items()}
             for name in outputs if own else ():
-                if own and name not in case.values:
+                if own and name not in case.members.values:
                     outputs[name] = np.where(is_poison(own[name]), own[name], outputs[name])
             return outputs
 
@@ -265,7 +339,7 @@ class Oracle:
             return {}
         try:
             program = Schedule(task.analysis.in_double(), task.sizes, task.device).program(task.device.target)
-            dtypes = {argument.name: np.dtype(argument.dtype) for argument in program.arguments}
+            dtypes = {argument.name: argument.numpy_dtype for argument in program.arguments}
             wide = dataclasses.replace(
                 case,
                 layouts={name: dataclasses.replace(old, dtype=dtypes[name]) for name, old in case.layouts.items()},

@@ -1,8 +1,9 @@
 """Awkward small sizes: a winner with symbolic sizes will be called at others than the one it was tuned for."""
 
+import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 
 from loopwright.backends.limits import check_limits
 from loopwright.backends.program import Program
@@ -16,10 +17,14 @@ _PATTERNS = ((1,), (3, 5, 2, 7), (37, 19, 23, 13), (131, 67, 71, 17), (4099, 11,
 _MOST_WORK = 30_000_000
 _MOST_ELEMENTS = 2_000_000
 _FURTHEST = 4096
+_SMALL_WORK, _SMALL_ELEMENTS = 1_000_000, 100_000
 
 
-def other_sizes(task: Task, program: Program) -> Iterator[dict[str, int]]:
-    """Sizes at which both `program` and the untransformed kernel should work, and inputs can be generated."""
+def other_sizes(task: Task, program: Program, more: Sequence[Mapping[str, int]] = ()) -> Iterator[dict[str, int]]:
+    """Sizes at which both `program` and the untransformed kernel should work, and inputs can be generated.
+
+    After the usual ones come those nearest to `more`.
+    """
     baseline = task.program
     if task.analysis.indices & {*needed_inputs(baseline)} or any(array.shape is None for array in baseline.arrays):
         return
@@ -28,11 +33,43 @@ def other_sizes(task: Task, program: Program) -> Iterator[dict[str, int]]:
     order = sorted(free, key=lambda name: (-task.sizes[name], name))
     assumptions = (*baseline.assumptions, *program.assumptions)
     seen = [task.sizes]
-    for pattern in _PATTERNS:
-        sizes = nearest(task.sizes, dict(zip(order, itertools.cycle(pattern))), assumptions)
+    wishes = [dict(zip(order, itertools.cycle(pattern))) for pattern in _PATTERNS]
+    wishes += [{name: max(1, each.get(name, wishes[1][name])) for name in order} for each in more]
+    for wish in wishes:
+        sizes = dict(_nearest(tuple(task.sizes.items()), tuple(wish.items()), assumptions))
         if sizes not in seen and _is_usable(task, program, sizes):
             seen.append(sizes)
             yield sizes
+
+
+def edge_sizes(task: Task, program: Program, more: Sequence[Mapping[str, int]]) -> list[dict[str, int]]:
+    """For the inputs chosen from the kernel. First come the small sizes with the most elements, if there are any."""
+    options = list(other_sizes(task, program, more))
+    small = [sizes for sizes in (task.sizes, *options) if is_small(task, sizes)]
+    # CUDA compiles the sizes in, so the tuned ones save a build.
+    prefers_tuned = task.device.target == "cuda"
+    first = max(small, key=lambda s: (prefers_tuned and s is task.sizes, _elements(task, s)), default=None)
+    ordered = [first or (options[0] if options else task.sizes), *reversed(options), task.sizes]
+    return [sizes for at, sizes in enumerate(ordered) if sizes not in ordered[:at]]
+
+
+def is_small(task: Task, sizes: dict[str, int]) -> bool:
+    """Whether a run at these sizes costs next to nothing beside a build."""
+    elements = _elements(task, sizes)
+    return elements <= _SMALL_ELEMENTS and task.analysis.work(sizes, unknown=math.isqrt(elements)) <= _SMALL_WORK
+
+
+def _elements(task: Task, sizes: dict[str, int]) -> int:
+    return max(layout.count for layout in layouts_at(task.program, sizes, task.given).values())
+
+
+_Items = tuple[tuple[str, int], ...]
+
+
+@functools.lru_cache(maxsize=1024)
+def _nearest(tuned: _Items, wanted: _Items, assumptions: tuple[str, ...]) -> dict[str, int]:
+    """Most candidates of a search have the same assumptions."""
+    return nearest(dict(tuned), dict(wanted), assumptions)
 
 
 def nearest(tuned: dict[str, int], wanted: dict[str, int], assumptions: tuple[str, ...]) -> dict[str, int]:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from loopwright.backends.numpy_arrays import leaves
 from loopwright.backends.opencl import oclgrind
 from loopwright.backends.program import Array, Program
 from loopwright.backends.sizes import evaluate, infer_sizes, names, shape_of
@@ -91,7 +92,9 @@ def check(
     for argument in program.arguments:
         if argument.name in missing:
             shape = shape_of(argument, at) if isinstance(argument, Array) else ()
-            values = rng.uniform(1, 4, shape).astype(argument.dtype)
+            values = np.zeros(shape, argument.numpy_dtype)
+            for _, leaf in leaves(values):
+                leaf[...] = rng.uniform(1, 4, leaf.shape)
             given[argument.name] = values if isinstance(argument, Array) else values[()]
     outputs, faults = oclgrind.simulate(program, given | at, timeout)
     return Findings(tuple(faults), at, outputs)

@@ -23,7 +23,7 @@ _TOLERANCE = 2.0**-11  # Far above the rounding of so few terms, and well below 
 def sparse_case(task: Task, case: Case, exact: Outputs, rerun: Rerun) -> Case | None:
     """None where no sum is that long, or no input switches its terms off. `exact` holds the outputs for `case`."""
     analysis = task.analysis
-    names = [name for name in exact if case.layouts[name].dtype.kind in "fc" and _hides_a_term(task, case, name)]
+    names = [name for name in exact if exact[name].dtype.kind in "fc" and _hides_a_term(task, case, name)]
     if not names or analysis.is_opaque or analysis.computes_with_counters:
         return None
     sources = frozenset().union(*map(analysis.inputs_of, names)) - analysis.indices

@@ -15,6 +15,7 @@ from loopwright.search.task import Task
 from loopwright.search.workers.cases import Case, Expected, is_poison, poison
 
 Outputs = dict[str, np.ndarray]
+"""Flat, and by member for structs."""
 Rerun = Callable[[Case], Outputs | None]
 """Evaluates the oracle on other inputs. None if that cannot be done, or not in good time."""
 
@@ -32,7 +33,7 @@ class Tolerances:
     def __init__(self, task: Task, case: Case, rerun: Rerun) -> None:
         self._task, self._case, self._rerun = task, case, rerun
         self._analysis = task.analysis
-        self._floats = [name for name in case.outputs if case.layouts[name].dtype.kind in "fc"]
+        self._floats = [name for name in case.members.outputs if case.members.layouts[name].dtype.kind in "fc"]
         self._terms = {name: sum_length(task, case, name) for name in self._floats}
         self._roundoff = {name: float(np.finfo(task.analysis.precision(name)).eps) / 2 for name in self._floats}
         self.is_coarse = False
@@ -60,17 +61,17 @@ class Tolerances:
     def _expect(
         self, name: str, exact: np.ndarray, own: np.ndarray | None, scale: np.ndarray | None
     ) -> tuple[Expected, Expected]:
-        layout = self._case.layouts[name]
+        layout = self._case.members.layouts[name]
         values = exact.astype(layout.dtype)
         unwritten = np.zeros(layout.count, bool)
-        if name not in self._case.values:
+        if name not in self._case.members.values:
             if own is not None and not is_poison(own).all():
                 unwritten = is_poison(own)
             elif not layout.is_dense:
                 unwritten = ~layout.pack(np.ones(layout.shape, bool), bool)
             values[unwritten] = poison(layout.dtype, 1)[0]
         elif not layout.is_dense:
-            values = np.where(layout.pack(np.ones(layout.shape, bool), bool), values, self._case.values[name])
+            values = np.where(layout.pack(np.ones(layout.shape, bool), bool), values, self._case.members.values[name])
         if name not in self._floats:
             expected = Expected(values, zeros_may_be_unwritten=own is None)
             return expected, expected
@@ -126,7 +127,7 @@ class Tolerances:
             step = _step(float(np.finfo(flat.dtype).eps) / 2)
             return flat + flat * (step * math.sqrt(12) * (rng.random(flat.size, np.float32) - 0.5))
 
-        kinds = [value.dtype for value in self._case.values.values() if value.dtype.kind in "fc"]
+        kinds = [value.dtype for value in self._case.members.values.values() if value.dtype.kind in "fc"]
         if not kinds:
             return None
         # Each input moves by about 512 of its own roundings, which is comparable between precisions.
@@ -142,14 +143,15 @@ class Tolerances:
         return moved
 
     def _coarsest_input(self, output: str) -> float:
-        dtypes = [self._case.values[name].dtype for name in self._analysis.inputs_of(output) & self._case.values.keys()]
+        inputs, values = self._analysis.inputs_of(output), self._case.members.values
+        dtypes = [value.dtype for name, value in values.items() if name.partition(".")[0] in inputs]
         return max((float(np.finfo(dtype).eps) / 2 for dtype in dtypes if dtype.kind in "fc"), default=1.0)
 
     def _on_whole_numbers(self) -> Case | None:
         """A case whose sums are exact in any order. One term lost from millions shows in it."""
         if not self._floats or not self._analysis.is_exact_on_integers:
             return None
-        stored = [float(np.finfo(self._case.layouts[name].dtype).eps) / 2 for name in self._floats]
+        stored = [float(np.finfo(self._case.members.layouts[name].dtype).eps) / 2 for name in self._floats]
         capacity = 1 / max(*self._roundoff.values(), *stored)
         terms = max(self._terms.values())
         for largest, margin in ((3, 8.0), (1, 1.05)):

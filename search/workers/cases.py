@@ -6,12 +6,13 @@ import functools
 import inspect
 import math
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from loopwright.backends.numpy_arrays import leaves
 from loopwright.backends.sizes import row_major, span
 from loopwright.common.errors import InputError
 from loopwright.search.measurement import Cause, Measurement
@@ -48,6 +49,14 @@ class Layout:
     def unpack(self, flat: np.ndarray) -> np.ndarray:
         return np.lib.stride_tricks.as_strided(flat, self.shape, [stride * flat.itemsize for stride in self.strides])
 
+    def by_member(self) -> dict[str, "Layout"]:
+        """Of what the function `by_member` makes of such an array, by the member's path."""
+        found = {}
+        for path, leaf in leaves(np.zeros(1, self.dtype)):
+            strides = (*(stride * leaf.size for stride in self.strides), *row_major(leaf.shape[1:]))
+            found[path] = Layout(leaf.dtype, (*self.shape, *leaf.shape[1:]), strides)
+        return found
+
     def subscript(self, offset: int) -> str:
         index = [0] * len(self.shape)
         for axis in sorted(range(len(index)), key=lambda axis: -self.strides[axis]):
@@ -82,14 +91,37 @@ class Case:
     """Flat arrays, and scalars other than sizes. An array that is not here starts as poison."""
     outputs: tuple[str, ...]
     expected: dict[str, Expected] = field(default_factory=dict)
+    """By output, or for structs by member, as in ``out.x``."""
     label: str = ""
     """Ends the reason for a failure: `` at n=7``."""
     cold_cache: bool = False
     """Whether to empty the device's cache before each run."""
 
+    @functools.cached_property
+    def members(self) -> "Case":
+        """To look things up in, with each member of a struct as an array of its own. It cannot be run."""
+        parts = {name: layout.by_member() for name, layout in self.layouts.items()}
+        layouts = {name + path: layout for name in parts for path, layout in parts[name].items()}
+        outputs = tuple(name + path for name in self.outputs for path in parts[name])
+        return dataclasses.replace(self, layouts=layouts, values=by_member(self.values), outputs=outputs)
+
+
+def by_member(arrays: Mapping[str, Any]) -> dict[str, Any]:
+    """With a flat copy of each member in place of an array of structs."""
+    return {
+        name + path: leaf.flatten() if path else array
+        for name, array in arrays.items()
+        for path, leaf in leaves(np.asarray(array))
+    }
+
 
 def poison(dtype: np.dtype, count: int) -> np.ndarray:
     """What outputs hold before a run: a NaN that arithmetic does not make, or a byte pattern for integers."""
+    if dtype.names:
+        structs = np.zeros(count, dtype)
+        for _, leaf in leaves(structs):
+            leaf[...] = poison(leaf.dtype, 1)[0]
+        return structs
     if dtype.kind not in "fc":
         return np.full(count * dtype.itemsize, _POISON_BYTE, np.uint8).view(dtype)
     width = np.finfo(dtype).dtype.itemsize

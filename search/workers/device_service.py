@@ -16,7 +16,7 @@ from loopwright.backends.devices import open_runtime
 from loopwright.backends.program import Program
 from loopwright.backends.runtime import VIEW_ALIGNMENT, Buffer, Runtime
 from loopwright.search.measurement import Cause, Measurement
-from loopwright.search.workers.cases import Case, Layout, compare, poison, same_bytes
+from loopwright.search.workers.cases import Case, Layout, by_member, compare, poison, same_bytes
 
 DEVICE_SERVICE = f"{__name__}.DeviceService"
 GUARD_BYTES = 16 * VIEW_ALIGNMENT
@@ -134,10 +134,14 @@ class _CaseMemory:
             if side := array.broken_guard():
                 return Measurement("wrong", f"it wrote {side} of {name}{case.label}", cause=Cause.OVERRUN)
         for name, array in self.arrays.items():
-            if name in case.expected:
-                if fault := compare(name, array.read(), case.expected[name], case.layouts[name], case.label):
-                    return fault
-            elif name in case.values and name not in case.outputs and not same_bytes(array.read(), case.values[name]):
+            if name in case.outputs:
+                layouts = {name + path: layout for path, layout in case.layouts[name].by_member().items()}
+                checked = [member for member in layouts if member in case.expected]
+                found = by_member({name: array.read()}) if checked else {}
+                for member in checked:
+                    if fault := compare(member, found[member], case.expected[member], layouts[member], case.label):
+                        return fault
+            elif name in case.values and not same_bytes(array.read(), case.values[name]):
                 return Measurement("wrong", f"it changed its input {name}{case.label}", cause=Cause.CHANGED_INPUT)
         return None
 

@@ -69,7 +69,7 @@ def test_one_term_lost_from_millions_is_caught_though_the_baseline_is_inaccurate
     x = np.full(4_000_000, 0.3, np.float32)  # Added in sequence, these drift by over 1%.
     verdict = checker(total("{[i]: 0<=i<n}", "out = sum(i, x[i]*x[i])"), inputs={"x": x}, reference=reference)
     blocks, code = "{[i,j]: 0<=i<2000 and 0<=j<2000}", "out = sum(i, sum(j, x[2000*i+j]*x[2000*i+j]{}))"
-    assert verdict(total(blocks, code.replace("{}", ""))) == "ok"
+    assert verdict(lp.assume(total(blocks, code.replace("{}", "")), "n = 4000000")) == "ok"
     assert "whole-number inputs" in verdict(total(blocks, code.replace("{}", " if i+j < 3998 else 0")))
 
 
@@ -141,8 +141,8 @@ def test_in_place_arguments_are_restored_and_the_users_arrays_untouched(checker)
 def test_code_that_is_right_only_at_the_tuned_size_is_found_out_unless_it_says_so(checker):
     verdict = checker(vector("out[i] = 2*x[i]"), {"n": 64})
     fours = vector("out[4*i+j] = 2*x[4*i+j]", domain="{[i,j]: 0<=4*i<=n-4 and 0<=j<4}")
-    assert verdict(fours) == "ok"
-    assert verdict(fours, takes_the_lead=True) == "out[0] was never written (1 of 1 values are wrong) at n=1"
+    for takes_the_lead in (False, True):
+        assert verdict(fours, takes_the_lead) == "out[0] was never written (1 of 1 values are wrong) at n=1"
     assert verdict(lp.assume(fours, "n mod 4 = 0"), takes_the_lead=True) == "ok"
 
 
