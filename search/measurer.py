@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from loopwright.backends.program import Program
 from loopwright.backends.resources import resources_of
-from loopwright.common.errors import InputError
+from loopwright.common.errors import InputError, OutOfResources
 from loopwright.search.checks.oracle import MAIN, Oracle
 from loopwright.search.checks.other_sizes import other_sizes
 from loopwright.search.clock import Clock
@@ -321,6 +321,8 @@ class Measurer:
             if not oracle.needs_kernel:
                 oracle.learn_from_reference()
             elif found.status != "timeout" or not oracle.small_keys(task.program):
+                if (found := self.attributed(found)).is_external:
+                    raise OutOfResources(found.reason)
                 cure = " or a longer timeout" * (found.status == "timeout")
                 raise InputError(
                     f"there is nothing to check candidates against: {found.reason}. Pass reference={cure}."
