@@ -16,7 +16,9 @@ import numpy as np
 
 from loopwright.backends.program import HostLoop, Launch
 from loopwright.ir.loops import Kind
+from loopwright.ir.names import identifier
 from loopwright.ir.storage import Storage
+from loopwright.ir.value_types import is_vector_type
 
 P = ParamSpec("P")
 N = TypeVar("N", bound="Node")
@@ -167,6 +169,24 @@ class Lane(Node):
     number: int
 
 
+class Member(Node):
+    struct: Expression
+    name: str
+
+
+class Address(Node):
+    """Of an element, as a pointer to the variable's own type."""
+
+    variable: str
+    at: Index
+
+
+class Foreign(Node):
+    """The user's own C, an expression or statements, with ours between its pieces."""
+
+    pieces: tuple[str | Expression, ...]
+
+
 class Operation(Node):
     """One that each target spells in its own way."""
 
@@ -279,14 +299,6 @@ class Barrier(Node):
 
 
 @dataclass(frozen=True)
-class Verbatim:
-    """The user's own C, and the names that it may use."""
-
-    lines: Sequence[str]
-    names: Sequence[Name]
-
-
-@dataclass(frozen=True)
 class Block:
     body: Sequence[Statement]
 
@@ -331,7 +343,7 @@ class AtomicUpdate:
     new: Expression
 
 
-Statement = Node | Verbatim | Block | If | For | DoWhile | AtomicUpdate
+Statement = Node | Block | If | For | DoWhile | AtomicUpdate
 
 
 class Parameter(NamedTuple):
@@ -365,15 +377,31 @@ class Function:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Module:
+class UserCode:
     preambles: Sequence[tuple[str, str]]
-    """The user's own definitions, each with its tag."""
-    has_verbatim: bool
+    """Definitions, each with its tag."""
+    has_statements: bool
+    """Whether the kernel has instructions in C, or calls functions of its own."""
+    words: frozenset[str]
+    """The identifiers in all of it, less the kernel's variables."""
+    type_names: Mapping[np.dtype, str]
+    """The structs that it both declares and takes."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Module:
+    user_code: UserCode
     arguments: Sequence[Parameter]
     """The kernel's, and then its global temporaries."""
     functions: Sequence[Function]
     launches: tuple[Launch | HostLoop, ...]
     needs_wide_indices: bool
+
+
+def member_name(struct: np.dtype, name: str) -> str:
+    """As the source spells it. The members of a vector type are counted in hexadecimal."""
+    offset = (struct.fields or {})[name][1]
+    return f"s{offset // struct[name].itemsize:x}" if is_vector_type(struct) else identifier(name)
 
 
 def identifiers_in(statements: Iterable[Statement]) -> set[str]:

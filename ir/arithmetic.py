@@ -21,7 +21,7 @@ import numpy as np
 import pymbolic.primitives as p
 from loopy.symbolic import LinearSubscript, Reduction, SubArrayRef, TypeCast
 
-from loopwright.ir.functions import built_in_name
+from loopwright.ir.functions import built_in_name, library_name
 from loopwright.ir.interface import size_names
 from loopwright.ir.linear import Expr, arithmetic, names_in
 from loopwright.ir.polyhedra import Region
@@ -74,7 +74,12 @@ def with_explicit_arithmetic(unit: lp.TranslationUnit) -> lp.TranslationUnit:
             parts = {"assignee": code.whole(insn.assignee).expr, "expression": code.whole(insn.expression).expr}
             changes = {name: part for name, part in parts.items() if part is not getattr(insn, name)}
         elif isinstance(insn, lp.CallInstruction):
-            changes = {"expression": explicit(types, insn.expression, BOOL).expr}
+            call = insn.expression
+            if library_name(call.function, types.callables) == "make_tuple":
+                pairs = zip(call.parameters, insn.assignees, strict=True)
+                changes = {"expression": _rebuilt(call, [explicit(types, e, types(to)).expr for e, to in pairs])}
+            else:
+                changes = {"expression": explicit(types, call, BOOL).expr}
         result = types(insn.assignee) if isinstance(insn, lp.Assignment) else BOOL
         tests = [_Statement(types, result).among_integers(test).expr for test in insn.predicates]
         if _differ(tests, list(insn.predicates)):

@@ -9,7 +9,9 @@ import loopy as lp
 import numpy as np
 import pymbolic.primitives as p
 from constantdict import constantdict
+from loopy.library.reduction import ReductionCallable
 from loopy.symbolic import ResolvedFunction, UncachedIdentityMapper
+from loopy.target.opencl import VECTOR_LITERAL_FUNCS
 from loopy.translation_unit import CallablesInferenceContext, CallablesTable, resolve_callables
 from loopy.types import LoopyType, NumpyType
 
@@ -29,6 +31,8 @@ _ARITIES = {
 """loopy gives these no type, or that of their integer arguments. It would make ``<>t = 1 + hypot(x, y)`` an integer."""
 
 _NAMES = frozenset([*_TYPED_BY_LOOPY, *_ARITIES])
+
+_OTHERS = frozenset(["dot", "indexof", "indexof_vec", "make_tuple", *VECTOR_LITERAL_FUNCS])
 
 _REALS = {
     "E": math.e, "LOG2E": math.log2(math.e), "LOG10E": math.log10(math.e), "LN2": math.log(2), "LN10": math.log(10),
@@ -63,13 +67,21 @@ class _Maths(lp.ScalarCallable):
         return self.copy(name_in_target=self.name, arg_id_to_dtype=types), clbl_inf_ctx
 
 
-def built_in_name(function: Expr, callables: CallablesTable) -> str | None:
-    """The name of the function of a call, if it is one that our generator writes."""
+def library_name(function: Expr, callables: CallablesTable) -> str | None:
+    """The name of the function of a call, if it is one that our generator writes. Any other is the user's own C."""
     name = getattr(function, "name", "")
     if isinstance(function, ResolvedFunction):
         entry = callables.get(name)
-        is_ours = isinstance(entry, _Maths) or type(entry).__module__.startswith("loopy.target.")
+        if isinstance(entry, ReductionCallable):
+            return str(entry.name.reduction_op)  # type: ignore[attr-defined]
+        is_ours = isinstance(entry, _Maths) or type(entry).__module__.startswith(("loopy.target.", "loopy.library."))
         name = getattr(entry, "name", "") if is_ours else ""
+    return name if name in _NAMES or name in _OTHERS else None
+
+
+def built_in_name(function: Expr, callables: CallablesTable) -> str | None:
+    """Its `library_name`, if it is a function of numbers."""
+    name = library_name(function, callables)
     return name if name in _NAMES else None
 
 

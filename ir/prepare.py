@@ -9,7 +9,7 @@ import loopy as lp
 import numpy as np
 import pymbolic.primitives as p
 from loopy import check
-from loopy.kernel.creation import apply_single_writer_dependency_heuristic
+from loopy.kernel import KernelState
 from loopy.kernel.data import AutoLocalInameTagBase, IlpBaseTag, VectorizeTag
 from loopy.kernel.tools import assign_automatic_axes
 from loopy.library.function import get_loopy_callables
@@ -18,12 +18,16 @@ from loopwright.common.errors import BuildError, Error, InputError
 from loopwright.ir.arithmetic import with_explicit_arithmetic
 from loopwright.ir.empty_sums import keep_empty_sums
 from loopwright.ir.functions import with_maths
+from loopwright.ir.intake.callees import has_callees, inlined
+from loopwright.ir.intake.ordering import as_linearised, has_loose_ends, has_ranks, in_loopys_order
+from loopwright.ir.intake.separate_axes import separated
+from loopwright.ir.intake.shared_storage import has_shared_storage, with_one_array_for_each_base
 from loopwright.ir.interface import size_names, without_offsets
 from loopwright.ir.linear import names_in
 from loopwright.ir.loopy_targets import default_target, with_complex_functions
 from loopwright.ir.reductions import accumulators, preprocessed
 from loopwright.ir.refusals import raised_by_loopy, reason_of
-from loopwright.ir.statements import accesses, subexpressions
+from loopwright.ir.statements import accesses, subexpressions, with_explicit_dependencies
 from loopwright.ir.tags import Settled
 from loopwright.ir.variables import dtype_of
 
@@ -75,16 +79,34 @@ def _built_in_names() -> frozenset[Hashable]:
     return frozenset(default_target().get_device_ast_builder().known_callables) | frozenset(get_loopy_callables())
 
 
-def flattened(unit: lp.TranslationUnit) -> lp.TranslationUnit:
-    """One kernel with every call inlined, every rule expanded and every dependency explicit."""
-    entry = unit.default_entrypoint.name
-    for name, function in unit.callables_table.items():
-        if isinstance(function, lp.CallableKernel) and name != entry and name in unit.callables_table:
-            unit = lp.inline_callable_kernel(unit, name)
-    unit = lp.expand_subst(unit) if unit.default_entrypoint.substitutions else unit
-    unit = apply_single_writer_dependency_heuristic(unit, warn_if_used=False)
+def is_plain(unit: lp.TranslationUnit) -> bool:
+    """Whether `flattened` leaves its statements, their variables and their order as they are."""
     knl = unit.default_entrypoint
-    return unit if Settled() in knl.tags else unit.with_kernel(keep_empty_sums(knl).tagged(Settled()))
+    return not (has_callees(unit) or knl.state >= KernelState.PREPROCESSED or has_shared_storage(knl) or has_ranks(knl))
+
+
+def flattened(unit: lp.TranslationUnit) -> lp.TranslationUnit:
+    """One kernel with every call inlined and every rule expanded, whose dependencies alone order its statements."""
+    for function in list(unit.callables_table.values()):
+        if isinstance(function, lp.CallableKernel) and function.subkernel.state >= KernelState.PREPROCESSED:
+            unit = unit.with_kernel(_reopened(function.subkernel))
+    unit = inlined(unit) if has_callees(unit) else unit
+    knl = with_explicit_dependencies(unit.default_entrypoint)
+    knl = with_one_array_for_each_base(knl) if has_shared_storage(knl) else knl
+    if has_ranks(knl) or (Settled() not in knl.tags and has_loose_ends(knl)):
+        knl = in_loopys_order(knl)
+    knl = knl if Settled() in knl.tags else keep_empty_sums(knl).tagged(Settled())
+    return unit if knl is unit.default_entrypoint else unit.with_kernel(knl)
+
+
+def _reopened(knl: lp.LoopKernel) -> lp.LoopKernel:
+    """A kernel that loopy has preprocessed or linearised, fit to be transformed and preprocessed again."""
+    knl = (
+        as_linearised(with_one_array_for_each_base(knl) if has_shared_storage(knl) else knl)
+        if knl.linearization
+        else knl
+    )
+    return knl.copy(state=KernelState.INITIAL)
 
 
 def typed(unit: lp.TranslationUnit) -> lp.TranslationUnit:
@@ -149,7 +171,8 @@ def with_working_types(unit: lp.TranslationUnit, names: Collection[str]) -> lp.T
 
 
 def _widened(knl: lp.LoopKernel, names: Collection[str]) -> dict[str, lp.TemporaryVariable]:
-    narrow = (t for name, t in knl.temporary_variables.items() if name in names and dtype_of(t).itemsize < 4)
+    named = (t for name, t in knl.temporary_variables.items() if name in names)
+    narrow = (t for t in named if dtype_of(t).itemsize < 4 and not dtype_of(t).names)
     return {t.name: t.copy(dtype=np.float32 if dtype_of(t).kind == "f" else np.int32) for t in narrow}
 
 
@@ -168,7 +191,11 @@ def prepare(unit: lp.TranslationUnit) -> lp.TranslationUnit:
     ):
         rule(unit)
     knl = unit.default_entrypoint
+    if knl.options.insert_gbarriers:  # They stand where loopy puts them.
+        knl = as_linearised(lp.get_one_linearized_kernel(knl, unit.callables_table))
     # loopy would add up bytes in a byte, and comparisons in a bool.
     temporaries = {**knl.temporary_variables, **_widened(knl, accumulators(unit, plain))}
     inames = {name: jammed.get(name, iname) for name, iname in knl.inames.items()}
-    return with_explicit_arithmetic(unit.with_kernel(knl.copy(inames=inames, temporary_variables=temporaries)))
+    return separated(
+        with_explicit_arithmetic(unit.with_kernel(knl.copy(inames=inames, temporary_variables=temporaries)))
+    )

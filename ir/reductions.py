@@ -8,16 +8,16 @@ import loopy as lp
 import numpy as np
 import pymbolic.primitives as p
 from loopy.symbolic import Reduction, SubstitutionMapper, TypeCast, UncachedIdentityMapper
-from loopy.type_inference import TypeReader
 
 from loopwright.ir.domains import Domains
 from loopwright.ir.linear import Expr, Interval, Linear, substituted
 from loopwright.ir.loops import Kind, kind_of
 from loopwright.ir.polyhedra import Domain, Region, domain_inames
 from loopwright.ir.statements import array_name
+from loopwright.ir.value_types import Types
 from loopwright.ir.variables import dtype_of, variables_of
 
-_WIDER = {np.dtype(np.int8): np.int32, np.dtype(np.int16): np.int32, np.dtype(np.float16): np.float32}
+_WIDER = {np.dtype(name): np.float32 if name == "f2" else np.int32 for name in ("i1", "i2", "u1", "u2", "f2")}
 
 
 def accumulators(prepared: lp.TranslationUnit, unit: lp.TranslationUnit) -> set[str]:
@@ -35,12 +35,12 @@ def preprocessed(unit: lp.TranslationUnit) -> lp.TranslationUnit:
     unit = _with_wide_extremes(unit)
     knl = unit.default_entrypoint
     if not any(kind_of(knl, iname) is Kind.ITEM for insn in knl.instructions for iname in insn.reduction_inames()):
-        return lp.preprocess_kernel(unit)
+        return _preprocessed(unit)
     domains = Domains(knl)
     items = (iname for iname in sorted(domains.inames) if kind_of(knl, iname) is Kind.ITEM)
     boxes = {iname: (ends[0], max(ends)) for iname in items if (ends := domains.interval(iname))}
     shown = [part for domain in knl.domains for part in _boxed(domain, boxes)]
-    result = lp.preprocess_kernel(unit.with_kernel(knl.copy(domains=shown)))
+    result = _preprocessed(unit.with_kernel(knl.copy(domains=shown)))
     done = result.default_entrypoint
     added = [domain for domain in done.domains if domains.inames.isdisjoint(domain_inames(domain))]
     done = done.copy(domains=[*knl.domains, *filter(domain_inames, added)])
@@ -48,18 +48,26 @@ def preprocessed(unit: lp.TranslationUnit) -> lp.TranslationUnit:
     return result.with_kernel(_from_zero(done, accumulators(result, unit), firsts) if firsts else done)
 
 
+def _preprocessed(unit: lp.TranslationUnit) -> lp.TranslationUnit:
+    """loopy leaves some of the temporaries that it adds without a type."""
+    unit = lp.preprocess_kernel(unit)
+    is_typed = all(variable.dtype for variable in variables_of(unit.default_entrypoint))
+    return unit if is_typed else lp.infer_unknown_types(unit, expect_completion=True)
+
+
 def _with_wide_extremes(unit: lp.TranslationUnit) -> lp.TranslationUnit:
     """loopy has no starting value for the minimum or the maximum of some narrow types, so those get 32 bits."""
     knl = unit.default_entrypoint
     if not any(dtype_of(v) in _WIDER for v in variables_of(knl)):
         return unit
-    type_of = TypeReader(knl, unit.callables_table)
+    type_of = Types(knl, unit.callables_table)
 
     class Widener(UncachedIdentityMapper):
         def map_reduction(self, expr: Reduction) -> Expr:
             body = self.rec(expr.expr)
-            if str(expr.operation) in ("min", "max") and (wider := _WIDER.get(type_of(body).numpy_dtype)):
-                body = TypeCast(wider, body)
+            first, *rest = body if isinstance(body, tuple) else [body]
+            if str(expr.operation) in ("min", "max", "argmin", "argmax") and (wider := _WIDER.get(type_of(first))):
+                body = (TypeCast(wider, first), *rest) if rest else TypeCast(wider, first)
             return Reduction(expr.operation, tuple(expr.inames), body, expr.allow_simultaneous)
 
     insns = [insn.with_transformed_expressions(Widener()) for insn in knl.instructions]

@@ -11,6 +11,7 @@ from typing import TypeGuard, cast
 import loopy as lp
 import numpy as np
 import pymbolic.primitives as p
+from loopy.kernel.creation import apply_single_writer_dependency_heuristic
 from loopy.symbolic import LinearSubscript, Reduction, SubArrayRef, TypeCast
 
 from loopwright.common.memo import by_identity
@@ -93,6 +94,13 @@ def index_of(expr: Expr) -> tuple[Expr, ...]:
 def value_of(insn: Instruction) -> Expr:
     """The right-hand side, or 0 for an instruction that has none."""
     return getattr(insn, "expression", 0)
+
+
+def with_explicit_dependencies(knl: lp.LoopKernel) -> lp.LoopKernel:
+    """With its rules expanded, and each statement waiting for the one writer of what it reads, as loopy has it."""
+    return apply_single_writer_dependency_heuristic(
+        lp.expand_subst(knl) if knl.substitutions else knl, warn_if_used=False
+    )
 
 
 def all_loops(*insns: Instruction) -> frozenset[str]:

@@ -9,6 +9,7 @@ import loopy as lp
 import numpy as np
 import pymbolic.primitives as p
 from loopy.kernel.array import ArrayBase, VectorArrayDimTag
+from loopy.symbolic import parse
 
 from loopwright.backends.device import MAX_LANES
 from loopwright.common.errors import BuildError
@@ -17,7 +18,7 @@ from loopwright.ir.linear import Expr, Linear, arithmetic, in_bounds
 from loopwright.ir.loops import Kind, is_fresh, kind_of, private_along
 from loopwright.ir.nest import Loop, Node, instructions, walk
 from loopwright.ir.polyhedra import Region
-from loopwright.ir.statements import Instruction
+from loopwright.ir.statements import Instruction, array_name
 from loopwright.ir.tags import Uncached
 from loopwright.ir.variables import dtype_of
 
@@ -95,17 +96,18 @@ def describe(knl: lp.LoopKernel, name: str) -> Storage:
     """A variable as the kernel declares it."""
     variable = knl.get_var_descriptor(name)
     dtype = dtype_of(variable)
+    if dtype.kind not in "biufc" and not dtype.names:
+        raise BuildError(f"{name} has the dtype {dtype}, which is neither a number nor a struct")
     if not isinstance(variable, ArrayBase):
         return Storage(name=name, dtype=dtype, space="value")
     initial = getattr(variable, "initializer", None)
     space = _SPACES[variable.address_space]
     if isinstance(variable, lp.ConstantArg) or (initial is not None and variable.read_only):
         space = "constant"
-    shape, strides = cast("tuple[Expr, ...] | None", variable.shape), _strides(variable)
+    shape, strides = cast("tuple[Expr, ...] | None", variable.shape), strides_of(variable)
     if (stored := getattr(variable, "storage_shape", None)) and strides and strides[-1] == 1:
         strides = tuple(int(np.prod(stored[at + 1 :])) for at in range(len(strides)))
-    offset = p.Variable(variable.offset) if isinstance(variable.offset, str) else variable.offset or 0
-    storage = Storage(name=name, dtype=dtype, space=space, shape=shape, strides=strides, offset=Linear.of(offset))
+    storage = Storage(name=name, dtype=dtype, space=space, shape=shape, strides=strides, offset=offset_of(variable))
     if space == "global" or name in knl.arg_dict:
         return replace(storage, is_uncached=Uncached() in variable.tags)
     lengths = [Linear.of(length) for length in shape or ()]
@@ -117,11 +119,29 @@ def describe(knl: lp.LoopKernel, name: str) -> Storage:
     return replace(storage, dtype=np.dtype("f4") if dtype == "f2" else dtype, count=max(last + 1, 1), initial=initial)
 
 
-def _strides(variable: ArrayBase) -> tuple[Expr, ...] | None:
+def offset_of(variable: ArrayBase) -> Linear:
+    return Linear.of(parse(variable.offset) if isinstance(variable.offset, str) else variable.offset or 0)
+
+
+def strides_of(variable: ArrayBase) -> tuple[Expr, ...] | None:
     if variable.dim_tags is None:
         return () if variable.shape == () else None
     # loopy counts strides in scalars even where an axis is the lanes of a vector.
     return tuple(1 if isinstance(tag, VectorArrayDimTag) else Linear.of(tag.stride).expr for tag in variable.dim_tags)
+
+
+def flat_index(knl: lp.LoopKernel, parameters: Sequence[Expr], *, in_vectors: bool) -> Expr:
+    """What loopy's `indexof` gives, which counts the vectors of an array with a `vec` axis, or its `indexof_vec`."""
+    if len(parameters) != 1 or not isinstance(element := parameters[0], p.Subscript):
+        raise BuildError("indexof takes one element of an array")
+    variable, index = knl.get_var_descriptor(array_name(element)), element.index_tuple
+    storage, tags = describe(knl, variable.name), variable.dim_tags or ()
+    axis = next((at for at, tag in enumerate(tags) if isinstance(tag, VectorArrayDimTag)), None)
+    if axis is None:
+        return storage.address(index).expr
+    vector = storage.address([0 if at == axis else part for at, part in enumerate(index)]).expr
+    vector = p.FloorDiv(vector, variable.vector_size(knl.target))
+    return vector if in_vectors else vector * variable.shape[axis] + index[axis]
 
 
 def mentioned_in(knl: lp.LoopKernel, domains: Domains, insn: Instruction) -> frozenset[str]:
@@ -161,7 +181,7 @@ def lay_out(knl: lp.LoopKernel, domains: Domains, nodes: Sequence[Node]) -> dict
 def _copied(storage: Storage, iname: str, kind: Kind, domains: Domains) -> Storage:
     if kind is Kind.LANES:
         first, length = lanes_of(domains, iname)
-        if storage.space == "private":
+        if storage.space == "private" and not storage.dtype.names:
             return replace(storage, width=length)
     elif ends := domains.interval(iname):
         first, length = ends[0], max(ends[1] - ends[0] + 1, 1)
@@ -185,3 +205,10 @@ class Folded(Storage):
     """A view of an array of partial results. Adjacent items must read it together."""
 
     fold: Fold
+
+
+@dataclass(frozen=True, kw_only=True)
+class View(Storage):
+    """A variable of structs, seen as an array of the type of some of their members."""
+
+    whole: Storage

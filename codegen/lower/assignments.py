@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import re
-import textwrap
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -12,21 +10,25 @@ import pymbolic.primitives as p
 from loopy.kernel.instruction import AtomicUpdate
 
 from loopwright.codegen import tree as t
+from loopwright.codegen.lower import structs, user_code
 from loopwright.codegen.lower.complex_numbers import ONE, ZERO, Number, parts, real_only, whole
-from loopwright.codegen.lower.expressions import LaneLoop, Symbols, Translator, Unsupported
+from loopwright.codegen.lower.expressions import LaneLoop, Symbols, Translator
+from loopwright.codegen.lower.memory import Place
 from loopwright.codegen.lower.values import Value
 from loopwright.common.errors import BuildError
+from loopwright.ir.functions import library_name
 from loopwright.ir.linear import Expr, names_in
 from loopwright.ir.polyhedra import Region
 from loopwright.ir.statements import Instruction, accumulation, is_negation, operands, value_of
 from loopwright.ir.updates import from_identity
+from loopwright.ir.value_types import BOOL
 
 
 def statement(
     symbols: Symbols, insn: Instruction, tests: Sequence[Expr], context: Region, lanes: LaneLoop | None
 ) -> list[t.Statement]:
     """Run `insn` where all of `tests` hold. Those that differ between lanes become a mask."""
-    result = symbols.storage[insn.assignee_var_names()[0]].real if isinstance(insn, lp.Assignment) else None
+    result = symbols.types(insn.assignee) if isinstance(insn, lp.Assignment) else BOOL if insn.assignees else None
     code = Translator(symbols, context, lanes, result)
     reals = code.reals
 
@@ -50,14 +52,20 @@ def statement(
 
 
 def _unguarded(code: Translator, insn: Instruction) -> None:
-    if isinstance(insn, lp.CInstruction) and not code.lanes:
-        renamed = [(code.make(t.Name, name), expr) for name, expr in insn.iname_exprs if str(expr) != name]
-        names = [code.symbols.let_index(name, code.index(expr)) for name, expr in renamed]
-        words = [code.make(t.Name, word) for word in re.findall(r"\w+", insn.code)]
-        code.reals.body.append(t.Block([*names, t.Verbatim(textwrap.dedent(insn.code).strip().splitlines(), words)]))
+    if isinstance(insn, lp.CInstruction):
+        if not code.lanes:
+            code.reals.body.append(user_code.instruction(code, insn))
+        else:
+            _lane_by_lane(code, lambda: code.reals.body.extend(user_code.instruction(code, insn).body))
+        return
+    if isinstance(insn, lp.CallInstruction):
+        _several_results(code, insn)
         return
     if not isinstance(insn, lp.Assignment):
-        raise Unsupported(f"statement {insn.id} is of a kind ({type(insn).__name__}) that is not supported here")
+        raise BuildError(f"statement {insn.id} is of a kind ({type(insn).__name__}) that is not supported")
+    if code.symbols.types(insn.assignee).names:
+        _lane_by_lane(code, lambda: _assign(code, insn.assignee, insn.expression))
+        return
     code.share_repeats(insn.expression)
     if any(isinstance(kind, AtomicUpdate) for kind in insn.atomicity):
         _lane_by_lane(code, lambda: _atomic(code, insn))
@@ -72,6 +80,61 @@ def _unguarded(code: Translator, insn: Instruction) -> None:
         code.memory.store(place, _across_lanes(code, insn, *found), code.mask)
     else:
         _lane_by_lane(code, lambda: code.memory.store(code.place(insn.assignee), code(insn.expression), None))
+
+
+def _assign(code: Translator, assignee: Expr, expr: Expr) -> None:
+    dtype = code.symbols.types(assignee)
+    with code.computing(dtype):
+        value = structs.whole_struct(code, expr, dtype) if dtype.names else code(expr)
+    code.memory.store(code.place(assignee), value, code.mask)
+
+
+def _several_results(code: Translator, insn: lp.CallInstruction) -> None:
+    """A tuple, one step of a reduction that has two results, or a call of the user's own function."""
+    types, reals = code.symbols.types, code.reals
+    name, parameters = library_name(insn.expression.function, types.callables), insn.expression.parameters
+
+    def step() -> None:
+        """As in loopy, the later of two equal values wins, and a NaN never does."""
+        old, old_mark, new, new_mark = map(typed, parameters, insn.assignees * 2)
+        if name in ("argmax", "argmin"):
+            wins = reals.bind(
+                reals.compare(">=" if name == "argmax" else "<=", *(real_only(v, name) for v in (new, old)))
+            )
+            mark = reals.select(wins, real_only(new_mark, name), real_only(old_mark, name))
+        else:
+            flags = [real_only(flag, "a segment's flag") for flag in (old_mark, new_mark)]
+            wins, mark = reals.bind(reals.truth(flags[1])), reals.binary("|", *flags)
+            old = code.numbers.add(old, new) if name == "segmented(sum)" else code.numbers.multiply(old, new)
+        value = code.numbers.each(lambda a, b: reals.select(wins, a, b), new, old)
+        for assignee, result in zip(insn.assignees, [code.numbers.bind(value), reals.bind(mark)], strict=True):
+            code.memory.store(code.place(assignee), result, code.mask)
+
+    def typed(expr: Expr, assignee: Expr) -> Number:
+        storage = code.place(assignee).storage
+        with code.computing(storage.dtype):
+            return code.numbers.bind(whole(code.memory.converted(code(expr), storage)))
+
+    def assign_each() -> None:
+        for assignee, expr in zip(
+            insn.assignees, parameters if name == "make_tuple" else [insn.expression], strict=True
+        ):
+            with reals.aside() as body:  # The next one may read what this one writes.
+                _assign(code, assignee, expr)
+            reals.body += body
+
+    is_step = name is not None and name.startswith(("argm", "segmented"))
+    write = partial(user_code.call_instruction, code, insn) if name is None else step if is_step else assign_each
+    places = map(code.place, insn.assignees)
+    if code.lanes and not (name and all(_has_own_element(place) for place in places)):
+        _lane_by_lane(code, write)
+    else:
+        write()
+
+
+def _has_own_element(place: Place) -> bool:
+    """Whether no two lanes can meet in it."""
+    return not place.storage.dtype.names and (place.storage.width > 1 or bool(place.stride))
 
 
 def _update(code: Translator, insn: lp.Assignment) -> tuple[str, Expr] | None:

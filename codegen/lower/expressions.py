@@ -11,25 +11,22 @@ from functools import reduce
 
 import numpy as np
 import pymbolic.primitives as p
-from loopy.symbolic import LinearSubscript, TypeCast
+from loopy.symbolic import LinearSubscript, TypeAnnotation, TypeCast
 
 from loopwright.backends.program import NARROW_LIMIT
 from loopwright.codegen import tree as t
-from loopwright.codegen.lower.complex_numbers import ONE, Complex, Number, Numbers, parts, real_only, whole
+from loopwright.codegen.lower import structs, user_code
+from loopwright.codegen.lower.complex_numbers import ONE, ZERO, Complex, Number, Numbers, parts, real_only, whole
 from loopwright.codegen.lower.memory import Memory, Place
 from loopwright.codegen.lower.values import Arithmetic, Value, literal
 from loopwright.common.errors import BuildError
-from loopwright.ir.functions import CONSTANTS, built_in_name
+from loopwright.ir.functions import CONSTANTS, built_in_name, library_name
 from loopwright.ir.linear import Expr, Linear, is_integer, names_in
 from loopwright.ir.names import identifier
 from loopwright.ir.polyhedra import Region
 from loopwright.ir.statements import array_name, children, is_negation
-from loopwright.ir.storage import Storage
-from loopwright.ir.value_types import BOOL, FLOAT32, FLOAT64, INT32, INT64, Types
-
-
-class Unsupported(BuildError):
-    """Something that only loopy's own code generator knows."""
+from loopwright.ir.storage import Storage, flat_index
+from loopwright.ir.value_types import BOOL, FLOAT32, FLOAT64, INT32, INT64, Types, precision_of
 
 
 @dataclass(frozen=True)
@@ -72,8 +69,7 @@ class Translator:
         self, symbols: Symbols, context: Region, lanes: LaneLoop | None = None, result: np.dtype | None = None
     ) -> None:
         self.symbols, self.context, self.lanes, self.make = symbols, context, lanes, symbols.make
-        precision = None if result is None or result.kind != "f" else np.result_type(result, FLOAT32)
-        self.reals = Arithmetic(symbols.make, symbols.features, lanes.width if lanes else 1, precision)
+        self.reals = Arithmetic(symbols.make, symbols.features, lanes.width if lanes else 1, None)
         self.numbers = Numbers(self.reals)
         self.memory = Memory(self.reals)
         self.mask: Value | None = None
@@ -83,10 +79,29 @@ class Translator:
         self._repeated: set[Expr] = set()
         self._is_statement = result is not None
         sizes = (symbols.storage[name].dtype for name in symbols.indices if name in symbols.storage)
-        self._counter_dtype = INT64 if any(dtype.itemsize == 8 for dtype in sizes) else symbols.index_dtype
-        self._index_dtype = INT64 if result is not None and result.itemsize == 8 else self._counter_dtype
+        self.counter_dtype = INT64 if any(dtype.itemsize == 8 for dtype in sizes) else symbols.index_dtype
+        self._index_dtype = self.counter_dtype
+        if result is not None:
+            self._compute(result)
         self._varying = {name for name, storage in symbols.storage.items() if storage.width > 1}
-        self._varying |= {lanes.iname} if lanes else set()
+        if lanes:
+            copied = (name for name, storage in symbols.storage.items() if lanes.iname in storage.offset.names)
+            self._varying |= {lanes.iname, *copied}
+
+    def _compute(self, result: np.dtype) -> None:
+        self.reals.precision = precision = precision_of(result)
+        is_wide = precision == FLOAT64 or (result.kind in "iu" and result.itemsize == 8)
+        self._index_dtype = INT64 if is_wide else self.counter_dtype
+
+    @contextmanager
+    def computing(self, result: np.dtype) -> Iterator[None]:
+        """Translate as for an assignee of this type."""
+        saved = self.reals.precision, self._index_dtype
+        self._compute(result)
+        try:
+            yield
+        finally:
+            self.reals.precision, self._index_dtype = saved
 
     @contextmanager
     def in_lane(self, number: int | None) -> Iterator[None]:
@@ -97,6 +112,24 @@ class Translator:
             yield
         finally:
             self._lane, self.mask = saved
+
+    def by_lane(self, expr: Expr, compute: Callable[[], Number]) -> Number:
+        """The value of `expr`, from scalar code for each lane that is in use."""
+        reals = self.reals
+        if not self.lanes or self._lane is not None:
+            return compute()
+        if not self.mask and not self.varies(expr):
+            with self.in_lane(0):
+                return compute()
+        mask, lanes = self.mask and reals.bind(self.mask), []
+        for number in range(reals.width):
+            with reals.aside() as body, self.in_lane(number):
+                values = parts(compute())
+            lanes.append(held := [Value(reals.fresh(), INT32 if v.dtype == BOOL else v.dtype) for v in values])
+            reals.body += [self.make(t.Let, reals.type_of(v), v.node, ZERO.node, is_constant=False) for v in held]
+            body += [self.make(t.Assign, name.node, value.node) for name, value in zip(held, values, strict=True)]
+            reals.body.append(t.If(reals.lane(mask, number).node, body) if mask else t.Block(body))
+        return whole([reals.gather(part) for part in zip(*lanes, strict=True)])
 
     def varies(self, expr: Expr) -> bool:
         return self._lane is None and not self._varying.isdisjoint(names_in(expr))
@@ -168,13 +201,27 @@ class Translator:
         return self.symbols.as_index(value.node)
 
     def place(self, expr: Expr) -> Place:
-        """Where a variable or array element is, for each lane."""
+        """Where a variable, an element or a member is, for each lane."""
+        types, dtype, skipped = self.symbols.types, None, 0
+        while isinstance(expr, p.Lookup):
+            dtype = types(expr) if dtype is None else dtype
+            skipped, expr = skipped + structs.offset_in(types(expr.aggregate), expr.name), expr.aggregate
         if not isinstance(expr, p.Variable | p.Subscript | LinearSubscript):
-            raise Unsupported("structured types are not supported")
+            raise BuildError(f"{expr} is no variable, element or member")
         variable, inside = (expr.name, ()) if isinstance(expr, p.Variable) else (array_name(expr), expr.index)
         storage, index = self.symbols.storage[variable], inside if isinstance(inside, tuple) else (inside,)
         address = storage.offset + index[0] if isinstance(expr, LinearSubscript) else storage.address(index)
-        address *= storage.parts
+        is_safe = self.mask is None or (not isinstance(expr, LinearSubscript) and storage.holds(index, self.context))
+        if dtype is None:
+            address *= storage.parts
+        else:
+            size, variable = storage.dtype.itemsize, structs.view_name(variable, dtype)
+            storage = self.symbols.storage[variable]
+            if size % storage.real.itemsize or skipped % storage.real.itemsize:
+                raise BuildError(
+                    f"{storage.name} holds a struct at an offset that its size does not divide: use its members"
+                )
+            address = (address * size + skipped) // storage.real.itemsize
         stride: int | None = 0
         if self.lanes and self.varies(address.expr):
             iname = self.lanes.iname
@@ -184,10 +231,7 @@ class Translator:
             with self.in_lane(lane if self._lane is None else self._lane):
                 return self.index(address + shift)
 
-        needs_mask = self.mask is not None and not (
-            isinstance(expr, p.Subscript | p.Variable) and storage.holds(index, self.context)
-        )
-        return Place(variable, storage, at, stride, not needs_mask, self._lane)
+        return Place(variable, storage, at, stride, is_safe, self._lane)
 
     def share_repeats(self, expr: Expr) -> None:
         """Have the parts that `expr` holds more than once written once."""
@@ -217,6 +261,9 @@ class Translator:
                 return self._variable(expr)
             case p.Subscript() | LinearSubscript():
                 return self.memory.load(self.place(expr), self.mask)
+            case p.Lookup():
+                is_stored = structs.is_stored(expr)
+                return self.memory.load(self.place(expr), self.mask) if is_stored else structs.member(self, expr)
             case p.Sum():
                 return reduce(self._add, expr.children[1:], self(expr.children[0]))
             case p.Product() if is_negation(expr):
@@ -231,31 +278,31 @@ class Translator:
                 return numbers.power(self(expr.base), self(expr.exponent))
             case p.Min() | p.Max():
                 name = "min" if isinstance(expr, p.Min) else "max"
-                return reduce(lambda a, b: reals.call(name, [a, b]), map(self._real, expr.children))
+                return reduce(lambda a, b: reals.call(name, [a, b]), map(self.real, expr.children))
             case p.Call():
-                return numbers.call(self._function_name(expr), [self(argument) for argument in expr.parameters])
+                return self._call(expr)
             case p.Comparison() | p.LogicalAnd() | p.LogicalOr() | p.LogicalNot():
                 return self.condition(expr)
             case p.If():
                 return self._choose(expr.condition, lambda: self(expr.then), lambda: self(expr.else_))
             case p.BitwiseAnd() | p.BitwiseOr() | p.BitwiseXor():
-                return reduce(lambda a, b: reals.binary(_BITWISE[type(expr)], a, b), map(self._real, expr.children))
+                return reduce(lambda a, b: reals.binary(_BITWISE[type(expr)], a, b), map(self.real, expr.children))
             case p.BitwiseNot():
-                return reals.unary("~", self._real(expr.child))
+                return reals.unary("~", self.real(expr.child))
             case p.LeftShift() | p.RightShift():
                 symbol = "<<" if isinstance(expr, p.LeftShift) else ">>"
-                return reals.shift(symbol, self._real(expr.shiftee), self._real(expr.shift))
-            case p.CommonSubexpression():
+                return reals.shift(symbol, self.real(expr.shiftee), self.real(expr.shift))
+            case p.CommonSubexpression() | TypeAnnotation():
                 return self(expr.child)
             case TypeCast():
                 target = Storage(name="", dtype=expr.type.numpy_dtype, space="value")
                 is_cut = target.dtype.kind in "iu" and isinstance(expr.child, p.Quotient)
                 return whole(self.memory.converted(self._cut(expr.child) if is_cut else self(expr.child), target))
-        raise Unsupported(f"the expression {expr} is of a kind ({type(expr).__name__}) that is not supported")
+        raise BuildError(f"the expression {expr} is of a kind ({type(expr).__name__}) that is not supported")
 
     def _sides(self, expr: p.QuotientBase) -> tuple[Value, Value]:
         """A lane that is masked off divides by one."""
-        top, bottom = self._real(expr.numerator), self._real(expr.denominator)
+        top, bottom = self.real(expr.numerator), self.real(expr.denominator)
         return top, self.reals.select(self.mask, bottom, ONE) if self.mask and bottom.number is None else bottom
 
     def _cut(self, expr: p.Quotient) -> Value:
@@ -264,12 +311,19 @@ class Translator:
         is_real = "f" in (top.dtype.kind, bottom.dtype.kind)
         return self.reals.divide(top, bottom) if is_real else self.reals.truncated("/", top, bottom)
 
-    def _function_name(self, call: p.Call) -> str:
-        if (name := built_in_name(call.function, self.symbols.types.callables)) is None:
-            raise Unsupported(f"the function {call.function} is not supported")
-        return name
+    def _call(self, call: p.Call) -> Number:
+        name = library_name(call.function, self.symbols.types.callables)
+        if name is None:
+            return self.by_lane(call, lambda: user_code.call(self, call))
+        if name == "dot":
+            return structs.dot(self, call)
+        if name.startswith("indexof"):
+            return self(flat_index(self.symbols.types.knl, call.parameters, in_vectors=name == "indexof"))
+        if built_in_name(call.function, self.symbols.types.callables) is None:
+            raise BuildError(f"{call} gives no single number, so it cannot be part of an expression")
+        return self.numbers.call(name, [self(argument) for argument in call.parameters])
 
-    def _real(self, expr: Expr) -> Value:
+    def real(self, expr: Expr) -> Value:
         return real_only(self(expr), str(type(expr).__name__))
 
     def _add(self, total: Number, term: Expr) -> Number:
@@ -283,7 +337,7 @@ class Translator:
         if isinstance(number, complex | np.complexfloating):
             # loopy reads 1j as complex128. It is taken as a plain number, so that single precision stays single.
             kind = np.float32 if isinstance(number, np.complex64) else float
-            return Complex(*(self._real(kind(part)) for part in (number.real, number.imag)))
+            return Complex(*(self.real(kind(part)) for part in (number.real, number.imag)))
         if isinstance(number, np.generic):
             dtype = number.dtype if number.itemsize >= 4 else FLOAT32 if number.dtype.kind == "f" else INT32
             if dtype == FLOAT64:
@@ -302,9 +356,12 @@ class Translator:
             return self._as_value(self.symbols.name(name), dtype)
         if name in self.symbols.storage:
             return self.memory.load(self.place(variable), self.mask)
-        if name in CONSTANTS:
+        knl = self.symbols.types.knl
+        if name in CONSTANTS and not any(mangler(knl, name) for mangler in knl.symbol_manglers):
             return self._constant(CONSTANTS[name])
-        raise Unsupported(f"the name {name} is neither a loop, an argument nor a temporary")
+        if value := user_code.symbol(self, name):
+            return value
+        raise BuildError(f"the name {name} is neither a loop, an argument nor a temporary")
 
     def _as_value(self, index: t.Expression, dtype: np.dtype) -> Value:
         return Value(self.make(t.Group, self.make(t.Cast, self.make(t.Type, dtype, 1), index)), dtype)
@@ -343,8 +400,8 @@ class Translator:
             left = Linear(tuple(pair for pair in difference.terms if pair[1] > 0))
             return Value(self.make(t.Compare, symbol, self.index(left), self.index(left - difference)), BOOL)
         left = Linear(tuple(pair for pair in difference.terms if self.varies(pair[0])))
-        with self._counting_in(self._counter_dtype):
-            varying = self._real(left.expr)
+        with self._counting_in(self.counter_dtype):
+            varying = self.real(left.expr)
         bound = self._as_value(self.make(t.Group, self.index(left - difference)), varying.dtype)
         return self.reals.compare(symbol, varying, bound)
 

@@ -1,7 +1,6 @@
 """From a prepared kernel to a tree: one device function for each stretch between global barriers."""
 
 import itertools
-import textwrap
 from collections.abc import Collection, Sequence
 from functools import partial
 
@@ -10,10 +9,12 @@ import numpy as np
 
 from loopwright.backends.program import HostLoop, Launch
 from loopwright.codegen import tree as t
+from loopwright.codegen.lower import user_code
 from loopwright.codegen.lower.control import Control
 from loopwright.codegen.lower.expressions import Symbols, Translator
 from loopwright.codegen.lower.guards import guard_of
 from loopwright.codegen.lower.item_loops import Items
+from loopwright.codegen.lower.structs import with_member_views
 from loopwright.codegen.lower.values import literal
 from loopwright.codegen.passes.barriers import with_barriers
 from loopwright.codegen.passes.index_width import reaches_far
@@ -49,8 +50,7 @@ class Lowering:
         knl, launches = self.knl, self._plan(nest(self.knl), ())
         passed = [*knl.arg_dict, *(array.name for array in interface.global_temporaries(knl))]
         return t.Module(
-            preambles=[(tag, textwrap.dedent(text)) for tag, text in sorted(knl.preambles)],
-            has_verbatim=any(isinstance(insn, lp.CInstruction) for insn in knl.instructions),
+            user_code=user_code.gathered(Types(knl, self.callables)),
             arguments=[t.Parameter(describe(knl, name), name in knl.get_written_variables()) for name in passed],
             functions=self.functions,
             launches=launches,
@@ -87,7 +87,7 @@ class Lowering:
         symbols = Symbols(
             make=make,
             features=features,
-            storage=with_views(storage, self.views),
+            storage=with_member_views(with_views(storage, self.views)),
             indices=domains.inames | self.sizes | set(map(id_name, grid.axes.values())),
             index_dtype=INT64 if is_far else knl.index_dtype.numpy_dtype,
             types=Types(knl, self.callables),
@@ -183,6 +183,8 @@ class Lowering:
             return make(t.Declare, variable.name, None)
         if variable.space == "local" or variable.count != describe(self.knl, variable.name).count or variable.width > 1:
             raise BuildError(f"{variable.name} has initial values, so it must be read-only or one private copy")
+        if variable.dtype.names:
+            raise BuildError(f"{variable.name} holds structs, and cannot have an initializer. Pass it as an argument.")
         flat = np.zeros(variable.count, variable.dtype)
         for index, value in np.ndenumerate(variable.initial):
             flat[variable.address(index).constant] = value

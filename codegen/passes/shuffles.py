@@ -26,7 +26,7 @@ def with_shuffles(knl: lp.LoopKernel, accumulators: Collection[str]) -> tuple[lp
     lengths = [domains.length(iname) or 0 for iname in on_x]
     for name in sorted(accumulators):
         array = knl.temporary_variables[name]
-        if array.address_space != lp.AddressSpace.LOCAL or dtype_of(array).itemsize < 4:
+        if array.address_space != lp.AddressSpace.LOCAL or dtype_of(array).itemsize < 4 or dtype_of(array).names:
             continue
         size = Linear.of((known_shape(array) or (1,))[-1]).constant
         items = min(size, WARP)

@@ -1,18 +1,23 @@
 """The walk over the tree, with the syntax that all the targets share. A subclass spells the rest."""
 
+import hashlib
 import math
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
+from loopy.target.opencl import vec
 
-from loopwright.backends.program import NARROW_INDEX_MACRO
+from loopwright.backends.program import NARROW_INDEX_MACRO, Typed, type_fields
 from loopwright.codegen import tree as t
+from loopwright.codegen.printers import dialects
 from loopwright.ir.linear import signed_sum
 from loopwright.ir.loops import Kind
 from loopwright.ir.names import identifier
-from loopwright.ir.storage import Storage
+from loopwright.ir.storage import Storage, View
+from loopwright.ir.value_types import is_vector_type
 
 INDEX = "lw_index"
 """The type of loop counters, sizes and addresses."""
@@ -46,6 +51,8 @@ class Printer(ABC):
     inline = "static inline"
     size_prefix = "lw_"
     """Goes before a size's name to name its parameter."""
+    borrowed: Mapping[str, str] = {}
+    """Definitions for the names of other languages that the user's code may have."""
 
     def __init__(self, module: t.Module) -> None:
         self.module = module
@@ -53,7 +60,12 @@ class Printer(ABC):
         self.has_non_finite = False
 
     def source(self) -> str:
-        for tag, text in self.module.preambles:
+        for name, text in dialects.definitions(self.module.user_code, self.borrowed):
+            self.helper(f"borrowed {name}", text)
+        for name, dtype in vec.names_and_dtypes:
+            if name in self.module.user_code.words and not self.knows_vector(name):
+                self.helper(f"borrowed {name}", f"#define {name} {self.struct(dtype)}")
+        for tag, text in self.module.user_code.preambles:
             self.preamble(tag, text)
         functions = [self._function(function) for function in self.module.functions]
         narrow, wide = (f"typedef {self.type(np.dtype(name))} {INDEX};" for name in ("i4", "i8"))
@@ -65,7 +77,7 @@ class Printer(ABC):
     def _function(self, function: t.Function) -> str:
         self.current, self.writes_uncached = function, False
         self._texts: dict[t.Expression, str] = {}
-        self._variables = {key: replace(v, name=identifier(v.name)) for key, v in function.variables.items()}
+        self._variables = {key: replace(v, name=self._reference(v)) for key, v in function.variables.items()}
         for node in function.nodes:
             self._texts[node] = self._spelled(node)
         parameters = [
@@ -74,17 +86,23 @@ class Printer(ABC):
         ]
         return self.kernel(function, parameters, self._inside(function.body))
 
+    def _reference(self, storage: Storage) -> str:
+        """What stands for a variable in the source. For a view, that is a pointer."""
+        name = identifier(storage.name)
+        if not isinstance(storage, View):
+            return name
+        return f"(({self.pointer(storage, storage.real)}) {'' if storage.whole.is_array else '&'}{name})"
+
     def _inside(self, body: Sequence[t.Statement]) -> list[str]:
         return indented([line for statement in body for line in self._lines(statement)])
 
     def _lines(self, statement: t.Statement) -> Sequence[str]:
         text, inside = self.text, self._inside
         match statement:
+            case t.Foreign():
+                return text(statement).splitlines()
             case t.Node():
                 return [text(statement)]
-            case t.Verbatim(lines, names):
-                self.has_non_finite |= any(name.identifier in ("INFINITY", "NAN") for name in names)
-                return lines
             case t.Block(body):
                 return ["{", *inside(body), "}"]
             case t.If(test, then, otherwise, "lines"):
@@ -128,6 +146,17 @@ class Printer(ABC):
                 return name
             case t.Part(name, number):
                 return f"{name}.{'xy'[number]}"
+            case t.Member(struct, name):
+                return f"{operand(struct)}.{name}"
+            case t.Address(variable, at):
+                storage = variables[variable]
+                is_pointer = storage.is_array and storage.space != "value"
+                address = f"&{storage.name}[{text(at)}]" if is_pointer else f"&{storage.name}"
+                return f"(({self.pointer(storage, storage.dtype)}) {address})" if storage.parts > 1 else f"({address})"
+            case t.Foreign(pieces):
+                own = "".join(piece for piece in pieces if isinstance(piece, str))
+                self.has_non_finite |= bool(re.search(r"\b(INFINITY|NAN)\b", own))
+                return "".join(piece if isinstance(piece, str) else operand(piece) for piece in pieces)
             case t.Given(name, is_size):
                 parameter = self.size_prefix + identifier(name)
                 return self.size(name, parameter) if is_size else parameter
@@ -209,6 +238,36 @@ class Printer(ABC):
     def preamble(self, tag: str, text: str) -> None:
         self.helper(f"preamble {tag}", text)
 
+    def knows_vector(self, name: str) -> bool:
+        """Whether the user's code can keep this name of one of OpenCL's vector types."""
+        return False
+
+    def pointer(self, storage: Storage, dtype: np.dtype) -> str:
+        """The type of a pointer to `dtype` within a variable."""
+        return f"{self.type(dtype)} *"
+
+    def struct(self, dtype: np.dtype) -> str:
+        """The name of a struct that has NumPy's layout. Complex numbers are structs only to the user's code."""
+        if dtype.kind == "c":
+            return "cfloat_t" if dtype == np.complex64 else "cdouble_t"
+        if own := self.module.user_code.type_names.get(dtype):
+            return own
+        lines, end = [], 0
+        for name in sorted(dtype.names or (), key=lambda name: (dtype.fields or {})[name][1]):
+            member, offset, *title = (dtype.fields or {})[name]
+            stored = Storage(name=name, dtype=member.base, space="value")
+            kind = self.type(np.dtype("u2") if stored.real == np.float16 else stored.real)
+            spelt = t.member_name(dtype, name) + "".join(f"[{n}]" for n in (*member.shape, *[2] * (stored.parts > 1)))
+            lines += [f"char lw_gap{end}[{offset - end}];"] * (offset > end)
+            is_lane = is_vector_type(dtype) and any(title)
+            lines.append(f"union {{ {kind} {spelt}, {title[0]}; }};" if is_lane else f"{kind} {spelt};")
+            end = offset + member.itemsize
+        lines += [f"char lw_gap{end}[{dtype.itemsize - end}];"] * (dtype.itemsize > end)
+        aligned = f"__attribute__((aligned({Typed(name='', **type_fields(dtype)).alignment})))"
+        text = "\n".join([f"typedef struct {aligned} {{", *indented(lines), "}"])
+        name = f"lw_struct_{hashlib.sha256(text.encode()).hexdigest()[:8]}"
+        return self.helper(name, f"{text} {name};")
+
     def sections(self, functions: Sequence[str]) -> list[str]:
         """The file, below the definition of the index type."""
         return [*self.helpers.values(), *functions]
@@ -244,8 +303,11 @@ class Printer(ABC):
         start, again = f"{bits} lw_old, lw_seen = {swap('0', '0')};", f"  lw_seen = {swap('lw_old', new)};"
         return [start, "do {", "  lw_old = lw_seen;", *body, again, "} while (lw_seen != lw_old);"]
 
+    def type(self, dtype: np.dtype, width: int = 1) -> str:
+        return self.struct(dtype) if dtype.kind in "cV" else self.number_type(dtype, width)
+
     @abstractmethod
-    def type(self, dtype: np.dtype, width: int = 1) -> str: ...
+    def number_type(self, dtype: np.dtype, width: int) -> str: ...
 
     @abstractmethod
     def convert(self, text: str, dtype: np.dtype, width: int) -> str: ...
@@ -308,6 +370,8 @@ def _binds(node: t.Expression) -> int:
             return _SUM if node.terms or node.constant < 0 else _ATOM
         case t.Unary() | t.Cast():
             return _UNARY
+        case t.Foreign(pieces):  # A function may spell its call as any expression.
+            return _ATOM if re.fullmatch(r"\w*\([^()]*\)", "".join(p for p in pieces if isinstance(p, str))) else _OTHER
     return _OTHER if isinstance(node, t.Conditional | t.All) else _ATOM
 
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from loopwright.backends.program import C_TYPES
 from loopwright.codegen import tree as t
-from loopwright.codegen.printers import c_entry, c_maths, c_prelude, c_vectors
+from loopwright.codegen.printers import c_entry, c_maths, c_prelude, c_vectors, dialects
 from loopwright.codegen.printers.base import INDEX, Printer, declarator, indented, short_name
 from loopwright.ir.loops import Kind
 from loopwright.ir.storage import Storage
@@ -25,17 +25,18 @@ class C(Printer):
     features = t.Features(division_traps=True, loops_over_items=True)
     inline = "LW_INLINE"
     size_prefix = "lw_given_"  # A size may be called `groups` or `g0`.
+    borrowed = dialects.IN_C
 
     def __init__(self, module: t.Module) -> None:
         super().__init__(module)
         self._types: dict[str, str] = {}
         self.helper("basics", c_prelude.BASICS)
-        if module.has_verbatim:
+        if module.user_code.has_statements:
             self.helper("math", "#include <math.h>")
         self.helper("lw_launch", c_prelude.LAUNCH)
 
     def preamble(self, tag: str, text: str) -> None:
-        super().preamble(tag, c_prelude.LOOK_AHEAD if tag == "lw_look_ahead" else text)
+        super().preamble(tag, c_prelude.LOOK_AHEAD if tag == "lw_look_ahead" else dialects.for_c(text))
 
     def sections(self, functions: Sequence[str]) -> list[str]:
         """Each definition has a guard, so that the sources of several kernels can be joined."""
@@ -56,7 +57,7 @@ class C(Printer):
         count = count or length
         return [f"#pragma GCC unroll {min(count, _MOST_UNROLLED)}"] if count else []
 
-    def type(self, dtype: np.dtype, width: int = 1) -> str:
+    def number_type(self, dtype: np.dtype, width: int) -> str:
         if dtype == np.float16:
             return self.helper("lw_half", c_prelude.HALF)
         return C_TYPES[dtype.name] if width == 1 else self._vector_type("lw_", dtype, width, "")

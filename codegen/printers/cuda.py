@@ -1,7 +1,6 @@
 """CUDA C++. The source includes no header, and compiles under both nvcc and NVRTC."""
 
 import math
-import re
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -9,11 +8,11 @@ import pymbolic.primitives as p
 
 from loopwright.backends.program import ALIGN_MACRO, C_TYPES, SIZE_MACRO, STATIC_SHARED_BYTES, WIDEST_ACCESS
 from loopwright.codegen import tree as t
-from loopwright.codegen.printers import cuda_prelude
+from loopwright.codegen.printers import cuda_prelude, dialects
 from loopwright.codegen.printers.base import Printer, declarator, short_name
 from loopwright.ir.loops import Kind
 from loopwright.ir.names import identifier
-from loopwright.ir.storage import WARP, Fold, Folded, Storage
+from loopwright.ir.storage import WARP, Fold, Folded, Storage, View
 
 _TYPES = C_TYPES | {"uint32": "unsigned", "int64": "long long", "uint64": "unsigned long long"}
 _COMPOSED = {
@@ -36,6 +35,7 @@ class Cuda(Printer):
         local_alignment=WIDEST_ACCESS,
     )
     inline = "__device__ inline"
+    borrowed = dialects.IN_CUDA
 
     def __init__(self, module: t.Module) -> None:
         super().__init__(module)
@@ -60,7 +60,7 @@ class Cuda(Printer):
                 f"// Define {ALIGN_MACRO}x as {WIDEST_ACCESS} for wide loads and stores, where array x and each of its "
                 f"rows start on {WIDEST_ACCESS} bytes.\n" + "\n".join(self._alignments.values())
             )
-        if self.has_non_finite or any(re.search(r"\b(INFINITY|NAN)\b", own) for _, own in self.module.preambles):
+        if self.has_non_finite or self.module.user_code.words & {"INFINITY", "NAN"}:
             top.append(cuda_prelude.NON_FINITE.strip())
         if self._vectors:
             more = (
@@ -69,10 +69,17 @@ class Cuda(Printer):
             top += [(cuda_prelude.VECTOR % more).strip(), "\n".join(self._vectors.values())]
         return top + super().sections(functions)
 
+    def preamble(self, tag: str, text: str) -> None:
+        super().preamble(tag, dialects.for_cuda(dialects.without_standard_headers(text)))
+
+    def knows_vector(self, name: str) -> bool:
+        """Code that makes such a vector as CUDA does means CUDA's own."""
+        return f"make_{name}" in self.module.user_code.words
+
     def _use(self, *names: str) -> str:
         return [self.helper(name, cuda_prelude.NAMED[name]) for name in names][-1]
 
-    def type(self, dtype: np.dtype, width: int = 1) -> str:
+    def number_type(self, dtype: np.dtype, width: int) -> str:
         scalar = self._use("lw_half") if dtype == np.float16 else _TYPES[dtype.name]
         if width == 1:
             return scalar
@@ -125,6 +132,8 @@ class Cuda(Printer):
         """A constant expression for a number of bytes that divides the address."""
         size = storage.real.itemsize
         is_passed = storage.space == "global" or (storage.space == "constant" and storage.initial is None)
+        if isinstance(storage, View):
+            return str(size)
         if not is_passed and storage.space != "local":  # A cast would keep a private array out of registers.
             return str(size)
         has_rows = is_passed and storage.shape is not None and None not in storage.shape

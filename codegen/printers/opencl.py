@@ -3,12 +3,15 @@
 from collections.abc import Sequence
 
 import numpy as np
+from loopy.target.opencl import vec
 
 from loopwright.codegen import tree as t
+from loopwright.codegen.printers import dialects
 from loopwright.codegen.printers.base import Printer, declarator, short_name
 from loopwright.codegen.printers.opencl_inline import any_lane, written_out
 from loopwright.ir.loops import Kind
 from loopwright.ir.storage import Storage
+from loopwright.ir.value_types import is_vector_type
 
 _ACCESS = """
 // On CPUs a cast to an unaligned vector type is up to twice as fast as vloadn.
@@ -54,7 +57,21 @@ _MASKED_MOVES = {
 
 
 class OpenCL(Printer):
-    def type(self, dtype: np.dtype, width: int = 1) -> str:
+    borrowed = dialects.IN_OPENCL
+
+    def preamble(self, tag: str, text: str) -> None:
+        super().preamble(tag, dialects.without_standard_headers(text))
+
+    def knows_vector(self, name: str) -> bool:
+        return True
+
+    def pointer(self, storage: Storage, dtype: np.dtype) -> str:
+        return f"__{'private' if storage.space == 'value' else storage.space} {super().pointer(storage, dtype)}"
+
+    def struct(self, dtype: np.dtype) -> str:
+        return self.type(*vec.type_to_scalar_and_count[dtype]) if is_vector_type(dtype) else super().struct(dtype)
+
+    def number_type(self, dtype: np.dtype, width: int) -> str:
         if dtype == np.float64:
             self._enable("cl_khr_fp64")
         return short_name(dtype, width)
@@ -215,7 +232,7 @@ class OpenCL(Printer):
 
     def parameter(self, storage: Storage, name: str, is_written: bool) -> str:
         if storage.space == "value":
-            return f"const {self.type(storage.real, storage.parts)} {name}"
+            return f"const {'float' if storage.real == np.float16 else self.type(storage.real, storage.parts)} {name}"
         return f"__{storage.space} {'' if is_written else 'const '}{self.type(storage.real)} *restrict {name}"
 
     def declare(self, storage: Storage, initial: str | None) -> str:
