@@ -239,6 +239,8 @@ class _Statement:
         if {side.dtype for side in sides} != {INT32, _UINT32}:
             return sides
         stays = [side.dtype == _UINT32 or (type(side.expr) is int and side.expr >= 0) for side in sides]
+        if is_test and not any(side.is_plain for side in sides):  # A negative number stays below any unsigned one.
+            return sides
         return [side if stay else _cast(side, _UINT32) for side, stay in zip(sides, stays, strict=True)]
 
     def _chain(self, expr: p.Sum | p.Product | p.BitwiseAnd | p.BitwiseOr | p.BitwiseXor, context: _Context) -> Typed:

@@ -133,7 +133,7 @@ def has_automatic_axes(knl: lp.LoopKernel) -> bool:
     return any(iname.tags_of_type(AutoLocalInameTagBase) for iname in knl.inames.values())
 
 
-def _with_wide_indices(knl: lp.LoopKernel) -> lp.LoopKernel:
+def with_wide_indices(knl: lp.LoopKernel) -> lp.LoopKernel:
     """Give 64 bits to int32 temporaries that hold a flat index: a multiple of a loop counter or size, or worse.
 
     One that is read from an array keeps its type, unless it serves as an address.
@@ -178,7 +178,7 @@ def _widened(knl: lp.LoopKernel, names: Collection[str]) -> dict[str, lp.Tempora
 
 def prepare(unit: lp.TranslationUnit) -> lp.TranslationUnit:
     unit = plain = typed(flattened(unit))
-    knl = _with_wide_indices(unit.default_entrypoint)
+    knl = with_wide_indices(unit.default_entrypoint)
     knl = assign_automatic_axes(knl, unit.callables_table) if has_automatic_axes(knl) else knl
     # We make the copies for jammed loops ourselves: hide those loops from loopy.
     jammed = {name: knl.inames[name] for name in knl.inames if knl.iname_tags_of_type(name, (IlpBaseTag, VectorizeTag))}

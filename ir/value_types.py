@@ -1,6 +1,6 @@
 """The type that loopy infers for an expression, also where its functions are not resolved."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import loopy as lp
 import numpy as np
@@ -31,9 +31,13 @@ def precision_of(dtype: np.dtype) -> np.dtype | None:
     return None if dtype.kind not in "fc" else np.result_type(np.finfo(dtype).dtype, FLOAT32)
 
 
+VECTOR_TYPES: Mapping[np.dtype, tuple[np.dtype, int]] = vec.type_to_scalar_and_count
+"""The type and the number of the members of each."""
+
+
 def is_vector_type(dtype: np.dtype) -> bool:
     """Whether it is one of OpenCL's, such as ``float4``, which NumPy knows as a struct."""
-    return dtype in vec.type_to_scalar_and_count
+    return dtype in VECTOR_TYPES
 
 
 def combined(dtypes: Iterable[np.dtype]) -> np.dtype:
@@ -87,6 +91,10 @@ class Types:
             case p.Quotient():
                 sides = [self(expr.numerator), self(expr.denominator)]
                 return FLOAT64 if all(map(is_whole, sides)) else combined(sides)
+            case p.Sum() | p.Product():  # A small integer leaves a half or a complex64 as it is.
+                others = [self(part) for part in expr.children if type(part) is not int or abs(part) >= 1024]
+                is_inexact = not all(map(is_whole, others))
+                return combined(others if is_inexact or 0 < len(others) == len(expr.children) else [*others, INT32])
         return combined([*map(self, operands_of(expr))] or [INT32])
 
     def _variable(self, name: str) -> np.dtype:

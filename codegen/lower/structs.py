@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pymbolic.primitives as p
 from loopy.symbolic import LinearSubscript
-from loopy.target.opencl import vec
 
 from loopwright.codegen import tree as t
 from loopwright.codegen.lower.complex_numbers import Number
@@ -22,7 +21,7 @@ from loopwright.common.errors import BuildError
 from loopwright.ir.functions import library_name
 from loopwright.ir.linear import Expr, rewritten
 from loopwright.ir.storage import Storage, View
-from loopwright.ir.value_types import Types, is_vector_type
+from loopwright.ir.value_types import VECTOR_TYPES, Types, is_vector_type
 
 if TYPE_CHECKING:
     from loopwright.codegen.lower.expressions import Translator
@@ -99,7 +98,7 @@ def whole_struct(code: Translator, expr: Expr, dtype: np.dtype) -> Value:
         return value
     if not is_vector_type(dtype):
         raise BuildError(f"the number {expr} cannot stand for the struct {dtype}")
-    scalar, count = vec.type_to_scalar_and_count[dtype]
+    scalar, count = VECTOR_TYPES[dtype]
     with code.computing(scalar):
         values = [code.reals.cast(code.real(_component(types, expr, at)), scalar) for at in range(count)]
     result = Value(code.reals.fresh(), dtype)
@@ -110,7 +109,7 @@ def whole_struct(code: Translator, expr: Expr, dtype: np.dtype) -> Value:
 
 def dot(code: Translator, call: p.Call) -> Number:
     types = code.symbols.types
-    _, count = vec.type_to_scalar_and_count[types(call.parameters[0])]
+    _, count = VECTOR_TYPES[types(call.parameters[0])]
     return code(p.Sum(tuple(_component(types, p.Product(call.parameters), at) for at in range(count))))  # type: ignore[arg-type]
 
 

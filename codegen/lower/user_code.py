@@ -230,13 +230,12 @@ def gathered(types: Types) -> t.UserCode:
     lines = [insn.code for insn in knl.instructions if isinstance(insn, lp.CInstruction)]
     used = words_in("\n".join(lines))
     signatures += [dtype_of(variable) for variable in variables_of(knl) if variable.name in used]
-    texts = [*lines, *(text for _, text in preambles), *(function.name_in_target or "" for function in functions)]
-    if needed := _complex_header(signatures, texts):
+    if needed := _complex_header(signatures, [*lines, *(text for _, text in preambles)]):
         preambles.append(("10_include_complex_header", needed))
     pasted = [(tag, _with_headers(textwrap.dedent(text))) for tag, text in sorted(preambles, key=lambda pair: pair[0])]
-    defined = words_in("\n".join(text for _, text in pasted))
+    defined = words_in("\n".join(text for tag, text in pasted if not tag.startswith("lw_")))  # Those serve all targets.
     names = {dtype: name for dtype in signatures if dtype.names and (name := _registered_name(knl, dtype)) in defined}
-    words = (defined | words_in("\n".join(texts))) - knl.all_variable_names()
+    words = (defined | used | {function.name_in_target for function in functions}) - knl.all_variable_names()
     return t.UserCode(
         preambles=pasted, has_statements=bool(lines or functions), words=frozenset(words), type_names=names
     )

@@ -8,16 +8,15 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
-from loopy.target.opencl import vec
 
 from loopwright.backends.program import NARROW_INDEX_MACRO, Typed, type_fields
 from loopwright.codegen import tree as t
 from loopwright.codegen.printers import dialects
 from loopwright.ir.linear import signed_sum
 from loopwright.ir.loops import Kind
-from loopwright.ir.names import identifier
+from loopwright.ir.names import file_scope_identifier, identifier
 from loopwright.ir.storage import Storage, View
-from loopwright.ir.value_types import is_vector_type
+from loopwright.ir.value_types import VECTOR_TYPES, is_vector_type
 
 INDEX = "lw_index"
 """The type of loop counters, sizes and addresses."""
@@ -51,6 +50,7 @@ class Printer(ABC):
     inline = "static inline"
     size_prefix = "lw_"
     """Goes before a size's name to name its parameter."""
+    has_tables_at_file_scope = False
     borrowed: Mapping[str, str] = {}
     """Definitions for the names of other languages that the user's code may have."""
 
@@ -62,8 +62,8 @@ class Printer(ABC):
     def source(self) -> str:
         for name, text in dialects.definitions(self.module.user_code, self.borrowed):
             self.helper(f"borrowed {name}", text)
-        for name, dtype in vec.names_and_dtypes:
-            if name in self.module.user_code.words and not self.knows_vector(name):
+        for dtype, members in VECTOR_TYPES.items():
+            if (name := short_name(*members)) in self.module.user_code.words and not self.knows_vector(name):
                 self.helper(f"borrowed {name}", f"#define {name} {self.struct(dtype)}")
         for tag, text in self.module.user_code.preambles:
             self.preamble(tag, text)
@@ -88,7 +88,8 @@ class Printer(ABC):
 
     def _reference(self, storage: Storage) -> str:
         """What stands for a variable in the source. For a view, that is a pointer."""
-        name = identifier(storage.name)
+        is_at_top = self.has_tables_at_file_scope and storage.initial is not None
+        name = file_scope_identifier(storage.name) if is_at_top else identifier(storage.name)
         if not isinstance(storage, View):
             return name
         return f"(({self.pointer(storage, storage.real)}) {'' if storage.whole.is_array else '&'}{name})"

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 import numpy as np
-from loopy.target.opencl import vec
 
 from loopwright.codegen import tree as t
 from loopwright.codegen.printers import dialects
@@ -11,7 +10,7 @@ from loopwright.codegen.printers.base import Printer, declarator, short_name
 from loopwright.codegen.printers.opencl_inline import any_lane, written_out
 from loopwright.ir.loops import Kind
 from loopwright.ir.storage import Storage
-from loopwright.ir.value_types import is_vector_type
+from loopwright.ir.value_types import VECTOR_TYPES, is_vector_type
 
 _ACCESS = """
 // On CPUs a cast to an unaligned vector type is up to twice as fast as vloadn.
@@ -57,6 +56,7 @@ _MASKED_MOVES = {
 
 
 class OpenCL(Printer):
+    has_tables_at_file_scope = True
     borrowed = dialects.IN_OPENCL
 
     def preamble(self, tag: str, text: str) -> None:
@@ -69,7 +69,7 @@ class OpenCL(Printer):
         return f"__{'private' if storage.space == 'value' else storage.space} {super().pointer(storage, dtype)}"
 
     def struct(self, dtype: np.dtype) -> str:
-        return self.type(*vec.type_to_scalar_and_count[dtype]) if is_vector_type(dtype) else super().struct(dtype)
+        return self.type(*VECTOR_TYPES[dtype]) if is_vector_type(dtype) else super().struct(dtype)
 
     def number_type(self, dtype: np.dtype, width: int) -> str:
         if dtype == np.float64:

@@ -1,6 +1,8 @@
 """Rewrite an argument that has `sep` axes as its parts, which are arrays of their own."""
 
 from collections.abc import Iterator
+from functools import partial
+from typing import TypeGuard
 
 import loopy as lp
 import pymbolic.primitives as p
@@ -33,11 +35,11 @@ def separated(unit: lp.TranslationUnit) -> lp.TranslationUnit:
                 tests = tuple(p.Comparison(pick, "==", at) for pick, at, gap in gaps if gap.terms)
                 yield tests, p.Subscript(p.Variable(name), rest) if rest else p.Variable(name)
 
-    def is_whole(expr: Expr) -> bool:
+    def is_whole(expr: Expr) -> TypeGuard[p.Subscript]:
         return isinstance(expr, p.Subscript) and array_name(expr) in wholes
 
     def read(expr: Expr) -> Expr | None:
-        if not isinstance(expr, p.Subscript) or not is_whole(expr):
+        if not is_whole(expr):
             return None
         if not (found := list(choices(expr))):
             raise BuildError(f"{expr} lies outside the parts of {array_name(expr)}")
@@ -48,17 +50,15 @@ def separated(unit: lp.TranslationUnit) -> lp.TranslationUnit:
 
     def edited(insn: Instruction) -> Iterator[Instruction]:
         """A statement for each part that it may write. The last has its id."""
-        at = next((at for at, assignee in enumerate(insn.assignees) if is_whole(assignee)), None)
-        if at is None:
+        roots = (assignee.aggregate if isinstance(assignee, p.Lookup) else assignee for assignee in insn.assignees)
+        target = next(filter(is_whole, roots), None)
+        if target is None:
             yield insn.with_transformed_expressions(lambda expr: rewritten(expr, read))
             return
-        target, waits = insn.assignees[at], insn.depends_on
-        found = list(choices(target))
+        found, waits = list(choices(target)), insn.depends_on
         for number, (tests, element) in enumerate(found, 1):
             id_ = insn.id if number == len(found) else new_id(insn.id)
-            one = insn.with_transformed_expressions(
-                lambda e, to=element: rewritten(e, lambda part: to if part == target else None)
-            )
+            one = insn.with_transformed_expressions(partial(rewritten, change={target: element}.get))
             one = one.copy(id=id_, predicates=one.predicates.union(tests), depends_on=waits, depends_on_is_final=True)
             yield from edited(one)
             waits = waits | {id_}

@@ -188,22 +188,14 @@ def test_a_kernel_may_have_the_name_of_a_function(device):
     agrees(s.split("i", 4), quickest(device), ({"x": numbers(7)}, {"out": [numbers(7) @ numbers(7)]}))
 
 
-@pytest.mark.devices("opencl")
-def test_what_our_generator_lacks_goes_to_loopys(device):
+def test_an_argmax_before_a_global_barrier(device):
     statements = "for i\nbest[i], at[i] = argmax(j, a[i,j], j)\nend\n... gbarrier\nout[0] = n"
     shapes = {"a": "n,5", "best": "n", "at": ("n", np.int32), "out": "1"}
     s = schedule("{[i,j]: 0<=i<n and 0<=j<5}", statements, shapes, seq_dependencies=True, assumptions="n >= 1")
     s = s.split("i", 2, outer="g.0", inner="l.0")
     a = np.random.default_rng(0).permutation(15).reshape(3, 5).astype("f4")
     assert len(s.program().launches) == 2
-    assert "(n) * (5) <= 2147483647" in s.program().assumptions
     agrees(s, device, ({"a": a}, {"best": a.max(1), "at": a.argmax(1), "out": [3]}))
-
-
-def test_what_our_generator_lacks_gives_no_c():
-    s = schedule("{[j]: 0<=j<5}", "best, at = argmax(j, a[j], j)", {"a": "5", "best": "", "at": ("", np.int32)})
-    with pytest.raises(lw.Error, match="is not supported here in c code"):
-        s.code("c")
 
 
 def test_a_plain_loopy_function_with_vector_axes_runs_unchanged(device):

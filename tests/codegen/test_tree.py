@@ -22,8 +22,9 @@ def source(printer, make, value):
     body = [make(t.Assign, make(t.Name, "out"), value)]
     empty = {"parameters": (), "variables": {}, "loaded_ahead": frozenset(), "tables": (), "slots": ()}
     function = t.Function(launch=launch, scratch_bytes=1, body=body, nodes=make, **empty)
-    flags = {"has_verbatim": False, "needs_wide_indices": False}
-    return printer(t.Module(preambles=(), arguments=(), functions=[function], launches=(launch,), **flags)).source()
+    none = t.UserCode(preambles=(), has_statements=False, words=frozenset(), type_names={})
+    flags = {"user_code": none, "needs_wide_indices": False}
+    return printer(t.Module(arguments=(), functions=[function], launches=(launch,), **flags)).source()
 
 
 def index(make, constant=0, **weights):
