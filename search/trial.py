@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from loopwright.backends.open_arrays import with_reaches
 from loopwright.backends.program import Program
 from loopwright.backends.resources import Resources
 from loopwright.common.conditions import NO_CONDITIONS, Conditions
@@ -100,6 +101,10 @@ class Trial:
         program = self.program
         if self.status != "ok" or program is None or self._compile is None:
             raise InputError(f"{self.label} cannot be called: its status is {self.status} ({self.reason})")
+        # An old pickle's program does not say how far it reaches into arrays with no shape.
+        if any(array.shape is None and array.reach is None for array in program.arrays) and self.schedule:
+            arrays = self.schedule.program(program.target).arrays
+            program = with_reaches(program, {array.name: array.reach for array in arrays if array.reach})
         return self._compile(program)
 
     def _keywords(self) -> list[str]:
@@ -124,7 +129,8 @@ class Trial:
 
     def __repr__(self) -> str:
         outcome = f"{self.seconds * 1e3:.4g} ms" if self.status == "ok" else f"{self.status}: {self.reason}"
-        return f"<Trial {self.label}: {outcome}{f', with {self.conditions}' * bool(self.conditions)}>"
+        outcome += f", with {self.conditions}" if self.conditions and self.status == "ok" else ""
+        return f"<Trial {self.label}: {outcome}>"
 
 
 def measured(found: Measurement) -> dict[str, Any]:

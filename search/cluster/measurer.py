@@ -72,3 +72,4 @@ class RemoteMeasurer(Measurer):
         if standing.baseline and standing.baseline.status != "ok" and found.status == "ok":
             self.forget_unchecked()
         self.baseline = self.remember(self._task.program, found)
+        self.keep_notes(self._ask("current_notes"))

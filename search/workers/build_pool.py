@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from loopwright.common.errors import Error
+from loopwright.common.errors import Error, OutOfResources
 from loopwright.search.workers.process import STARTUP_SECONDS, Worker, WorkerLost, WorkerTimedOut
 
 Job = Generator[tuple[Any, ...], Any, None]
@@ -19,7 +19,7 @@ Job = Generator[tuple[Any, ...], Any, None]
 _JOBS_PER_WORKER = 300  # loopy, isl and LLVM all keep caches that only grow.
 
 
-@dataclass
+@dataclass(eq=False)
 class _Slot:
     worker: Worker
     deadline: float
@@ -39,7 +39,9 @@ class BuildPool:
         self._queue: deque[Job] = deque()
         self._waited = 0.0
         """Deadlines are on this clock, which stands still while workers are paused or wait for their next request."""
-        self._slots = [self._spawn() for _ in range(size)]
+        self._slots: list[_Slot] = []
+        self._wanted = size
+        self._fill()
 
     def load(self, shipped: bytes, most: int | None) -> None:
         """Give new workers the kernel and the recipes, and keep only `most` of them. Only the first call counts."""
@@ -97,9 +99,20 @@ class BuildPool:
     drop_jobs = close
 
     def _keep(self, most: int) -> None:
+        self._wanted = min(self._wanted, most)
         while len(self._slots) > most:
             self._slots[-1].worker.kill()
             self._slots.pop()
+
+    def _fill(self) -> None:
+        """At a limit on processes or files, fewer workers will do."""
+        while len(self._slots) < self._wanted:
+            try:
+                self._slots.append(self._spawn())
+            except OutOfResources:
+                if not self._slots:
+                    raise
+                self._wanted = len(self._slots)
 
     def _spawn(self) -> _Slot:
         worker = Worker("loopwright.search.workers.build_service.BuildService", self._scratch)
@@ -108,6 +121,7 @@ class BuildPool:
         return _Slot(worker, self._waited + STARTUP_SECONDS)
 
     def _assign(self) -> None:
+        self._fill()
         for slot in self._slots:
             if self._queue and slot.is_ready and slot.job is None:
                 slot.job = self._queue.popleft()
@@ -138,7 +152,7 @@ class BuildPool:
         slot.is_ready = True
         if slot.job is None and (not slot.worker.is_alive or slot.jobs_done >= _JOBS_PER_WORKER):
             slot.worker.kill()
-            self._slots[self._slots.index(slot)] = self._spawn()
+            self._slots.remove(slot)
 
     def _advance(self, slot: _Slot, answer: Any, failure: Error | None) -> None:
         assert slot.job is not None

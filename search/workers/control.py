@@ -35,7 +35,8 @@ class Control:
 
     def trouble_behind(self, found: Measurement) -> str:
         """How the tiny kernel fails. Empty if it does not, or if `found` is nothing that a machine causes."""
-        if not (found.status == "timeout" or found.cause in (Cause.FAULT, Cause.UNPROVEN)) or found.is_external:
+        is_suspect = found.status == "timeout" or found.cause in (Cause.FAULT, Cause.UNPROVEN)
+        if not is_suspect or found.status == "ok" or found.is_external:
             return ""
         is_stale = time.monotonic() - self._tried_at > _FRESH_SECONDS
         if is_stale or (found.is_lasting and not self._trouble):  # What will be believed for good needs a new pass.

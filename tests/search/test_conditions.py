@@ -161,7 +161,7 @@ def test_searches_record_conditions_and_keep_to_their_workers(where, tmp_path, m
 
     dispatcher = lw.tune_sizes(PROMISED, lw.recipe(spread), sizes=[{"n": 64}], **options)
     dispatcher.save(saved := tmp_path / "saved.json")
-    loaded = lw.Dispatcher.load(saved)
+    loaded = lw.Dispatcher.load(saved, where["device"])
     assert repr(loaded).endswith('with assume_independent("y"), tolerance=(0.01, 0)>') and len(loaded.notes) == 2
     for winner in (loaded, result.trials[0]):
         lw.export(winner, tmp_path / "winner.c")
@@ -173,7 +173,7 @@ def test_searches_record_conditions_and_keep_to_their_workers(where, tmp_path, m
         del variant["conditions"]
         variant["steps"] = PROMISED.to_json()
     saved.write_text(json.dumps(old))
-    assert lw.Dispatcher.load(saved).conditions == Conditions(independent=("y",))
+    assert lw.Dispatcher.load(saved, where["device"]).conditions == Conditions(independent=("y",))
 
 
 @pytest.mark.parametrize("workers", [0, 1.5, True, "2"])

@@ -37,7 +37,10 @@ def finals(first, again, wrong=(), crashes=(), has_one_device=True):
         verify=lambda each: Measurement("wrong" if each.name in wrong else "ok"),
         measure_again=lambda each: Measurement("crashed" if each.name in crashes else "ok"),
     )
-    task = SimpleNamespace(program=program("baseline"), schedule=None, sizes={})
+    schedule = lw.kernels.get("dot").schedule()
+    task = SimpleNamespace(
+        program=program("baseline"), schedule=schedule, sizes={}, given={}, reaches={}, tolerance=None
+    )
     with closing(Store(False)) as store:
         log = TrialLog(task, [SimpleNamespace(name=name) for name in first], b"", store, "key", None)
         log.add_baseline(timed(100_000), False)

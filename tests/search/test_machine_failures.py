@@ -118,13 +118,19 @@ def test_only_the_processor_ends_a_worker_for_its_candidate(tmp_path, monkeypatc
     assert as_failure(caught.value, "the kernel", 1).cause is cause
 
 
-def test_a_worker_that_cannot_be_started_is_a_clear_error(tmp_path, monkeypatch):
-    def refuse(*args, **options):
-        raise BlockingIOError(errno.EAGAIN, "Resource temporarily unavailable")
+def test_at_a_process_limit_fewer_workers_do_and_none_is_a_clear_error(tmp_path, monkeypatch):
+    allowed = [subprocess.Popen]
 
-    monkeypatch.setattr(subprocess, "Popen", refuse)
+    def limited(*args, **options):
+        if not allowed:
+            raise BlockingIOError(errno.EAGAIN, "Resource temporarily unavailable")
+        return allowed.pop()(*args, **options)
+
+    monkeypatch.setattr(subprocess, "Popen", limited)
+    with closing(BuildPool(3, tmp_path, 9)) as pool:
+        assert pool.size == 1
     with pytest.raises(lw.Error, match=r"cannot be started .* limits on processes"):
-        Worker("threading.Event", tmp_path)
+        BuildPool(3, tmp_path, 9)
 
 
 @pytest.mark.slow

@@ -41,6 +41,8 @@ def test_a_worker_killed_in_mid_run_loses_no_candidate(client, tmp_path, device)
     @lw.recipe
     def blocks(s, *, length):
         lw.require(length != 3, "not three")
+        if length == 7:
+            os.abort()
         if length == 5:
             with open(tmp_path / "hosts", "a") as hosts:
                 print(os.getppid(), file=hosts)
@@ -51,12 +53,13 @@ def test_a_worker_killed_in_mid_run_loses_no_candidate(client, tmp_path, device)
 
     arguments = [lp.GlobalArg("x,out", np.float32, shape=("n",)), lp.ValueArg("n", np.int32)]
     knl = lp.make_kernel("{[i]: 0<=i<n}", "out[i] = 2*x[i]", arguments, lang_version=(2018, 2))
-    space = lw.Space(length=[2, 3, 4, 5, 64])
+    space = lw.Space(length=[2, 3, 4, 5, 64, 7])
     options = {"sizes": {"n": 4096}, "strategy": "exhaustive", "timeout": 200, "store": tmp_path / "store"}
     result = lw.tune(knl, blocks, space, client=client, **options)
 
     assert [trial.params for trial in result.trials] == list(space)
-    assert [trial.status for trial in result.trials] == ["ok", "rejected", "ok", "ok", "ok"]
+    assert [trial.status for trial in result.trials] == ["ok", "rejected", "ok", "ok", "ok", "crashed"]
+    assert result.trials[-1].reason == "the recipe died with SIGABRT", "the control worked"
     assert sum(trial.is_reused for trial in result.trials) == 1, "lengths 2 and 4 give the same code"
     killed, survivor, *_ = map(int, (tmp_path / "hosts").read_text().split())
     assert killed in workers and survivor != killed
