@@ -100,6 +100,9 @@ def _place_of(args: Values) -> Any:
     array_type = getattr(sys.modules.get("pyopencl.array"), "Array", ())  # Nobody holds one unless it is loaded.
     if arrays := [value for value in args.values() if isinstance(value, array_type)]:
         return next((array.queue for array in arrays if array.queue is not None), arrays[-1].context)
+    image_type = getattr(sys.modules.get("pyopencl"), "Image", ())
+    if images := [value for value in args.values() if isinstance(value, image_type)]:
+        return images[0].context
     return next(filter(None, map(library_of, args.values())), None)
 
 

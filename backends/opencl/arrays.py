@@ -1,6 +1,7 @@
 """pyopencl arrays: where they lie, and copies between layouts."""
 
 import functools
+import math
 
 import numpy as np
 import pyopencl as cl
@@ -8,9 +9,14 @@ import pyopencl.array as cla
 
 from loopwright.backends.arguments import ArrayLayout
 from loopwright.backends.caller import Allocator
+from loopwright.backends.numpy_arrays import leaves
 from loopwright.backends.opencl.build import OPTIONS, build_once
+from loopwright.backends.program import Array
+from loopwright.backends.sizes import row_major
+from loopwright.common.errors import InputError
 
 _PARENT = cl.mem_info.ASSOCIATED_MEMOBJECT
+_CHANNELS = {cl.channel_order.R: 1, cl.channel_order.RG: 2, cl.channel_order.RGBA: 4}
 
 
 def allocator_for(queue: cl.CommandQueue, layout: ArrayLayout) -> Allocator:
@@ -39,6 +45,29 @@ def address(array: cla.Array) -> int:
     if parent is None:
         return (data.int_ptr << 64) + array.offset
     return (parent.int_ptr << 64) + data.get_info(cl.mem_info.OFFSET) + array.offset
+
+
+def from_image(queue: cl.CommandQueue, array: Array, image: cl.Image) -> cla.Array:
+    """A copy of what loopy's code reads there: the axes reversed, and each element from a pixel's first channels."""
+    name, dtype, channels = array.name, array.numpy_dtype, _CHANNELS.get(image.format.channel_order, 0)
+    if array.is_output:
+        raise InputError(f"{name!r} is written to, so it must be an array, not an image.")
+    if image.context != queue.context:
+        raise InputError(f"{name!r} is in another OpenCL context than the call's queue. Use one for all.")
+    is_real = all(leaf.dtype.kind == "f" and leaf.itemsize >= 4 for _, leaf in leaves(np.zeros(1, dtype)))
+    if not (is_real and image.format.channel_data_type == cl.channel_type.FLOAT and dtype.itemsize <= 4 * channels):
+        raise InputError(
+            f"{name!r} is an image of {image.format}, which cannot be read as {dtype}. "
+            "An image needs channels of type FLOAT, in the order R, RG or RGBA."
+        )
+    region = (image.width, max(image.height, 1), max(image.depth, 1))
+    shape = region[::-1]
+    while len(shape) > max(len(array.declared_lengths or region[:2]), 1) and shape[0] == 1:
+        shape = shape[1:]
+    memory = cl.Buffer(queue.context, cl.mem_flags.READ_WRITE, 4 * channels * math.prod(shape))
+    copy = cla.Array(queue, shape, dtype, data=memory, strides=tuple(4 * channels * n for n in row_major(shape)))
+    copy.add_event(cl.enqueue_copy(queue, memory, image, offset=0, origin=(0, 0, 0), region=region))
+    return copy
 
 
 def _copy_source(axes: int, itemsize: int) -> str:

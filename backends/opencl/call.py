@@ -15,7 +15,7 @@ from loopwright.backends.caller import Allocator, Caller, Choose, Launcher, Valu
 from loopwright.backends.device import Device
 from loopwright.backends.forks import use_driver
 from loopwright.backends.numpy_arrays import pack, unpack
-from loopwright.backends.opencl.arrays import address, allocator_for, rearrange
+from loopwright.backends.opencl.arrays import address, allocator_for, from_image, rearrange
 from loopwright.backends.opencl.build import Launches
 from loopwright.backends.program import Array, Program
 from loopwright.backends.sizes import Sizes
@@ -53,6 +53,12 @@ class OpenCLCaller(Caller):
     @abstractmethod
     def build(self, program: Program, sizes: Sizes, with_offsets: bool) -> cl.Program:
         """See `source_text.with_additions` for the offsets."""
+
+    def __call__(self, args: Values) -> Values:
+        images = {name: value for name, value in args.items() if isinstance(value, cl.Image) and name in self._arrays}
+        if images:
+            use_driver("OpenCL")
+        return super().__call__(args | {n: from_image(self._queue, self._arrays[n], images[n]) for n in images})
 
     def holds(self, value: Any) -> bool:
         return isinstance(value, cla.Array)

@@ -96,6 +96,18 @@ def test_an_offset_counts_from_the_start_of_the_buffer(route):
     assert_array_equal(call(x=x[3:8], out=x[4:9], gain=1)["out"].get(), X[3:8] + 5)
 
 
+@on(["compiled-opencl-arrays", "module-opencl-arrays"])
+def test_an_image_is_read_as_an_array(route, queue):
+    cl, rows = pytest.importorskip("pyopencl"), route.kernel("rows")
+    if not queue.device.image_support:
+        pytest.skip("needs images")
+    pixels = np.stack([A, -A, -A, -A], axis=-1)
+    for image in (cl.image_from_array(queue.context, A), cl.image_from_array(queue.context, pixels, 4)):
+        assert_array_equal(rows(a=image, sums=route.put(0 * X[:4]))["sums"].get(), A.sum(axis=1))
+    with route.refuses("cannot be read as float32"):
+        rows(a=cl.image_from_array(queue.context, A.astype(np.int32)), sums=route.put(X[:4]))
+
+
 @on(IN_PYTHON)
 def test_a_sep_argument_goes_in_and_comes_out_whole(route):
     call, put = route.kernel("parts"), route.put
