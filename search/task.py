@@ -18,8 +18,10 @@ from loopwright.backends.parts import put_together, taken_apart, wholes_of
 from loopwright.backends.program import Array, Program, Reach
 from loopwright.backends.sizes import check_assumptions, check_values, infer_sizes
 from loopwright.common.errors import DeviceError, InputError, Rejected, UnknownSize, unknown
+from loopwright.ir.intake.callees import has_callees
+from loopwright.ir.intake.separate_axes import separated
 from loopwright.ir.interface import parts_of, with_named_strides
-from loopwright.ir.prepare import Kernel, quiet_loopy
+from loopwright.ir.prepare import Kernel, flattened, quiet_loopy
 from loopwright.ir.variables import declared_dtype
 from loopwright.kernels.problem import Problem
 from loopwright.search.checks.inputs import layouts_at, needed_inputs, to_host
@@ -159,7 +161,7 @@ def make_task(knl: Tunable, sizes: Any, inputs: Any, reference: Any, device: Dev
         given = {**{name: value for name, value in problem.inputs().items() if name not in sizes}, **given}
 
     schedule = Schedule(kernel, sizes=sizes, device=device)
-    analysis = Analysis(schedule.kernel)
+    analysis = Analysis(_as_analysed(schedule.kernel))
     if asked := [name for name in needed_inputs(program) if name in analysis.indices and name not in given]:
         raise InputError(
             f"{', '.join(map(repr, asked))} decide{'s' * (len(asked) == 1)} addresses or loop bounds, so random values "
@@ -206,6 +208,12 @@ def _typed(
     unit = schedule.with_dtypes(_missing_dtypes(declared, bounds | sizes | shown)).kernel
     named = with_named_strides(unit.default_entrypoint)
     return inputs, hosted, unit if named is unit.default_entrypoint else unit.with_kernel(named)
+
+
+def _as_analysed(unit: lp.TranslationUnit) -> lp.TranslationUnit:
+    """With the statements of its callees, and with arrays named as in the Program."""
+    with quiet_loopy():
+        return separated(flattened(unit)) if has_callees(unit) or parts_of(unit.default_entrypoint) else unit
 
 
 def as_dict(what: str, value: Any, example: str) -> dict[str, Any]:

@@ -109,3 +109,14 @@ def test_structs_and_parts_go_through_the_store_and_a_dispatcher(native, tmp_pat
     bodies["mass"], bodies["kind"] = X.reshape(2, 6), 3
     for call in (lw.Dispatcher.load(tmp_path / "tuned.json"), lw.lookup(knl, sizes={"n": 50}, **where)):
         assert_array_equal([part["mass"] for part in call(bodies=list(bodies))["out"]], 3 * bodies["mass"][::-1])
+
+
+def test_the_checks_see_into_parts_and_callees():
+    args = [lp.GlobalArg("at", np.int32, shape="2,n", dim_tags="sep,c"), lp.GlobalArg("x", np.float32, shape=9), ...]
+    with pytest.raises(lw.Error, match="'at_s1' decides addresses"):
+        task_and_case(kernel("{[i]: 0<=i<n}", "y[i] = x[at[1,i]] + at[0,i]", args), {"n": 5})
+    inner = lp.make_function("{[k]: 0<=k<3}", "y[k] = 2*x[k]", name="twice", lang_version=(2018, 2))
+    outer = kernel("{[i]: 0<=i<n}", "out[i,:] = twice(a[i,:])", [lp.GlobalArg("a,out", shape="n,3"), ...])
+    task, case = task_and_case(lp.merge([outer, inner]), None, {"a": A.astype(np.int16)})
+    assert not task.analysis.indices
+    assert case.layouts["out"].dtype.kind == "i"
