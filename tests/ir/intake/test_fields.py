@@ -1,0 +1,65 @@
+"""Every field of loopy's data model has its place."""
+
+import dataclasses
+import re
+from pathlib import Path
+
+import loopy as lp
+import numpy as np
+import pytest
+
+import loopwright as lw
+from loopwright.ir.intake.fields import FIELDS, Fate
+
+UNIT = lp.make_kernel("{[i]: 0<=i<3}", "y[i] = x[i]", [lp.GlobalArg("x,y", "f4", shape=3)], lang_version=(2018, 2))
+SAMPLES = [
+    *(UNIT, UNIT.default_entrypoint, UNIT.default_entrypoint.options),
+    *(lp.Assignment("a", "b"), lp.CallInstruction("a, b", "f(c)"), lp.CInstruction("", "")),
+    *(lp.BarrierInstruction("b"), lp.NoOpInstruction("n")),
+    *(lp.GlobalArg("a"), lp.ConstantArg("a"), lp.ImageArg("a"), lp.ValueArg("a"), lp.TemporaryVariable("t")),
+]
+
+
+def fields_of(value):
+    if dataclasses.is_dataclass(value) and not hasattr(value, "fields"):
+        return {field.name for field in dataclasses.fields(value)}
+    return {name for name in vars(value) if not name.startswith(("_memoize", "_cached"))}
+
+
+@pytest.mark.parametrize("sample", SAMPLES, ids=lambda sample: type(sample).__name__)
+def test_loopy_has_no_field_that_is_not_placed(sample):
+    assert fields_of(sample) == FIELDS[type(sample)].keys()
+
+
+@pytest.mark.parametrize("base", [lp.InstructionBase, lp.KernelArgument])
+def test_loopy_has_no_kind_of_statement_or_argument_that_is_not_placed(base):
+    def leaves(kind):
+        return [leaf for child in kind.__subclasses__() for leaf in leaves(child)] or [kind]
+
+    assert {kind for kind in leaves(base) if kind.__module__.startswith("loopy.")} <= FIELDS.keys()
+
+
+def test_the_manual_names_each_field_that_is_not_honoured():
+    page = (Path(__file__).parents[3] / "docs" / "loopy.md").read_text(encoding="utf-8")
+    others = {name for fields in FIELDS.values() for name, fate in fields.items() if fate is not Fate.HONOURED}
+    assert others <= set(re.findall(r"`(\w+)`", page))
+
+
+@pytest.mark.parametrize("name", [name for name, fate in FIELDS[lp.Options].items() if fate is Fate.REFUSED])
+def test_an_option_is_refused_by_name(name):
+    with pytest.raises(lw.Error, match=f"sets the option {name},"):
+        lw.Schedule(lp.set_options(UNIT, **{name: True})).code()
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"overridden_get_grid_sizes_for_insn_ids": lambda *_: ((), ())}, "overridden_get_grid_sizes_for_insn_ids"),
+        ({"args": [lp.ImageArg("x", "f4", shape=3), lp.GlobalArg("y", "f4", shape=3)]}, "argument x is an image"),
+        ({"args": [lp.ArrayArg(n, "f4", shape=3, address_space=lp.AddressSpace.LOCAL) for n in "xy"]}, "address_space"),
+        ({"args": [lp.GlobalArg(n, np.dtype("U1"), shape=3) for n in "xy"]}, "neither a number nor a struct"),
+    ],
+)
+def test_what_c_cannot_express_is_refused_with_the_cause(change, message):
+    with pytest.raises(lw.Error, match=message):
+        lw.Schedule(UNIT.default_entrypoint.copy(**change)).code("c")
