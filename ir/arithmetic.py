@@ -321,7 +321,7 @@ class _Statement:
 
     def _has_double(self, expr: Expr) -> bool:
         typed = (e for e in subexpressions(expr) if isinstance(e, p.Variable | p.Lookup | TypeCast | np.floating))
-        return any(precision_of(self._types(part)) == FLOAT64 for part in typed)
+        return any(self._types(part) in (FLOAT64, np.complex128) for part in typed)
 
 
 def _single(bound: float, symbol: str) -> float:

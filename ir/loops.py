@@ -143,11 +143,10 @@ def private_along(knl: lp.LoopKernel, name: str) -> frozenset[str]:
     These are the loops that hold every use of it, unless all its writes are indexed by the loop anyway.
     """
     uses = [access for _, access in uses_of(knl, name)]
-    writers = [knl.id_to_insn[id_] for id_ in knl.writer_map().get(name, ())]
-    if not uses or not writers:
+    if not (writes := [access for access in uses if access.is_write]):
         return frozenset()
     around = frozenset.intersection(*(access.inames for access in uses))
-    indexed = frozenset.intersection(*(frozenset(insn.write_dependency_names()) for insn in writers))
+    indexed = frozenset.intersection(*(names_in(access.index) for access in writes))
     return frozenset(iname for iname in around - indexed if kind_of(knl, iname).is_jammed)
 
 

@@ -19,7 +19,13 @@ from loopwright.ir.arithmetic import with_explicit_arithmetic
 from loopwright.ir.empty_sums import keep_empty_sums
 from loopwright.ir.functions import with_maths
 from loopwright.ir.intake.callees import has_callees, inlined
-from loopwright.ir.intake.ordering import as_linearised, has_loose_ends, has_ranks, in_loopys_order
+from loopwright.ir.intake.ordering import (
+    as_linearised,
+    has_loose_ends,
+    has_ranks,
+    in_loopys_order,
+    with_loopys_barriers,
+)
 from loopwright.ir.intake.separate_axes import separated
 from loopwright.ir.intake.shared_storage import has_shared_storage, with_one_array_for_each_base
 from loopwright.ir.interface import size_names, without_offsets
@@ -190,9 +196,7 @@ def prepare(unit: lp.TranslationUnit) -> lp.TranslationUnit:
         check.check_variable_access_ordered,
     ):
         rule(unit)
-    knl = unit.default_entrypoint
-    if knl.options.insert_gbarriers:  # They stand where loopy puts them.
-        knl = as_linearised(lp.get_one_linearized_kernel(knl, unit.callables_table))
+    knl = with_loopys_barriers(unit) if knl.options.insert_gbarriers else unit.default_entrypoint
     # loopy would add up bytes in a byte, and comparisons in a bool.
     temporaries = {**knl.temporary_variables, **_widened(knl, accumulators(unit, plain))}
     inames = {name: jammed.get(name, iname) for name, iname in knl.inames.items()}

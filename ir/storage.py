@@ -96,8 +96,6 @@ def describe(knl: lp.LoopKernel, name: str) -> Storage:
     """A variable as the kernel declares it."""
     variable = knl.get_var_descriptor(name)
     dtype = dtype_of(variable)
-    if dtype.kind not in "biufc" and not dtype.names:
-        raise BuildError(f"{name} has the dtype {dtype}, which is neither a number nor a struct")
     if not isinstance(variable, ArrayBase):
         return Storage(name=name, dtype=dtype, space="value")
     initial = getattr(variable, "initializer", None)

@@ -89,8 +89,8 @@ class Translator:
             self._varying |= {lanes.iname, *copied}
 
     def _compute(self, result: np.dtype) -> None:
-        self.reals.precision = precision = precision_of(result)
-        is_wide = precision == FLOAT64 or (result.kind in "iu" and result.itemsize == 8)
+        self.reals.precision = precision_of(result)
+        is_wide = result in (FLOAT64, np.complex128, INT64, np.uint64)
         self._index_dtype = INT64 if is_wide else self.counter_dtype
 
     @contextmanager

@@ -7,6 +7,7 @@ import loopy as lp
 from loopy.kernel.array import SeparateArrayArrayDimTag
 
 from loopwright.common.errors import BuildError
+from loopwright.ir.variables import declared_dtype, variables_of
 
 
 class Fate(enum.Enum):
@@ -25,8 +26,7 @@ _INSTRUCTION = _placed(
     tags""",
     no_effect="within_inames_is_final",
 )
-_ARRAY = _placed("name dtype shape dim_tags offset tags", no_effect="dim_names alignment")
-_ARRAY_ARGUMENT = _ARRAY | _placed("is_input is_output")
+_ARRAY = _placed("name dtype shape dim_tags order offset for_atomic tags", no_effect="dim_names alignment")
 
 FIELDS: dict[type, dict[str, Fate]] = {
     lp.TranslationUnit: _placed("callables_table target entrypoints"),
@@ -41,9 +41,9 @@ FIELDS: dict[type, dict[str, Fate]] = {
     lp.CInstruction: _INSTRUCTION | _placed("iname_exprs code read_variables assignees"),
     lp.BarrierInstruction: _INSTRUCTION | _placed("synchronization_kind mem_kind"),
     lp.NoOpInstruction: _INSTRUCTION,
-    lp.ArrayArg: _ARRAY_ARGUMENT | _placed("address_space _separation_info"),
-    lp.ConstantArg: _ARRAY_ARGUMENT,
-    lp.ImageArg: _ARRAY_ARGUMENT,
+    lp.ArrayArg: _ARRAY | _placed("is_input is_output address_space _separation_info"),
+    lp.ConstantArg: _ARRAY,
+    lp.ImageArg: _ARRAY,
     lp.ValueArg: _placed("name dtype is_input is_output tags", no_effect="approximately"),
     lp.TemporaryVariable: _ARRAY
     | _placed(
@@ -80,6 +80,9 @@ def _refusals(knl: lp.LoopKernel, target: str, is_entry: bool) -> Iterator[str]:
             yield f"argument {arg.name} is an image, which {target} code does not take. Declare it as a GlobalArg."
         if getattr(arg, "address_space", lp.AddressSpace.GLOBAL) != lp.AddressSpace.GLOBAL:
             yield f"argument {arg.name} has an address_space other than global, in which no caller has memory"
+    for variable in variables_of(knl):
+        if (dtype := declared_dtype(variable)) is not None and dtype.kind not in "biufc" and not dtype.names:
+            yield f"{variable.name} has the dtype {dtype}, which is neither a number nor a struct"
     for name, temporary in knl.temporary_variables.items():
         if any(isinstance(tag, SeparateArrayArrayDimTag) for tag in temporary.dim_tags or ()):
             yield f"the temporary {name} has `sep` among its dim_tags, which only an argument can have"

@@ -9,6 +9,7 @@ import loopy as lp
 from constantdict import constantdict
 from loopy.kernel import KernelState
 from loopy.schedule import Barrier, EnterLoop, LeaveLoop, RunInstruction, ScheduleItem
+from loopy.translation_unit import CallablesTable
 
 from loopwright.common.errors import BuildError
 from loopwright.ir.loops import bound_writers, kind_of, loop_order
@@ -57,19 +58,27 @@ def in_loopys_order(knl: lp.LoopKernel) -> lp.LoopKernel:
         loop_priority=frozenset(tuple(i for i in loops if i in insn.within_inames) for insn in bare) - {()},
         state=KernelState.PREPROCESSED,
     )
-    try:
-        with contextlib.redirect_stdout(io.StringIO()):
-            items = next(iter(lp.generate_loop_schedules(outline, constantdict()))).linearization
-    except RuntimeError:
-        raise BuildError(
-            f"no order of the statements of {knl.name} meets their dependencies, their loops and conflicts_with_groups"
-        ) from None
-    return _in_order(knl, items or ())
+    return _in_order(knl, _linearised(outline, constantdict()))
 
 
 def as_linearised(knl: lp.LoopKernel) -> lp.LoopKernel:
     """With the order, the nesting and the global barriers of its `linearization`, and without that."""
     return _in_order(knl, knl.linearization or ()).copy(linearization=None)
+
+
+def with_loopys_barriers(unit: lp.TranslationUnit) -> lp.LoopKernel:
+    """A preprocessed kernel with the global barriers that the option `insert_gbarriers` asks for."""
+    return _in_order(unit.default_entrypoint, _linearised(unit.default_entrypoint, unit.callables_table))
+
+
+def _linearised(knl: lp.LoopKernel, callables: CallablesTable) -> Sequence[ScheduleItem]:
+    try:
+        with contextlib.redirect_stdout(io.StringIO()):  # Left alone, it prints a dead end and waits for a key.
+            return next(iter(lp.generate_loop_schedules(knl, callables, {"interactive": False}))).linearization or ()
+    except RuntimeError as error:
+        raise BuildError(
+            f"no order of the statements of {knl.name} meets their dependencies, their loops and conflicts_with_groups"
+        ) from error
 
 
 def _in_order(knl: lp.LoopKernel, items: Sequence[ScheduleItem]) -> lp.LoopKernel:

@@ -85,7 +85,7 @@ def _obstacle(
 ) -> str:
     if base is None:
         return "it has no declared dtype and address space"
-    if None not in (declared_dtype(view), declared_dtype(base)) and declared_dtype(view) != declared_dtype(base):
+    if view.dtype and base.dtype and declared_dtype(view) != declared_dtype(base):
         return f"one is {declared_dtype(view)}, and the other {declared_dtype(base)}"
     if view.name in knl.all_params():
         return "it bounds a loop"

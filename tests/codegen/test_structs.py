@@ -24,14 +24,15 @@ def each_width(s, width):
 def test_members_copies_and_temporaries(device, width):
     statements = """
     for i
-        <> body = a[i] if a[i].kind > 0 else a[0]
+        body = a[i] if a[i].kind > 0 else a[0]
         body.mass = body.mass + body.at.y / 2
         b[i] = body
         b[i].wave = 1j * a[i].wave
         y[i] = a[i].at.x * body.kind
     end
     """
-    s = schedule("{[i]: 0<=i<n}", statements, {"a": ("n", BODY), "b": ("n", BODY), "y": "n"}, seq_dependencies=True)
+    args = [lp.GlobalArg("a,b", BODY, shape="n"), lp.TemporaryVariable("body", BODY, shape=()), ...]
+    s = lw.Schedule(lp.make_kernel("{[i]: 0<=i<n}", statements, args, seq_dependencies=True, lang_version=(2018, 2)))
     a = np.zeros(7, BODY)
     a["kind"], a["mass"], a["at"]["x"], a["at"]["y"] = numbers(4, 7)
     a["wave"], a["long"] = numbers(7, dtype="c8"), numbers(7, 3)

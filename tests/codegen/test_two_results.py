@@ -9,7 +9,9 @@ import loopwright as lw
 
 pytestmark = pytest.mark.filterwarnings("ignore::loopy.diagnostic.LoopyWarning")
 
-a = np.array([[1, 5, 5, 0, 0, 2], [3, 3, 3, 3, 3, 3], [np.nan, 4, 1, 4, 1, np.nan], [-9, -8, -7, -9, -7, -8], [6] * 6], "f4")
+a = np.array(
+    [[1, 5, 5, 0, 0, 2], [3, 3, 3, 3, 3, 3], [np.nan, 4, 1, 4, 1, np.nan], [-9, -8, -7, -9, -7, -8], [6] * 6], "f4"
+)
 flags = np.array([1, 0, 0, 1, 0, 0], "i4")
 
 
@@ -25,7 +27,12 @@ def test_the_last_of_equals_wins_and_a_segment_starts_anew(device, width):
     shapes = {"a": "n,6", "flags": ("6", "i4"), **dict.fromkeys(["top", "least", "total", "power"], "n")}
     shapes |= dict.fromkeys(["last", "where", "seen", "again"], ("n", "i4"))
     s = schedule("{[i,j,k,l,m]: 0<=i<n and 0<=j,k,l,m<6}", statements, shapes)
-    expected = {"top": np.nanmax(a, 1), "last": [2, 5, 3, 4, 5], "least": np.nanmin(a, 1), "where": [40, 50, 40, 30, 50]}
+    expected = {
+        "top": np.nanmax(a, 1),
+        "last": [2, 5, 3, 4, 5],
+        "least": np.nanmin(a, 1),
+        "where": [40, 50, 40, 30, 50],
+    }
     expected |= {"total": a[:, 3:].sum(1), "seen": 1, "power": a[:, 3:].prod(1)}
     agrees(s.vectorize("i", width=width) if width > 1 else s, quickest(device), ({"a": a, "flags": flags}, expected))
 

@@ -13,10 +13,21 @@ pytestmark = pytest.mark.filterwarnings("ignore::loopy.diagnostic.LoopyWarning")
 LOOP = "{[i]: 0<=i<n}"
 DEFINITIONS = {
     "soft": "inline float soft(float x, uint by) { return x / (by + fabs(x)); }",
-    "halves": "__constant int ten[1] = {10};\nint halves(int x, int *rest)\n{\n  *rest = x % ten[0];\n  return x / ten[0];\n}",
+    "halves": """
+        __constant int ten[1] = {10};
+        int halves(int x, int *rest)
+        {
+          *rest = x % ten[0];
+          return x / ten[0];
+        }
+    """,
     "turned": "cfloat_t turned(cfloat_t z) { return cfloat_mul(z, cfloat_new(0, 1)); }",
 }
-SIGNATURES = {"soft": {-1: "f4", 0: "f4", 1: "u4"}, "halves": {-2: "i4", -1: "i4", 0: "i4"}, "turned": {-1: "c8", 0: "c8"}}
+SIGNATURES = {
+    "soft": {-1: "f4", 0: "f4", 1: "u4"},
+    "halves": {-2: "i4", -1: "i4", 0: "i4"},
+    "turned": {-1: "c8", 0: "c8"},
+}
 
 
 class Own(lp.ScalarCallable):
@@ -47,7 +58,10 @@ def test_functions_symbols_and_generated_preambles(device, width):
         yield "gain", f"#define the_gain {len(info.seen_functions) + 1}.0f"
 
     options = {"symbol_manglers": [gain], "preamble_generators": [preambles]}
-    s = schedule(LOOP, ["for i", *statements, "end"], {"x": "n", "y": "n", "k": ("n", "i4")}, **options)
+    args = [lp.GlobalArg("x,y", "f4", shape="n"), lp.GlobalArg("k", "i4", shape="n"), lp.ValueArg("n", "i4")]
+    s = lw.Schedule(
+        lp.make_kernel(LOOP, "\n".join(["for i", *statements, "end"]), args, lang_version=(2018, 2), **options)
+    )
     s, x, i = with_functions(s, "soft", "halves"), numbers(7), np.arange(7)
     expected = {"y": 6 * (x + 1) / (i + 1 + abs(x + 1)), "k": 7 * i % 10 * 100 + 7 * i // 10}
     agrees(s.vectorize("i", width=width) if width > 1 else s, quickest(device), ({"x": x}, expected))
@@ -84,9 +98,13 @@ def test_what_a_target_lacks_is_named(device):
 
 @pytest.mark.devices("native", "opencl", "emulator")
 def test_a_variable_may_have_the_name_of_a_macro_or_a_function(device):
-    names = "M_PI M_E_F FLT_MAX INT_MIN CHAR_BIT MAXFLOAT CLK_RGBA cl_khr_fp64 image2d_t _Bool as_int min u_min_ half4".split()
+    macros = "M_PI M_E_F FLT_MAX INT_MIN CHAR_BIT MAXFLOAT CLK_RGBA cl_khr_fp64"
+    names = f"{macros} image2d_t _Bool as_int min u_min_ half4".split()
     statements = [f"{name}[i] = dot[i] + step[i] + {number}" for number, name in enumerate(names)]
     values = {"initializer": np.array([1, 2], "f4"), "read_only": True, "address_space": lp.AddressSpace.GLOBAL}
-    args = [lp.GlobalArg(",".join(names), "f4", shape=2), *(lp.TemporaryVariable(n, shape=lp.auto, **values) for n in ("dot", "step"))]
+    args = [
+        lp.GlobalArg(",".join(names), "f4", shape=2),
+        *(lp.TemporaryVariable(n, shape=lp.auto, **values) for n in ("dot", "step")),
+    ]
     s = lw.Schedule(lp.make_kernel("{[i]: 0<=i<2}", statements, args, lang_version=(2018, 2)))
     agrees(s, device, ({}, {name: [2 + number, 4 + number] for number, name in enumerate(names)}))

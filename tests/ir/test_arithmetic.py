@@ -8,6 +8,7 @@ from loopy.symbolic import parse
 from numpy.testing import assert_allclose, assert_array_equal
 from stepping import quickest, schedule
 
+import loopwright as lw
 from loopwright.ir.arithmetic import drops_fraction, explicit
 from loopwright.ir.linear import substituted
 from loopwright.ir.value_types import Types
@@ -57,7 +58,6 @@ AS_LOOPY = [
     ("i4", "1 if x[i] == 0.1 else 0", X == 0.1),
     ("f4", "1 if x[i]*10.1 < 7.07 else 0", X * 10.1 < 7.07),
     ("f4", "floor(x[i] / 0.1)", np.floor(X / 0.1)),
-    ("f8", "M_LN2 + M_2_PI + FLT_EPSILON", np.log(2) + 2 / np.pi + float(np.finfo("f4").eps)),
 ]
 
 MORE_EXACT = [
@@ -94,6 +94,12 @@ def test_values(device, width):
 def test_loopy_gives_the_same(queue):
     knl = lp.set_options(kernel_of(AS_LOOPY).kernel, return_dict=True)
     compare(knl.executor(queue.context)(queue, **INPUTS)[1], AS_LOOPY)
+
+
+def test_the_constants_of_c(device):
+    args = [lp.GlobalArg("y", "f8", shape=())]
+    s = lw.Schedule(lp.make_kernel("{:}", "y = M_LN2 + M_2_PI + FLT_EPSILON", args, lang_version=(2018, 2)))
+    assert_allclose(s.compile(device)()["y"], np.log(2) + 2 / np.pi + 2**-23, rtol=1e-15)
 
 
 def test_single_precision_stays_single():

@@ -16,7 +16,9 @@ def function(name, domains, statements, *args):
 
 def program(domains, statements, shapes, *callees, scalars=(), **options):
     args = [*(lp.GlobalArg(name, np.float32, shape=shape) for name, shape in shapes.items()), *scalars, ...]
-    return lw.Schedule(lp.merge([lp.make_kernel(domains, statements, args, lang_version=(2018, 2), **options), *callees]))
+    return lw.Schedule(
+        lp.merge([lp.make_kernel(domains, statements, args, lang_version=(2018, 2), **options), *callees])
+    )
 
 
 TWICE = function("twice", "{[k]: 0<=k<4}", "y[k] = 2*x[k]", lp.GlobalArg("x,y", shape=4))
@@ -52,7 +54,7 @@ def test_a_length_may_come_from_data(device):
 
 
 def test_several_results_and_a_call_within_a_call(device):
-    args = lp.GlobalArg("x", shape=4), lp.GlobalArg("doubled", shape=4), lp.GlobalArg("top", shape=())
+    args = lp.GlobalArg("x", shape=4), lp.GlobalArg("doubled", shape=4, is_input=False), lp.GlobalArg("top", shape=())
     both = function("both", "{[k]: 0<=k<4}", ["doubled[:] = twice(x[:])", "top = max(k, doubled[k])"], *args)
     statements = ["if r != 1", "out[r, :], most[r] = both(a[r, :])", "end"]
     s = program("{[r]: 0<=r<3}", "\n".join(statements), {"a": "3,4", "out": "3,4", "most": "3"}, both, TWICE)
@@ -62,7 +64,9 @@ def test_several_results_and_a_call_within_a_call(device):
 
 
 def test_types_pass_in_both_directions():
-    narrow = function("narrow", "{[k]: 0<=k<4}", "y[k] = x[k]", lp.GlobalArg("x", shape=4), lp.GlobalArg("y", "i2", shape=4))
+    narrow = function(
+        "narrow", "{[k]: 0<=k<4}", "y[k] = x[k]", lp.GlobalArg("x", shape=4), lp.GlobalArg("y", "i2", shape=4)
+    )
     args = [lp.GlobalArg("a,b,c", shape=4)]
     caller = lp.make_kernel("{:}", ["b[:] = narrow(a[:])", "c[:] = twice(a[:])"], args, lang_version=(2018, 2))
     s = lw.Schedule(lp.merge([caller, narrow, TWICE])).with_dtypes({"a": np.float64})

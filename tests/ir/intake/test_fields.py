@@ -7,6 +7,7 @@ from pathlib import Path
 import loopy as lp
 import numpy as np
 import pytest
+from loopy.symbolic import parse
 
 import loopwright as lw
 from loopwright.ir.intake.fields import FIELDS, Fate
@@ -14,7 +15,7 @@ from loopwright.ir.intake.fields import FIELDS, Fate
 UNIT = lp.make_kernel("{[i]: 0<=i<3}", "y[i] = x[i]", [lp.GlobalArg("x,y", "f4", shape=3)], lang_version=(2018, 2))
 SAMPLES = [
     *(UNIT, UNIT.default_entrypoint, UNIT.default_entrypoint.options),
-    *(lp.Assignment("a", "b"), lp.CallInstruction("a, b", "f(c)"), lp.CInstruction("", "")),
+    *(lp.Assignment("a", "b"), lp.CallInstruction((parse("a"), parse("b")), parse("f(c)")), lp.CInstruction("", "")),
     *(lp.BarrierInstruction("b"), lp.NoOpInstruction("n")),
     *(lp.GlobalArg("a"), lp.ConstantArg("a"), lp.ImageArg("a"), lp.ValueArg("a"), lp.TemporaryVariable("t")),
 ]

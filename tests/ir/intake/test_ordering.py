@@ -63,4 +63,4 @@ def test_global_barriers_are_inserted_on_request(device, is_linearised):
     knl = lp.set_options(lp.tag_inames(s.kernel, "i:g.0, j:g.0"), insert_gbarriers=True)
     s = lw.Schedule(lp.linearize(lp.preprocess_kernel(knl)) if is_linearised else knl)
     assert len(s.program().launches) == 2
-    agrees(s, device, ({"x": x}, {"y": 2 * x[::-1]}))
+    agrees(s, device, ({"x": x, "t": 0 * x}, {"y": 2 * x[::-1]}))
