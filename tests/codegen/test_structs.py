@@ -24,7 +24,7 @@ def each_width(s, width):
 def test_members_copies_and_temporaries(device, width):
     statements = """
     for i
-        body = a[i] if a[i].kind > 0 else a[0]
+        body = a[i if a[i].kind > 0 else 0]
         body.mass = body.mass + body.at.y / 2
         b[i] = body
         b[i].wave = 1j * a[i].wave
