@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from loopwright.backends.program import Program
 from loopwright.backends.resources import resources_of
 from loopwright.common.errors import InputError, OutOfResources
+from loopwright.search.checks.loopy_oracle import Disagreement, LoopyOracle
 from loopwright.search.checks.oracle import MAIN, Oracle
 from loopwright.search.checks.other_sizes import other_sizes
 from loopwright.search.clock import Clock
@@ -23,7 +24,7 @@ from loopwright.search.workers.device_client import DeviceClient
 from loopwright.search.workers.device_service import SLOW_RUN, Code
 from loopwright.search.workers.process import WorkerTimedOut
 
-RUN, OTHER_SIZES, UNREACHED = "run", "other sizes", "unreached"
+RUN, OTHER_SIZES, UNREACHED, LOOPY = "run", "other sizes", "unreached", "loopy"
 
 _PATIENCE = 4.0
 """Seconds to wait for a kernel that cannot win and is not needed as the oracle."""
@@ -47,7 +48,9 @@ class Standing(NamedTuple):
 class Measurer:
     has_one_device = True
 
-    def __init__(self, task: Task, client: DeviceClient, store: Store, clock: Clock) -> None:
+    def __init__(
+        self, task: Task, client: DeviceClient, store: Store, clock: Clock, loopy: LoopyOracle | None = None
+    ) -> None:
         self._task, self._client, self._store, self._clock = task, client, store, clock
         self._oracle = Oracle(task, client)
         self._control = Control(task.device, client)
@@ -88,6 +91,9 @@ class Measurer:
             **({"flops": problem.flops, "bytes": problem.bytes, "metric": problem.metric} if problem else {}),
         )
         self.baseline = self._stored(task.program, RUN)
+        self._loopy, self._second_opinion = loopy, self._stored(task.program, LOOPY)
+        if loopy and self._needs_loopy:
+            loopy.begin(task)
         self._limit = self._baseline_limit()
         # The limit follows `time_limit`, and a little more time is no reason to wait all over again.
         if self.baseline and self.baseline.status == "timeout" and self._limit > 2 * (self.baseline.limit or 0):
@@ -100,6 +106,14 @@ class Measurer:
 
     @property
     def checked_against(self) -> str:
+        return self._first_opinion + (f". {self._second_opinion.reason}" if self._second_opinion else "")
+
+    @property
+    def _needs_loopy(self) -> bool:
+        return self._task.reference is None and self._second_opinion is None
+
+    @property
+    def _first_opinion(self) -> str:
         if not self._oracle.needs_kernel:
             return "the reference"
         if self._by_agreement or self.baseline is None or self.baseline.status == "timeout":
@@ -146,10 +160,26 @@ class Measurer:
         if not is_reused:
             with self._clock.phase("checking"):
                 self._prepare()
+        if self._needs_loopy:
+            self._check_with_loopy()
         assert self.baseline is not None
         if self.baseline.seconds < self.best_seconds:
             self.best_seconds, self._best = self.baseline.seconds, self._task.program
         return self.baseline, is_reused
+
+    def ask_loopy(self) -> Measurement | None:
+        """How the baseline compares with loopy's own code. Raises `Disagreement`."""
+        return self._loopy and self._loopy.verdict(self._task, self.build(self._task.program))
+
+    def _check_with_loopy(self) -> None:
+        try:
+            with self._clock.phase("checking"):
+                self._second_opinion = self.ask_loopy()
+        except Disagreement:
+            self._store.forget(self.key)  # Whatever was stored has been checked against this baseline.
+            raise
+        if self._second_opinion:
+            self.remember(self._task.program, self._second_opinion, LOOPY)
 
     def recall(self, program: Program) -> Measurement | None:
         """What is known of `program` at full size, unless that is a timeout which more time might overturn."""
