@@ -31,7 +31,7 @@ _PATIENCE = 4.0
 _GPU_PATIENCE = 0.5
 _ORACLE_PATIENCE = 15.0
 _SOLE_ORACLE_PATIENCE = 60.0
-_SIDE_SECONDS, _SIDE_SHARE = 2.0, 0.03
+_SIDE_SECONDS, _SIDE_SHARE = 1.0, 0.03
 """What the checks on other sizes and inputs may cost for candidates that do not lead, and their share of the run."""
 _BINARIES_KEPT = 10
 _RUNS_PER_WORKER = 300  # Drivers keep a little of every program that they have loaded.

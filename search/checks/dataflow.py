@@ -57,6 +57,7 @@ class Dataflow:
         self.writers = {
             name: [insn for insn in self.knl.instructions if name in insn.assignee_var_names()] for name in written
         }
+        self._types: dict[int, tuple[Expr, np.dtype | None]] = {}
         self.sources = functools.cache(self.analysis.sources)
 
     def sources_of(self, expr: Expr) -> frozenset[str]:
@@ -90,6 +91,11 @@ class Dataflow:
 
     def dtype(self, expr: Expr) -> np.dtype | None:
         """About the type that it is computed in. None where that is unknown, or for a plain number."""
+        if id(expr) not in self._types:  # Not by equality, to which 1 and 1.0 are the same.
+            self._types[id(expr)] = expr, self._dtype(expr)
+        return self._types[id(expr)][1]
+
+    def _dtype(self, expr: Expr) -> np.dtype | None:
         if isinstance(expr, Read):
             name = name_of(expr)
             return np.dtype(np.int32) if name in self.knl.all_inames() else self.dtypes.get(name)
@@ -161,12 +167,15 @@ class Exactness:
 
     def __init__(self, flow: Dataflow, inputs: Mapping[str, Span], terms: int, roundoff: float) -> None:
         self._flow, self._inputs, self._terms, self._roundoff = flow, inputs, terms, roundoff
+        self._spans: dict[Expr, Span | None] = {}
         self._known: dict[str, Span | None] = {}
 
     def span(self, expr: Expr) -> Span | None:
         """None if it may round."""
-        found = self._unlimited(expr)
-        return found if found and found.top * self._roundoff < found.grain / 2 else None
+        if expr not in self._spans:
+            found = self._unlimited(expr)
+            self._spans[expr] = found if found and found.top * self._roundoff < found.grain / 2 else None
+        return self._spans[expr]
 
     def _unlimited(self, expr: Expr) -> Span | None:
         if isinstance(expr, numbers.Number):

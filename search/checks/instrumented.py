@@ -60,6 +60,8 @@ class Instrumented:
         self._limit = 2.0 ** (400 if self._real == np.float64 else 50)
         self._rows: dict[tuple[Expr, Expr], int] = {}
         """By a value, and the one whose rounding moves it."""
+        self._rounding: tuple[Case | None, list[int]] = None, []
+        """The latest case, and the rows of the operations that may round on it."""
         self.has_undefined = False
         """Whether some operation of the kernel has inputs for which it is not defined."""
         self._statements = [new for insn in flow.knl.instructions for new in self._rewritten(insn)]
@@ -80,9 +82,10 @@ class Instrumented:
         knobs[0, :_TINY], knobs[0, _TINY:] = np.nan, 0
         if turn is not None:
             shaken = step * moves(turn, knobs.size).reshape(knobs.shape)
-            exactness = Exactness(self._flow, self._spans(case, terms), terms, self._roundoff)
-            for (_, cause), row in self._rows.items():
-                knobs[row] += 0 if exactness.span(cause) else shaken[row]
+            if self._rounding[0] is not case:
+                exactness = Exactness(self._flow, self._spans(case, terms), terms, self._roundoff)
+                self._rounding = case, [row for (_, cause), row in self._rows.items() if not exactness.span(cause)]
+            knobs[self._rounding[1]] += shaken[self._rounding[1]]
             reals = [value for value in case.members.values.values() if value.dtype.kind in "fc"]
             if not any(np.isnan(value).any() for value in reals):  # Otherwise a NaN is data, and no sign of trouble.
                 limit = self._limit if all(np.isfinite(value).all() for value in reals) else np.inf
