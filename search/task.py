@@ -132,7 +132,9 @@ def make_task(knl: Tunable, sizes: Any, inputs: Any, reference: Any, device: Dev
     for name in sizes:
         if name not in declared or hasattr(declared[name], "shape"):
             raise InputError(unknown("size", name, [a for a in declared if not hasattr(declared[a], "shape")]))
-    inputs, hosted, kernel = _typed(schedule, sizes, inputs)
+    inputs, hosted, schedule = typed_by_inputs(schedule, sizes, inputs)
+    kernel, named = schedule.kernel, with_named_strides(schedule.kernel.default_entrypoint)
+    kernel = kernel if named is kernel.default_entrypoint else kernel.with_kernel(named)
     program = Schedule(kernel, device=device).program(device.target)
     if not any(array.is_output for array in program.arrays):
         raise InputError(f"{program.name} writes to no argument, so there is nothing to check or to tune")
@@ -161,7 +163,7 @@ def make_task(knl: Tunable, sizes: Any, inputs: Any, reference: Any, device: Dev
         given = {**{name: value for name, value in problem.inputs().items() if name not in sizes}, **given}
 
     schedule = Schedule(kernel, sizes=sizes, device=device)
-    analysis = Analysis(_as_analysed(schedule.kernel))
+    analysis = Analysis(as_analysed(schedule.kernel))
     if asked := [name for name in needed_inputs(program) if name in analysis.indices and name not in given]:
         raise InputError(
             f"{', '.join(map(repr, asked))} decide{'s' * (len(asked) == 1)} addresses or loop bounds, so random values "
@@ -187,10 +189,10 @@ def make_task(knl: Tunable, sizes: Any, inputs: Any, reference: Any, device: Dev
     )
 
 
-def _typed(
+def typed_by_inputs(
     schedule: Schedule, sizes: dict[str, int], inputs: dict[str, Any]
-) -> tuple[dict[str, Any], dict[str, Any], lp.TranslationUnit]:
-    """The inputs by the Program's names, the same on the host, and the kernel with the dtypes that they show."""
+) -> tuple[dict[str, Any], dict[str, Any], Schedule]:
+    """The inputs by the Program's names, the same on the host, and the schedule with the dtypes that they show."""
     knl = schedule.kernel.default_entrypoint
     with quiet_loopy(InputError):
         wholes, declared = parts_of(knl), knl.arg_dict
@@ -205,12 +207,10 @@ def _typed(
         hosted[name] = to_host(name, value, dtype if spells_structs else None)
     bounds = {name: 0 for name in knl.all_params() if name in declared}
     shown = {owners.get(name, name): value for name, value in hosted.items()}
-    unit = schedule.with_dtypes(_missing_dtypes(declared, bounds | sizes | shown)).kernel
-    named = with_named_strides(unit.default_entrypoint)
-    return inputs, hosted, unit if named is unit.default_entrypoint else unit.with_kernel(named)
+    return inputs, hosted, schedule.with_dtypes(_missing_dtypes(declared, bounds | sizes | shown))
 
 
-def _as_analysed(unit: lp.TranslationUnit) -> lp.TranslationUnit:
+def as_analysed(unit: lp.TranslationUnit) -> lp.TranslationUnit:
     """With the statements of its callees, and with arrays named as in the Program."""
     with quiet_loopy():
         return separated(flattened(unit)) if has_callees(unit) or parts_of(unit.default_entrypoint) else unit

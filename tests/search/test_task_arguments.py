@@ -120,3 +120,14 @@ def test_the_checks_see_into_parts_and_callees():
     task, case = task_and_case(lp.merge([outer, inner]), None, {"a": A.astype(np.int16)})
     assert not task.analysis.indices
     assert case.layouts["out"].dtype.kind == "i"
+
+
+def test_candidates_with_a_struct_scalar_are_checked_against_a_reference(native):
+    def reference(bodies, unit, more):
+        out = np.zeros_like(bodies)
+        out["mass"], out["kind"] = bodies["mass"] * unit["mass"], bodies["kind"] + unit["kind"] + more
+        return out
+
+    blocks = lw.recipe(lambda s: s.split("i", 4, outer="g.0"))
+    result = lw.tune(named("structs"), blocks, sizes={"n": 50}, reference=reference, device=native, store=False)
+    assert [trial.status for trial in result.trials] == ["ok"]
