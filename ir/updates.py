@@ -9,15 +9,14 @@ import loopy as lp
 import numpy as np
 import pymbolic.primitives as p
 from loopy.library import reduction
-from loopy.symbolic import LinearSubscript, SubstitutionMapper, TypeCast
+from loopy.symbolic import LinearSubscript, TypeCast
 
-from loopwright.ir.linear import Expr
-from loopwright.ir.statements import array_name, children, value_of
+from loopwright.ir.linear import Expr, rewritten
+from loopwright.ir.statements import array_name, value_of
+from loopwright.ir.value_types import BOOL, FLOAT64, INT32, KEEP_INTEGERS, operands_of
 from loopwright.ir.variables import declared_dtype
 
-_BOOL, _INT32, _FLOAT64 = map(np.dtype, ("?", "i4", "f8"))
 _TESTS = (p.Comparison, p.LogicalAnd, p.LogicalOr, p.LogicalNot)
-_WHOLE_FUNCTIONS = ("abs", "min", "max", "clamp", "pow")
 
 
 def identity(operation: str, dtype: np.dtype) -> Expr:
@@ -65,7 +64,7 @@ def from_identity(insn: lp.Assignment, operation: str, dtype: np.dtype) -> Expr:
     With a total of 64 bits, ``x + a + b`` adds `a` and `b` in 64 bits, which ``a + b`` alone would not.
     """
     start = identity(operation, dtype)
-    return SubstitutionMapper(lambda part: start if part == insn.assignee else None)(insn.expression)
+    return rewritten(insn.expression, lambda part: start if part == insn.assignee else None)
 
 
 def commutes(knl: lp.LoopKernel, total: str, operation: str, term: Expr) -> bool:
@@ -78,11 +77,11 @@ def commutes(knl: lp.LoopKernel, total: str, operation: str, term: Expr) -> bool
         return True
     types = set(_types_in(knl, term, {total}))
     if dtype.kind == "b":
-        return types <= {_BOOL}
+        return types == {BOOL}
     if operation in ("sum", "product"):
         return all(each.kind in "biu" for each in types)
     if not isinstance(term, p.Variable | p.Subscript | TypeCast):  # Arithmetic takes 32 bits at least.
-        types = {_INT32 if each.itemsize < 4 else each for each in types} or {_INT32}
+        types = {INT32 if each.itemsize < 4 else each for each in types} or {INT32}
     return all(each.kind == "f" or np.can_cast(each, dtype) for each in types)
 
 
@@ -100,12 +99,13 @@ def _types_in(knl: lp.LoopKernel, expr: Expr, seen: set[str]) -> Iterator[np.dty
     elif isinstance(expr, TypeCast):
         yield expr.type.numpy_dtype
     elif isinstance(expr, _TESTS):
-        yield _BOOL
+        yield BOOL
+    elif isinstance(expr, p.Lookup):
+        yield from (each[expr.name] for each in _types_in(knl, expr.aggregate, seen) if each.names)
     elif isinstance(expr, int | float | complex | np.generic):
-        yield np.min_scalar_type(expr) if type(expr) is int else np.result_type(expr)
+        yield from [] if type(expr) is int and 0 <= expr < 2**31 else [INT32 if expr == -1 else np.result_type(expr)]
     else:
-        is_function = isinstance(expr, p.Call) and getattr(expr.function, "name", "") not in _WHOLE_FUNCTIONS
-        yield from [_FLOAT64] * (is_function or isinstance(expr, p.Quotient))
-        parts = (expr.then, expr.else_) if isinstance(expr, p.If) else getattr(expr, "children", None) or children(expr)
-        for part in parts:
+        is_function = isinstance(expr, p.Call) and getattr(expr.function, "name", "") not in KEEP_INTEGERS
+        yield from [FLOAT64] * (is_function or isinstance(expr, p.Quotient))
+        for part in (expr.then, expr.else_) if isinstance(expr, p.If) else operands_of(expr):
             yield from _types_in(knl, part, seen)

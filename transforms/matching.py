@@ -9,17 +9,21 @@ from dataclasses import fields, is_dataclass
 import loopy as lp
 import numpy as np
 import pymbolic.primitives as p
-from loopy.symbolic import Reduction, SubstitutionRuleExpander, parse
+from loopy.symbolic import Reduction, SubstitutionRuleExpander, TypeCast, parse
 
-from loopwright.common.errors import BuildError, StepError
+from loopwright.common.errors import BuildError, IllegalStep, StepError
 from loopwright.ir.linear import Expr, Linear, arithmetic
 from loopwright.ir.prepare import quiet_loopy
 from loopwright.ir.statements import array_name, operands, subexpressions, value_of
+from loopwright.ir.value_types import Types, is_whole
 from loopwright.transforms.kernel import rewritten, summed_loops
+from loopwright.transforms.moved_values import is_plain, spelt_out, working
 from loopwright.transforms.twins import renamed
 
 
-def found(flat: lp.LoopKernel, origin: lp.LoopKernel, what: str) -> tuple[lp.LoopKernel, list[Expr]]:
+def found(
+    flat: lp.LoopKernel, origin: lp.LoopKernel, what: str, types: Types | None
+) -> tuple[lp.LoopKernel, list[Expr]]:
     """The distinct expressions that `what` names, and the kernel regrouped so that each is a subexpression.
 
     `origin` is a form of the kernel that still has its substitution rules.
@@ -35,13 +39,18 @@ def found(flat: lp.LoopKernel, origin: lp.LoopKernel, what: str) -> tuple[lp.Loo
         values = {old: new for old, new in values.items() if old not in flat.inames}
         patterns = [renamed(pattern, {}, values) for pattern in patterns]
     matches: list[Expr] = []
+    unmovable: list[Expr] = []
     for pattern in patterns:
-        change = _matcher(pattern, matches)
-        insns = [
-            insn.copy(expression=rewritten(insn.expression, change)) if hasattr(insn, "expression") else insn
-            for insn in flat.instructions
-        ]
+        change, insns = _matcher(pattern, matches, unmovable, types), []
+        for insn in flat.instructions:
+            count = len(matches)
+            value = rewritten(value_of(spelt_out(types, insn) if types else insn), change)
+            insns.append(insn.copy(expression=value) if len(matches) > count else insn)
         flat = flat.copy(instructions=insns)
+    if unmovable and not matches:
+        raise IllegalStep(
+            f"the operands of {unmovable[0]} differ in type, and would wrap around elsewhere if regrouped"
+        )
     if not matches:
         choices = ", ".join(sorted({*origin.substitutions, *summed_loops(flat)})) or "none"
         raise StepError(f"the kernel computes no {what!r}. Its rules and the loops of its reductions are: {choices}.")
@@ -67,6 +76,8 @@ def _key(expr: Expr, bare: Collection[str]) -> Hashable:
     """Equal for expressions that differ only in grouping and order, or in the subscripts of the arrays `bare`."""
     if isinstance(expr, np.generic):
         return complex(str(expr)) if expr.dtype.kind in "fc" else expr.item()
+    if isinstance(expr, TypeCast):
+        return _key(expr.child, bare)
     if isinstance(expr, p.Subscript):
         name = array_name(expr)
         return name if name in bare else (name, *(Linear.of(index) + 0 for index in expr.index_tuple))
@@ -85,7 +96,9 @@ def _key(expr: Expr, bare: Collection[str]) -> Hashable:
     return type(expr).__name__, *(_key(getattr(expr, field.name), bare) for field in fields(expr))
 
 
-def _matcher(pattern: Expr, matches: list[Expr]) -> Callable[[Expr], Expr | None]:
+def _matcher(
+    pattern: Expr, matches: list[Expr], unmovable: list[Expr], types: Types | None
+) -> Callable[[Expr], Expr | None]:
     parts = list(subexpressions(pattern))
     indexed = {array_name(part) for part in parts if isinstance(part, p.Subscript)}
     bare = {part.name for part in parts if isinstance(part, p.Variable)} - indexed
@@ -105,6 +118,14 @@ def _matcher(pattern: Expr, matches: list[Expr]) -> Callable[[Expr], Expr | None
             (taken if missing[key] >= 0 else rest).append(part)
         if +missing:
             return None
+        dtypes = [working(types(part)) for part in taken + rest if not is_plain(part)] if types else []
+        if types and len({*dtypes, working(types(expr)) if all(map(is_whole, dtypes)) else dtypes[0]}) > 1:
+            if any(_key(part, bare) == wanted for part in subexpressions(expr)):
+                return None
+            if sum(map(is_whole, dtypes)) > 1:
+                unmovable.append(expr)
+                return None
+            taken[0] = TypeCast(types(expr), taken[0])
         matches.append(kind(arithmetic(*taken)))
         return kind(arithmetic(matches[-1], *(rewritten(part, change) for part in rest)))
 

@@ -17,7 +17,7 @@ _DTYPES = {dtype.name: dtype for dtype in map(np.dtype, "? i1 i2 i4 i8 u1 u2 u4 
 
 
 def encoded(value: Any, depth: int = 0) -> Any:
-    """Numbers, text and sequences stand for themselves. Anything else is an object whose one key says what it is."""
+    """Numbers, text and tuples stand for themselves. Anything else is an object whose one key says what it is."""
     if depth > MAX_DEPTH:
         raise InputError(f"an argument is nested more than {MAX_DEPTH} deep")
     for name, constant in _CONSTANTS.items():
@@ -30,7 +30,8 @@ def encoded(value: Any, depth: int = 0) -> Any:
         if found := next(names, None):
             return {"dtype": found}
     elif isinstance(value, tuple | list):
-        return [encoded(item, depth + 1) for item in value]
+        items = [encoded(item, depth + 1) for item in value]
+        return {"list": items} if isinstance(value, list) else items
     elif isinstance(value, set | frozenset):
         return {"set": [encoded(item, depth + 1) for item in sorted(value, key=repr)]}
     elif isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
@@ -50,6 +51,8 @@ def decoded(value: Any, depth: int = 0) -> Any:
             return _CONSTANTS[name]
         case [("dtype", str(name))] if name in _DTYPES:
             return _DTYPES[name]
+        case [("list", list(items))]:
+            return [decoded(item, depth + 1) for item in items]
         case [("set", list(items))] if not any(isinstance(item, dict | list) for item in items):
             return frozenset(map(_plain, items))
         case [("dict", dict(items))]:
@@ -76,6 +79,8 @@ def source(value: Any) -> str:
             return f"lp.{name}"
         case {"dtype": name}:
             return f'np.dtype("{name}")'
+        case {"list": items}:
+            return f"[{', '.join(map(source, items))}]"
         case {"set": items}:
             return f"frozenset({source(items)})"
         case {"dict": items}:

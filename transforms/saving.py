@@ -65,7 +65,7 @@ def replay(s: Schedule, text: str | bytes) -> Schedule:
     for number, step in enumerate(steps, 1):
         try:
             with silently():
-                s = STEPS[step.name](s, *step.args, **dict(step.kwargs))
+                s = step.on(s)
         except (TypeError, ValueError, AttributeError, LookupError) as error:
             if isinstance(error, Error) or step.name in USER_STEPS:
                 raise

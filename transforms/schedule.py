@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import functools
 import math
 import warnings
 from collections.abc import Mapping
@@ -20,18 +21,21 @@ from loopwright.backends.devices import resolve
 from loopwright.backends.program import Array, Program, Scalar
 from loopwright.codegen.generate import generate
 from loopwright.common.errors import InputError, StepError, unknown
+from loopwright.common.files import write_text
 from loopwright.common.memo import by_identity
 from loopwright.common.views import Displayed
 from loopwright.ir.bounds import safe_sizes
 from loopwright.ir.domains import Domains
 from loopwright.ir.empty_sums import guessed_rows
+from loopwright.ir.intake.callees import has_callees
 from loopwright.ir.interface import formula, size_names
 from loopwright.ir.linear import is_integer
 from loopwright.ir.loops import loop_order
 from loopwright.ir.polyhedra import Condition
-from loopwright.ir.prepare import Kernel, as_unit, flattened, quiet_loopy
-from loopwright.ir.variables import declared_dtype
+from loopwright.ir.prepare import Kernel, as_unit, flattened, is_plain, quiet_loopy
+from loopwright.ir.variables import declared_dtype, variables_of
 from loopwright.transforms import saving
+from loopwright.transforms.idle import silently
 from loopwright.transforms.kernel import loop_of, pinned
 from loopwright.transforms.portable import for_loopy
 from loopwright.transforms.step import Step, as_method
@@ -42,6 +46,7 @@ from loopwright.transforms.steps import (
     domains,
     factors,
     foreign,
+    inlining,
     launches,
     loops,
     mapping,
@@ -86,6 +91,7 @@ class Schedule(Displayed):
     layout = as_method(arrays.layout)
     constant = as_method(arrays.constant)
     hoist = as_method(factors.hoist)
+    inline = as_method(inlining.inline)
     precompute = as_method(tables.precompute)
     reduce_across_groups = as_method(mapping.reduce_across_groups)
     grid_stride = as_method(mapping.grid_stride)
@@ -142,16 +148,24 @@ class Schedule(Displayed):
         if name not in self._knl.arg_dict:
             raise StepError(unknown("argument", name, self._knl.arg_dict))
         declared = declared_dtype(self._knl.arg_dict[name])
-        return declared or np.dtype(next(arg.dtype for arg in self.program().arguments if arg.name == name))
+        return declared or next(arg.numpy_dtype for arg in self.program().arguments if arg.name == name)
 
     def with_dtypes(self, dtypes: Mapping[str, DTypeLike]) -> Schedule:
-        """With types for arguments that have none. This is no step, and is not recorded."""
+        """With types for arguments that have none. This is no step, and is not recorded.
+
+        What a step may do depends on the types, so the steps are made again.
+        """
         if not dtypes:
             return self
         with quiet_loopy(InputError):
-            typed = self._with(lp.add_dtypes(self._unit, dict(dtypes)))
-        typed._is_pinned = self._is_pinned
-        return typed
+            typed = self._with(lp.add_dtypes(self._knl, dict(dtypes)))
+        if not self._steps:
+            return typed
+        start = _with_types_of(typed._knl, self._origin)
+        with silently():
+            for_steps = self._with(start)._noting(_steps=(), _legal=None)
+            again = functools.reduce(lambda s, step: step.on(s), self._steps, for_steps)
+        return again._with(_with_types_of(typed._knl, again._unit))
 
     def program(self, target: str | None = None) -> Program:
         """The generated source and its launches. Needs no device."""
@@ -178,7 +192,12 @@ class Schedule(Displayed):
     def compile(self, device: object = None) -> Compiled:
         """A function that takes the kernel's arguments by name, and returns a dict of its outputs."""
         device = self._device if device is None else device
-        return Compiled(self.program(resolve(device).target), device, self._sizes)
+        program = self.program(resolve(device).target)
+        if isinstance(where := self._knl.options.write_code, str) and where:
+            write_text(where, program.source)
+        elif where:
+            print(program.source)
+        return Compiled(program, device, self._sizes)
 
     def to_json(self) -> str:
         return saving.to_json(self._steps)
@@ -203,15 +222,22 @@ class Schedule(Displayed):
     _legal: Any = None
     """What the legality check compares the next step's result with."""
 
+    _with_callees: lp.TranslationUnit | None = None
+    """The kernel as it was before `_started` inlined its calls, for a first `apply`, which may name a callee."""
+
     @property
     def _knl(self) -> lp.LoopKernel:
         return self._unit.default_entrypoint
 
     @cached_property
+    def _flat_unit(self) -> lp.TranslationUnit:
+        with quiet_loopy():
+            return flattened(self._unit)
+
+    @cached_property
     def _flat(self) -> lp.LoopKernel:
         """The kernel as it is analysed: with calls inlined and substitution rules expanded."""
-        with quiet_loopy():
-            return flattened(self._unit).default_entrypoint
+        return self._flat_unit.default_entrypoint
 
     @cached_property
     def _finished(self) -> lp.TranslationUnit:
@@ -244,8 +270,10 @@ class Schedule(Displayed):
         """Ready for a step: the loop order is explicit, and sums that may be empty have their own domains."""
         if self._is_pinned:
             return self
-        knl = self._knl if self._flat.domains == self._knl.domains else self._flat
-        started = self._with(pinned(knl, self._order, self._flat))
+        is_kept = is_plain(self._unit) and self._flat.domains == self._knl.domains
+        knl = pinned(self._knl if is_kept else self._flat, self._order, self._flat)
+        started = self._with(knl if is_kept else self._flat_unit.with_kernel(knl))
+        started._with_callees = self._unit if has_callees(self._unit) else None
         started._is_pinned = True
         started.__dict__.update(_order=self._order, _flat=self._flat.copy(loop_priority=started._knl.loop_priority))
         if "_domains" in self.__dict__:
@@ -259,14 +287,23 @@ class Schedule(Displayed):
         return changed
 
 
-_DERIVED = ("_flat", "_finished", "_portable", "_domains", "_order", "_programs")
+_DERIVED = ("_flat_unit", "_flat", "_finished", "_portable", "_domains", "_order", "_programs")
 
 
 @by_identity
 def _bounds_of(unit: lp.TranslationUnit) -> list[Condition]:
     with quiet_loopy():
         knl = flattened(unit).default_entrypoint
-        return safe_sizes(knl, size_names(knl))
+        # With any other setting loopy only warns, or does not look.
+        return safe_sizes(knl, size_names(knl)) if knl.options.enforce_array_accesses_within_bounds is True else []
+
+
+def _with_types_of(model: lp.LoopKernel, unit: lp.TranslationUnit) -> lp.TranslationUnit:
+    known = {variable.name: declared_dtype(variable) for variable in variables_of(model)}
+    open_ = (variable.name for variable in variables_of(unit.default_entrypoint) if declared_dtype(variable) is None)
+    with quiet_loopy(InputError):
+        dtypes = {name: known[name] for name in open_ if known.get(name) is not None}
+        return unit.with_kernel(lp.add_dtypes(unit.default_entrypoint, dtypes))
 
 
 def _checked_sizes(knl: lp.LoopKernel, sizes: Mapping[str, int]) -> dict[str, int]:
@@ -287,7 +324,9 @@ def _as_declared(argument: Array | Scalar, origin: lp.TranslationUnit) -> Array 
         variable and isinstance(shape, tuple) and isinstance(argument, Array) and argument.shape and argument.strides
     ):
         return argument
-    if len(shape) == len(argument.shape) or not all([*map(is_integer, shape), *map(str.isdigit, argument.shape)]):
+    if argument.part_of or len(shape) == len(argument.shape):
+        return argument
+    if not all([*map(is_integer, shape), *map(str.isdigit, argument.shape)]):
         return argument
 
     def dense(lengths: tuple[int, ...]) -> tuple[str, ...]:

@@ -16,6 +16,7 @@ from loopwright.ir.prepare import Kernel
 from loopwright.transforms.idle import IS_SILENT, IdleStepWarning, silently
 from loopwright.transforms.legality.review import moved as moved
 from loopwright.transforms.legality.review import reviewed, watched
+from loopwright.transforms.spellings import canonical
 
 if TYPE_CHECKING:
     from loopwright.transforms.schedule import Schedule
@@ -35,6 +36,10 @@ class Step:
     args: tuple[Any, ...] = ()
     kwargs: tuple[tuple[str, Any], ...] = ()
 
+    def on(self, s: Schedule) -> Schedule:
+        """Make the step again."""
+        return STEPS[self.name](s, *self.args, **dict(self.kwargs))
+
     def __str__(self) -> str:
         listed = [*map(_shown, self.args), *(f"{key}={_shown(value)}" for key, value in self.kwargs)]
         return f"{self.name}({', '.join(listed)})"
@@ -53,11 +58,13 @@ def as_method(
 ) -> Callable[Concatenate[Schedule, P], Schedule]:
     """Register a step. However many other steps it uses, it is recorded as one. Its result is checked for legality."""
     signature = inspect.signature(function)
+    recorded = copied if function.__name__ == "apply" else _frozen  # loopy tells a list from a tuple.
 
     @functools.wraps(function)
     def method(s: Schedule, /, *args: P.args, **kwargs: P.kwargs) -> Schedule:
-        values, named = _frozen(args), {key: _frozen(value) for key, value in kwargs.items()}
+        values, named = recorded(args), {key: recorded(value) for key, value in kwargs.items()}
         try:
+            values, named = canonical(function.__name__, signature, s._knl.inames, (values, named))
             try:
                 signature.bind(s, *values, **named)
             except TypeError as error:
@@ -84,10 +91,17 @@ def as_method(
     return method
 
 
-def _frozen(value: Any) -> Any:
+def copied(value: Any) -> Any:
+    """An argument with containers of its own, and Python's integers and text for NumPy's."""
     if isinstance(value, np.integer | np.bool_ | np.str_):
         return value.item()
-    return tuple(map(_frozen, value)) if type(value) in (list, tuple) else value
+    if type(value) is dict:
+        return {key: copied(item) for key, item in value.items()}
+    return type(value)(map(copied, value)) if type(value) in (list, tuple) else value
+
+
+def _frozen(value: Any) -> Any:
+    return tuple(map(_frozen, value)) if type(value) in (list, tuple) else copied(value)
 
 
 def _shown(value: object) -> str:
@@ -95,6 +109,8 @@ def _shown(value: object) -> str:
         return f'"{value}"'
     if type(value) is tuple:
         return f"({', '.join(map(_shown, value))}{',' * (len(value) == 1)})"
+    if type(value) is list:
+        return f"[{', '.join(map(_shown, value))}]"
     if inspect.isfunction(value):
         return f"{'lp.' * value.__module__.startswith('loopy')}{value.__name__}"
     return repr(value)

@@ -111,10 +111,15 @@ class _Stages:
         barriers = [i for i in knl.instructions if getattr(i, "synchronization_kind", None) == "global"]
         past = {barrier.id for barrier in barriers if barrier.id in needs[first.id]}
         ahead = {barrier.id for barrier in barriers} - past
+        hosts = frozenset().union(*(barrier.within_inames for barrier in barriers))
+        self.on_host = first.within_inames & hosts
+        # Another loop of the host stays whole, with all its statements.
+        apart = {insn.id for insn in knl.instructions if insn.within_inames & hosts - self.on_host}
+        past |= apart & needs[first.id]
+        ahead |= apart - past
         self.earlier = past.union(*(needs[id_] for id_ in past))
-        later = ahead | {insn.id for insn in knl.instructions if ahead & needs[insn.id]}
+        later = (ahead | {insn.id for insn in knl.instructions if ahead & needs[insn.id]}) - self.earlier
         self.phase = [insn for insn in knl.instructions if insn.id not in self.earlier | later]
-        self.on_host = first.within_inames & frozenset().union(*(barrier.within_inames for barrier in barriers))
         ids = {insn.id for insn in reducers}
         self.reducers = [
             insn

@@ -18,6 +18,7 @@ from loopwright.ir.tags import Independent
 from loopwright.transforms.legality.cures import cured
 from loopwright.transforms.legality.dependences import hazards
 from loopwright.transforms.legality.hazards import Hazard
+from loopwright.transforms.legality.ordered_reductions import check_ordered_reductions
 from loopwright.transforms.legality.races import races_on
 from loopwright.transforms.legality.timeline import Timeline
 from loopwright.transforms.legality.tracing import Trace
@@ -84,7 +85,8 @@ def reviewed(start: Schedule, result: Schedule | Kernel) -> Schedule:
         try:
             s = s._started()
             state = _State(s)
-            hazard = _worst(Trace(old, state.line, basis.moves, basis.is_foreign))
+            check_ordered_reductions(trace := Trace(old, state.line, basis.moves, basis.is_foreign))
+            hazard = _worst(trace)
         except BuildError as error:
             raise first.error() if first else IllegalStep(str(error)) from None
         if hazard is None:

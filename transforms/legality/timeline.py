@@ -23,10 +23,10 @@ from loopwright.ir.statements import (
     accesses,
     all_loops,
     is_atomic,
-    is_truncated,
     subexpressions,
     update_of,
 )
+from loopwright.ir.updates import commutes
 
 PRIVATE, LOCAL, GLOBAL = lp.AddressSpace.PRIVATE, lp.AddressSpace.LOCAL, lp.AddressSpace.GLOBAL
 
@@ -64,7 +64,7 @@ class Timeline:
     """The order of a kernel whose substitution rules are expanded. Its reductions stay inside their statements."""
 
     def __init__(self, knl: lp.LoopKernel, domains: Domains, order: Sequence[str]) -> None:
-        self.knl, self.domains = knl, domains
+        self.knl, self.domains, self.order = knl, domains, order
         self.kinds = {iname: kind_of(knl, iname) for iname in domains.inames}
         self.written = frozenset(knl.get_written_variables())
         self.places: dict[str, Place] = {}
@@ -99,7 +99,7 @@ class Timeline:
                 continue
             own = [access for access in accesses(insn) if access.name in self.written]
             update = update_of(insn)
-            if update and update[0] in ("sum", "product") and is_truncated(self.knl, insn.assignee_name, update[1]):
+            if update and not commutes(self.knl, insn.assignee_name, *update):
                 update = None
             for access in own:
                 operation = update[0] if update and access.name == insn.assignee_name else None

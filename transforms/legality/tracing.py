@@ -19,7 +19,7 @@ class Trace:
 
     def __init__(self, old: Timeline, new: Timeline, moves: Mapping[str, Expr], is_foreign: bool) -> None:
         """A statement whose loops cannot be told may have been put in any order. If `is_foreign` it is left out."""
-        self.old, self.new = old, new
+        self.old, self.new, self.is_foreign = old, new, is_foreign
         self.loops: dict[str, dict[str, Expr]] = {}
         """For each statement that can be followed, its replaced loops."""
         for id_ in old.places.keys() & new.places.keys():

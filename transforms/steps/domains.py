@@ -4,23 +4,26 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import loopy as lp
 import pymbolic.primitives as p
 from loopy.symbolic import parse
+from loopy.transform.parameter import _fix_parameter
 
 from loopwright.common.errors import BuildError, IllegalStep, StepError, unknown
 from loopwright.ir.domains import conditions_of, limit, sides, tied_groups
 from loopwright.ir.interface import size_names
-from loopwright.ir.linear import Linear
+from loopwright.ir.linear import Expr, Linear
 from loopwright.ir.loops import Kind, bound_writers, kind_of
 from loopwright.ir.polyhedra import Domain, Region, domain_inames, domain_parameters
 from loopwright.ir.prepare import quiet_loopy
 from loopwright.ir.statements import Instruction, all_loops
 from loopwright.ir.tags import Independent
-from loopwright.transforms.kernel import Names, count_of, loop_of, loops_of, names_of, new_name
+from loopwright.ir.variables import declared_dtype
+from loopwright.transforms.kernel import Names, count_of, loop_of, loops_of, names_of, new_name, rewritten
+from loopwright.transforms.moved_values import is_address
 from loopwright.transforms.step import moved
 from loopwright.transforms.twins import in_loops
 
@@ -83,15 +86,39 @@ def fix(s: Schedule, /, **sizes: int) -> lp.LoopKernel | Schedule:
             raise IllegalStep(f"{name} is {s.sizes[name]} in this problem")
     if s._domains.assumptions.at(sizes).is_empty:
         raise IllegalStep("the kernel assumes otherwise")
+    s = _with_typed_values(s, sizes)
     if not any(Region.of_domain(domain).at(sizes).is_empty for domain in s._knl.domains):
-        return lp.fix_parameters(s._knl, within=None, **sizes)
+        return _fixed(s._knl, sizes)
     # An empty domain keeps none of its bounds, so the loops that do run have to leave it first.
-    fixed = s._with(lp.fix_parameters(decouple(s), within=None, **sizes))
+    fixed = s._with(_fixed(decouple(s), sizes))
     for insn in s._flat.instructions:
         runs = not s._domains.region(insn.within_inames).at(sizes).is_empty
         if runs and fixed._domains.region(insn.within_inames).is_empty:
             raise IllegalStep(f"statement {insn.id} shares its domain with a loop that would be empty. Decouple it.")
     return fixed
+
+
+def _fixed(knl: lp.LoopKernel, sizes: Mapping[str, int]) -> lp.LoopKernel:
+    """loopy's `fix_parameters` takes sizes as keywords, and so none that has the name of one of its own."""
+    for name, value in sizes.items():
+        knl = _fix_parameter(knl, name, value)
+    return knl
+
+
+def _with_typed_values(s: Schedule, sizes: Mapping[str, int]) -> Schedule:
+    """Where a size serves as a value it becomes a number of its type. A plain one would take the statement's."""
+    knl = s._flat
+
+    def change(expr: Expr) -> Expr | None:
+        if isinstance(expr, p.Variable) and expr.name in sizes:
+            return (declared_dtype(knl.arg_dict[expr.name]) or knl.index_dtype.numpy_dtype).type(sizes[expr.name])
+        return expr if is_address(knl, expr) else None
+
+    insns = [
+        insn if isinstance(insn, lp.CInstruction) else insn.with_transformed_expressions(lambda e: rewritten(e, change))
+        for insn in knl.instructions
+    ]
+    return s if insns == list(knl.instructions) else s._with(knl.copy(instructions=insns))
 
 
 def decouple(s: Schedule, inames: Names | None = None, parents: Names = ()) -> lp.LoopKernel:

@@ -3,23 +3,27 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import loopy as lp
 import numpy as np
 import pymbolic.primitives as p
-from loopy.symbolic import Reduction
+from loopy.symbolic import Reduction, TypeCast
 
 from loopwright.common.errors import StepError
-from loopwright.ir.linear import Arithmetic, Expr, arithmetic, is_integer, names_in
+from loopwright.ir.linear import Arithmetic, Expr, arithmetic, names_in
 from loopwright.ir.polyhedra import domain_parameters
-from loopwright.ir.statements import array_name, children, subexpressions, value_of
-from loopwright.ir.variables import declared_dtype
+from loopwright.ir.statements import Instruction, subexpressions
+from loopwright.ir.updates import SumOfUpdates
+from loopwright.ir.value_types import FLOAT32, Types, combined, is_whole, precision_of
 from loopwright.transforms.kernel import Names, loops_of, rewritten, summed_loops
+from loopwright.transforms.moved_values import is_plain, places, settled, working
 
 if TYPE_CHECKING:
     from loopwright.transforms.schedule import Schedule
+
+_Places = Mapping[Expr, np.dtype]
 
 _LONG = 1000
 """Stands in for the length of a loop that depends on the sizes."""
@@ -33,16 +37,13 @@ def hoist(s: Schedule, inames: Names | None = None) -> lp.LoopKernel:
     The loops `inames` become the inner sums, the innermost first. By default the sum that takes the least work goes
     innermost. A factor stays where the sum would be left with a narrower type.
     """
+    s, types = settled(s)
     knl = s._flat
     named = None if inames is None else loops_of(knl, inames)
     if plain := [iname for iname in named or () if iname not in summed_loops(knl)]:
         raise StepError(f"{plain[0]} is not the loop of a reduction")
-    hoister = _Hoister(s, named)
-    insns = [
-        i.copy(expression=hoister(i.expression, i.within_inames)) if i.reduction_inames() else i
-        for i in knl.instructions
-    ]
-    return knl.copy(instructions=insns)
+    hoister = _Hoister(s, named, types)
+    return knl.copy(instructions=[hoister.statement(i) if i.reduction_inames() else i for i in knl.instructions])
 
 
 class _Factor(NamedTuple):
@@ -71,15 +72,35 @@ def _product(factors: Sequence[_Factor]) -> Arithmetic:
 
 
 class _Hoister:
-    def __init__(self, s: Schedule, named: Sequence[str] | None) -> None:
-        self.knl, self.domains, self.named = s._flat, s._domains, named
+    def __init__(self, s: Schedule, named: Sequence[str] | None, types: Types | None) -> None:
+        self.knl, self.domains, self.named, self.types = s._flat, s._domains, named, types
 
-    def __call__(self, expr: Expr, around: frozenset[str]) -> Expr:
-        return rewritten(expr, lambda part: self._reduction(part, around) if isinstance(part, Reduction) else None)
+    def statement(self, insn: Instruction) -> Instruction:
+        found = dict(places(self.types, insn)) if self.types else {}
+        return insn.copy(expression=self._within(insn.expression, insn.within_inames, found, ()))
 
-    def _reduction(self, expr: Reduction, around: frozenset[str]) -> Expr:
-        body, loops = self(expr.expr, around.union(expr.inames)), list(expr.inames)
-        while str(expr.operation) == "sum" and (choice := self._innermost(loops, list(_factors(body)))):
+    def _within(self, expr: Expr, around: frozenset[str], found: _Places, terms: Collection[Expr]) -> Expr:
+        """`terms` are the factors of a sum's term, in which the sign of a zero is lost."""
+
+        def change(part: Expr) -> Expr | None:
+            if not isinstance(part, Reduction):
+                return None
+            result = self._reduction(part, around, found)
+            if isinstance(result, Reduction):
+                return result
+            dtype = working(self.types(part)) if self.types else FLOAT32
+            if is_whole(dtype):
+                return TypeCast(dtype, result) if found[part] != dtype or part is not expr else result
+            is_signless = part in terms or isinstance(part.operation, SumOfUpdates)
+            return result if is_signless else p.Sum(arithmetic(result, 0))  # Such a sum is never -0.
+
+        return rewritten(expr, change)
+
+    def _reduction(self, expr: Reduction, around: frozenset[str], found: _Places) -> Expr:
+        is_sum, loops = str(expr.operation) == "sum", list(expr.inames)
+        terms = [factor.expr for factor in _factors(expr.expr) if not factor.divides] if is_sum else []
+        body, place = self._within(expr.expr, around.union(loops), found, terms), found.get(expr, FLOAT32)
+        while is_sum and (choice := self._innermost(loops, list(_factors(body)), place)):
             inner, inside, outside = choice
             loops = [iname for iname in loops if iname not in inner]
             outside = self._guarded(outside, around.union(loops), inner)
@@ -94,7 +115,7 @@ class _Hoister:
         return (names & self.domains.inames).union(self.domains.coupled(sums).difference(sums), *filled)
 
     def _innermost(
-        self, loops: list[str], factors: list[_Factor]
+        self, loops: list[str], factors: list[_Factor], place: np.dtype
     ) -> tuple[tuple[str, ...], list[_Factor], list[_Factor]] | None:
         """The loops to sum over first, the factors that stay inside them, and the others."""
         varies = [self._loops(factor.expr) for factor in factors]
@@ -108,52 +129,34 @@ class _Hoister:
             )
             homes = (self.knl.domains[self.knl.get_home_domain_index(other)] for other in loops if other not in inner)
             holds_others = any(set(inner).intersection(domain_parameters(home)) for home in homes)
-            if inside and outside and not holds_others and self._keeps_type(inside, outside, inner):
+            if inside and outside and not holds_others and self._keeps_type(inside, outside, inner, place):
                 work = frozenset().union(*(along for along in varies if iname in along))
                 choices.append((math.prod(self.domains.length(i) or _LONG for i in work), (inner, inside, outside)))
         if not choices:
             return None
         return (choices[0] if self.named else min(choices, key=lambda choice: choice[0]))[1]
 
-    def _keeps_type(self, inside: list[_Factor], outside: list[_Factor], inner: Sequence[str]) -> bool:
+    def _keeps_type(self, inside: list[_Factor], outside: list[_Factor], inner: Sequence[str], place: np.dtype) -> bool:
         if self.domains.region(inner).names & self.knl.temporary_variables.keys() and not self._is_safe(outside):
             return False
-        kept, taken = ([t for factor in side for t in self._types(factor.expr)] for side in (inside, outside))
-        if floats := [np.finfo(t).bits for t in kept if t.kind in "fc"]:
-            # Two integer factors that came to stand side by side could overflow.
-            kinds = [[{t.kind for t in self._types(factor.expr)} for factor in side] for side in (inside, outside)]
-            if any(sum(bool(found) and found <= set("biu") for found in side) > 1 for side in kinds):
-                return False
-            return max(*floats, 32) >= max((np.finfo(t).bits for t in taken if t.kind in "fc"), default=0)
-        parts = [part for factor in inside + outside for part in subexpressions(factor.expr)]
-        is_whole = not any(isinstance(part, p.Call | p.Quotient | p.If | p.Comparison) for part in parts)
-        is_whole &= not any(f.divides or (np.isscalar(f.expr) and not is_integer(f.expr)) for f in inside + outside)
-        return is_whole and len(set(kept + taken)) == 1 and bool(kept) and kept[0].itemsize >= 4
+        if self.types is None:
+            return True
+        kept, taken = (
+            [working(self.types(f.expr)) for f in side if not is_plain(f.expr)] for side in (inside, outside)
+        )
+        if floats := [dtype for dtype in kept if not is_whole(dtype)]:
+            # Integers that came to stand side by side, or apart, would wrap around differently.
+            is_wider = precision_of(combined(kept + taken)) != precision_of(combined(floats))
+            is_cut = is_whole(place) and not all(isinstance(f.expr, p.Subscript | p.Variable) for f in outside)
+            return sum(map(is_whole, kept + taken)) < 2 and not is_wider and not is_cut
+        whole = working(self.types(_product(inside + outside)))
+        # Beside the sum, plain numbers and counters would take the type of its result.
+        are_loads = all(isinstance(f.expr, p.Subscript) for f in outside)
+        return {whole} == set(kept + taken) and bool(kept) and (place == whole or (are_loads and is_whole(place)))
 
     def _is_safe(self, factors: list[_Factor]) -> bool:
         """Whether they can be left unguarded where the bounds are data: `_guarded` would need those bounds."""
         return all(np.isscalar(factor.expr) and not factor.divides for factor in factors)
-
-    def _types(self, expr: Expr) -> Iterator[np.dtype]:
-        """The types of the values in an expression. What has no type yet is taken for single precision."""
-        if isinstance(expr, p.Subscript | p.Variable):
-            name = array_name(expr) if isinstance(expr, p.Subscript) else expr.name
-            if name in self.knl.inames:
-                yield self.knl.index_dtype.numpy_dtype
-            elif name in self.knl.arg_dict or name in self.knl.temporary_variables:
-                dtype = declared_dtype(self.knl.get_var_descriptor(name))
-                yield from self._written_types(name) if dtype is None else [dtype]
-        elif isinstance(expr, p.If):
-            yield from self._types((expr.then, expr.else_))
-        elif not isinstance(expr, p.Comparison):
-            for child in children(expr):
-                yield from self._types(child)
-
-    def _written_types(self, name: str) -> list[np.dtype]:
-        sources = [value_of(self.knl.id_to_insn[id_]) for id_ in self.knl.writer_map().get(name, ())]
-        untyped = {n for n, v in self.knl.temporary_variables.items() if v.dtype in (None, lp.auto)} | {name}
-        found = [dtype for source in sources if not names_in(source) & untyped for dtype in self._types(source)]
-        return found or [np.dtype(np.float32)]
 
     def _guarded(self, factors: list[_Factor], around: frozenset[str], inner: Sequence[str]) -> list[_Factor]:
         """An empty sum is zero and reads nothing, whatever its factors are."""

@@ -13,10 +13,11 @@ from loopwright.common.errors import BuildError, Error, IllegalStep, StepError
 from loopwright.ir.interface import size_names
 from loopwright.ir.loops import loop_order
 from loopwright.ir.prepare import Kernel, as_unit, without_cache
-from loopwright.ir.refusals import raised_by_loopy
+from loopwright.ir.refusals import raised_by_loopy, reason_of
 from loopwright.ir.statements import Instruction, all_loops
 from loopwright.transforms.kernel import pinned
 from loopwright.transforms.legality.review import foreign
+from loopwright.transforms.step import copied
 
 if TYPE_CHECKING:
     from loopwright.transforms.schedule import Schedule
@@ -26,7 +27,7 @@ def apply(s: Schedule, function: Callable[..., object], /, *args: Any, **kwargs:
     """Run `function(kernel, *args, **kwargs)`, which is one of loopy's transformations or any function like them."""
     if not callable(function):
         raise StepError(f"expected a function of a kernel, not {type(function).__name__}")
-    unit = _run(function, s._finished, args, kwargs)
+    unit = _run(function, s._finished if s.steps else s._with_callees or s._finished, args, kwargs)
     if _contradict(unit.default_entrypoint.loop_priority):
         # The function sets a loop order of its own, so ours gives way and only fills the gaps.
         unordered = s._finished.default_entrypoint.copy(loop_priority=frozenset())
@@ -51,11 +52,13 @@ def _run(
 ) -> lp.TranslationUnit:
     try:
         with without_cache():
-            result = function(unit, *args, **kwargs)
+            result = function(unit, *copied(args), **copied(kwargs))
     except Exception as error:
         if isinstance(error, Error | TypeError) or not raised_by_loopy(error):
             raise
-        raise BuildError(f"loopy refused {getattr(function, '__name__', 'the function')}: {error}") from error
+        raise BuildError(
+            f"loopy refused {getattr(function, '__name__', 'the function')}: {reason_of(error)}"
+        ) from error
     if not isinstance(result, Kernel):
         raise StepError(f"the function returned {type(result).__name__}, not a kernel")
     return as_unit(result)

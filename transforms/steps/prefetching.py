@@ -10,8 +10,10 @@ from typing import TYPE_CHECKING, cast
 import loopy as lp
 import numpy as np
 import pymbolic.primitives as p
+from loopy.symbolic import TypeCast
 
 from loopwright.common.errors import IllegalStep, StepError
+from loopwright.ir.arithmetic import explicit
 from loopwright.ir.copies import copies_in
 from loopwright.ir.linear import Expr, Linear, in_bounds
 from loopwright.ir.loops import Kind, axis_of, kind_of
@@ -29,6 +31,7 @@ from loopwright.ir.statements import (
 )
 from loopwright.ir.storage import lanes_of
 from loopwright.ir.tags import Lanes, Pipelined
+from loopwright.ir.value_types import Types
 from loopwright.ir.variables import Variable, declared_dtype, known_shape
 from loopwright.transforms.kernel import (
     Names,
@@ -42,6 +45,7 @@ from loopwright.transforms.kernel import (
     with_loop,
 )
 from loopwright.transforms.legality.timeline import Timeline
+from loopwright.transforms.moved_values import places, settled, with_accumulators_of, working
 from loopwright.transforms.staging import constant_bounds, read_by, site_of, with_copy
 
 if TYPE_CHECKING:
@@ -257,13 +261,24 @@ def prefetch_halo(s: Schedule, array: str, sweep: Names, *, pad: int = 0, loader
 
     The edges are tested once for each element, and no longer for each use. Any number can stand for the zero.
     """
+    s, types = settled(s)
     variable = array_of(s._flat, array)
-    fill = _fill_of(s, variable)
+    fill, chosen = _fill_of(s, variable), None
+    own = stored = declared_dtype(variable)
+    if types and own:
+        chosen = _type_of_choices(types, array)
+        with np.errstate(all="ignore"):
+            number = np.array(fill).astype(chosen)[()]
+            if not np.array_equal(number.astype(own), number, equal_nan=True):
+                fill, stored = number, np.result_type(own, chosen)
     knl = s.prefetch(array, sweep, pad=pad, loader=loader)._flat
     blocks = knl.temporary_variables.keys() - s._flat.temporary_variables.keys()
 
     def unconditional(expr: Expr) -> Expr | None:
-        return expr.then if isinstance(expr, p.If) and _chosen_array(expr) in blocks else None
+        if isinstance(expr, p.If) and _chosen_array(expr) in blocks:
+            return TypeCast(chosen, expr.then) if stored and chosen and chosen != working(stored) else expr.then
+        is_read = isinstance(expr, p.Subscript) and array_name(expr) in blocks
+        return TypeCast(own, expr) if is_read and stored != own else None
 
     def edited(insn: Instruction) -> Instruction:
         if not blocks.intersection(insn.assignee_var_names()):
@@ -276,9 +291,19 @@ def prefetch_halo(s: Schedule, array: str, sweep: Names, *, pad: int = 0, loader
         )
 
     temporaries = dict(knl.temporary_variables)
-    if dtype := declared_dtype(variable):
-        temporaries |= {name: temporaries[name].copy(dtype=np.result_type(dtype, fill)) for name in blocks}
-    return knl.copy(instructions=[edited(insn) for insn in knl.instructions], temporary_variables=temporaries)
+    temporaries |= {name: temporaries[name].copy(dtype=stored) for name in blocks}
+    knl = knl.copy(instructions=[edited(insn) for insn in knl.instructions], temporary_variables=temporaries)
+    return with_accumulators_of(types, knl) if types else knl
+
+
+def _type_of_choices(types: Types, array: str) -> np.dtype:
+    """The type of ``array[i] if ... else NUMBER``, which the number and the statement have a say in."""
+    parts = (pair for insn in types.knl.instructions for pair in places(types, insn))
+    choices = [(part, place) for part, place in parts if isinstance(part, p.If) and _chosen_array(part) == array]
+    dtypes = {explicit(types, choice, place).dtype for choice, place in choices}
+    if len(dtypes) > 1:
+        raise IllegalStep(f"the number that stands for the outside of {array} has several types. Use prefetch.")
+    return dtypes.pop() if dtypes else working(types(p.Variable(array)))
 
 
 def _chosen_array(choice: p.If) -> str | None:
@@ -287,7 +312,7 @@ def _chosen_array(choice: p.If) -> str | None:
 
 def _fill_of(s: Schedule, variable: Variable) -> float:
     """The one number that stands for the elements outside the array, wherever it is read."""
-    name, shape, fills = variable.name, needed_shape(variable), set[float]()
+    name, shape, fills = variable.name, needed_shape(variable), dict[str, float]()
     form = f"{name}[...] if <the subscript is inside {name}> else NUMBER"
     for insn in s._flat.instructions:
         parts = subexpressions((value_of(insn), *insn.predicates))
@@ -301,10 +326,10 @@ def _fill_of(s: Schedule, variable: Variable) -> float:
                     runs = s._domains.region(access.inames) & s._domains.assumptions
                     if not (runs & chosen <= inside and runs & inside <= chosen):
                         raise IllegalStep(f"{choice.condition} tests something other than the edges of {name}")
-            fills.add(cast("float", choice.else_))
+            fills[repr(float(choice.else_))] = cast("float", choice.else_)  # -0.0 equals 0.0.
     if len(fills) != 1:
         raise IllegalStep(f"{name} must be read as {form}, with one and the same number. Use prefetch.")
-    return fills.pop()
+    return fills.popitem()[1]
 
 
 def pipeline(s: Schedule, iname: str, buffers: int = 2) -> lp.LoopKernel:

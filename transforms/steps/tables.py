@@ -15,13 +15,14 @@ from loopwright.common.errors import IllegalStep, StepError
 from loopwright.ir.linear import Expr, Interval, in_bounds, names_in, substituted
 from loopwright.ir.loops import Kind, axis_of, kind_of
 from loopwright.ir.polyhedra import Region
-from loopwright.ir.prepare import quiet_loopy, typed, with_working_types
 from loopwright.ir.statements import accesses, array_name, assignment, children, may_divide_by_zero, subexpressions
 from loopwright.ir.storage import lanes_of
 from loopwright.ir.tags import Lanes
-from loopwright.ir.variables import declared_dtype, dtype_of, known_shape, variables_of
+from loopwright.ir.value_types import Types
+from loopwright.ir.variables import known_shape
 from loopwright.transforms import matching
-from loopwright.transforms.kernel import Names, array_of, has_narrow_values, loops_of, new_name, with_loop
+from loopwright.transforms.kernel import Names, array_of, loops_of, new_name, with_loop
+from loopwright.transforms.moved_values import movable, places, settled, with_accumulators_of
 from loopwright.transforms.staging import Use, constant_bounds, read_by, site_of, table_of, with_copy
 
 if TYPE_CHECKING:
@@ -43,6 +44,7 @@ def pack(
     layout. Partial tiles are filled with zeros, and so are those wholly past the end unless `trim` leaves them out.
     `order` nests the copy's own loops; by default it is `sweep`.
     """
+    s = settled(s)[0] if array_of(s._flat, array).dtype is None else s
     variable, swept = array_of(s._flat, array), loops_of(s._knl, sweep)
     reads: dict[tuple[Expr, ...], list[Use]] = {}
     for insn in s._flat.instructions:
@@ -57,21 +59,22 @@ def pack(
         source = next(element for element in elements if element.index_tuple == index)
         temporary = new_name(s._flat, None if number else name, name or f"{array}_panel")
         nest = loops_of(s._knl, order) or swept
-        s = s._with(_private(s, source, uses, swept, temporary, variable.dtype, nest, trim))
+        s = s._with(_private(s, source, source, uses, swept, temporary, variable.dtype, nest, trim))
     return s
 
 
 def _private(
     s: Schedule,
     source: Expr,
+    value: Expr,
     uses: Sequence[Use],
     sweep: Sequence[str],
     name: str,
-    dtype: LoopyType | None,
+    dtype: LoopyType | np.dtype | None,
     order: Sequence[str],
     trim: bool = False,
 ) -> lp.LoopKernel:
-    """A private table of `source` for every iteration of `sweep`."""
+    """A private table that stands for `source`, with `value` for every iteration of `sweep`."""
     knl = s._flat
     if sorted(order) != sorted(sweep):
         raise StepError(f"order must name the same loops as the sweep: {', '.join(sweep)}")
@@ -93,7 +96,7 @@ def _private(
     knl, twins = _with_twin_loops(knl, name, {iname: bounds[iname] for iname in order})
     element, shape = table_of(name, bounds)
     table = lp.TemporaryVariable(name, None if dtype is lp.auto else dtype, shape, lp.AddressSpace.PRIVATE)
-    target, value = substituted(element, twins), substituted(source, twins)
+    target, value = substituted(element, twins), substituted(value, twins)
     value = p.If(p.LogicalAnd(tuple(substituted(edge, twins) for edge in edges)), value, 0) if edges else value
     copy = assignment(target, value, (substituted(test, twins) for test in tests))
     return with_copy(knl, site, table, copy, list(map(str, twins.values())), uses, {source: element})
@@ -150,14 +153,15 @@ def precompute(s: Schedule, what: str, sweep: Names = (), *, name: str | None = 
     """
     swept = loops_of(s._knl, sweep)
     with_rules = s._knl if s._knl.substitutions else s._origin.default_entrypoint
-    knl, sources = matching.found(s._flat, with_rules, what)
+    s, types = settled(s)
+    knl, sources = matching.found(s._flat, with_rules, what, types)
     s = s._with(knl)
     if not (sources := [source for source in sources if _uses(knl, source, swept)]):
         raise StepError(f"{what} is not used inside all of the loops ({', '.join(swept)})")
     for number, source in enumerate(sources):
         table = new_name(s._flat, None if number else name, name or f"{what if what.isidentifier() else 'the'}_table")
         if users := _uses(s._flat, source, swept):
-            s = s._with(_tabulated(s, source, users, swept, table))
+            s = s._with(_tabulated(s, source, users, swept, table, is_typed=bool(types)))
     return s
 
 
@@ -174,7 +178,9 @@ def _uses(knl: lp.LoopKernel, source: Expr, sweep: Sequence[str]) -> list[Use]:
     return [(insn, inames) for insn, inames in uses if inames >= set(sweep)]
 
 
-def _tabulated(s: Schedule, source: Expr, uses: Sequence[Use], sweep: Sequence[str], name: str) -> lp.LoopKernel:
+def _tabulated(
+    s: Schedule, source: Expr, uses: Sequence[Use], sweep: Sequence[str], name: str, *, is_typed: bool
+) -> lp.LoopKernel:
     knl = s._flat
     reductions = [part for part in subexpressions(source) if isinstance(part, Reduction)]
     summed = frozenset(iname for reduction in reductions for iname in reduction.inames)
@@ -187,44 +193,32 @@ def _tabulated(s: Schedule, source: Expr, uses: Sequence[Use], sweep: Sequence[s
     divisors = names_in(tuple(part.denominator for part in subexpressions(source) if may_divide_by_zero(part)))
     if any(access.guards and access.name in divisors for insn, _ in uses for access in accesses(insn)):
         raise IllegalStep(f"{source} is computed only under a condition, and ahead of that it might divide by zero")
+    types = Types(knl, s._unit.callables_table)
+    value, dtype = _value_for_a_table(types, source, uses) if is_typed else (source, None)
     if any(kind_of(knl, iname) is Kind.ITEM for iname in sweep):
-        result = _shared(s, source, uses, sweep, name)
+        result = _shared(s, source, value, uses, sweep, name, dtype)
     else:
-        result = _private(s, source, uses, sweep, name, None, sweep)
+        result = _private(s, source, value, uses, sweep, name, dtype, sweep)
     (copy,) = (insn for insn in result.instructions if name in insn.assignee_var_names())
     if strays := sorted(s._domains.coupled(summed) - summed - copy.within_inames):
         raise IllegalStep(f"the bounds of the reduction involve loop {strays[0]}, so it must stay inside that loop")
     if summed & names_in(tuple(copy.predicates)):
         raise IllegalStep(f"the reduction over {min(summed)} is computed only under a condition, so not ahead of it")
-    if _has_fractions_of_integers(knl, source):
-        result = _as_precise_as_its_users(s._unit.with_kernel(result), name, uses)
-    if not has_narrow_values(knl):
-        return result
-    with quiet_loopy():
-        return with_working_types(s._unit.with_kernel(result), [name]).default_entrypoint
+    return with_accumulators_of(types, result) if is_typed else result
 
 
-def _has_fractions_of_integers(knl: lp.LoopKernel, source: Expr) -> bool:
-    """Whether some part, such as ``sqrt(i)``, takes its precision from the statement and not from its operands."""
-    dtypes = {v.name: declared_dtype(v) for v in variables_of(knl)}
-    integers = knl.all_inames() | knl.all_params() | {n for n, t in dtypes.items() if t is not None and t.kind in "iu"}
-    parts = (part for part in subexpressions(source) if isinstance(part, p.Call | p.Quotient | p.Power))
-    return any(names_in(tuple(children(part))) <= integers for part in parts)
+def _value_for_a_table(types: Types, source: Expr, uses: Sequence[Use]) -> tuple[Expr, np.dtype]:
+    """As its users compute it, and the type in which they do."""
+    found = {place for insn, _ in uses for part, place in places(types, insn) if part == source}
+    (value, dtype), *others = (movable(types, source, place) for place in sorted(found, key=str))
+    if any(other != (value, dtype) for other in others):
+        raise IllegalStep(f"{source} is computed for results of different types, so no one table serves them all")
+    return value, dtype
 
 
-def _as_precise_as_its_users(unit: lp.TranslationUnit, name: str, uses: Sequence[Use]) -> lp.LoopKernel:
-    knl = unit.default_entrypoint
-    with quiet_loopy():
-        inferred = typed(unit).default_entrypoint
-    own = dtype_of(inferred.temporary_variables[name])
-    results = [dtype_of(inferred.get_var_descriptor(n)) for insn, _ in uses for n in insn.assignee_var_names()]
-    if own.kind not in "fc" or not {np.dtype(np.float64), np.dtype(np.complex128)}.intersection(results):
-        return knl
-    table = knl.temporary_variables[name].copy(dtype=np.result_type(own, np.float64))
-    return knl.copy(temporary_variables={**knl.temporary_variables, name: table})
-
-
-def _shared(s: Schedule, source: Expr, uses: Sequence[Use], sweep: Sequence[str], name: str) -> lp.LoopKernel:
+def _shared(
+    s: Schedule, source: Expr, value: Expr, uses: Sequence[Use], sweep: Sequence[str], name: str, dtype: np.dtype | None
+) -> lp.LoopKernel:
     """A table in local memory. Each swept loop on work-items has a twin on the same axis."""
     knl = s._flat
     if groups := [iname for iname in sweep if kind_of(knl, iname) is Kind.GROUP]:
@@ -238,7 +232,7 @@ def _shared(s: Schedule, source: Expr, uses: Sequence[Use], sweep: Sequence[str]
         raise IllegalStep(f"{source} is computed only under a condition, so it cannot be computed ahead")
     conditions = s._domains.region(known).conditions(s._domains.region(site.inames))
     (knl, twins), (element, shape) = _with_twin_loops(knl, name, bounds), table_of(name, bounds)
-    table = lp.TemporaryVariable(name, shape=shape, address_space=lp.AddressSpace.LOCAL)
+    table = lp.TemporaryVariable(name, dtype, shape=shape, address_space=lp.AddressSpace.LOCAL)
     tests = (substituted(condition.expr, twins) for condition in conditions)
-    copy = assignment(substituted(element, twins), substituted(source, twins), tests)
+    copy = assignment(substituted(element, twins), substituted(value, twins), tests)
     return with_copy(knl, site, table, copy, list(map(str, twins.values())), uses, {source: element})

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import loopy as lp
@@ -17,7 +16,18 @@ from loopwright.ir.linear import Expr, Linear, arithmetic, names_in
 from loopwright.ir.loops import Kind, is_fresh, kind_of, loop_order, members
 from loopwright.ir.polyhedra import NEVER, Region
 from loopwright.ir.prepare import quiet_loopy, typed
-from loopwright.ir.statements import Instruction, accesses, all_loops, index_of, tests_in_order, update_of
+from loopwright.ir.statements import (
+    Instruction,
+    accesses,
+    all_loops,
+    index_of,
+    is_negation,
+    operands,
+    tests_in_order,
+    update_of,
+)
+from loopwright.ir.updates import SumOfUpdates, commutes, from_identity, identity, reduction_of
+from loopwright.ir.value_types import Types
 from loopwright.ir.variables import declared_dtype, known_shape
 from loopwright.transforms.kernel import (
     Names,
@@ -31,6 +41,7 @@ from loopwright.transforms.kernel import (
     summed_loops,
     with_loops_over,
 )
+from loopwright.transforms.moved_values import is_plain, settled, working
 from loopwright.transforms.staging import constant_bounds
 
 if TYPE_CHECKING:
@@ -45,6 +56,7 @@ def as_reduction(s: Schedule, iname: str) -> lp.LoopKernel:
 
     The updates are sums, products, minima or maxima. Beside them the loop may only fill temporaries for their terms.
     """
+    s, types = settled(s)
     knl = s._flat
     iname = loop_of(knl, iname)
     if not kind_of(knl, iname).is_ordered:
@@ -69,7 +81,7 @@ def as_reduction(s: Schedule, iname: str) -> lp.LoopKernel:
         if operation and picking & {iname, *filled}:
             raise IllegalStep(f"which elements of {insn.assignee_name} are updated depends on {iname}")
 
-    types_of, new_id = _types(s), knl.get_instruction_id_generator()
+    new_id = knl.get_instruction_id_generator()
     ids = {id_: new_id(f"{id_}_{operation}") for id_, (operation, _) in updates.items()}
     inside, needs = members(knl), knl.recursive_insn_dep_map()
 
@@ -78,7 +90,7 @@ def as_reduction(s: Schedule, iname: str) -> lp.LoopKernel:
             if any(inside[o] & {i.id for i in body} - ids.keys() and not inside[iname] <= inside[o]
                    for o in insn.within_inames):  # fmt: skip
                 raise IllegalStep(f"{iname} cannot go inside the loops that fill the temporaries of {insn.id}")
-            insn = _reduced(insn, iname, *updates[insn.id], filled, *types_of(insn)).copy(id=ids[insn.id])
+            insn = _reduced(types or _needed_types(s), insn, iname, *updates[insn.id], filled).copy(id=ids[insn.id])
         waits = frozenset(ids.get(id_, id_) for id_ in insn.depends_on)
         exempt = frozenset((ids.get(id_, id_), scope) for id_, scope in insn.no_sync_with)
         return insn.copy(depends_on=waits, no_sync_with=exempt)
@@ -105,28 +117,25 @@ def _is_scratch(knl: lp.LoopKernel, insn: Instruction, iname: str) -> bool:
     return all(iname in other.within_inames for other in users) and is_fresh(knl, name)
 
 
-def _types(s: Schedule) -> Callable[[Instruction], tuple[np.dtype, np.dtype]]:
-    """Gives the types of an update's total and of its term, and refuses one whose order matters."""
+def _needed_types(s: Schedule) -> Types:
+    """Raises `InputError`, and names the arguments that have none."""
     with quiet_loopy(InputError):
         unit = typed(s._unit.with_kernel(s._flat))
-    reader = lp.type_inference.TypeReader(unit.default_entrypoint, unit.callables_table)
-
-    def types_of(insn: Instruction) -> tuple[np.dtype, np.dtype]:
-        insn = unit.default_entrypoint.id_to_insn[insn.id]
-        with quiet_loopy():
-            total, term = (reader(part).numpy_dtype for part in (insn.assignee, (update_of(insn) or (0, 0))[1]))
-        if total.kind == "b" or total == np.float16 or (total.kind in "iu" and term.kind in "fc"):
-            raise IllegalStep(f"each update of {insn.assignee_name} is rounded to {total}, so their order matters")
-        return total, term
-
-    return types_of
+    return Types(unit.default_entrypoint, unit.callables_table)
 
 
-def _neutral(operation: str, dtype: np.dtype) -> Expr:
-    if operation in ("sum", "product"):
-        return dtype.type(operation == "product")
-    low, high = (np.iinfo(dtype).min, np.iinfo(dtype).max) if dtype.kind in "iu" else (-np.inf, np.inf)
-    return dtype.type(high if operation == "min" else low)
+def _total_type(types: Types, insn: Instruction) -> np.dtype:
+    """The type of an update's total. Refuses an update whose order matters."""
+    name, total = insn.assignee_name, types(insn.assignee)
+    if total.kind == "b" or total == np.float16 or not commutes(types.knl, name, *(update_of(insn) or ("sum", 0))):
+        raise IllegalStep(f"each update of {name} is rounded to {total}, so their order matters")
+    return total
+
+
+def _reduction(operation: str, inames: tuple[str, ...], term: Expr, dtype: np.dtype) -> Reduction:
+    """Of a `term` of type `dtype`. loopy's executor has no starting value for the extremes of narrow integers."""
+    term = TypeCast(working(dtype), term) if operation in ("min", "max") and dtype.itemsize < 4 else term
+    return Reduction(reduction_of(operation, dtype), inames, term, True)
 
 
 def _joined(operation: str, total: Expr, part: Expr) -> Expr:
@@ -134,22 +143,29 @@ def _joined(operation: str, total: Expr, part: Expr) -> Expr:
     return join(arithmetic(total, part)) if join else p.Call(p.Variable(operation), (total, part))
 
 
-def _reduced(
-    insn: Instruction, iname: str, operation: str, term: Expr, filled: set[str], total: np.dtype, own: np.dtype
-) -> Instruction:
-    if np.result_type(total, own) != own:
-        term = TypeCast(total, term)
+def _reduced(types: Types, insn: Instruction, iname: str, operation: str, term: Expr, filled: set[str]) -> Instruction:
+    total, inames = _total_type(types, insn), (iname,)
+    term = _in_type_of_total(types, insn, operation, term, total)
     tests = frozenset(test for test in insn.predicates if names_in(test) & {iname, *filled})
     if tests:
-        term = p.If(p.LogicalAnd(tests_in_order(tests)), term, _neutral(operation, total))
-    inames: tuple[str, ...] = (iname,)
-    if isinstance(term, Reduction) and str(term.operation) == operation:
+        term = p.If(p.LogicalAnd(tests_in_order(tests)), term, identity(operation, total))
+    if isinstance(term, Reduction) and term.operation == reduction_of(operation, total):
         inames, term = (iname, *term.inames), term.expr
     return insn.copy(
-        expression=_joined(operation, insn.assignee, Reduction(operation, inames, term, True)),
+        expression=_joined(operation, insn.assignee, _reduction(operation, inames, term, total)),
         within_inames=insn.within_inames - {iname},
         predicates=insn.predicates - tests,
     )
+
+
+def _in_type_of_total(types: Types, insn: Instruction, operation: str, term: Expr, total: np.dtype) -> Expr:
+    """The term of an update, such that its reduction sums in the total's type and computes as the update did."""
+    parts = [term] if operation in ("min", "max") else list(operands(term, p.Sum if operation == "sum" else p.Product))
+    if {types(term), *(types(part) for part in parts if not is_plain(part))} == {total}:
+        return term
+    if len(parts) > 1 or is_negation(term):
+        term = from_identity(insn, operation, total)
+    return term if types(term) == total else TypeCast(total, term)
 
 
 def private_copies(s: Schedule, array: str, iname: str, *, atomic: bool = False, pad: int = 0) -> lp.LoopKernel:
@@ -162,6 +178,7 @@ def private_copies(s: Schedule, array: str, iname: str, *, atomic: bool = False,
     The loop can then run in parallel. With `atomic` the updates of a copy are atomic, and so can the loops inside it.
     `pad` lengthens each copy's first axis, so that a CPU's cores do not fetch each other's cache lines.
     """
+    s, types = settled(s)
     knl = s._flat
     iname = loop_of(knl, iname)
     users = [insn for insn in knl.instructions if array in insn.dependency_names()]
@@ -174,8 +191,10 @@ def private_copies(s: Schedule, array: str, iname: str, *, atomic: bool = False,
     operation, shape = (updates[0] or ("sum",))[0], known_shape(knl.get_var_descriptor(array))
     if shape is None or not all(Linear.of(n).is_affine for n in shape):
         raise IllegalStep(f"{array} needs a known shape, linear in the sizes")
-    ids, types = frozenset(insn.id for insn in body), list(map(_types(s), body))
-    dtype = types[0][0]
+    ids, (dtype, *_) = (
+        frozenset(insn.id for insn in body),
+        [_total_type(types or _needed_types(s), insn) for insn in body],
+    )
 
     around = frozenset.intersection(*(insn.within_inames for insn in body))
     others = [insn for insn in users if insn.id not in ids]
@@ -192,7 +211,7 @@ def private_copies(s: Schedule, array: str, iname: str, *, atomic: bool = False,
     new_id = knl.get_instruction_id_generator()
     start = lp.Assignment(
         _at(name, filling),
-        _neutral(operation, dtype),
+        identity(operation, dtype),
         id=new_id(f"{name}_start"),
         within_inames=site.union(filling),
         depends_on=frozenset.intersection(*(frozenset(needs[id_]) for id_ in ids)) & {o.id for o in others},
@@ -200,7 +219,7 @@ def private_copies(s: Schedule, array: str, iname: str, *, atomic: bool = False,
     target = _at(array, element) if element else p.Variable(array)
     total = lp.Assignment(
         target,
-        _joined(operation, target, Reduction(operation, (copy,), _at(name, [copy, *element]))),
+        _joined(operation, target, _reduction(operation, (copy,), _at(name, [copy, *element]), dtype)),
         id=new_id(f"{name}_total"),
         within_inames=site.union(element),
         depends_on=ids,
@@ -239,12 +258,15 @@ def accumulate(s: Schedule, inames: Names) -> lp.LoopKernel:
 
     `reorder` can then move them outwards, as cache blocking needs, with no temporary. An empty sum still gives zero.
     """
+    s, types = settled(s)
     knl, loops = s._flat, loops_of(s._knl, inames)
     users = [insn for insn in knl.instructions if insn.reduction_inames() & set(loops)]
     if len(users) != 1 or not all(kind_of(knl, iname).is_ordered for iname in loops):
         raise StepError(f"{', '.join(loops) or 'it'} must be sequential loops of the sum in one statement")
     (insn,) = users
-    total, rest = _terms(s, insn, loops)
+    total, others = _terms(insn, loops)
+    narrower = _narrower_sum(types, insn, total, others) if types else None
+    rest = _starting_value(s, insn, total, others)
     inner = tuple(iname for iname in total.inames if iname not in loops)
     part = Reduction(total.operation, inner, total.expr, total.allow_simultaneous) if inner else total.expr
     if s._domains.coupled(inner).intersection(loops):
@@ -258,7 +280,10 @@ def accumulate(s: Schedule, inames: Names) -> lp.LoopKernel:
     started = points.at(known) if known == firsts else Region.exactly(NEVER)
     is_first = p.LogicalAnd(tuple(p.Comparison(p.Variable(iname), "<=", first) for iname, first in known.items()))
     before = p.If(is_first, rest, insn.assignee) if known == firsts else insn.assignee
-    update = insn.copy(expression=p.Sum(arithmetic(before, part)), within_inames=insn.within_inames.union(loops))
+    value = p.Sum(arithmetic(TypeCast(narrower, before) if narrower else before, part))
+    update = insn.copy(
+        expression=TypeCast(narrower, value) if narrower else value, within_inames=insn.within_inames.union(loops)
+    )
 
     # Where the first iteration does not exist, a statement of its own gives the result its starting value.
     rows = s._domains.region(insn.within_inames) & s._domains.assumptions
@@ -289,7 +314,7 @@ def accumulate(s: Schedule, inames: Names) -> lp.LoopKernel:
     return knl
 
 
-def _terms(s: Schedule, insn: Instruction, loops: tuple[str, ...]) -> tuple[Reduction, Expr]:
+def _terms(insn: Instruction, loops: tuple[str, ...]) -> tuple[Reduction, list[Expr]]:
     """The sum over `loops` in a statement, and what is added to it."""
     terms = list(insn.expression.children) if isinstance(insn.expression, p.Sum) else [insn.expression]
     total = next((t for t in terms if isinstance(t, Reduction) and set(loops) <= set(t.inames)), None)
@@ -300,18 +325,34 @@ def _terms(s: Schedule, insn: Instruction, loops: tuple[str, ...]) -> tuple[Redu
         a.name == name and (a.summed or name in names_in(tuple(insn.predicates))) for a in accesses(insn)
     ):
         raise IllegalStep(f"statement {insn.id} reads {name} while it sums, so {name} cannot hold a partial result")
-    if result := declared_dtype(s._flat.get_var_descriptor(name)):
-        _check_precision(s, insn, result)
     terms.remove(total)
-    return total, p.Sum(tuple(terms)) if len(terms) > 1 else terms[0] if terms else 0
+    return total, terms
 
 
-def _check_precision(s: Schedule, insn: Instruction, result: np.dtype) -> None:
-    if result.kind in "fc" and result.itemsize > 2:
-        return
-    with quiet_loopy(InputError):
-        unit = typed(s._unit.with_kernel(s._flat))
-        knl = unit.default_entrypoint
-        summed = lp.type_inference.TypeReader(knl, unit.callables_table)(knl.id_to_insn[insn.id].expression)
-    if result.kind not in "iu" or summed.numpy_dtype.kind not in "iu":
-        raise IllegalStep(f"partial results would be rounded to {result}, the type of {insn.assignee_name}")
+def _starting_value(s: Schedule, insn: Instruction, total: Reduction, others: list[Expr]) -> Expr:
+    """What the statement gives for an empty sum. loopy's sums start from +0, which turns a -0 beside them into +0."""
+    result = declared_dtype(s._flat.get_var_descriptor(insn.assignee_name))
+    if isinstance(total.operation, SumOfUpdates):
+        terms = others or [identity("sum", result or np.dtype(np.float32))]
+    else:
+        terms = others if others and result is not None and result.kind in "iu" else [*others, 0]
+    return p.Sum(arithmetic(*terms)) if len(terms) > 1 else terms[0]
+
+
+def _narrower_sum(types: Types, insn: Instruction, total: Reduction, others: list[Expr]) -> np.dtype | None:
+    """The type of the sum, if the result is wider and has to be held to that. Refuses a result that cannot hold it."""
+    name, result = insn.assignee_name, types(insn.assignee)
+    # A plain constant makes loopy sum in double precision. That is no more than rounding.
+    data = rewritten(insn.expression, lambda part: 1 if type(part) is float and result.kind in "fc" else None)
+    whole, summed = working(types(data)), working(types(total))
+    if result.kind in "iu":
+        fits = whole.kind in "iu" and summed.kind in "iub"
+    else:
+        fits = result.itemsize > 2 and summed.kind in "fc" and np.can_cast(whole, result)
+    if not fits or result.kind == "b":
+        raise IllegalStep(f"partial results would be rounded to {result}, the type of {name}")
+    if summed.itemsize >= result.itemsize or result.kind == "c" or (others and result.kind == "f"):
+        return None
+    if others and (whole != summed or name in names_in(tuple(others))):
+        raise IllegalStep(f"the sum wraps around as {summed}, which it would no longer do inside {name}, a {result}")
+    return summed

@@ -68,7 +68,7 @@ def _inline_indices(attempt: Attempt) -> None:
             is_index &= names_in(insn.expression) <= known and len(knl.writer_map()[name]) == 1
             is_index &= knl.temporary_variables[name].dtype in (None, lp.auto, knl.index_dtype) and not insn.predicates
             if is_index and name not in attempt.s._domains.parameters:
-                known |= {name} if attempt.tried("", Schedule.apply, lp.assignment_to_subst, name) else set()
+                known |= {name} if attempt.tried("", Schedule.inline, name) else set()
 
 
 def _totals(s: Schedule, iname: str) -> list[Instruction]:
@@ -81,7 +81,6 @@ def _inline_terms(attempt: Attempt) -> None:
     """Write scalars out in the reductions that use them, so that those can be split and their operands staged."""
     s = attempt.s
     knl = s._flat
-    reals = {arg.dtype for arg in knl.args if arg.dtype and arg.dtype.numpy_dtype.kind in "fc"}
     for iname in s._order:
         users = _totals(s, iname) + [insn for insn in knl.instructions if iname in insn.reduction_inames()]
         sizes: dict[str, int] = {}
@@ -90,14 +89,13 @@ def _inline_terms(attempt: Attempt) -> None:
                 name, temporary = insn.assignee_name, knl.temporary_variables.get(insn.assignee_name)
                 if temporary is None or temporary.shape != () or name in s._domains.parameters:
                     continue
-                is_exact = temporary.dtype in (None, lp.auto) or {temporary.dtype} == reals
                 is_steady = names_in(insn.expression) & knl.get_written_variables() <= sizes.keys()
-                if is_exact and is_steady and len(knl.writer_map()[name]) == 1 and not insn.predicates:
+                if is_steady and len(knl.writer_map()[name]) == 1 and not insn.predicates:
                     sizes[name] = _size(insn.expression, sizes)
         must_split = s.device.kind != "cpu" or any(insn.within_inames <= {iname} for insn in users)
         if sum(_size(insn.expression, sizes) for insn in users) <= _MOST_NODES * (8 if must_split else 1):
             for name in [name for name in sizes if name in attempt.s._knl.temporary_variables]:
-                attempt.tried("", Schedule.apply, lp.assignment_to_subst, name)
+                attempt.tried("", Schedule.inline, name)
 
 
 def _size(expr: Expr, sizes: dict[str, int]) -> int:

@@ -19,7 +19,6 @@ from loopwright.transforms.idle import silently
 from loopwright.transforms.recipe import Params, Recipe
 from loopwright.transforms.schedule import Schedule
 from loopwright.transforms.space import Space
-from loopwright.transforms.step import STEPS
 
 _MOST_RECIPES = 3
 _MOST_TUNED = 3
@@ -85,7 +84,7 @@ class Derived(Recipe):
         if s._unit is origin._unit and (s.steps, s.sizes, s.device) == (origin.steps, origin.sizes, origin.device):
             return self._form
         for step in self._form.steps[len(origin.steps) :]:
-            s = STEPS[step.name](s, *step.args, **dict(step.kwargs))
+            s = step.on(s)
         return s
 
 

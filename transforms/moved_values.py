@@ -1,0 +1,156 @@
+"""Keep a value as it is while a step moves it to another statement.
+
+A value depends on its place: plain numbers and quotients take the type of the result, a temporary with no type takes
+that of its value, and a reduction sums in the type of its term. On a kernel with no types yet these functions do
+nothing, and `Schedule.with_dtypes` makes the steps again.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import loopy as lp
+import numpy as np
+import pymbolic.primitives as p
+from loopy.symbolic import LinearSubscript, Reduction, TypeCast
+
+from loopwright.common.errors import InputError
+from loopwright.ir.arithmetic import explicit
+from loopwright.ir.interface import size_names
+from loopwright.ir.linear import Expr, arithmetic, names_in, rewritten
+from loopwright.ir.polyhedra import Region
+from loopwright.ir.prepare import quiet_loopy, typed
+from loopwright.ir.statements import Instruction, children, is_negation, subexpressions, value_of
+from loopwright.ir.value_types import FLOAT32, INT32, INT64, Types, is_whole, operands_of, precision_of
+from loopwright.ir.variables import declared_dtype, variables_of
+
+if TYPE_CHECKING:
+    from loopwright.transforms.schedule import Schedule
+
+
+def settled(s: Schedule) -> tuple[Schedule, Types | None]:
+    """With the inferred types declared, so that no rewritten statement changes that of its variable."""
+    knl = s._flat
+    open_ = {v.name for v in variables_of(knl) if declared_dtype(v) is None} - size_names(knl)
+    if open_:
+        try:
+            with quiet_loopy(InputError):
+                inferred = typed(s._unit.with_kernel(knl)).default_entrypoint
+        except InputError:
+            return s, None
+        args = [arg.copy(dtype=inferred.arg_dict[arg.name].dtype) if arg.name in open_ else arg for arg in knl.args]
+        temporaries = {
+            n: t.copy(dtype=inferred.temporary_variables[n].dtype) for n, t in knl.temporary_variables.items()
+        }
+        s = s._with(knl := knl.copy(args=args, temporary_variables=temporaries))
+    return s, Types(knl, s._unit.callables_table)
+
+
+def working(dtype: np.dtype) -> np.dtype:
+    """The type in which values of `dtype` are computed and summed."""
+    return dtype if dtype.itemsize >= 4 or dtype.names else FLOAT32 if dtype.kind == "f" else INT32
+
+
+def is_address(knl: lp.LoopKernel, expr: Expr) -> bool:
+    """Whether it is an element of an array or a test of loops and sizes, inside which integers have no width."""
+    if isinstance(expr, p.Comparison):
+        return names_in(expr) <= knl.all_inames() | size_names(knl) and Region.where(expr) is not None
+    return isinstance(expr, p.Subscript | LinearSubscript)
+
+
+def places(types: Types, insn: Instruction) -> Iterator[tuple[Expr, np.dtype]]:
+    """Each part of a statement's value, with the type of result from which its plain numbers take theirs."""
+
+    def visit(expr: Expr, place: np.dtype) -> Iterator[tuple[Expr, np.dtype]]:
+        yield expr, place
+        if isinstance(expr, Reduction | p.Call):
+            place = working(types(expr))
+        elif isinstance(expr, p.Comparison):
+            place = working(types(p.Sum(arithmetic(expr.left, expr.right))))
+        elif isinstance(expr, p.Subscript) or (isinstance(expr, p.FloorDiv | p.Remainder) and is_whole(types(expr))):
+            place = INT64 if place.itemsize == 8 else INT32
+        for child in children(expr):
+            yield from visit(child, place)
+
+    return visit(value_of(insn), types(insn.assignees[0]) if insn.assignees else INT32)
+
+
+def spelt_out(types: Types, insn: Instruction) -> Instruction:
+    """The same statement, with the casts that the generator would add. Most need none."""
+
+    def in_sums(expr: Expr) -> Expr | None:
+        if not isinstance(expr, Reduction) or expr.is_tuple_typed:
+            return None
+        body = explicit(types, rewritten(expr.expr, in_sums), working(types(expr))).expr
+        return _summed_in(types, expr, body, working(types(expr)))
+
+    if not isinstance(insn, lp.Assignment):
+        return insn
+    return insn.copy(expression=explicit(types, rewritten(insn.expression, in_sums), types(insn.assignee)).expr)
+
+
+def _summed_in(types: Types, reduction: Reduction, body: Expr, dtype: np.dtype) -> Reduction:
+    body = body if working(types(body)) == dtype else TypeCast(dtype, body)
+    return Reduction(reduction.operation, tuple(reduction.inames), body, reduction.allow_simultaneous)
+
+
+def with_accumulators_of(before: Types, knl: lp.LoopKernel) -> lp.LoopKernel:
+    """With a cast in each reduction whose term has come to have another type than it had."""
+    after = Types(knl, before.callables)
+
+    def kept(insn: Instruction) -> Instruction:
+        old = before.knl.id_to_insn.get(insn.id)
+        if old is None or old is insn or not insn.reduction_inames():
+            return insn
+        sums = (part for part in subexpressions(value_of(old)) if isinstance(part, Reduction))
+        had = {tuple(part.inames): working(before(part)) for part in sums if not part.is_tuple_typed}
+
+        def change(expr: Expr) -> Expr | None:
+            if isinstance(expr, Reduction) and tuple(expr.inames) in had:
+                return _summed_in(after, expr, rewritten(expr.expr, change), had[tuple(expr.inames)])
+            return None
+
+        return insn.copy(expression=rewritten(value_of(insn), change))
+
+    return knl.copy(instructions=list(map(kept, knl.instructions)))
+
+
+def movable(types: Types, expr: Expr, place: np.dtype) -> tuple[Expr, np.dtype]:
+    """A value in a form that means the same when it is assigned to a variable of its own type, and that type."""
+    value, dtype, _ = explicit(types, expr, place)
+    if precision_of(dtype) == precision_of(place) and (dtype.itemsize == 8) == (place.itemsize == 8):
+        return value, dtype
+    value = anchored(types, value, place)
+    return value, explicit(types, value, place).dtype
+
+
+def anchored(types: Types, expr: Expr, place: np.dtype) -> Expr:
+    """A value that means in any statement what it does in one with a result of the type `place`."""
+    knl = types.knl
+    indices = knl.all_inames() | size_names(knl)
+
+    def counters(part: Expr) -> Expr | None:
+        if isinstance(part, p.Variable) and part.name in indices:
+            return TypeCast(INT64 if place.itemsize == 8 else working(types(part)), part)
+        return part if is_address(knl, part) or isinstance(part, Reduction) else None
+
+    def numbers(part: Expr) -> Expr | None:
+        if not isinstance(part, p.Sum | p.Product | p.Quotient | p.If):
+            return None if isinstance(part, TypeCast | p.Power) else part
+        dtype = explicit(types, part, place).dtype
+        parts = [_in_type(each, dtype) if is_plain(each) else rewritten(each, numbers) for each in operands_of(part)]
+        if isinstance(part, p.Sum | p.Product):
+            return type(part)(arithmetic(-1, *parts[1:]) if is_negation(part) else arithmetic(*parts))
+        return type(part)(*parts)  # type: ignore[arg-type]
+
+    return rewritten(rewritten(explicit(types, expr, place).expr, counters), numbers)
+
+
+def is_plain(expr: Expr) -> bool:
+    """Whether it is a real number with no type of its own."""
+    return type(expr) in (int, float)
+
+
+def _in_type(number: Expr, dtype: np.dtype) -> np.generic:
+    return np.array(number).astype(precision_of(dtype) or dtype)[()]
