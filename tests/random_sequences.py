@@ -1,158 +1,256 @@
-"""Apply random steps to random kernels, run the generated code, and compare it with plain Python.
+"""Apply random steps and derived recipes to random kernels, and compare what they compute with the plain kernel.
 
-    python tests/random_sequences.py --count 2000
-    python tests/random_sequences.py --count 300 --device native
+    python tests/random_sequences.py --count 2000 --device native --quick-builds
+    python tests/random_sequences.py --count 300 --with-items
 
-By default code runs under Oclgrind where that is installed, so a race or an overrun counts as a failure too. A step
-that is refused is left out, and the sequence goes on. Each seed gives the same kernel and steps on every machine.
+By default code runs under Oclgrind where that is installed, so a race or an overrun counts as a failure too. Each seed
+gives the same kernel, steps and data on every machine, and ten seeds in a row share a kernel.
 """
 
 import argparse
 import contextlib
+import dataclasses
+import functools
 import json
+import math
 import os
 import random
-import signal
 import sys
 import tempfile
-import time
 import traceback
 import warnings
-from collections import Counter
+from collections import Counter, defaultdict
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import loopy as lp
 import numpy as np
-from random_kernels import sample
+from random_kernels import DATA, sample
+from random_steps import Sequence, attempt
 
 import loopwright as lw
+from loopwright.backends.device import Device
 from loopwright.backends.devices import resolve
+from loopwright.backends.limits import only
+from loopwright.backends.native import compiler, library
+from loopwright.backends.native.call import NativeCaller
 from loopwright.backends.opencl import oclgrind
 from loopwright.backends.opencl.devices import open_queue
+from loopwright.backends.profiles import PROFILES
 from loopwright.common.errors import DeviceError
+from loopwright.ir.loops import Kind, kind_of
+from loopwright.kernels.planning.derived import derive
 
-TAGS = ["g.0", "g.0", "g.1", "l.0", "l.0", "l.1", "unr", "ilp", "ilp", "ilp.seq", "vec", None]
+SEEDS_A_KERNEL = 10
+SEEDS_A_PROCESS = 500
+"""A process never unloads a library, and can hold only some thousands."""
 
-
-def random_step(rng, s, case):
-    """A step's name, arguments and keywords."""
-    knl = s._knl
-    loops, written = sorted(knl.all_inames()), sorted(knl.get_written_variables() & set(case.arrays))
-    loop, array, n = rng.choice(loops), rng.choice(case.arrays), rng.choice([1, 2, 2, 3, 4, 4])
-    insn = rng.choice([insn for insn in knl.instructions if insn.within_inames or insn.reduction_inames()])
-    nest = sorted(insn.within_inames | insn.reduction_inames())
-    some = rng.sample(nest, rng.randint(1, min(3, len(nest))))
-    few = some[: rng.randint(1, 2)]
-    read = rng.choice(sorted(insn.read_dependency_names() & set(case.arrays)) or [array])
-    summed = rng.choice(sorted(insn.reduction_inames()) or [loop])
-    mapping = rng.choice([{}, {"inner": rng.choice(TAGS)}, {"outer": "g.0"}, {"outer": "g.0", "inner": "l.0"}])
-    slabs = rng.choice([{}, {}, {}, {"slabs": (0, 1)}, {"slabs": (1, 1)}])
-    choices = [
-        (8, "split", (loop, n), mapping | slabs),
-        (5, "tag", (), {loop: rng.choice(TAGS)}),
-        (4, "reorder", tuple(rng.sample(nest, len(nest))), {}),
-        (3, "vectorize", (loop,), rng.choice([{}, {"width": 2}, {"width": 4}])),
-        (2, "register_tile", (), {loop: n}),
-        (4, "prefetch", (read, few), rng.choice([{}, {}, {"transpose": True, "pad": 1}, {"width": 2}])),
-        (2, "pack", (read, few), {"trim": n % 2 == 0}),
-        (1, "decouple", rng.choice([(), (few,), (few[:1], some[1:])]), {}),
-        (1, "partial_sums", (summed,), {}),
-        (1, "apply", (lp.split_iname, loop, n), {"inner_tag": rng.choice([None, "l.0", "unr"])}),
-        (1, "apply", (lp.prioritize_loops, tuple(some)), {}),
-        (1, "accumulate", (summed,), {}),
-        (1, "hoist", (), {}),
-        (1, "precompute", (summed, few[:1]), {}),
-        (1, "reduce_across_groups", (summed,), {}),
-        (1, "grid_stride", (loop, rng.randint(1, 3), n), {"block": rng.randint(1, 2)}),
-        (1, "chunks", (loop, rng.randint(1, 3), n), {}),
-        (3, "buffer", (rng.choice(sorted(set(insn.assignee_var_names()) & set(written)) or written), few), {}),
-        (2, "tile", (), {iname: rng.choice([2, 3]) for iname in some[:2]}),
-        (1, "unroll", (loop, rng.choice([None, n])), {}),
-        (3, "fuse", (loop, rng.choice(loops)), {}),
-        (2, "fission", (some[0], insn.id), {}),
-        (1, "layout", (rng.choice([array, *sorted(knl.temporary_variables)]),), {"pad": 1}),
-        (1, "constant", (array,), {}),
-        (1, "assume", (f"{rng.choice(case.sizes or 'n')} <= 9",), {}),
-    ]
-    return rng.choices(choices, [weight for weight, *_ in choices])[0][1:]
+PLANNED_FOR = {
+    "cpu": Device(name="AVX2", target="c", compute_units=4, vector_bytes=32, vector_registers=16),
+    "gpu": PROFILES["sm_80"],
+}
+_LARGEST_EXACT = 2**21
 
 
 class Failure(Exception):
     pass
 
 
-def attempt(action):
-    """The result, or our own error. One that only wraps a crash in loopy or isl is a failure."""
-    try:
-        return action()
-    except lw.Error as error:
-        if error.__cause__ is not None and not isinstance(error.__cause__, lp.LoopyError | lw.Error):
-            raise
-        return error
+@dataclasses.dataclass
+class Call:
+    sizes: dict
+    data: str
+    inputs: dict
+    expected: dict
+
+
+class Subject:
+    """A kernel, with what all its sequences share."""
+
+    def __init__(self, number):
+        self.number, self.case = number, sample(rng := random.Random(number))
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            self.plain = lw.Schedule(self.case.kernel)
+        if any("may have lost a bound" in str(warning.message) for warning in caught):  # Do as it advises.
+            self.case = sample(rng := random.Random(number), sums_apart=True)
+            self.plain = lw.Schedule(self.case.kernel)
+        self.sizes, self.small, self.planned = (
+            {name: rng.choice(values) for name in self.case.sizes}
+            for values in ([5, 7, 9, 19], [0, 1, 2, 3], [40, 3000])
+        )
+        self.family = rng.choice(list(PLANNED_FOR))
+
+    @functools.cached_property
+    def recipes(self):
+        s = lw.Schedule(self.case.kernel, self.planned, PLANNED_FOR[self.family])
+        return s, derive(s)
+
+    def calls(self, baseline):
+        """Inputs, with the plain kernel's outputs, less those on which floats grow too large to be exact."""
+        case, found = self.case, []
+        for sizes, data in [(self.sizes, data) for data in DATA] + [(self.small, "special")] * bool(case.sizes):
+            inputs = case.inputs(sizes, data, [self.number, DATA.index(data)])
+            call = Call(sizes, data, inputs, baseline(**_copies(inputs), **sizes))
+            values = (value[np.isfinite(value)] for value in call.expected.values())
+            if "integer" in case.family or all(np.abs(value).max(initial=0) < _LARGEST_EXACT for value in values):
+                found.append(call)
+        for call in found[1::2] if case.python else ():
+            if fault := difference(case, case.evaluate(call.sizes, call.inputs), call.expected):
+                raise Failure(f"the plain kernel differs from Python at {call.sizes}, on {call.data} data: {fault}")
+        return found
+
+
+def _copies(inputs):
+    return {name: value.copy() for name, value in inputs.items()}
+
+
+def difference(case, expected, found, *, with_signs=True):
+    """The first, if there is one. A minimum or a maximum may give either of two zeros."""
+    for name in sorted(expected.keys() & found.keys()):
+        right, value = expected[name], found[name]
+        same = (right == value) | ((right != right) & (value != value))
+        if name == "e" and case.rounding:
+            with np.errstate(invalid="ignore"):
+                same |= np.abs(right - value) <= case.rounding * (20 + np.abs(np.where(np.isfinite(right), right, 0)))
+        elif right.dtype.kind == "f" and with_signs and "extreme" not in case.kinds:
+            same &= (right != 0) | (np.signbit(right) == np.signbit(value))
+        if right.dtype != value.dtype or not same.all():
+            at = np.unravel_index(np.argmin(same), same.shape)
+            return f"{name}{list(map(int, at))} is {value[at]!r}, not {right[at]!r}"
+    return None
+
+
+def unoptimised(s):
+    """Like `s.compile("native")`, but built with -O0, in a third of the time."""
+    found, program = compiler.find(), s.program("c")
+    built = library.Library(dataclasses.replace(found, flags=(*found.flags, "-O0")).build(program.source))
+    caller = NativeCaller(program, {}, only(program, resolve("native")), lambda _: built)
+    return lambda **arguments: caller(arguments)
 
 
 class Runner:
-    def __init__(self, device, log, with_loopy=False, build=None):
-        self.device, self.log, self.with_loopy = device, log, with_loopy
+    def __init__(self, device, log, with_loopy=False, build=None, *, with_items=False):
+        self.device, self.log, self.with_loopy, self.with_items = device, log, with_loopy, with_items
         self.build = build or (lambda s: s.compile(device))
-        self.counts, self.steps, self.refusals = Counter(), Counter(), Counter()
-        self.told, self.seed = "", 0
+        self.tally = defaultdict(Counter)
+        self._made, self._seed = None, 0
+        self._subject = functools.lru_cache(1)(Subject)
+        self._calls = functools.lru_cache(1)(lambda subject: subject.calls(self.build(subject.plain)))
 
-    def run(self, seed):
-        rng, self.seed = random.Random(seed), seed
-        case = sample(rng)
-        with warnings.catch_warnings(record=True, action="always") as caught:
-            s, refused = lw.Schedule(case.kernel), False
-        if any("may have lost a bound" in str(warning.message) for warning in caught):  # Do as it advises.
-            self.counts["warned of a lost bound"] += 1
-            case = sample(rng := random.Random(seed), sums_apart=True)
-            s = lw.Schedule(case.kernel)
-        self.told = case.text
-        for _ in range(rng.randint(2, 6)):
-            name, args, kwargs = random_step(rng, s, case)
-            self.told = f"{case.text}\n{s}, then {name} {args} {kwargs}"
-            result = attempt(lambda: getattr(s, name)(*args, **kwargs))  # noqa: B023
-            is_refused = isinstance(result, lw.Error)
-            self.counts["steps refused" if is_refused else "steps accepted"] += 1
-            self.steps[name] += not is_refused
-            s, refused = s if is_refused else result, refused or is_refused
-        self.told = f"{case.text}\n{s}"
+    @property
+    def told(self):
+        """The kernel and the steps of the last seed, as far as they got."""
+        return f"{self._made.case.text}\n{self._made.s}{self._made.pending}" if self._made else ""
+
+    def draw(self, seed, first=None):
+        """Up to five steps, beginning with `first` if that is given. One seed in ten begins with a derived recipe."""
+        self._made, self._seed = None, seed
+        rng, subject = random.Random(f"steps {seed}"), self._subject(seed // SEEDS_A_KERNEL)
+        made = self._made = Sequence(rng, subject.case, subject.plain, subject.sizes)
+        wanted = rng.randint(1, 5)
+        if first:
+            wanted = (wanted - 1) // 2 if any(made.draw(first) for _ in range(4)) else 0
+        elif seed % SEEDS_A_KERNEL == SEEDS_A_KERNEL - 1:
+            made.pending, (s, recipes) = f", then derived for a {subject.family}", subject.recipes
+            recipe = rng.choice(recipes[:-1] or recipes)
+            params = rng.choice(recipe.starts(s)) | {
+                name: rng.choice(list(values)) for name, values in recipe.space(s).axes.items() if rng.random() < 0.3
+            }
+            made.s, made.pending, wanted = recipe.schedule(s, **params), "", 0 if made.s is not s else 1
+            made.applied[f"derived for a {subject.family}"] += bool(made.s.steps)
+            made.s, wanted = (made.s, 0) if made.s.steps else (subject.plain, 2)
+        for _ in range(8 * wanted):
+            if (wanted := wanted - made.draw()) <= 0:
+                break
+        return made
+
+    def run(self, seed, first=None):
+        """Raises `Failure` for a wrong answer, and otherwise says what became of the sequence."""
+        made = self.draw(seed, first)
+        s, subject = made.s, self._subject(seed // SEEDS_A_KERNEL)
+        self.tally["refused steps"] += made.refused
         if not s.steps:
             return "every step refused"
+        if self.with_items and not any(kind_of(s._knl, iname) is Kind.ITEM for iname in s._knl.all_inames()):
+            return "without work-items"
         if isinstance(program := attempt(lambda: s.program(self.device.target)), lw.Error):
-            self.refusals[f"{str(program)[:110]} (seed {seed}: {s})"] += 1
+            self.tally["refused by a generator"][f"{str(program)[:110]} (seed {seed})"] += 1
             return "refused by the generator"
-        call = self.build(s)
-        for values in ([5, 7, 9], [0, 1, 2, 3])[: 1 + bool(case.sizes)]:
-            sizes = {name: rng.choice(values) for name in case.sizes}
-            inputs = case.inputs(sizes, seed)
-            expected = case.evaluate(sizes, inputs)
-            outputs = call(**{name: value.copy() for name, value in inputs.items()}, **sizes)
-            if not self.agree(case, outputs, expected):
-                raise Failure(f"our code gives wrong values at {sizes}")
+        names, function, compared = {step.name for step in s.steps}, self.build(s), 0
+        # docs/legality.md has the two things that `hoist` may change.
+        agree = functools.partial(difference, made.case, with_signs=not names >= {"hoist", "as_reduction"})
+        for call in self._calls(subject):
+            if (call.sizes != made.sizes and names & {"fix", "assume"}) or (
+                call.data == "infinite" and "hoist" in names
+            ):
+                continue
+            sizes = {name: value for name, value in call.sizes.items() if name in s._knl.arg_dict}
+            if fault := agree(call.expected, function(**_copies(call.inputs), **sizes)):
+                raise Failure(f"wrong at {call.sizes}, on {call.data} data: {fault}")
             if faults := oclgrind.faults_in(self.log.read(), program.source):
-                raise Failure(f"Oclgrind at {sizes}: {faults[0]}")
-            if self.with_loopy and values[0] > 0:
-                self.run_with_loopy(s, case, sizes, inputs, expected)
-        return "accepted with some steps refused" if refused else "accepted whole"
+                raise Failure(f"Oclgrind at {call.sizes}: {faults[0]}")
+            compared += 1
+        if not compared:
+            return "without exact data"
+        if self.with_loopy:
+            self._run_with_loopy(subject, s, agree)
+        self.tally["applied steps"] += made.applied
+        self.tally["families"][made.case.family] += 1
+        return "accepted and right"
 
-    def run_with_loopy(self, s, case, sizes, inputs, expected):
+    def _run_with_loopy(self, subject, s, agree):
+        """Where loopy itself runs the plain kernel as we do."""
+        calls = [call for call in self._calls(subject) if call.sizes == subject.sizes and call.data != "infinite"]
+        if "by_loopy" not in vars(subject):
+            subject.by_loopy = []
+            with contextlib.suppress(Exception):
+                subject.by_loopy = self._by_loopy(subject.plain, calls)
+        suited = [call for call, found in zip(calls, subject.by_loopy, strict=False) if not agree(call.expected, found)]
+        self.tally["loopy's executor"]["run" if suited else "differs on the plain kernel"] += 1
+        try:
+            results = self._by_loopy(s, suited)
+        except Exception as error:
+            raise Failure(f"loopy refuses s.kernel: {type(error).__name__}: {str(error)[:300]}") from error
+        for call, found in zip(suited, results, strict=True):
+            if fault := agree(call.expected, found):
+                raise Failure(f"loopy's code is wrong at {call.sizes}, on {call.data} data: {fault}")
+
+    def _by_loopy(self, s, calls):
         queue, unit = open_queue(self.device), lp.set_options(s.kernel, return_dict=True)
+        run, names = unit.executor(queue.context), unit.default_entrypoint.arg_dict
         try:
             with lp.CacheMode(False), contextlib.redirect_stdout(None):
-                _, outputs = unit.executor(queue.context)(queue, **{k: v.copy() for k, v in inputs.items()}, **sizes)
-        except Exception as error:
-            self.counts["refused by loopy's executor"] += 1
-            self.refusals[f"loopy: {type(error).__name__}: {str(error)[:90]} (seed {self.seed})"] += 1
-        else:
-            self.counts["run by loopy's executor"] += 1
-            if not self.agree(case, outputs, expected):
-                raise Failure(f"loopy's code gives wrong values at {sizes}")
-        self.log.read()
+                given = (_copies(call.inputs) | {n: call.sizes[n] for n in call.sizes if n in names} for call in calls)
+                return [run(queue, **arguments)[1] for arguments in given]
+        finally:
+            self.log.read()
 
-    def agree(self, case, outputs, expected):
-        tolerance = 1e-4 if case.dtype == "float32" else 1e-11
-        return all(np.allclose(value, expected[name], rtol=tolerance, atol=0) for name, value in outputs.items())
+
+def run_range(args, seeds):
+    """The tally of some seeds. Failures are printed as they come."""
+    warnings.simplefilter("ignore")
+    with tempfile.NamedTemporaryFile("r", prefix="loopwright-oclgrind-") as log:
+        os.environ.update(oclgrind.environment(Path(log.name)), OCLGRIND_MAX_ERRORS="100000000")
+        try:
+            device = resolve(args.device) if args.device else oclgrind.simulator()
+        except DeviceError:
+            device = resolve(args.device)
+        if (args.loopy and device.target != "opencl") or (args.quick_builds and device.target != "c"):
+            sys.exit(f"--loopy needs an OpenCL device and --quick-builds the native one, but this is {device.id}")
+        runner = Runner(device, log, args.loopy, with_items=args.with_items)
+        usual = runner.build
+        for seed in seeds:
+            runner.build = unoptimised if args.quick_builds and seed % 11 else usual
+            try:
+                runner.tally["sequences"][runner.run(seed)] += 1
+            except Exception as error:
+                runner.tally["sequences"]["failed"] += 1
+                runner.tally["failed seeds"][str(seed)] += 1
+                why = error if isinstance(error, Failure) else traceback.format_exc(limit=-4)
+                print(f"--- seed {seed}\n{runner.told}\n{why}", file=sys.stderr, flush=True)
+                log.read()
+    runner.tally["cpu seconds"][device.name] = math.ceil(sum(os.times()[:4]))
+    return dict(runner.tally)
 
 
 def main():
@@ -160,37 +258,21 @@ def main():
     parser.add_argument("--count", type=int, default=200)
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--device", help="instead of Oclgrind")
+    parser.add_argument("--jobs", type=int, default=1, help="processes at a time")
+    parser.add_argument("--quick-builds", action="store_true", help="optimise only one sequence in eleven")
+    parser.add_argument("--with-items", action="store_true", help="run only the sequences that have work-items")
     parser.add_argument("--loopy", action="store_true", help="also run s.kernel with loopy's own executor")
-    parser.add_argument("--verbose", action="store_true", help="list what the generators refused")
     args = parser.parse_args()
-    warnings.simplefilter("ignore")
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # A run that is cut short still gives its summary.
-    failures = []
-    with tempfile.NamedTemporaryFile("r", prefix="loopwright-oclgrind-") as log:
-        os.environ.update(oclgrind.environment(Path(log.name)), OCLGRIND_MAX_ERRORS="100000000")
-        try:
-            device = resolve(args.device) if args.device else oclgrind.simulator()
-        except DeviceError:
-            device = resolve(args.device)
-        if args.loopy and device.target != "opencl":
-            parser.error(f"--loopy needs an OpenCL device, not {device.id}")
-        runner = Runner(device, log, args.loopy)
-        for seed in range(args.first, args.first + args.count):
-            try:
-                runner.counts[runner.run(seed)] += 1
-            except KeyboardInterrupt:
-                print(f"--- stopped in seed {seed}\n{runner.told}", file=sys.stderr)
-                break
-            except Exception as error:
-                failures.append(seed)
-                why = error if isinstance(error, Failure) else traceback.format_exc(limit=-4)
-                print(f"--- seed {seed}\n{runner.told}\n{why}", file=sys.stderr, flush=True)
-                log.read()
-    if args.verbose:
-        print(*sorted(runner.refusals), sep="\n", file=sys.stderr)
-    summary = {"device": device.name, **dict(sorted(runner.counts.items())), "accepted by step": runner.steps}
-    print(json.dumps(summary | {"failed seeds": failures, "cpu seconds": round(time.process_time())}))
-    return bool(failures)
+    seeds, total = range(args.first, args.first + args.count), defaultdict(Counter)
+    parts = [seeds[at : at + SEEDS_A_PROCESS] for at in range(0, len(seeds), SEEDS_A_PROCESS)]
+    with ProcessPoolExecutor(args.jobs, max_tasks_per_child=1) as pool:
+        tallies = (pool.map if len(parts) > 1 else map)(functools.partial(run_range, args), parts)
+        for part, tally in zip(parts, tallies, strict=True):
+            for name, counts in tally.items():
+                total[name].update(counts)
+            print(f"done below seed {part.stop}: {dict(total['sequences'])}", file=sys.stderr, flush=True)
+    print(json.dumps({name: dict(sorted(counts.items())) for name, counts in sorted(total.items())}, indent=1))
+    return bool(total["failed seeds"])
 
 
 if __name__ == "__main__":

@@ -1,10 +1,6 @@
 """Steps that would change the answer are refused, with the reason. Those that would not are accepted, and right."""
 
-import json
 import pickle
-import subprocess
-import sys
-from pathlib import Path
 
 import loopy as lp
 import numpy as np
@@ -287,13 +283,3 @@ def test_a_tiled_product_needs_no_dependence_test(monkeypatch):
     monkeypatch.setattr(Region, "renamed", None)  # Every test on a pair of iterations begins with it.
     s = s.split("j", 16, outer="g.0").vectorize("j_inner", width=8).register_tile(i=4).split("k", 32)
     assert len(s.steps) == 4
-
-
-def test_random_steps_on_random_kernels_keep_their_meaning(device):
-    script = Path(__file__).parents[2] / "random_sequences.py"
-    command = [sys.executable, script, "--count", "60", "--device", quickest(device).id]
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
-    assert done.returncode == 0, done.stderr
-    summary = json.loads(done.stdout)
-    assert summary["steps accepted"] > 90
-    assert summary["accepted whole"] + summary["accepted with some steps refused"] > 45
