@@ -14,6 +14,7 @@ from typing import Literal, NamedTuple, ParamSpec, TypeVar, cast, dataclass_tran
 
 import numpy as np
 
+from loopwright.backends.device import Target
 from loopwright.backends.program import HostLoop, Launch
 from loopwright.ir.loops import Kind
 from loopwright.ir.names import identifier
@@ -378,6 +379,7 @@ class Function:
 
 @dataclass(frozen=True, kw_only=True)
 class UserCode:
+    language: Target
     preambles: Sequence[tuple[str, str]]
     """Definitions, each with its tag."""
     has_statements: bool

@@ -39,7 +39,10 @@ _WORD = re.compile(
 )
 """Its group is an identifier outside comments and strings that is no member."""
 _HOLE = re.compile(r"(&\()?\0(\d+)\0(?(1)\))")
-_COMPLEX = "#define PYOPENCL_COMPLEX_ENABLE_EXTENDED_ALIGNMENT 0\n{}#include <pyopencl-complex.h>"
+_COMPLEX = """
+#define PYOPENCL_COMPLEX_ENABLE_EXTENDED_ALIGNMENT 0
+#define LW_COMPLEX_NEEDS FLT_MAX DBL_MAX  // The header puts these names together from pieces.
+{}#include <pyopencl-complex.h>"""
 
 
 def words_in(text: str) -> set[str]:
@@ -236,8 +239,13 @@ def gathered(types: Types) -> t.UserCode:
     defined = words_in("\n".join(text for tag, text in pasted if not tag.startswith("lw_")))  # Those serve all targets.
     names = {dtype: name for dtype in signatures if dtype.names and (name := _registered_name(knl, dtype)) in defined}
     words = (defined | used | {function.name_in_target for function in functions}) - knl.all_variable_names()
+    is_cuda = isinstance(knl.target, lp.CudaTarget) or "__device__" in words
     return t.UserCode(
-        preambles=pasted, has_statements=bool(lines or functions), words=frozenset(words), type_names=names
+        language="cuda" if is_cuda else "c" if isinstance(knl.target, lp.CTarget) else "opencl",
+        preambles=pasted,
+        has_statements=bool(lines or functions),
+        words=frozenset(words),
+        type_names=names,
     )
 
 

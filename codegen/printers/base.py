@@ -4,7 +4,7 @@ import hashlib
 import math
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -51,7 +51,7 @@ class Printer(ABC):
     size_prefix = "lw_"
     """Goes before a size's name to name its parameter."""
     has_tables_at_file_scope = False
-    borrowed: Mapping[str, str] = {}
+    borrowed: dialects.Borrowed
     """Definitions for the names of other languages that the user's code may have."""
 
     def __init__(self, module: t.Module) -> None:
@@ -60,7 +60,7 @@ class Printer(ABC):
         self.has_non_finite = False
 
     def source(self) -> str:
-        for name, text in dialects.definitions(self.module.user_code, self.borrowed):
+        for name, text in dialects.definitions(self.module.user_code, self.borrowed).items():
             self.helper(f"borrowed {name}", text)
         for dtype, members in VECTOR_TYPES.items():
             if (name := short_name(*members)) in self.module.user_code.words and not self.knows_vector(name):

@@ -70,11 +70,11 @@ class Cuda(Printer):
         return top + super().sections(functions)
 
     def preamble(self, tag: str, text: str) -> None:
-        super().preamble(tag, dialects.for_cuda(dialects.without_standard_headers(text)))
+        is_ready = self.module.user_code.language == "cuda"
+        super().preamble(tag, text if is_ready else dialects.for_cuda(dialects.without_standard_headers(text)))
 
     def knows_vector(self, name: str) -> bool:
-        """Code that makes such a vector as CUDA does means CUDA's own."""
-        return f"make_{name}" in self.module.user_code.words
+        return self.module.user_code.language == "cuda"
 
     def _use(self, *names: str) -> str:
         return [self.helper(name, cuda_prelude.NAMED[name]) for name in names][-1]

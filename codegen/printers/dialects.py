@@ -5,107 +5,135 @@ Each definition is added only if that code uses its name and does not define it.
 """
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
+from loopwright.backends.device import Target
 from loopwright.codegen.tree import UserCode
 
-_UNARY = (
-    "acos asin atan ceil cos cosh erf erfc exp exp2 fabs floor log log10 log2 rint round sin sinh sqrt tan tanh trunc"
+
+def _table(*lines: str) -> dict[str, str]:
+    """Each macro or typedef, by the name that it defines."""
+    listed = [line for text in lines for line in text.strip().splitlines()]
+    return {re.findall(r"#define (\w+)|(\w+);$", line)[0][line.startswith("typedef")]: line for line in listed}
+
+
+_OF_OPENCL = _table(
+    *(f"typedef unsigned {name} u{name};" for name in ("char", "short", "int", "long")),
+    *(f"#define {prefix}{space}" for prefix in ("__", "") for space in ("global", "local")),
+    *(f"#define {prefix}constant const" for prefix in ("__", "")),
+    *(f"#define {way}_{f}(x) {f}(x)" for way in ("native", "half") for f in ("cos", "exp", "log", "sin", "sqrt")),
+    *(f"#define convert_{name}(x) (({name}) (x))" for name in ("int", "long", "float", "double")),
+    """
+#define __private
+#define convert_uint(x) ((unsigned) (x))
+#define mad(a, b, c) ((a) * (b) + (c))
+#define mad24(a, b, c) ((a) * (b) + (c))
+#define mul24(a, b) ((a) * (b))
+#define mix(a, b, t) ((a) + ((b) - (a)) * (t))
+#define step(edge, x) ((x) < (edge) ? 0.0f : 1.0f)
+#define sign(x) ((x) > 0 ? 1.0f : (x) < 0 ? -1.0f : 0.0f)
+#define clamp(x, low, high) ((x) < (low) ? (low) : (x) > (high) ? (high) : (x))
+#define select(a, b, c) ((c) ? (b) : (a))
+#define sincos(x, other) (*(other) = cos(x), sin(x))
+#define clz(x) ((x) == 0 ? 8 * (int) sizeof(x) : LW_CLZ(LW_BITS_OF(x)) + 8 * (int) sizeof(x) - 64)
+#define popcount(x) LW_POPCOUNT(LW_BITS_OF(x))
+#define M_PI_F 3.14159265358979323846f
+#define MAXFLOAT 3.402823466e38f
+""",
 )
-_FUNCTIONS = [*_UNARY.split(), "atan2", "copysign", "fma", "fmax", "fmin", "fmod", "hypot", "pow"]
-_CASTS = {
-    "int": "int",
-    "uint": "unsigned",
-    "long": "long",
-    "ulong": "unsigned long",
-    "float": "float",
-    "double": "double",
+
+_BITS_OF = "#define LW_BITS_OF(x) ((unsigned long long) (x) & ~0ull >> (64 - 8 * sizeof(x)))"
+_HEADERS = {
+    "stdbool": "bool true false",
+    "float": "FLT_MAX FLT_MIN FLT_EPSILON DBL_MAX DBL_MIN DBL_EPSILON",
+    "limits": "INT_MAX INT_MIN UINT_MAX LONG_MAX LONG_MIN ULONG_MAX",
+    "stdint": "int8_t int16_t int32_t int64_t uint8_t uint16_t uint32_t uint64_t",
+    "stddef": "size_t",
+    "stdio": "printf",
+}
+_IN_ANY_C = {name: f"#include <{header}.h>" for header, names in _HEADERS.items() for name in names.split()}
+_OF_CUDA = _table("#define __device__", "#define __host__")
+_MATHS = "acos asin atan atan2 ceil copysign cos cosh erf exp fabs floor fmax fmin fmod log pow sin sinh sqrt tan tanh"
+_OF_C = _table(*(f"#define {name}f {name}" for name in _MATHS.split()))
+
+Borrowed = Mapping[Target, Mapping[str, str]]
+"""For the code of each language, the definitions that one target has to add, by name."""
+
+IN_C: Borrowed = {
+    "c": _IN_ANY_C,
+    "cuda": _IN_ANY_C | _OF_CUDA,
+    "opencl": _IN_ANY_C
+    | _OF_OPENCL
+    | _table(
+        *(
+            f"#define as_{to}(x) ((union {{ __typeof__(x) from; {to} to; }}) {{x}}).to"
+            for to in ("int", "long", "float", "double")
+        ),
+        _BITS_OF,
+        """
+#define as_uint(x) ((union { __typeof__(x) from; unsigned to; }) {x}).to
+#define private
+#define LW_CLZ __builtin_clzll
+#define LW_POPCOUNT __builtin_popcountll
+#define min(a, b) ((b) < (a) ? (b) : (a))
+#define max(a, b) ((a) < (b) ? (b) : (a))
+#define abs(x) ((x) < 0 ? -(x) : (x))
+#define rsqrt(x) (1 / sqrt(x))
+#define exp10(x) __builtin_exp10(x)
+""",
+    ),
 }
 
+_IN_ANY_CUDA = _table(
+    _BITS_OF,
+    """
+#define restrict __restrict__
+#define M_PI 3.14159265358979323846
+#define M_E 2.71828182845904523536
+#define INT_MAX 2147483647
+#define INT_MIN (-2147483647 - 1)
+#define FLT_MAX 3.402823466e38f
+#define DBL_MAX 1.7976931348623157e308
+""",
+)
 
-def _macros(meanings: Mapping[str, str]) -> dict[str, str]:
-    return {head.partition("(")[0]: f"#define {head} {body}".strip() for head, body in meanings.items()}
-
-
-_FROM_OPENCL = {
-    **{f"u{name}": f"typedef unsigned {name} u{name};" for name in ("char", "short", "int", "long")},
-    **_macros(dict.fromkeys(["__global", "global", "__local", "local", "__private"], "")),
-    **_macros(
-        {
-            f"{prefix}{name}(x)": f"{name}(x)"
-            for prefix in ("native_", "half_")
-            for name in ("cos", "exp", "log", "sin", "sqrt")
-        }
-    ),
-    **_macros({f"convert_{name}(x)": f"(({kind}) (x))" for name, kind in _CASTS.items()}),
-    **_macros(
-        {"mad(a, b, c)": "((a) * (b) + (c))", "mul24(a, b)": "((a) * (b))", "mad24(a, b, c)": "((a) * (b) + (c))"}
-    ),
-    **_macros({"mix(a, b, t)": "((a) + ((b) - (a)) * (t))", "step(edge, x)": "((x) < (edge) ? 0 : 1)"}),
-    **_macros({"clamp(x, low, high)": "((x) < (low) ? (low) : (x) > (high) ? (high) : (x))"}),
-    **_macros({"select(a, b, c)": "((c) ? (b) : (a))", "sign(x)": "((x) > 0 ? 1 : (x) < 0 ? -1 : 0)"}),
-    **_macros({"M_PI_F": "3.14159265358979323846f", "MAXFLOAT": "3.402823466e38f"}),
+IN_CUDA: Borrowed = {
+    "cuda": {},
+    "c": _IN_ANY_CUDA,
+    "opencl": _IN_ANY_CUDA
+    | _OF_OPENCL
+    | _table("""
+#define LW_CLZ __clzll
+#define LW_POPCOUNT __popcll
+#define as_float(x) __int_as_float(x)
+#define as_int(x) ((int) __float_as_uint(x))
+#define as_uint(x) __float_as_uint(x)
+#define lid(n) ((int) get_local_id(n))
+#define gid(n) ((int) get_group_id(n))
+#define get_local_id(n) ((n) == 0 ? threadIdx.x : (n) == 1 ? threadIdx.y : threadIdx.z)
+#define get_group_id(n) ((n) == 0 ? blockIdx.x : (n) == 1 ? blockIdx.y : blockIdx.z)
+"""),
 }
 
-_WIDE = "(sizeof(x) == 8 ? {0}ll(x) : {0}((unsigned) (x) & (sizeof(x) < 4 ? (1u << 8 * (sizeof(x) & 3)) - 1 : ~0u)){1})"
-_NARROW_BITS = " - (sizeof(x) < 4 ? 32 - 8 * (int) sizeof(x) : 0)"
-_BITS = "((union {{ {0} from; {1} to; }}) {{x}}).to"
-
-IN_C = {
-    **_FROM_OPENCL,
-    **_macros({"__constant": "const", "constant": "const", "private": "", "__device__": "", "__host__": ""}),
-    **_macros({"clz(x)": f"((x) == 0 ? 8 * (int) sizeof(x) : {_WIDE.format('__builtin_clz', _NARROW_BITS)})"}),
-    **_macros({"popcount(x)": _WIDE.format("__builtin_popcount", ""), "rsqrt(x)": "(1 / sqrt(x))"}),
-    **_macros({"min(a, b)": "((b) < (a) ? (b) : (a))", "max(a, b)": "((a) < (b) ? (b) : (a))"}),
-    **_macros({"abs(x)": "((x) < 0 ? -(x) : (x))"}),
-    **_macros(
-        {"as_float(x)": _BITS.format("unsigned", "float"), "as_double(x)": _BITS.format("unsigned long", "double")}
-    ),
-    **_macros(
-        {f"as_{name}(x)": _BITS.format("__typeof__(x)", _CASTS[name]) for name in ("int", "uint", "long", "ulong")}
-    ),
-    **dict.fromkeys(["bool", "true", "false"], "#include <stdbool.h>"),
-    **dict.fromkeys(["FLT_MAX", "FLT_MIN", "FLT_EPSILON", "DBL_MAX", "DBL_MIN", "DBL_EPSILON"], "#include <float.h>"),
-    **dict.fromkeys(["INT_MAX", "INT_MIN", "UINT_MAX", "LONG_MAX", "LONG_MIN", "ULONG_MAX"], "#include <limits.h>"),
-    **dict.fromkeys([f"{sign}int{bits}_t" for sign in ("", "u") for bits in (8, 16, 32, 64)], "#include <stdint.h>"),
-    "size_t": "#include <stddef.h>",
-    "printf": "#include <stdio.h>",
-}
-
-IN_CUDA = {
-    **_FROM_OPENCL,
-    **_macros({"__constant": "const", "constant": "const", "restrict": "__restrict__"}),
-    **_macros({"clz(x)": _WIDE.format("__clz", _NARROW_BITS), "popcount(x)": _WIDE.format("__popc", "")}),
-    **_macros(
-        {"as_float(x)": "__int_as_float(x)", "as_int(x)": "__float_as_int(x)", "as_uint(x)": "__float_as_uint(x)"}
-    ),
-    **_macros({"M_PI": "3.14159265358979323846", "M_E": "2.71828182845904523536"}),
-    **_macros({"INT_MAX": "2147483647", "INT_MIN": "(-2147483647 - 1)", "FLT_MAX": "3.402823466e38f"}),
-    **_macros({"lid(n)": "((int) (&threadIdx.x)[n])", "gid(n)": "((int) (&blockIdx.x)[n])"}),
-    **_macros({"get_local_id(n)": "(&threadIdx.x)[n]", "get_group_id(n)": "(&blockIdx.x)[n]"}),
-}
-
-IN_OPENCL = {
-    **_macros({f"{name}f": name for name in _FUNCTIONS}),
-    **_macros({"lid(n)": "((int) get_local_id(n))", "gid(n)": "((int) get_group_id(n))"}),
-    **_macros({"__device__": "", "__host__": ""}),
+IN_OPENCL: Borrowed = {
+    "opencl": _table("#define lid(n) ((int) get_local_id(n))", "#define gid(n) ((int) get_group_id(n))"),
+    "c": _OF_C,
+    "cuda": _OF_C | _OF_CUDA,
 }
 
 _HEAD = re.compile(r"""//.*|/\*(?s:.*?)\*/|"(?:\\.|[^"\\])*"|^[ \t]*#(?:.*\\\n)*.*|[{};]""", re.MULTILINE)
 
 
-def definitions(code: UserCode, table: Mapping[str, str]) -> Iterator[tuple[str, str]]:
-    """Those of `table` that `code` needs, by name."""
-    own = "\n".join(text for _, text in code.preambles)
-    for name in sorted(code.words & table.keys()):
+def definitions(code: UserCode, borrowed: Borrowed) -> dict[str, str]:
+    """Those that `code` needs and lacks, by name, with those that they need in turn."""
+    own, table, found = "\n".join(text for _, text in code.preambles), borrowed.get(code.language, {}), {}
+    pending = sorted(code.words & table.keys())
+    for name in pending:
         is_defined = rf"#\s*define\s+{name}\b|typedef[^;]*\b{name}\s*;|\w[\s*]+{name}\s*\([^;{{}}]*\)\s*{{"
-        is_variable = (
-            re.search(rf"\b{name}\s*[=;\[,)]", own)
-            and not name.isupper()
-            and name in ("global", "local", "constant", "private")
-        )
-        if not re.search(is_defined, own) and not is_variable:
-            yield name, table[name]
+        if name not in found and not re.search(is_defined, own):
+            found[name] = table[name]
+            pending += [word for word in re.findall(r"\w+", table[name]) if word in table]
+    return found
 
 
 def without_standard_headers(text: str) -> str:
@@ -119,9 +147,7 @@ def for_c(text: str) -> str:
 
 
 def for_cuda(text: str) -> str:
-    """Mark the functions and the tables at file scope for the device, unless the text is CUDA already."""
-    if "__device__" in text:
-        return text
+    """Mark the functions and the tables at file scope for the device."""
     done, start, depth = [], 0, 0
     for mark in _HEAD.finditer(text):
         before, start = text[start : mark.start()], mark.end()

@@ -22,7 +22,7 @@ def source(printer, make, value):
     body = [make(t.Assign, make(t.Name, "out"), value)]
     empty = {"parameters": (), "variables": {}, "loaded_ahead": frozenset(), "tables": (), "slots": ()}
     function = t.Function(launch=launch, scratch_bytes=1, body=body, nodes=make, **empty)
-    none = t.UserCode(preambles=(), has_statements=False, words=frozenset(), type_names={})
+    none = t.UserCode(language="opencl", preambles=(), has_statements=False, words=frozenset(), type_names={})
     flags = {"user_code": none, "needs_wide_indices": False}
     return printer(t.Module(arguments=(), functions=[function], launches=(launch,), **flags)).source()
 

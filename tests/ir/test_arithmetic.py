@@ -6,7 +6,7 @@ import pymbolic.primitives as p
 import pytest
 from loopy.symbolic import parse
 from numpy.testing import assert_allclose, assert_array_equal
-from stepping import quickest, schedule
+from stepping import schedule
 
 import loopwright as lw
 from loopwright.ir.arithmetic import drops_fraction, explicit
@@ -88,7 +88,7 @@ def compare(found, cases):
 @pytest.mark.parametrize("width", [1, 4])
 def test_values(device, width):
     s = kernel_of(cases := AS_LOOPY + MORE_EXACT)
-    compare((s.vectorize("i", width=width) if width > 1 else s).compile(quickest(device))(**INPUTS), cases)
+    compare((s.vectorize("i", width=width) if width > 1 else s).compile(device)(**INPUTS), cases)
 
 
 def test_loopy_gives_the_same(queue):
