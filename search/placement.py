@@ -7,6 +7,7 @@ from typing import Any, Protocol
 from loopwright.backends.cpu import usable_cpus
 from loopwright.backends.device import Device
 from loopwright.backends.devices import check_can_time, resolve
+from loopwright.search.checks.loopy_oracle import LoopyOracle
 from loopwright.search.clock import Clock
 from loopwright.search.measurer import Measurer
 from loopwright.search.store.database import Store
@@ -56,12 +57,13 @@ class LocalPlacement:
             self.device = resolve(device)
             check_can_time(self.device)
             self.client = stack.enter_context(contextlib.closing(DeviceClient(self.device, scratch, self.pool)))
+            self._loopy = LoopyOracle(self.pool, self.client)
             self._stack = stack.pop_all()
 
     def open(self, task: Task, shipped: bytes, most: int | None, store: Store, clock: Clock) -> tuple[Pool, Measurer]:
-        self.pool.load(shipped, most)
+        self.pool.load(shipped, 1 if most == 0 and task.reference is None else most)  # loopy's code runs in a builder.
         self.client.clock = clock
-        return self.pool, Measurer(task, self.client, store, clock)
+        return self.pool, Measurer(task, self.client, store, clock, self._loopy)
 
     def close(self) -> None:
         self._stack.close()

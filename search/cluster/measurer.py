@@ -55,6 +55,9 @@ class RemoteMeasurer(Measurer):
     def time_in_turn(self, programs: Sequence[Program], seconds: float, left: float) -> list[tuple[float, ...]] | None:
         return self._ask("time_in_turn", programs, seconds, left)
 
+    def ask_loopy(self) -> Measurement | None:
+        return self._ask("ask_loopy")
+
     def _ask(self, method: str, *arguments: Any) -> Any:
         """Call a method of the node's own Measurer."""
         return self._call_node("call_measurer", self.standing, method, *arguments)

@@ -19,6 +19,7 @@ from loopwright.backends.resources import check_spills, resources_of
 from loopwright.common.errors import BuildError, Error, IllegalStep, InputError, Rejected, as_shortage
 from loopwright.ir.refusals import STACK, raised_by_loopy
 from loopwright.ir.tags import Independent
+from loopwright.search.workers.apart import run_apart
 from loopwright.transforms.kernel import names_of
 from loopwright.transforms.schedule import Schedule
 
@@ -84,6 +85,8 @@ class BuildService:
         binary = self._runtime.build(program, self._base.sizes)
         check_spills(resources_of(binary))
         return binary
+
+    run_apart = staticmethod(run_apart)
 
 
 def promised_by(schedule: Schedule) -> tuple[str, ...]:
