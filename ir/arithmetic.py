@@ -130,6 +130,7 @@ def _joined(expr: Expr, operands: Sequence[Typed], dtype: np.dtype, is_plain: bo
 class _Statement:
     def __init__(self, types: Types, result: np.dtype) -> None:
         self._types, self._result, self._precision = types, result, precision_of(result)
+        self._keeps_order = not types.knl.options.allow_fp_reordering
 
     def whole(self, expr: Expr) -> Typed:
         return self._in_type(expr, self._result)
@@ -252,7 +253,8 @@ class _Statement:
             term = self._typed(child := pending.pop(), context)
             left, right = self._paired(total, term, context)
             is_group = type(child) is type(expr) and term.dtype.kind in "iuf" and not term.is_plain
-            if is_group and self._common([left, right]).kind in "iuf" and self._common([left, right]) != term.dtype:
+            dtype = self._common([left, right])
+            if is_group and dtype.kind in "iuf" and (dtype != term.dtype or self._keeps_order):
                 pending += reversed(operands_of(child))  # loopy prints no brackets here, so the wider type reaches in.
                 continue
             if is_negation(expr) and len(done) == 1 and done[0] is expr.children[0]:

@@ -13,6 +13,7 @@ from loopy.kernel import KernelState
 from loopy.kernel.data import AutoLocalInameTagBase, IlpBaseTag, VectorizeTag
 from loopy.kernel.tools import assign_automatic_axes
 from loopy.library.function import get_loopy_callables
+from loopy.target.opencl import opencl_symbol_mangler
 
 from loopwright.common.errors import BuildError, Error, InputError
 from loopwright.ir.arithmetic import with_explicit_arithmetic
@@ -35,7 +36,7 @@ from loopwright.ir.reductions import accumulators, preprocessed
 from loopwright.ir.refusals import raised_by_loopy, reason_of
 from loopwright.ir.statements import accesses, subexpressions, with_explicit_dependencies
 from loopwright.ir.tags import Settled
-from loopwright.ir.variables import dtype_of
+from loopwright.ir.variables import dtype_of, variables_of
 
 Kernel = lp.TranslationUnit | lp.LoopKernel
 """A kernel in either of the forms that loopy's functions take."""
@@ -120,6 +121,8 @@ def typed(unit: lp.TranslationUnit) -> lp.TranslationUnit:
     knl = unit.default_entrypoint
     sizes = size_names(knl)
     knl = knl.copy(args=[a.copy(dtype=knl.index_dtype) if a.name in sizes and a.dtype is None else a for a in knl.args])
+    if _own_type not in knl.symbol_manglers and any(_own_type(knl, v.name) for v in variables_of(knl)):
+        knl = knl.copy(symbol_manglers=(_own_type, *knl.symbol_manglers))
     unit, written = unit.with_kernel(knl), knl.get_written_variables()
     missing = [arg.name for arg in knl.args if arg.dtype is None and (arg.name not in written or arg.is_input)]
     if needed := [name for name in missing if name not in written]:
@@ -128,6 +131,15 @@ def typed(unit: lp.TranslationUnit) -> lp.TranslationUnit:
         return lp.infer_unknown_types(with_maths(unit), expect_completion=True)
     except lp.LoopyError as error:
         raise (_no_dtype(missing) if missing else error) from None
+
+
+def _own_type(knl: lp.LoopKernel, name: str) -> tuple[lp.LoopyType, str] | None:
+    """loopy takes a variable such as `M_inv` or `INT_a` for a constant of C's. That stands only where it loses nothing."""
+    variable, taken = knl.arg_dict.get(name) or knl.temporary_variables.get(name), opencl_symbol_mangler(knl, name)
+    if not (taken and variable and variable.dtype):
+        return None
+    own, assumed = dtype_of(variable), taken[0].numpy_dtype
+    return None if own.kind == assumed.kind and np.can_cast(own, assumed) else (variable.dtype, name)
 
 
 def _no_dtype(names: list[str]) -> InputError:

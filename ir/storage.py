@@ -50,6 +50,8 @@ class Storage:
     is_contested: bool = False
     """Whether other work-items write it during this launch, so that even a read whose value is dropped is a race."""
     is_uncached: bool = False
+    alignment: int = 0
+    """The bytes that a temporary asks to start on."""
 
     @property
     def real(self) -> np.dtype:
@@ -114,7 +116,8 @@ def describe(knl: lp.LoopKernel, name: str) -> Storage:
             f"the {space} temporary {name} needs a constant shape, not ({', '.join(map(str, shape or '?'))})"
         )
     last = storage.address([length.constant - 1 for length in lengths]).constant
-    return replace(storage, dtype=np.dtype("f4") if dtype == "f2" else dtype, count=max(last + 1, 1), initial=initial)
+    storage = replace(storage, count=max(last + 1, 1), initial=initial, alignment=variable.alignment or 0)
+    return replace(storage, dtype=np.dtype("f4")) if dtype == "f2" else storage
 
 
 def offset_of(variable: ArrayBase) -> Linear:

@@ -379,5 +379,6 @@ def _binds(node: t.Expression) -> int:
 def declarator(storage: Storage, initial: str | None, *, aligns: bool = True) -> str:
     """All of a variable's declaration that follows its type."""
     length = f"[{storage.count * storage.parts}]" if storage.is_array else ""
-    aligned = " __attribute__((aligned(64)))" * (aligns and storage.nbytes >= 256 and storage.width == 1)
+    boundary = max(storage.alignment, 64 * (aligns and storage.nbytes >= 256 and storage.width == 1))
+    aligned = f" __attribute__((aligned({boundary})))" * bool(boundary)
     return f"{storage.name}{length}{aligned}{f' = {initial}' if initial else ''};"

@@ -1,12 +1,14 @@
 """Every field of loopy's data model, and what becomes of it. A test fails when loopy has one that is not here."""
 
 import enum
+import keyword
 from collections.abc import Iterator
 
 import loopy as lp
 from loopy.kernel.array import SeparateArrayArrayDimTag
 
 from loopwright.common.errors import BuildError
+from loopwright.ir.interface import size_names
 from loopwright.ir.variables import declared_dtype, variables_of
 
 
@@ -26,7 +28,7 @@ _INSTRUCTION = _placed(
     tags""",
     no_effect="within_inames_is_final",
 )
-_ARRAY = _placed("name dtype shape dim_tags order offset for_atomic tags", no_effect="dim_names alignment")
+_ARRAY = _placed("name dtype shape dim_tags order offset for_atomic alignment tags", no_effect="dim_names")
 
 FIELDS: dict[type, dict[str, Fate]] = {
     lp.TranslationUnit: _placed("callables_table target entrypoints"),
@@ -52,8 +54,8 @@ FIELDS: dict[type, dict[str, Fate]] = {
     ),
     lp.Options: _placed(
         """build_options disable_global_barriers insert_gbarriers enforce_variable_access_ordered
-        enforce_array_accesses_within_bounds write_code""",
-        no_effect="""allow_fp_reordering allow_terminal_colors annotate_inames check_dep_resolution
+        enforce_array_accesses_within_bounds write_code allow_fp_reordering""",
+        no_effect="""allow_terminal_colors annotate_inames check_dep_resolution
         cl_exec_manage_array_events no_numpy return_dict skip_arg_checks write_wrapper""",
         refused="edit_code trace_assignments trace_assignment_values",
     ),
@@ -75,6 +77,8 @@ def _refusals(knl: lp.LoopKernel, target: str, is_entry: bool) -> Iterator[str]:
     for insn in knl.instructions:
         if any(order.instances_rel is not None for order in insn.happens_after.values()):
             yield f"statement {insn.id} has an instances_rel in its happens_after, which loopy does not follow either"
+    for name in filter(keyword.iskeyword, sorted(size_names(knl)) if is_entry else ()):
+        yield f"the size {name} has the name of one of Python's keywords, which loopy's executor refuses too. Rename it."
     for arg in knl.args if is_entry else ():
         if isinstance(arg, lp.ImageArg):
             yield f"argument {arg.name} is an image, which {target} code does not take. Declare it as a GlobalArg."

@@ -102,6 +102,18 @@ def test_the_constants_of_c(device):
     assert_allclose(s.compile(device)()["y"], np.log(2) + 2 / np.pi + 2**-23, rtol=1e-15)
 
 
+def test_a_name_that_looks_like_a_constant_keeps_its_type(device):
+    s = schedule("{[i]: 0<=i<5}", ["<> t = INT_x[i]", "out[i] = t"], {"INT_x": "5", "out": "5"})
+    assert_array_equal(s.compile(device)(INT_x=x)["out"], x)
+
+
+def test_floats_are_multiplied_from_the_left_on_request(device):
+    s = schedule("{[i]: 0<=i<5}", "out[i] = x[i]*y[i]*y[i]*1e30", dict.fromkeys(["x", "y", "out"], "5"))
+    run = lw.Schedule(lp.set_options(s.kernel, allow_fp_reordering=False)).compile(device)
+    small = x * np.float32(1e-20)
+    assert_array_equal(run(x=small, y=y)["out"], small * y * y * np.float32(1e30))
+
+
 def test_single_precision_stays_single():
     s = schedule("{[i]: 0<=i<n}", "y[i] = exp(-0.1*x[i]) + i/3 if x[i] > 0.1 else 2*i", {"x": "n", "y": "n"})
     assert "double" not in s.code()

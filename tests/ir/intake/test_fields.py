@@ -64,3 +64,15 @@ def test_an_option_is_refused_by_name(name):
 def test_what_c_cannot_express_is_refused_with_the_cause(change, message):
     with pytest.raises(lw.Error, match=message):
         lw.Schedule(UNIT.default_entrypoint.copy(**change)).code("c")
+
+
+def test_a_size_with_the_name_of_a_keyword_is_refused():
+    with pytest.raises(lw.Error, match="the size lambda has the name of one of Python's keywords"):
+        lw.Schedule(lp.make_kernel("{[i]: 0<=i<lambda}", "y[i] = 1", lang_version=(2018, 2))).code()
+
+
+@pytest.mark.parametrize("target", ["opencl", "cuda", "c"])
+def test_a_temporary_has_its_alignment(target):
+    args = [lp.TemporaryVariable("t", "f4", shape=3, alignment=32), ...]
+    knl = lp.make_kernel("{[i,j]: 0<=i,j<3}", ["t[i] = i", "y[j] = t[j]"], args, lang_version=(2018, 2))
+    assert "t[3] __attribute__((aligned(32)));" in lw.Schedule(knl).code(target)
