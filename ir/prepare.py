@@ -134,7 +134,7 @@ def typed(unit: lp.TranslationUnit) -> lp.TranslationUnit:
 
 
 def _own_type(knl: lp.LoopKernel, name: str) -> tuple[lp.LoopyType, str] | None:
-    """loopy takes a variable such as `M_inv` or `INT_a` for a constant of C's. That stands only where it loses nothing."""
+    """loopy takes a variable such as `M_inv` or `INT_a` for a constant of C's. That stands if it loses nothing."""
     variable, taken = knl.arg_dict.get(name) or knl.temporary_variables.get(name), opencl_symbol_mangler(knl, name)
     if not (taken and variable and variable.dtype):
         return None

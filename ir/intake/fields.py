@@ -78,7 +78,7 @@ def _refusals(knl: lp.LoopKernel, target: str, is_entry: bool) -> Iterator[str]:
         if any(order.instances_rel is not None for order in insn.happens_after.values()):
             yield f"statement {insn.id} has an instances_rel in its happens_after, which loopy does not follow either"
     for name in filter(keyword.iskeyword, sorted(size_names(knl)) if is_entry else ()):
-        yield f"the size {name} has the name of one of Python's keywords, which loopy's executor refuses too. Rename it."
+        yield f"the size {name} has the name of one of Python's keywords. Rename it."
     for arg in knl.args if is_entry else ():
         if isinstance(arg, lp.ImageArg):
             yield f"argument {arg.name} is an image, which {target} code does not take. Declare it as a GlobalArg."
