@@ -97,7 +97,7 @@ class EdgeInputs:
     ) -> Case:
         values = dict(self.case.values)
         for name in sorted(self.free.intersection(names or self.free), key=lambda name: (np.size(values[name]), name)):
-            flat = np.array(values[name], ndmin=1)
+            flat = np.atleast_1d(values[name]).copy()  # np.array does not copy a single struct.
             for _, leaf in leaves(flat):
                 for part in (leaf.real, leaf.imag) if leaf.dtype.kind == "c" else (leaf,) * bool(leaf.size):
                     new = fill(name, part.flat[:_BLOCK])

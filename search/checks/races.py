@@ -14,8 +14,9 @@ from loopwright.backends.opencl import oclgrind
 from loopwright.backends.program import Array, Program
 from loopwright.backends.sizes import evaluate, infer_sizes, names, shape_of
 from loopwright.common.errors import InputError, unknown
-from loopwright.search.checks.inputs import needed_inputs, to_host
+from loopwright.search.checks.inputs import needed_inputs
 from loopwright.search.checks.kernel_facts import Analysis
+from loopwright.search.task import as_analysed, typed_by_inputs
 from loopwright.transforms.schedule import Schedule
 
 _AWKWARD = (19, 23, 13, 11)
@@ -62,11 +63,7 @@ def check(
     if not isinstance(timeout, numbers.Real) or not 0 < float(timeout) < 1e6:
         raise InputError(f"timeout is a positive number of seconds, not {timeout!r}")
     s = schedule if isinstance(schedule, Schedule) else Schedule(schedule)
-    given = {name: to_host(name, value) for name, value in (inputs or {}).items()}
-    declared = s.kernel.default_entrypoint.arg_dict
-    if strangers := sorted(given.keys() - declared.keys()):
-        raise InputError(unknown("argument", strangers[0], declared))
-    s = s.with_dtypes({name: np.asarray(v).dtype for name, v in given.items() if declared[name].dtype is None})
+    _, given, s = typed_by_inputs(s, {}, dict(inputs or {}))
     program = s.program("opencl")
     chosen = dict(sizes or {}) | {name: given.pop(name) for name in program.size_names if name in given}
     for name, value in chosen.items():
@@ -76,13 +73,15 @@ def check(
             raise InputError(f"the size {name} must be an integer, not {value!r}")
 
     missing = [name for name in needed_inputs(program) if name not in given]
-    if indices := sorted(Analysis(s.kernel).indices.intersection(missing)):
+    if indices := sorted(Analysis(as_analysed(s.kernel)).indices.intersection(missing)):
         raise InputError(f"the values of {', '.join(indices)} decide addresses or loop bounds. Pass them in `inputs`.")
     shapes = {name: np.shape(value) for name, value in given.items()}
     settled = {n for array in program.arrays if array.name in given for axis in array.shape or () for n in names(axis)}
     guess = _small_sizes(program, chosen, s.sizes)
     at = infer_sizes(program, shapes, given=chosen, defaults=guess)
     at = _small_sizes(program, chosen | {name: at[name] for name in settled & at.keys()}, s.sizes)
+    placing = _strides_and_offsets(program) - chosen.keys()
+    at = infer_sizes(program, {}, given={name: value for name, value in at.items() if name not in placing})
     if (elements := _elements(program, at)) > _MOST_ELEMENTS:
         raise InputError(
             f"an array has {elements} elements, and the limit under Oclgrind is {_MOST_ELEMENTS}. Use smaller sizes."
@@ -98,6 +97,14 @@ def check(
             given[argument.name] = values if isinstance(argument, Array) else values[()]
     outputs, faults = oclgrind.simulate(program, given | at, timeout)
     return Findings(tuple(faults), at, outputs)
+
+
+def _strides_and_offsets(program: Program) -> set[str]:
+    """The sizes that only say where the elements of an array lie. At random they would overlap."""
+    shaped = [array for array in program.arrays if array.shape]
+    found = {formula for array in shaped for formula in (*(array.strides or ()), array.offset or "0")}
+    bound = (*(length for array in shaped for length in array.shape or ()), *program.assumptions)
+    return found.intersection(program.size_names).difference(*map(names, bound))
 
 
 def _small_sizes(program: Program, fixed: Mapping[str, int], planned: Mapping[str, int]) -> dict[str, int]:

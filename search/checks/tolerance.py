@@ -65,7 +65,7 @@ class Tolerances:
         values = exact.astype(layout.dtype)
         unwritten = np.zeros(layout.count, bool)
         if name not in self._case.members.values:
-            if own is not None and not is_poison(own).all():
+            if own is not None and (name not in self._case.layouts or not is_poison(own).all()):  # Or a member.
                 unwritten = is_poison(own)
             elif not layout.is_dense:
                 unwritten = ~layout.pack(np.ones(layout.shape, bool), bool)
