@@ -6,7 +6,7 @@ python benchmarks/loopy_suite.py opencl cuda --failed  # those that were not the
 python benchmarks/loopy_suite.py tune                  # a short search for each of a sample of the calls
 
 The first run fetches the source release of the installed loopy with pip, and runs its tests on OpenCL to record the
-calls. That needs pytest-timeout and pytest-xdist. PYOPENCL_TEST names the device to record on: PoCL 3.0 takes minutes
+calls. That needs pytest-xdist. PYOPENCL_TEST names the device to record on: PoCL 3.0 takes minutes
 to build some of loopy's code.
 """
 
@@ -54,7 +54,7 @@ def record(folder: Path) -> None:
         "LOOPY_NO_CACHE": "1",
         "PYTHONPATH": os.pathsep.join([str(Path(__file__).resolve().parent), os.environ.get("PYTHONPATH", "")]),
     }
-    options = "-p loopy_suite_calls -q -n 1 --max-worker-restart 50 --timeout 300 --timeout-method thread -W ignore"
+    options = "-p loopy_suite_calls -q -n 1 --max-worker-restart 50 -W ignore"
     ended = subprocess.run([sys.executable, "-m", "pytest", *options.split(), "--tb=line"], cwd=tests, env=environment)
     if ended.returncode > 1:  # Some of their tests may fail on this driver. The calls that ran still count.
         sys.exit("loopy's tests could not be run to their end.")

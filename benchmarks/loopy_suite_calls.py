@@ -3,8 +3,10 @@
 import functools
 import itertools
 import os
+import signal
 import sys
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,12 +16,14 @@ import loopy as lp
 import numpy as np
 import pyopencl as cl
 import pyopencl.array
+import pytest
 from loopy.target.c.c_execution import CExecutor
 from loopy.target.execution import ExecutorBase
 from loopy.target.pyopencl_execution import PyOpenCLExecutor
 from pyopencl.compyte.dtypes import TYPE_REGISTRY
 
 CALLS_VARIABLE = "LOOPY_SUITE_CALLS"
+TEST_SECONDS = 300
 EXECUTORS_OWN = ("allocator", "wait_for", "out_host")
 FILLS = (0xFF, 0x55)
 """A call runs twice, with one of these in each byte of new memory. What the runs disagree on, loopy leaves open."""
@@ -196,10 +200,17 @@ def _save(call: Call) -> None:
     next(path for path in paths if not path.exists()).write_bytes(cloudpickle.dumps(call))
 
 
-def pytest_configure() -> None:
+def pytest_configure(config: pytest.Config) -> None:
+    if hasattr(config, "workerinput"):
+        os.setpgid(0, 0)
     for executor in (PyOpenCLExecutor, CExecutor):
         executor.__call__ = _recording(executor.__call__)
 
 
-def pytest_runtest_teardown() -> None:
+@pytest.fixture(autouse=True)
+def _within_time() -> Iterator[None]:
+    """A test that hangs takes down the worker's whole process group, so that no compiler is left running."""
+    (timer := threading.Timer(TEST_SECONDS, os.killpg, (os.getpid(), signal.SIGKILL))).start()
+    yield
+    timer.cancel()
     _seen.clear()

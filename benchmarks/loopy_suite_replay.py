@@ -2,6 +2,8 @@
 
 import traceback
 import warnings
+from functools import reduce
+from operator import getitem
 from pathlib import Path
 from typing import Any
 
@@ -57,7 +59,7 @@ def difference(call: Call, outputs: dict[str, Any]) -> str:
     outputs = dict(outputs)
     for name, parts in make_arrays_for_sep_arrays(call.kernel.default_entrypoint)._separation_info().items():
         if name in outputs:  # loopy returns the parts of a `sep` axis one by one.
-            outputs |= {part: outputs[name][index] for index, part in parts.subarray_names.items()}
+            outputs |= {part: reduce(getitem, at, outputs[name]) for at, part in parts.subarray_names.items()}
     for name, theirs in call.outputs.items():
         if name not in outputs:
             return f"there is no output {name}"

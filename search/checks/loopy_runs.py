@@ -108,8 +108,12 @@ def _for_target(unit: lp.TranslationUnit, target: Any, options: Callable[[list[s
 
 
 def _taken(executor: Any, values: Values) -> dict[str, Any]:
-    """loopy finds automatic strides for itself, and takes the parts of a `sep` axis under their own names."""
-    return {name: value for name, value in values.items() if name in executor.separated_entry_knl.arg_dict}
+    """loopy finds automatic strides for itself, and wants the parts of a `sep` axis under one name."""
+    taken = {name: value for name, value in values.items() if name in executor.separated_entry_knl.arg_dict}
+    for whole, parts in (executor.packing_controller.packing_info if executor.sep_info else {}).items():
+        if taken.keys() >= {*parts.values()}:
+            taken[whole] = {index: taken.pop(part) for index, part in parts.items()}
+    return taken
 
 
 class _Library(ctypes.CDLL):
