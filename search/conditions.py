@@ -31,7 +31,7 @@ def conditions_of(task: Task, program: Program, promised: Iterable[str] = ()) ->
     return Conditions(
         independent=tuple(sorted({*promised, *promised_by(task.schedule)})),
         fixed={name: plain(values[name]) for name in sorted(lost & values.keys()) if not np.ndim(values[name])},
-        tolerance=task.tolerance and task.tolerance.to_dict(),
+        tolerance=task.tolerance.to_dict() if task.tolerance else None,
     )
 
 
@@ -51,7 +51,7 @@ class Terms:
         needs = variant.conditions
         if missing := self._not_promised(variant, needs.independent):
             return f"rests on the promise {spell_promise(missing)}. If that holds for your data, make the same promise"
-        allowed = self.tolerance and self.tolerance.to_dict()
+        allowed = self.tolerance.to_dict() if self.tolerance else None
         if not _is_within(needs.tolerance, allowed, variant.program):
             if needs.tolerance is None:
                 return f"was checked with the built-in tolerance, which may not meet {spell_tolerance(allowed or {})}"

@@ -95,8 +95,8 @@ def tune_sizes(
     if len(families) > 1:
         check_apart(families, [task_of(family, 0).program for family in families])
     for family in families:  # Sizes that leave nothing to time are refused before any search.
-        for number, listed in enumerate(family.sizes):
-            if min(listed.values(), default=1) < 1:
+        for number, values in enumerate(family.sizes):
+            if min(values.values(), default=1) < 1:
                 task_of(family, number)
     done, options = itertools.count(), Options(budget or math.inf, strategy, seed, space is not None, report)
     trainers: list[Trainer] = []

@@ -138,7 +138,8 @@ def _of_t4(data: Mapping[str, Any], path: Path, is_cut_off: bool) -> list[Record
     metadata = data.get("metadata") or {}
     name, unit = str(metadata.get("kernel_name") or _stem(path)), metadata.get("timeunit") or "ms"
     statuses = {word: status for status, word in T4_WORDS.items()}
-    rows, aims = [], {}
+    rows = []
+    aims: dict[str, None] = {}
     for entry in data["results"]:
         params, word = dict(entry["configuration"]), entry["invalidity"]
         recipe = str(params.pop(metadata["recipe_key"])) if "recipe_key" in metadata else name

@@ -176,6 +176,22 @@ def test_searches_record_conditions_and_keep_to_their_workers(where, tmp_path, m
     assert lw.Dispatcher.load(saved, where["device"]).conditions == Conditions(independent=("y",))
 
 
+def test_a_dispatcher_takes_parts_and_assumes_no_size_for_another_array(where):
+    arguments = [
+        lp.GlobalArg("a", np.float32, shape=(2, 4), dim_tags="sep,c"),
+        lp.GlobalArg("x,y", np.float32, shape=None),
+    ]
+    code, arguments = "y[i] = a[0, 0]*x[i] + a[1, 3]", [*arguments, lp.ValueArg("n", np.int32)]
+    knl = lp.make_kernel("{[i]: 0<=i<n}", code, arguments, lang_version=(2018, 2))
+    a, x = np.arange(1, 9, dtype="f4").reshape(2, 4), np.ones(16, "f4")
+    inputs = {"a": a, "x": x, "y": 0 * x}
+    dispatcher = lw.tune_sizes(knl, lw.recipe(spread), sizes=[{"n": 16}], inputs=inputs, workers=1, **where)
+    for winner in (dispatcher, lw.lookup(knl, sizes={"n": 16}, inputs=inputs, **where)):
+        assert winner(**inputs)["y"].tolist() == [9] * 16
+        with pytest.raises(lw.Error, match="cannot be assumed"):
+            winner(a=a, x=x[:4], y=0 * x[:4])
+
+
 @pytest.mark.parametrize("workers", [0, 1.5, True, "2"])
 def test_workers_must_be_a_count(workers):
     with pytest.raises(lw.Error, match="workers must be a whole number"):
