@@ -51,6 +51,9 @@ __shared__ __attribute__((used)) char lw_never_empty;
 char *lw_bounds[] = {__ehdr_start, _DYNAMIC, __start_lw_shared, __stop_lw_shared};
 }
 
+#define __clzll __builtin_clzll
+#define __popcll __builtin_popcountll
+
 inline double rsqrt(double x) { return 1 / sqrt(x); }
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 
