@@ -19,7 +19,7 @@ from loopwright.backends.program import HostLoop, Launch
 from loopwright.ir.loops import Kind
 from loopwright.ir.names import identifier
 from loopwright.ir.storage import Storage
-from loopwright.ir.value_types import is_vector_type
+from loopwright.ir.value_types import is_vector_type, offset_in
 
 P = ParamSpec("P")
 N = TypeVar("N", bound="Node")
@@ -402,8 +402,7 @@ class Module:
 
 def member_name(struct: np.dtype, name: str) -> str:
     """As the source spells it. The members of a vector type are counted in hexadecimal."""
-    offset = (struct.fields or {})[name][1]
-    return f"s{offset // struct[name].itemsize:x}" if is_vector_type(struct) else identifier(name)
+    return f"s{offset_in(struct, name) // struct[name].itemsize:x}" if is_vector_type(struct) else identifier(name)
 
 
 def identifiers_in(statements: Iterable[Statement]) -> set[str]:

@@ -13,7 +13,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import loopy as lp
@@ -120,7 +120,8 @@ def _rebuilt(expr: Expr, operands: Sequence[Expr]) -> Expr:
         return p.Call(expr.function, tuple(operands))
     if isinstance(expr, p.Comparison):
         return p.Comparison(operands[0], expr.operator, operands[1])
-    return type(expr)(tuple(operands)) if hasattr(expr, "children") else type(expr)(*operands)  # type: ignore[call-arg, arg-type]
+    kind: Callable[..., Expr] = type(expr)
+    return kind(tuple(operands)) if hasattr(expr, "children") else kind(*operands)
 
 
 def _joined(expr: Expr, operands: Sequence[Typed], dtype: np.dtype, is_plain: bool = False) -> Typed:
@@ -174,7 +175,7 @@ class _Statement:
                 test, *sides = (self._typed(part, context) for part in operands_of(expr))
                 if context.real is not None and all(side.is_plain and is_whole(side.dtype) for side in sides):
                     sides[0] = _cast(sides[0], _wider(context.real, self._precision))
-                sides = self._with_real_numbers(*sides, context)
+                sides = self._with_real_numbers(sides, context)
                 return _joined(expr, [test, *sides], self._common(sides))
             case p.Power():
                 base = self._typed(expr.base, context)
@@ -220,8 +221,9 @@ class _Statement:
         dtype = np.result_type(*typed, *(value.dtype for value in values if value.dtype == INT64 or not typed))
         return dtype if is_whole(dtype) else _UINT64
 
-    def _with_real_numbers(self, left: Typed, right: Typed, context: _Context, *, is_test: bool = False) -> list[Typed]:
+    def _with_real_numbers(self, pair: Iterable[Typed], context: _Context, *, is_test: bool = False) -> list[Typed]:
         """Give a plain number the context's type, where what it meets would give it another."""
+        left, right = pair
         number, other = (left, right) if left.is_plain else (right, left)
         if context.real is None or left.is_plain == right.is_plain or other.dtype.kind in "cV":
             return [left, right]
@@ -234,9 +236,9 @@ class _Statement:
             return [left, right]
         return [_cast(side, wanted) if side is number else side for side in (left, right)]
 
-    def _paired(self, left: Typed, right: Typed, context: _Context, *, is_test: bool = False) -> list[Typed]:
+    def _paired(self, pair: Iterable[Typed], context: _Context, *, is_test: bool = False) -> list[Typed]:
         """Two operands of one of C's operators, where an int32 that meets a uint32 becomes one."""
-        sides = self._with_real_numbers(left, right, context, is_test=is_test)
+        sides = self._with_real_numbers(pair, context, is_test=is_test)
         if {side.dtype for side in sides} != {INT32, _UINT32}:
             return sides
         stays = [side.dtype == _UINT32 or (type(side.expr) is int and side.expr >= 0) for side in sides]
@@ -251,7 +253,7 @@ class _Statement:
         done = [total.expr]
         while pending:
             term = self._typed(child := pending.pop(), context)
-            left, right = self._paired(total, term, context)
+            left, right = self._paired([total, term], context)
             is_group = type(child) is type(expr) and term.dtype.kind in "iuf" and not term.is_plain
             dtype = self._common([left, right])
             if is_group and dtype.kind in "iuf" and (dtype != term.dtype or self._keeps_order):
@@ -265,7 +267,7 @@ class _Statement:
         return total._replace(expr=_rebuilt(expr, done))
 
     def _quotient(self, expr: p.Quotient, context: _Context) -> Typed:
-        top, bottom = self._paired(*(self._typed(side, context) for side in operands_of(expr)), context)
+        top, bottom = self._paired((self._typed(side, context) for side in operands_of(expr)), context)
         is_plain, dtype = top.is_plain and bottom.is_plain, self._common([top, bottom])
         if is_whole(dtype) and context.truncates:
             knl, names = self._types.knl, names_in(expr)
@@ -280,7 +282,7 @@ class _Statement:
     def _user_cast(self, expr: TypeCast, context: _Context) -> Typed:
         child, dtype = expr.child, expr.type.numpy_dtype
         if isinstance(child, p.Quotient) and all(map(is_whole, [dtype, *map(self._types, operands_of(child))])):
-            sides = self._paired(*map(self.among_integers, operands_of(child)), _Context(None))
+            sides = self._paired(map(self.among_integers, operands_of(child)), _Context(None))
             child = _rebuilt(child, [side.expr for side in sides])
         elif isinstance(child, p.ExpressionNode):
             child = self._typed(child, context).expr
@@ -297,7 +299,7 @@ class _Statement:
             if other.dtype == FLOAT32 and isinstance(number.expr, int | float):
                 bound = _single(number.expr, _MIRRORED[symbol] if left.is_plain else symbol)
                 return _rebuilt(expr, [bound, right.expr] if left.is_plain else [left.expr, bound])
-        left, right = self._paired(left, right, _Context(precision_of(dtype), is_strict=True), is_test=True)
+        left, right = self._paired([left, right], _Context(precision_of(dtype), is_strict=True), is_test=True)
         return _rebuilt(expr, [left.expr, right.expr])
 
     def _call(self, call: p.Call) -> Typed:
@@ -313,7 +315,7 @@ class _Statement:
             inside = FLOAT32  # Only plain numbers ask for more, and the result could not show it.
         values = [self._in_type(parameter, inside, is_strict=name in _STEPWISE) for parameter in call.parameters]
         if len(values) == 2 and name != "pow":
-            values = self._with_real_numbers(*values, _Context(precision_of(inside), is_strict=name in _STEPWISE))
+            values = self._with_real_numbers(values, _Context(precision_of(inside), is_strict=name in _STEPWISE))
         computed = self._common(values)
         if name == "isnan" or (computed.kind == "c" and dtype.kind != "c"):
             computed = INT32 if name == "isnan" else np.finfo(computed).dtype

@@ -41,7 +41,7 @@ _REALS = {
 }  # fmt: skip
 _LIMITS = {"MAX": "max", "MIN": "smallest_normal", "EPSILON": "eps"}
 
-CONSTANTS: dict[str, float | np.number] = {
+CONSTANTS: dict[str, float | np.floating | np.integer] = {
     **{f"M_{name}": value for name, value in _REALS.items()},
     **{f"M_{name}_F": np.float32(value) for name, value in _REALS.items()},
     **{f"FLT_{name}": getattr(np.finfo("f4"), field) for name, field in _LIMITS.items()},

@@ -20,6 +20,7 @@ from loopwright.ir.arithmetic import with_explicit_arithmetic
 from loopwright.ir.empty_sums import keep_empty_sums
 from loopwright.ir.functions import with_maths
 from loopwright.ir.intake.callees import has_callees, inlined
+from loopwright.ir.intake.open_groups import open_item_loops, with_groups_for_items
 from loopwright.ir.intake.ordering import (
     as_linearised,
     has_loose_ends,
@@ -89,6 +90,8 @@ def _built_in_names() -> frozenset[Hashable]:
 def is_plain(unit: lp.TranslationUnit) -> bool:
     """Whether `flattened` leaves its statements, their variables and their order as they are."""
     knl = unit.default_entrypoint
+    if Settled() not in knl.tags and open_item_loops(knl):
+        return False
     return not (has_callees(unit) or knl.state >= KernelState.PREPROCESSED or has_shared_storage(knl) or has_ranks(knl))
 
 
@@ -100,6 +103,7 @@ def flattened(unit: lp.TranslationUnit) -> lp.TranslationUnit:
     unit = inlined(unit) if has_callees(unit) else unit
     knl = with_explicit_dependencies(unit.default_entrypoint)
     knl = with_one_array_for_each_base(knl) if has_shared_storage(knl) else knl
+    knl = with_groups_for_items(knl) if Settled() not in knl.tags and open_item_loops(knl) else knl
     if has_ranks(knl) or (Settled() not in knl.tags and has_loose_ends(knl)):
         knl = in_loopys_order(knl)
     knl = knl if Settled() in knl.tags else keep_empty_sums(knl).tagged(Settled())

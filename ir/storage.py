@@ -140,9 +140,13 @@ def flat_index(knl: lp.LoopKernel, parameters: Sequence[Expr], *, in_vectors: bo
     axis = next((at for at, tag in enumerate(tags) if isinstance(tag, VectorArrayDimTag)), None)
     if axis is None:
         return storage.address(index).expr
-    vector = storage.address([0 if at == axis else part for at, part in enumerate(index)]).expr
-    vector = p.FloorDiv(vector, variable.vector_size(knl.target))
-    return vector if in_vectors else vector * variable.shape[axis] + index[axis]
+    start = storage.address([0 if at == axis else part for at, part in enumerate(index)])
+    vector = p.FloorDiv(start.expr, variable.vector_size(knl.target))
+    return (
+        vector
+        if in_vectors
+        else (Linear.of(vector) * Linear.of((storage.shape or ())[axis]).constant + index[axis]).expr
+    )
 
 
 def mentioned_in(knl: lp.LoopKernel, domains: Domains, insn: Instruction) -> frozenset[str]:

@@ -31,13 +31,18 @@ def precision_of(dtype: np.dtype) -> np.dtype | None:
     return None if dtype.kind not in "fc" else np.result_type(np.finfo(dtype).dtype, FLOAT32)
 
 
-VECTOR_TYPES: Mapping[np.dtype, tuple[np.dtype, int]] = vec.type_to_scalar_and_count
+VECTOR_TYPES: Mapping[np.dtype, tuple[np.dtype, int]] = vars(vec)["type_to_scalar_and_count"]
 """The type and the number of the members of each."""
 
 
 def is_vector_type(dtype: np.dtype) -> bool:
     """Whether it is one of OpenCL's, such as ``float4``, which NumPy knows as a struct."""
     return dtype in VECTOR_TYPES
+
+
+def offset_in(struct: np.dtype, member: str) -> int:
+    assert struct.fields is not None
+    return int(struct.fields[member][1])
 
 
 def combined(dtypes: Iterable[np.dtype]) -> np.dtype:

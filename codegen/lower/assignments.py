@@ -12,8 +12,9 @@ from loopy.kernel.instruction import AtomicUpdate
 from loopwright.codegen import tree as t
 from loopwright.codegen.lower import structs, user_code
 from loopwright.codegen.lower.complex_numbers import ONE, ZERO, Number, parts, real_only, whole
-from loopwright.codegen.lower.expressions import LaneLoop, Symbols, Translator
+from loopwright.codegen.lower.expressions import Translator
 from loopwright.codegen.lower.memory import Place
+from loopwright.codegen.lower.symbols import LaneLoop, Symbols
 from loopwright.codegen.lower.values import Value
 from loopwright.common.errors import BuildError
 from loopwright.ir.functions import library_name

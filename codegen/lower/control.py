@@ -17,8 +17,9 @@ from loopy.kernel.data import UnrollHintTag
 
 from loopwright.codegen import tree as t
 from loopwright.codegen.lower.assignments import statement
-from loopwright.codegen.lower.expressions import LaneLoop, Symbols, Translator
+from loopwright.codegen.lower.expressions import Translator
 from loopwright.codegen.lower.guards import Guard
+from loopwright.codegen.lower.symbols import LaneLoop, Symbols
 from loopwright.common.errors import BuildError
 from loopwright.ir.domains import Domains, limit, sides
 from loopwright.ir.grid import Grid

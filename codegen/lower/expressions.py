@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import reduce
 
 import numpy as np
@@ -18,46 +17,15 @@ from loopwright.codegen import tree as t
 from loopwright.codegen.lower import structs, user_code
 from loopwright.codegen.lower.complex_numbers import ONE, ZERO, Complex, Number, Numbers, parts, real_only, whole
 from loopwright.codegen.lower.memory import Memory, Place
+from loopwright.codegen.lower.symbols import LaneLoop, Symbols
 from loopwright.codegen.lower.values import Arithmetic, Value, literal
 from loopwright.common.errors import BuildError
 from loopwright.ir.functions import CONSTANTS, built_in_name, library_name
 from loopwright.ir.linear import Expr, Linear, is_integer, names_in
-from loopwright.ir.names import identifier
 from loopwright.ir.polyhedra import Region
 from loopwright.ir.statements import array_name, children, is_negation
 from loopwright.ir.storage import Storage, flat_index
-from loopwright.ir.value_types import BOOL, FLOAT32, FLOAT64, INT32, INT64, Types, precision_of
-
-
-@dataclass(frozen=True)
-class LaneLoop:
-    iname: str
-    first: int
-    width: int
-
-
-@dataclass(frozen=True, kw_only=True)
-class Symbols:
-    """The names that the statements of one launch can use."""
-
-    make: t.Nodes
-    features: t.Features
-    storage: Mapping[str, Storage]
-    indices: frozenset[str]
-    """Loop counters, sizes and work-item ids, which are all declared with the index type."""
-    index_dtype: np.dtype
-    """Their type where they serve as values."""
-    types: Types
-
-    def name(self, name: str) -> t.Name:
-        return self.make(t.Name, identifier(name))
-
-    def let_index(self, name: t.Expression, value: t.Expression, *, is_constant: bool = True) -> t.Let:
-        return self.make(t.Let, self.make(t.Type, None, 1), name, value, is_constant)
-
-    def as_index(self, value: t.Expression) -> t.Cast:
-        return self.make(t.Cast, self.make(t.Type, None, 1), value)
-
+from loopwright.ir.value_types import BOOL, FLOAT32, FLOAT64, INT32, INT64, offset_in, precision_of
 
 _BITWISE = {p.BitwiseAnd: "&", p.BitwiseOr: "|", p.BitwiseXor: "^"}
 
@@ -205,7 +173,7 @@ class Translator:
         types, dtype, skipped = self.symbols.types, None, 0
         while isinstance(expr, p.Lookup):
             dtype = types(expr) if dtype is None else dtype
-            skipped, expr = skipped + structs.offset_in(types(expr.aggregate), expr.name), expr.aggregate
+            skipped, expr = skipped + offset_in(types(expr.aggregate), expr.name), expr.aggregate
         if not isinstance(expr, p.Variable | p.Subscript | LinearSubscript):
             raise BuildError(f"{expr} is no variable, element or member")
         variable, inside = (expr.name, ()) if isinstance(expr, p.Variable) else (array_name(expr), expr.index)
@@ -296,8 +264,9 @@ class Translator:
                 return self(expr.child)
             case TypeCast():
                 target = Storage(name="", dtype=expr.type.numpy_dtype, space="value")
-                is_cut = target.dtype.kind in "iu" and isinstance(expr.child, p.Quotient)
-                return whole(self.memory.converted(self._cut(expr.child) if is_cut else self(expr.child), target))
+                if target.dtype.kind in "iu" and isinstance(expr.child, p.Quotient):
+                    return whole(self.memory.converted(self._cut(expr.child), target))
+                return whole(self.memory.converted(self(expr.child), target))
         raise BuildError(f"the expression {expr} is of a kind ({type(expr).__name__}) that is not supported")
 
     def _sides(self, expr: p.QuotientBase) -> tuple[Value, Value]:

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 
 import loopy as lp
 import pymbolic.primitives as p
+from loopy.symbolic import TypeCast
 
-from loopwright.codegen.lower.expressions import Symbols
+from loopwright.codegen.lower.symbols import Symbols
 from loopwright.ir.domains import Domains
 from loopwright.ir.grid import Grid
 from loopwright.ir.linear import Expr, names_in
@@ -51,6 +52,11 @@ def guard_of(
     return Guard(region & grid.leaders(insn), tuple(predicates), tuple(filter(None, map(affine, choices))))
 
 
+def _divides_integers(expr: Expr) -> bool:
+    is_cut = isinstance(expr, TypeCast) and expr.type.is_integral() and isinstance(expr.child, p.Quotient)
+    return is_cut or isinstance(expr, p.FloorDiv | p.Remainder)
+
+
 def _widened(knl: lp.LoopKernel, insn: lp.Assignment, region: Region, domains: Domains, symbols: Symbols) -> Region:
     """Let a register tile run whole at the edge of its loops, where that reads nothing it should not.
 
@@ -65,7 +71,7 @@ def _widened(knl: lp.LoopKernel, insn: lp.Assignment, region: Region, domains: D
         or not {Kind.TILE, Kind.LANES} & set(kinds.values())
     ):
         return region
-    if insn.predicates or any(isinstance(e, p.FloorDiv | p.Remainder) for e in subexpressions(insn.expression)):
+    if insn.predicates or any(map(_divides_integers, subexpressions(insn.expression))):
         return region
     users = [other.within_inames for other in knl.instructions if storage.name in other.dependency_names()]
     lifetime = frozenset.intersection(*users)

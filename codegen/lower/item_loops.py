@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from loopwright.backends.program import WIDEST_VECTOR
 from loopwright.codegen import tree as t
-from loopwright.codegen.lower.expressions import Symbols
+from loopwright.codegen.lower.symbols import Symbols
 from loopwright.ir.loops import Kind
 from loopwright.ir.names import identifier
 from loopwright.ir.nest import Loop, Node, has_barrier, instructions

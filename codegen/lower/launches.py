@@ -11,10 +11,11 @@ from loopwright.backends.program import HostLoop, Launch
 from loopwright.codegen import tree as t
 from loopwright.codegen.lower import user_code
 from loopwright.codegen.lower.control import Control
-from loopwright.codegen.lower.expressions import Symbols, Translator
+from loopwright.codegen.lower.expressions import Translator
 from loopwright.codegen.lower.guards import guard_of
 from loopwright.codegen.lower.item_loops import Items
 from loopwright.codegen.lower.structs import with_member_views
+from loopwright.codegen.lower.symbols import Symbols
 from loopwright.codegen.lower.values import literal
 from loopwright.codegen.passes.barriers import with_barriers
 from loopwright.codegen.passes.index_width import reaches_far

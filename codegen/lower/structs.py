@@ -19,9 +19,9 @@ from loopwright.codegen.lower.complex_numbers import Number
 from loopwright.codegen.lower.values import Value
 from loopwright.common.errors import BuildError
 from loopwright.ir.functions import library_name
-from loopwright.ir.linear import Expr, rewritten
+from loopwright.ir.linear import Expr, arithmetic, rewritten
 from loopwright.ir.storage import Storage, View
-from loopwright.ir.value_types import VECTOR_TYPES, Types, is_vector_type
+from loopwright.ir.value_types import VECTOR_TYPES, Types, is_vector_type, offset_in
 
 if TYPE_CHECKING:
     from loopwright.codegen.lower.expressions import Translator
@@ -50,10 +50,6 @@ def _member_types(variable: str, dtype: np.dtype) -> Iterator[np.dtype]:
         if member.kind not in "biufc" and not member.names:
             raise BuildError(f"the member {name} of {variable} is no number, but {member}")
         yield from (member, *_member_types(variable, member))
-
-
-def offset_in(dtype: np.dtype, member: str) -> int:
-    return int((dtype.fields or {})[member][1])
 
 
 def is_stored(expr: Expr) -> bool:
@@ -110,7 +106,8 @@ def whole_struct(code: Translator, expr: Expr, dtype: np.dtype) -> Value:
 def dot(code: Translator, call: p.Call) -> Number:
     types = code.symbols.types
     _, count = VECTOR_TYPES[types(call.parameters[0])]
-    return code(p.Sum(tuple(_component(types, p.Product(call.parameters), at) for at in range(count))))  # type: ignore[arg-type]
+    product = p.Product(arithmetic(*call.parameters))
+    return code(p.Sum(arithmetic(*(_component(types, product, at) for at in range(count)))))
 
 
 def _component(types: Types, expr: Expr, number: int) -> Expr:

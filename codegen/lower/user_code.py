@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import re
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from importlib import resources
 from typing import TYPE_CHECKING, Any
 
@@ -13,12 +13,14 @@ import loopy as lp
 import numpy as np
 import pymbolic.primitives as p
 from loopy.codegen import CodeGenerationState, PreambleInfo, SeenFunction
+from loopy.library.random123 import Random123Callable
 from loopy.symbolic import SubArrayRef
-from loopy.target.c import CExpression
+from loopy.target.c import CExpression, CFamilyTarget
 from loopy.target.c.codegen.expression import CExpressionToCodeMapper
 from pymbolic.mapper.stringifier import PREC_NONE
 
 from loopwright.codegen import tree as t
+from loopwright.codegen.lower import random_numbers
 from loopwright.codegen.lower.complex_numbers import Complex, Number
 from loopwright.codegen.lower.structs import whole_struct
 from loopwright.codegen.lower.values import Value
@@ -28,7 +30,7 @@ from loopwright.ir.functions import library_name
 from loopwright.ir.linear import Expr, rewritten, substituted
 from loopwright.ir.statements import subexpressions, value_of
 from loopwright.ir.storage import Storage, describe
-from loopwright.ir.value_types import Types
+from loopwright.ir.value_types import Types, is_vector_type
 from loopwright.ir.variables import dtype_of, variables_of
 
 if TYPE_CHECKING:
@@ -225,7 +227,7 @@ def gathered(types: Types) -> t.UserCode:
     calls = [part for part in parts if isinstance(part, p.Call) and library_name(part.function, table) is None]
     functions = list({id(function): function for function in (_function(types, call) for call in calls)}.values())
     signatures = [dtype.numpy_dtype for function in functions for dtype in function.arg_id_to_dtype.values()]
-    preambles = [*knl.preambles, *(pair for function in functions for pair in function.generate_preambles(knl.target))]
+    preambles = [*knl.preambles, *(pair for function in functions for pair in _definitions(knl, function))]
     if knl.preamble_generators:
         dtypes = {variable.dtype for variable in variables_of(knl) if variable.dtype} | {knl.index_dtype}
         info = PreambleInfo(knl, dtypes, set(map(_seen, functions)), set(), _state(types))
@@ -237,7 +239,8 @@ def gathered(types: Types) -> t.UserCode:
         preambles.append(("10_include_complex_header", needed))
     pasted = [(tag, _with_headers(textwrap.dedent(text))) for tag, text in sorted(preambles, key=lambda pair: pair[0])]
     defined = words_in("\n".join(text for tag, text in pasted if not tag.startswith("lw_")))  # Those serve all targets.
-    names = {dtype: name for dtype in signatures if dtype.names and (name := _registered_name(knl, dtype)) in defined}
+    structs = (dtype for dtype in signatures if dtype.names and not is_vector_type(dtype))
+    names = {dtype: name for dtype in structs if (name := _registered_name(knl, dtype)) in defined}
     words = (defined | used | {function.name_in_target for function in functions}) - knl.all_variable_names()
     is_cuda = isinstance(knl.target, lp.CudaTarget) or "__device__" in words
     return t.UserCode(
@@ -247,6 +250,11 @@ def gathered(types: Types) -> t.UserCode:
         words=frozenset(words),
         type_names=names,
     )
+
+
+def _definitions(knl: lp.LoopKernel, function: Any) -> Iterable[tuple[str, str]]:
+    is_random = isinstance(function, Random123Callable)
+    return random_numbers.preambles(function.name) if is_random else function.generate_preambles(knl.target)
 
 
 def _seen(function: Any) -> SeenFunction:
@@ -264,7 +272,9 @@ def _complex_header(dtypes: Sequence[np.dtype], texts: Sequence[str]) -> str:
 
 def _registered_name(knl: lp.LoopKernel, dtype: np.dtype) -> str:
     try:
-        return str(knl.target.dtype_to_typename(lp.to_loopy_type(dtype)))
+        return (
+            str(knl.target.dtype_to_typename(lp.to_loopy_type(dtype))) if isinstance(knl.target, CFamilyTarget) else ""
+        )
     except ValueError:  # Nobody has named it.
         return ""
 

@@ -1,6 +1,5 @@
 """The walk over the tree, with the syntax that all the targets share. A subclass spells the rest."""
 
-import hashlib
 import math
 import re
 from abc import ABC, abstractmethod
@@ -9,14 +8,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from loopwright.backends.program import NARROW_INDEX_MACRO, Typed, type_fields
+from loopwright.backends.program import NARROW_INDEX_MACRO
 from loopwright.codegen import tree as t
-from loopwright.codegen.printers import dialects
+from loopwright.codegen.printers import dialects, structs
 from loopwright.ir.linear import signed_sum
 from loopwright.ir.loops import Kind
 from loopwright.ir.names import file_scope_identifier, identifier
 from loopwright.ir.storage import Storage, View
-from loopwright.ir.value_types import VECTOR_TYPES, is_vector_type
+from loopwright.ir.value_types import VECTOR_TYPES
 
 INDEX = "lw_index"
 """The type of loop counters, sizes and addresses."""
@@ -251,23 +250,7 @@ class Printer(ABC):
         """The name of a struct that has NumPy's layout. Complex numbers are structs only to the user's code."""
         if dtype.kind == "c":
             return "cfloat_t" if dtype == np.complex64 else "cdouble_t"
-        if own := self.module.user_code.type_names.get(dtype):
-            return own
-        lines, end = [], 0
-        for name in sorted(dtype.names or (), key=lambda name: (dtype.fields or {})[name][1]):
-            member, offset, *title = (dtype.fields or {})[name]
-            stored = Storage(name=name, dtype=member.base, space="value")
-            kind = self.type(np.dtype("u2") if stored.real == np.float16 else stored.real)
-            spelt = t.member_name(dtype, name) + "".join(f"[{n}]" for n in (*member.shape, *[2] * (stored.parts > 1)))
-            lines += [f"char lw_gap{end}[{offset - end}];"] * (offset > end)
-            is_lane = is_vector_type(dtype) and any(title)
-            lines.append(f"union {{ {kind} {spelt}, {title[0]}; }};" if is_lane else f"{kind} {spelt};")
-            end = offset + member.itemsize
-        lines += [f"char lw_gap{end}[{dtype.itemsize - end}];"] * (dtype.itemsize > end)
-        aligned = f"__attribute__((aligned({Typed(name='', **type_fields(dtype)).alignment})))"
-        text = "\n".join([f"typedef struct {aligned} {{", *indented(lines), "}"])
-        name = f"lw_struct_{hashlib.sha256(text.encode()).hexdigest()[:8]}"
-        return self.helper(name, f"{text} {name};")
+        return self.module.user_code.type_names.get(dtype) or self.helper(*structs.typedef(dtype, self.type))
 
     def sections(self, functions: Sequence[str]) -> list[str]:
         """The file, below the definition of the index type."""

@@ -58,12 +58,16 @@ def separated(unit: lp.TranslationUnit) -> lp.TranslationUnit:
         found, waits = list(choices(target)), insn.depends_on
         for number, (tests, element) in enumerate(found, 1):
             id_ = insn.id if number == len(found) else new_id(insn.id)
-            one = insn.with_transformed_expressions(partial(rewritten, change={target: element}.get))
+            one = insn.with_transformed_expressions(partial(_replaced, target, element))
             one = one.copy(id=id_, predicates=one.predicates.union(tests), depends_on=waits, depends_on_is_final=True)
             yield from edited(one)
             waits = waits | {id_}
 
     return unit.with_kernel(knl.copy(instructions=[new for insn in knl.instructions for new in edited(insn)]))
+
+
+def _replaced(old: Expr, new: Expr, within: Expr) -> Expr:
+    return rewritten(within, lambda part: new if part == old else None)
 
 
 def without_wholes(knl: lp.LoopKernel) -> lp.LoopKernel:

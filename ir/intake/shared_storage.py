@@ -4,6 +4,7 @@ import re
 
 import loopy as lp
 import pymbolic.primitives as p
+from loopy.kernel.array import ArrayBase
 from loopy.symbolic import LinearSubscript, SubArrayRef
 
 from loopwright.common.errors import BuildError
@@ -47,7 +48,7 @@ def with_one_array_for_each_base(knl: lp.LoopKernel) -> lp.LoopKernel:
         at = sum(
             (Linear.of(p.Product(arithmetic(*pair))) for pair in zip(strides, index, strict=True)), offset_of(view)
         )
-        is_flat = strides_of(base) == (1,)
+        is_flat = isinstance(base, ArrayBase) and strides_of(base) == (1,)
         return (
             p.Subscript(p.Variable(base.name), (at.expr,))
             if is_flat

@@ -108,3 +108,41 @@ def test_a_variable_may_have_the_name_of_a_macro_or_a_function(device):
     ]
     s = lw.Schedule(lp.make_kernel("{[i]: 0<=i<2}", statements, args, lang_version=(2018, 2)))
     agrees(s, device, ({}, {name: [2 + number, 4 + number] for number, name in enumerate(names)}))
+
+
+def random_numbers(name, word, key_width):
+    """For the counter (i, 0, 0, 0) and a key of zeros: four words, and then four floats and four doubles."""
+    statements = f"""
+    for i
+        <> key = make_{word}{key_width}({", ".join("0" * key_width)})
+        <> words, <> second = {name}(make_{word}4(i, 0, 0, 0), key)
+        <> floats, <> third = {name}_f32(second, key)
+        <> doubles, <> fourth = {name}_f64(third, key)
+        w[i] = words
+        f[i] = floats
+        d[i] = doubles
+    end
+    """
+    return lp.make_kernel("{[i]: 0<=i<3}", statements, lang_version=(2018, 2))
+
+
+RANDOM = {
+    ("philox4x32", "uint", 2): 0x6627E8D5,
+    ("philox4x64", "ulong", 2): 0x16554D9ECA36314C,
+    ("threefry4x32", "uint", 4): 0x9C6CA96A,
+    ("threefry4x64", "ulong", 4): 0x09218EBDE6C85537,
+}
+"""Each with its first word for a counter and a key of zeros, as its authors publish it."""
+
+
+@pytest.mark.parametrize("generator", RANDOM)
+def test_random_numbers_are_the_published_ones(device, generator):
+    assert lw.Schedule(random_numbers(*generator)).compile(device)()["w"]["s0"][0] == RANDOM[generator]
+
+
+def test_random_numbers_are_loopys_on_every_target(native, opencl, emulator, queue):
+    knl = lp.set_options(random_numbers("philox4x32", "uint", 2), return_dict=True)
+    _, expected = knl.executor(queue.context)(queue, out_host=True)
+    for device in (native, opencl, emulator):
+        found = lw.Schedule(knl).vectorize("i", width=2).compile(device)()
+        assert all(found[name].tobytes() == expected[name].tobytes() for name in "wfd")

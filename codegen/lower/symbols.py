@@ -1,0 +1,41 @@
+"""What the statements of one launch can refer to."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from loopwright.codegen import tree as t
+from loopwright.ir.names import identifier
+from loopwright.ir.storage import Storage
+from loopwright.ir.value_types import Types
+
+
+@dataclass(frozen=True)
+class LaneLoop:
+    iname: str
+    first: int
+    width: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Symbols:
+    """The names that the statements of one launch can use."""
+
+    make: t.Nodes
+    features: t.Features
+    storage: Mapping[str, Storage]
+    indices: frozenset[str]
+    """Loop counters, sizes and work-item ids, which are all declared with the index type."""
+    index_dtype: np.dtype
+    """Their type where they serve as values."""
+    types: Types
+
+    def name(self, name: str) -> t.Name:
+        return self.make(t.Name, identifier(name))
+
+    def let_index(self, name: t.Expression, value: t.Expression, *, is_constant: bool = True) -> t.Let:
+        return self.make(t.Let, self.make(t.Type, None, 1), name, value, is_constant)
+
+    def as_index(self, value: t.Expression) -> t.Cast:
+        return self.make(t.Cast, self.make(t.Type, None, 1), value)
