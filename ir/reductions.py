@@ -9,6 +9,7 @@ import numpy as np
 import pymbolic.primitives as p
 from loopy.symbolic import Reduction, SubstitutionMapper, TypeCast, UncachedIdentityMapper
 
+from loopwright.common.errors import BuildError
 from loopwright.ir.domains import Domains
 from loopwright.ir.linear import Expr, Interval, Linear, substituted
 from loopwright.ir.loops import Kind, kind_of
@@ -39,6 +40,11 @@ def preprocessed(unit: lp.TranslationUnit) -> lp.TranslationUnit:
     domains = Domains(knl)
     items = (iname for iname in sorted(domains.inames) if kind_of(knl, iname) is Kind.ITEM)
     boxes = {iname: (ends[0], max(ends)) for iname in items if (ends := domains.interval(iname))}
+    for iname in sorted(frozenset().union(*(insn.reduction_inames() for insn in knl.instructions)) - boxes.keys()):
+        if kind_of(knl, iname) is Kind.ITEM:
+            raise BuildError(
+                f"the reduction over {iname} is on work-items, so it needs a constant length. Split it first."
+            )
     shown = [part for domain in knl.domains for part in _boxed(domain, boxes)]
     result = _preprocessed(unit.with_kernel(knl.copy(domains=shown)))
     done = result.default_entrypoint

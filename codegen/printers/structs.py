@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from loopwright.backends.program import Typed, type_fields
+from loopwright.backends.program import WIDEST_ACCESS, Typed, type_fields
 from loopwright.codegen.tree import member_name
 from loopwright.ir.storage import Storage
 from loopwright.ir.value_types import is_vector_type
@@ -23,6 +23,7 @@ def typedef(dtype: np.dtype, spell: Callable[[np.dtype], str]) -> tuple[str, str
         lines.append(f"union {{ {kind} {name}, {member.title}; }};" if has_two_names else f"{kind} {name};")
         end = member.offset + dtype[member.name].itemsize
     lines += [f"char lw_gap{end}[{dtype.itemsize - end}];"] * (dtype.itemsize > end)
-    text = "\n  ".join([f"typedef struct __attribute__((aligned({described.alignment}))) {{", *lines])
+    alignment = min(described.alignment, WIDEST_ACCESS)  # NumPy gives no more.
+    text = "\n  ".join([f"typedef struct __attribute__((aligned({alignment}))) {{", *lines])
     name = f"lw_struct_{hashlib.sha256(text.encode()).hexdigest()[:8]}"
     return name, f"{text}\n}} {name};"
