@@ -61,7 +61,7 @@ def from_image(queue: cl.CommandQueue, array: Array, image: cl.Image) -> cla.Arr
             "An image needs channels of type FLOAT, in the order R, RG or RGBA."
         )
     region = (image.width, max(image.height, 1), max(image.depth, 1))
-    shape = region[::-1]
+    shape: tuple[int, ...] = region[::-1]
     while len(shape) > max(len(array.declared_lengths or region[:2]), 1) and shape[0] == 1:
         shape = shape[1:]
     memory = cl.Buffer(queue.context, cl.mem_flags.READ_WRITE, 4 * channels * math.prod(shape))

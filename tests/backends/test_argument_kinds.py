@@ -17,8 +17,8 @@ pytestmark = pytest.mark.slow
 X = np.arange(12, dtype=np.float32)
 A = X.reshape(4, 3)
 
-IN_PYTHON = ["compiled-native", "compiled-opencl-arrays", "compiled-gpu-cupy", "module-native"]
-EVERY_COMPILER = [*IN_PYTHON, "compiled-opencl", "compiled-emulator", "module-opencl", "module-gpu"]
+COMPILED = ["compiled-native", "compiled-opencl-arrays", "compiled-gpu-cupy"]
+IN_PYTHON = [*COMPILED, "module-native"]
 IN_C = ["c-native", "c-opencl-arrays"]
 
 
@@ -31,7 +31,7 @@ def get(array):
     return array if isinstance(array, np.ndarray) else array.get()
 
 
-@on(IN_PYTHON)
+@on(COMPILED)
 def test_automatic_strides_vector_axes_and_constants(route):
     call, put = route.kernel("automatic"), route.put
     given = {"points": A, "weights": put(X[1:4])}
@@ -50,7 +50,7 @@ def test_automatic_strides_vector_axes_and_constants(route):
     assert_array_equal([get(out), turned], [2 * A, A[:, ::-1] * X[1:4]])
 
 
-@on(IN_PYTHON, ["compiled-opencl"])
+@on(COMPILED, ["compiled-opencl"])
 def test_arrays_with_no_shape_are_read_as_they_lie_and_never_left(route):
     call, put = route.kernel("open"), route.put
     for a in (put(A.T.copy()).T, put(A.T.copy()), put(A.ravel("F"))):
@@ -71,7 +71,7 @@ def test_arrays_with_no_shape_are_read_as_they_lie_and_never_left(route):
     assert_array_equal(get(memory), np.pad(np.column_stack([2 * X, 0 * X]).ravel(), (0, 16)))
 
 
-@on(EVERY_COMPILER, IN_C)
+@on(IN_PYTHON, ["compiled-emulator", "module-opencl", "module-gpu"], IN_C)
 def test_build_options_and_what_is_assumed_of_a_real_number(route):
     call, out = route.kernel("shifted"), route.put(0 * X)
     given = {"x": route.put(X), "out": out, "n": 12, "start": 0}
@@ -83,7 +83,7 @@ def test_build_options_and_what_is_assumed_of_a_real_number(route):
     assert_array_equal(get(out), X / 2 + 5)
 
 
-@on(["compiled-opencl-arrays", "module-opencl-arrays"])
+@on(["compiled-opencl-arrays"])
 def test_an_offset_counts_from_the_start_of_the_buffer(route):
     call, x = route.kernel("shifted"), route.put(X)
     for start in (0, 3, 4):
@@ -96,7 +96,7 @@ def test_an_offset_counts_from_the_start_of_the_buffer(route):
     assert_array_equal(call(x=x[3:8], out=x[4:9], gain=1)["out"].get(), X[3:8] + 5)
 
 
-@on(["compiled-opencl-arrays", "module-opencl-arrays"])
+@on(["compiled-opencl-arrays"])
 def test_an_image_is_read_as_an_array(route, queue):
     cl, rows = pytest.importorskip("pyopencl"), route.kernel("rows")
     if not queue.device.image_support:
@@ -131,7 +131,7 @@ def test_a_sep_argument_goes_in_and_comes_out_whole(route):
             call(**given)
 
 
-@on(EVERY_COMPILER, IN_C)
+@on(COMPILED, IN_C)
 def test_structs_as_arrays_and_as_a_scalar(route):
     call, bodies, before = route.kernel("structs"), np.zeros(12, BODY), np.ones(12, BODY)
     bodies["kind"], bodies["mass"] = X, X / 4

@@ -5,6 +5,7 @@ import pickle
 import islpy
 import loopy as lp
 import numpy as np
+import portfolios
 import pytest
 from call_routes import BODY, KERNELS, OPTIONS
 from numpy.testing import assert_array_equal
@@ -99,16 +100,24 @@ def test_structs_are_generated_member_by_member():
     assert task_and_case(task.schedule.kernel, None, spelt)[1].values["unit"]["mass"] == 1.5
 
 
-def test_structs_and_parts_go_through_the_store_and_a_dispatcher(native, tmp_path):
-    args = [lp.GlobalArg("bodies,out", BODY, shape="2,n", dim_tags="sep,c"), ...]
-    knl = kernel("{[d,i]: 0<=d<2 and 0<=i<n}", "out[d,i].mass = bodies[1-d,i].mass * bodies[d,i].kind", args)
-    where = {"device": native, "store": tmp_path / "store"}
-    blocks = lw.recipe(lambda s: s.split("i", 4, outer="g.0"))
-    lw.tune_sizes(knl, blocks, sizes=[{"n": 50}], **where).save(tmp_path / "tuned.json")
+def test_structs_and_parts_go_through_a_search_the_store_and_a_dispatcher(native, tmp_path):
+    args = [lp.GlobalArg("bodies,out", BODY, shape="2,n", dim_tags="sep,c"), lp.ValueArg("unit", BODY), ...]
+    knl = kernel("{[d,i]: 0<=d<2 and 0<=i<n}", "out[d,i].mass = bodies[1-d,i].mass * unit.kind", args)
+
+    def reference(bodies, unit):
+        out = np.zeros((2, len(bodies[0])), BODY)
+        out["mass"] = [part["mass"] * unit["kind"] for part in bodies[::-1]]
+        return out
+
+    where = {"sizes": {"n": 50}, "device": native, "store": tmp_path / "store"}
+    (trial,) = lw.tune(knl, lw.recipe(lambda s: s.split("i", 4, outer="g.0")), reference=reference, **where).trials
+    assert trial.status == "ok"
+    lw.Dispatcher([portfolios.in_order(native, trial.program)], []).save(tmp_path / "tuned.json")
     bodies = np.zeros((2, 6), BODY)
-    bodies["mass"], bodies["kind"] = X.reshape(2, 6), 3
-    for call in (lw.Dispatcher.load(tmp_path / "tuned.json"), lw.lookup(knl, sizes={"n": 50}, **where)):
-        assert_array_equal([part["mass"] for part in call(bodies=list(bodies))["out"]], 3 * bodies["mass"][::-1])
+    bodies["mass"] = X.reshape(2, 6)
+    for call in (lw.Dispatcher.load(tmp_path / "tuned.json"), lw.lookup(knl, **where)):
+        out = call(bodies=list(bodies), unit=(3, 0, 0))["out"]
+        assert_array_equal([part["mass"] for part in out], 3 * bodies["mass"][::-1])
 
 
 def test_the_checks_see_into_parts_and_callees():
@@ -118,16 +127,5 @@ def test_the_checks_see_into_parts_and_callees():
     inner = lp.make_function("{[k]: 0<=k<3}", "y[k] = 2*x[k]", name="twice", lang_version=(2018, 2))
     outer = kernel("{[i]: 0<=i<n}", "out[i,:] = twice(a[i,:])", [lp.GlobalArg("a,out", shape="n,3"), ...])
     task, case = task_and_case(lp.merge([outer, inner]), None, {"a": A.astype(np.int16)})
-    assert not task.analysis.indices
+    assert task.analysis.indices == {"n"}
     assert case.layouts["out"].dtype.kind == "i"
-
-
-def test_candidates_with_a_struct_scalar_are_checked_against_a_reference(native):
-    def reference(bodies, unit, more):
-        out = np.zeros_like(bodies)
-        out["mass"], out["kind"] = bodies["mass"] * unit["mass"], bodies["kind"] + unit["kind"] + more
-        return out
-
-    blocks = lw.recipe(lambda s: s.split("i", 4, outer="g.0"))
-    result = lw.tune(named("structs"), blocks, sizes={"n": 50}, reference=reference, device=native, store=False)
-    assert [trial.status for trial in result.trials] == ["ok"]
