@@ -13,12 +13,14 @@ from __future__ import annotations
 import argparse
 import collections
 import multiprocessing
+import pickle
 import random
 import sys
 import warnings
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import cloudpickle
 import numpy as np
 from planted_kernels import Subject, subjects
 from planted_mutations import Mutation, mutations
@@ -90,10 +92,10 @@ def called(function: Compiled, values: dict[str, Any]) -> list[np.ndarray]:
     return wholes
 
 
-def compare(subject: Subject, right: Program, mutant: Program) -> None:
+def compare(pickled: bytes, right: Program, mutant: Program) -> None:
     """Exits with the effect. It is only rounding if no difference is over 16 units in the last place of an output."""
     functions, effect = [Compiled(program, "native") for program in (right, mutant)], SAME
-    for values in random_calls(subject, [right, mutant]):
+    for values in random_calls(pickle.loads(pickled), [right, mutant]):
         for ours, theirs in zip(*(called(function, values) for function in functions), strict=True):
             if not np.array_equal(ours, theirs, equal_nan=True):
                 close = 16 * np.finfo(ours.dtype).eps if ours.dtype.kind == "f" else 0
@@ -105,7 +107,7 @@ def compare(subject: Subject, right: Program, mutant: Program) -> None:
 
 def effect_of(subject: Subject, right: Program, mutant: Program) -> int:
     process = multiprocessing.get_context("forkserver").Process(
-        target=compare, args=(subject._replace(kernel=None), right, mutant)
+        target=compare, args=(cloudpickle.dumps(subject._replace(kernel=None)), right, mutant)
     )
     process.start()
     process.join()

@@ -73,7 +73,13 @@ WRITTEN = {
     "shortest": ("{[i,j,k]: 0<=i<m and 0<=j,k<n}", "c[i,j] = reduce(min, k, a[i,k] + b[k,j])", "a,b:f4"),
     "saturate": (
         LINE,
-        "for i\n<int32> s = a[i] + 3*b[i]\n<int16> c = 32767 if s > 32767 else (-32768 if s < -32768 else s)\ny[i] = c\nend",
+        """
+        for i
+            <int32> s = a[i] + 3*b[i]
+            <int16> c = 32767 if s > 32767 else (-32768 if s < -32768 else s)
+            y[i] = c
+        end
+        """,
         "a,b:i2",
     ),
     "in_range": (ROWS, "count[i] = sum(j, 1 if low[i] <= x[i,j] and x[i,j] < high[i] else 0)", "x,low,high:i4"),

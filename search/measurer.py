@@ -385,7 +385,7 @@ class Measurer:
                     oracle.learn(self.build(self._best) if self._best else code, allowed)
                 self._client.candidates_run += 1
                 found = self._time(code, oracle.keys, allowed)
-                if found.cause is Cause.INEXACT and oracle.refine_tolerances(clock.left_to_search):
+                if found.cause in (Cause.INEXACT, Cause.MISMATCH) and oracle.refine_tolerances(clock.left_to_search):
                     found = self._time(code, oracle.keys, allowed)
                 break
             except CandidateFault as error:
@@ -406,12 +406,8 @@ class Measurer:
         if found.status != "ok":
             return found
         wall = time.monotonic() - began
-        # The first one pays for making the cases, which the leader needs in any event.
-        if sum(self._side_seconds[1:]) < _SIDE_SECONDS + _SIDE_SHARE * clock.elapsed:
-            verdict = self._check_sides(code, only_cheap=True)
-            self._side_seconds.append(time.monotonic() - began - wall)
-            if verdict.status != "ok":
-                return verdict
+        if (verdict := self._check_sides_if_cheap(code)).status != "ok":
+            return verdict
         self._keep(code, found.seconds)
         if found.seconds < self.best_seconds:
             self._best_wall = wall
@@ -440,6 +436,19 @@ class Measurer:
     def _edge_seconds(self) -> float:
         """For finding the inputs that reach the kernel's branches."""
         return min(max((self._clock.time_limit or math.inf) / 4, 3.0), _SOLE_ORACLE_PATIENCE)
+
+    def _check_sides_if_cheap(self, code: Code) -> Measurement:
+        """For any candidate. The first does not count: it pays for making the cases, which the leader needs anyway."""
+        pair, began = (self._task.program.digest(), code.program.digest()), time.monotonic()
+        if (
+            pair in self._client.cleared
+            or sum(self._side_seconds[1:]) > _SIDE_SECONDS + _SIDE_SHARE * self._clock.elapsed
+        ):
+            return Measurement("ok")
+        if (verdict := self._check_sides(code, only_cheap=True)).status == "ok":
+            self._client.cleared.add(pair)
+            self._side_seconds.append(time.monotonic() - began)
+        return verdict
 
     def _check_sides(self, code: Code, only_cheap: bool) -> Measurement:
         """At other sizes, and on other inputs."""

@@ -39,7 +39,9 @@ class BranchSearch:
         gaps: Callable[[Point], Gaps],
         firm: Callable[[Point], frozenset[tuple[int, int]]],
     ) -> None:
-        self._dtypes, self._starts = dtypes, [start]
+        self._dtypes, self._usual = dtypes, start
+        self._starts: list[Point] = [{}]
+        """Inputs that a point leaves out keep their random values."""
         self._gaps = functools.cache(lambda items: gaps(dict(items)))
         self._firm = functools.cache(lambda items: firm(dict(items)))
 
@@ -58,7 +60,9 @@ class BranchSearch:
 
         try:
             # What reached earlier branches may be what gets to this one at all.
-            starts = [point for point in self._starts if measure(point)[1] is not None] or self._starts[:1]
+            points = [{name: self._usual[name] for name in names} | dict(point) for point in self._starts]
+            starts = [point for point in points if measure(point)[1] is not None] or points[:1]
+            point: Point
             for point in starts[:_STARTS]:
                 for name in names * min(len(names), 2):
                     point = self._along(point, name, measure)

@@ -8,13 +8,15 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import pymbolic.primitives as p
+from loopy.symbolic import TypeCast
 
 from loopwright.ir.domains import Domains
 from loopwright.ir.linear import Expr, in_bounds, names_in
 from loopwright.ir.polyhedra import Region
-from loopwright.ir.statements import Instruction, accumulation, subexpressions, tests_in_order, value_of
+from loopwright.ir.statements import Instruction, accumulation, tests_in_order, value_of
+from loopwright.ir.value_types import BOOL
 from loopwright.ir.variables import shape_of
-from loopwright.search.checks.dataflow import BOOL, Dataflow, name_of, operands_of
+from loopwright.search.checks.dataflow import Dataflow, name_of, operands_of, with_operands
 
 LESS, EQUAL, GREATER, UNORDERED = range(4)
 """How the two operands of a branch stand to each other."""
@@ -104,7 +106,7 @@ def _in_statement(flow: Dataflow, insn: Instruction) -> Iterator[Branch]:
 
     def own(expr: Expr, guards: tuple[Expr, ...]) -> Iterator[Branch]:
         parts, function = operands_of(expr), flow.function(expr)
-        is_real = all(flow.kind(part) != "c" for part in parts)
+        is_real = all(flow.kind(part) not in "cV" for part in parts)
         if isinstance(expr, p.Comparison) and is_real:
             true = _TRUE[expr.operator]
             sides = [_side(true, expr, "is true"), _side({*range(4)} - true, expr, "is false")]
@@ -113,8 +115,9 @@ def _in_statement(flow: Dataflow, insn: Instruction) -> Iterator[Branch]:
             yield branch(expr.left, expr.right, guards, *sides, *tries)
         elif isinstance(expr, p.Comparison):
             yield truth(expr, guards)
-        elif function in ("min", "max", "fmin", "fmax", "fdim", "clamp"):
-            is_running = expr is value_of(insn) and accumulation(insn) is not None
+        elif function in ("min", "max", "fmin", "fmax", "fdim", "clamp", "argmin", "argmax") and is_real:
+            is_running = function.startswith("arg") or (expr is value_of(insn) and accumulation(insn) is not None)
+            parts = parts[::2] if function.startswith("arg") else parts  # Each value is followed by its index.
             pairs = itertools.product(parts[:1], parts[1:]) if function == "clamp" else itertools.combinations(parts, 2)
             for left, right in pairs:
                 texts = [
@@ -179,8 +182,13 @@ def _side(orders: Collection[int], subject: Expr, what: str) -> Side:
 
 
 def _text(expr: Expr) -> str:
-    text = str(expr)
-    for node in subexpressions(expr):  # loopy prints a function that it has resolved in a way of its own.
-        if isinstance(node, p.Call):
-            text = text.replace(str(node.function), str(getattr(node.function, "name", node.function)))
+    text = str(_as_written(expr))
     return f"`{text if len(text) <= 80 else text[:77] + '...'}`"
+
+
+def _as_written(expr: Expr) -> Expr:
+    """Without the casts and the resolved functions that loopy and the generator have put in."""
+    parts = list(map(_as_written, operands_of(expr)))
+    if isinstance(expr, p.Call):
+        return p.Call(p.Variable(str(getattr(expr.function, "name", expr.function))), tuple(parts))
+    return parts[0] if isinstance(expr, TypeCast) else with_operands(expr, parts) if parts else expr

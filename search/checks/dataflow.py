@@ -9,16 +9,17 @@ from typing import Any, NamedTuple
 import loopy as lp
 import numpy as np
 import pymbolic.primitives as p
-from loopy.symbolic import LinearSubscript, TypeCast
+from loopy.symbolic import LinearSubscript, SubArrayRef, TypeCast
 
-from loopwright.ir.functions import built_in_name
+from loopwright.ir import value_types
+from loopwright.ir.functions import library_name
 from loopwright.ir.interface import size_names
 from loopwright.ir.linear import Expr, is_integer, names_in
-from loopwright.ir.statements import Instruction, accumulation, array_name, children, subexpressions, value_of
+from loopwright.ir.statements import Instruction, accumulation, array_name, value_of
+from loopwright.ir.value_types import INT32, Types, is_whole
 from loopwright.ir.variables import declared_dtype, variables_of
 from loopwright.search.checks.kernel_facts import Analysis
 
-BOOL = np.dtype(bool)
 CHOICES = frozenset(["abs", "fabs", "min", "max", "fmin", "fmax", "clamp", "copysign", "real", "imag", "conj"])
 """Functions that give one of their arguments, or its size or a part."""
 ROUNDINGS = frozenset(["floor", "ceil", "trunc", "rint", "round"])
@@ -57,7 +58,7 @@ class Dataflow:
         self.writers = {
             name: [insn for insn in self.knl.instructions if name in insn.assignee_var_names()] for name in written
         }
-        self._types: dict[int, tuple[Expr, np.dtype | None]] = {}
+        self._types = Types(self.knl, prepared.callables_table)
         self.sources = functools.cache(self.analysis.sources)
 
     def sources_of(self, expr: Expr) -> frozenset[str]:
@@ -68,65 +69,39 @@ class Dataflow:
         return self.sources_of(expr) & self.free
 
     def function(self, expr: Expr) -> str | None:
-        """The built-in function that `expr` calls, if it does."""
+        """The function of loopy's that `expr` calls, if it does."""
         if isinstance(expr, p.Min | p.Max):
             return "min" if isinstance(expr, p.Min) else "max"
-        return built_in_name(expr.function, self.unit.callables_table) if isinstance(expr, p.Call) else None
+        return library_name(expr.function, self.unit.callables_table) if isinstance(expr, p.Call) else None
 
     @functools.cached_property
     def is_opaque(self) -> bool:
         """Whether it holds C text or the user's own functions, which may do anything with an unusual value."""
         return any(isinstance(insn, lp.CInstruction) for insn in self.knl.instructions) or any(
-            isinstance(node, p.Call) and not self.function(node) and isinstance(getattr(node.function, "name", 0), str)
+            isinstance(node, p.Call) and not self.function(node) for node in self.nodes
+        )
+
+    @functools.cached_property
+    def hides_rounding(self) -> bool:
+        """Whether some arithmetic is not an operation on single numbers, as that on vector types."""
+        return self.is_opaque or any(
+            (self.function(node) or "").startswith(("segmented", "dot"))
+            or (isinstance(node, p.Sum | p.Product | p.Quotient | p.Call) and self.kind(node) == "V")
             for node in self.nodes
         )
 
     @functools.cached_property
     def nodes(self) -> list[Expr]:
-        """All that compute values and conditions, but not addresses."""
-        found = [part for insn in self.knl.instructions for part in (value_of(insn), *insn.predicates)]
-        for node in found:
-            found += operands_of(node)
-        return found
+        return computed(*(part for insn in self.knl.instructions for part in (value_of(insn), *insn.predicates)))
 
-    def dtype(self, expr: Expr) -> np.dtype | None:
-        """About the type that it is computed in. None where that is unknown, or for a plain number."""
-        if id(expr) not in self._types:  # Not by equality, to which 1 and 1.0 are the same.
-            self._types[id(expr)] = expr, self._dtype(expr)
-        return self._types[id(expr)][1]
-
-    def _dtype(self, expr: Expr) -> np.dtype | None:
-        if isinstance(expr, Read):
-            name = name_of(expr)
-            return np.dtype(np.int32) if name in self.knl.all_inames() else self.dtypes.get(name)
-        if isinstance(expr, p.Lookup):
-            whole = self.dtype(expr.aggregate)
-            return whole[expr.name].base if whole is not None and expr.name in (whole.names or ()) else None
-        if isinstance(expr, TypeCast):
-            return expr.type.numpy_dtype
-        if isinstance(expr, np.generic):
-            return expr.dtype
-        if isinstance(expr, Condition) or (function := self.function(expr)) == "isnan":
-            return BOOL
-        if isinstance(expr, p.Call) and not function:
-            return None
-        parts = [expr.then, expr.else_] if isinstance(expr, p.If) else operands_of(expr)
-        types = [dtype for part in parts if (dtype := self.dtype(part)) is not None]
-        if not types or any(dtype.kind not in "biufc" for dtype in types):
-            return None
-        inexact = [dtype for dtype in types if dtype.kind in "fc"]
-        plain = [node for part in parts if self.dtype(part) is None for node in subexpressions(part)]
-        inexact += [np.dtype(np.complex64) for node in plain if isinstance(node, complex)]
-        keeps_integers = not isinstance(expr, p.Quotient) and function in (None, "abs", "min", "max", "clamp")
-        if inexact or not keeps_integers or any(isinstance(node, float | p.Quotient | p.Call) for node in plain):
-            dtype = np.result_type(np.float32, *inexact)
-            return np.finfo(dtype).dtype if function in ("abs", "real", "imag") else dtype
-        widest = np.result_type(*(dtype if dtype.itemsize >= 4 else np.int32 for dtype in types))
-        return widest if widest.kind in "iu" else np.dtype(np.uint64)
+    def dtype(self, expr: Expr) -> np.dtype:
+        """The type that it is computed in, which for integers has 32 bits at least."""
+        dtype = self._types(expr)
+        is_narrow = is_whole(dtype) and dtype.itemsize < 4
+        return INT32 if is_narrow and not isinstance(expr, Read | p.Lookup | TypeCast | Condition) else dtype
 
     def kind(self, expr: Expr) -> str:
-        dtype = self.dtype(expr)
-        return "?" if dtype is None else dtype.kind
+        return self.dtype(expr).kind
 
     def is_exact_operation(self, expr: Expr) -> bool:
         """Whether it adds no rounding to that of its operands."""
@@ -135,8 +110,26 @@ class Dataflow:
         if isinstance(expr, p.Quotient):
             return _is_power_of_two(expr.denominator)
         if isinstance(expr, p.Call):
-            return self.function(expr) in CHOICES | ROUNDINGS | {"fmod", "isnan"}
+            return self.function(expr) in CHOICES | ROUNDINGS | {"fmod", "isnan", "argmin", "argmax", "make_tuple"}
         return not isinstance(expr, p.Sum | p.Power)
+
+    def upstream(self, *exprs: Expr) -> list[Expr]:
+        """What is `computed` in the expressions, and in the statements that flow into them."""
+        return computed(*exprs, *map(value_of, self._feeders(exprs)))
+
+    def _feeders(self, expr: Expr) -> list[Instruction]:
+        return [insn for name in sorted(self.sources_of(expr)) for insn in self.writers.get(name, ())]
+
+    def may_round(self, expr: Expr) -> bool:
+        """Whether it is a real number that comes of arithmetic."""
+        return self.kind(expr) == "f" and not all(map(self.is_exact_operation, self.upstream(expr)))
+
+    def depends_on_sizes(self, *exprs: Expr) -> bool:
+        """Whether loop counters, sizes or the lengths of sums enter these values."""
+        has_counters = any(
+            isinstance(node, p.Variable) and node.name in self.counters for node in self.upstream(*exprs)
+        )
+        return has_counters or any(map(accumulation, self._feeders(exprs)))
 
     @functools.cached_property
     def degree(self) -> int:
@@ -228,19 +221,16 @@ def name_of(read: Read) -> str:
 
 def operands_of(expr: Expr) -> list[Expr]:
     """The values that an expression is computed from, numbers included. An array's element has none."""
-    if isinstance(expr, Read) or not isinstance(expr, p.ExpressionNode | tuple):
-        return []
-    if isinstance(expr, p.Comparison):
-        return [expr.left, expr.right]
-    if isinstance(expr, p.If):
-        return [expr.condition, expr.then, expr.else_]
-    if isinstance(expr, p.QuotientBase):
-        return [expr.numerator, expr.denominator]
-    if isinstance(expr, p.Power):
-        return [expr.base, expr.exponent]
-    if isinstance(expr, p.LeftShift | p.RightShift):
-        return [expr.shiftee, expr.shift]
-    return [part for child in children(expr) for part in (child if isinstance(child, tuple) else [child])]
+    is_leaf = isinstance(expr, Read | SubArrayRef) or not isinstance(expr, p.ExpressionNode | tuple)
+    return [] if is_leaf else list(value_types.operands_of(expr))
+
+
+def computed(*exprs: Expr) -> list[Expr]:
+    """The expressions and all their operands, but nothing within a subscript."""
+    found = list(exprs)
+    for node in found:
+        found += operands_of(node)
+    return found
 
 
 def with_operands(expr: Any, new: list[Expr]) -> Expr:
@@ -251,6 +241,8 @@ def with_operands(expr: Any, new: list[Expr]) -> Expr:
         return p.Comparison(new[0], expr.operator, new[1])
     if isinstance(expr, p.CommonSubexpression):
         return new[0]
+    if isinstance(expr, TypeCast):
+        return TypeCast(expr.type, new[0])
     if isinstance(expr, p.If | p.QuotientBase | p.Power | p.LeftShift | p.RightShift | p.LogicalNot | p.BitwiseNot):
         return type(expr)(*new)
     return type(expr)(tuple(new)) if hasattr(expr, "children") else expr

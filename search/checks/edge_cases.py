@@ -3,15 +3,18 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
 
 import numpy as np
 from loopy.symbolic import TypeCast
 
 from loopwright.backends.numpy_arrays import leaves
 from loopwright.backends.program import Program
+from loopwright.backends.sizes import names
 from loopwright.common.errors import BuildError
 from loopwright.ir.prepare import prepare, quiet_loopy
 from loopwright.search.checks import edge_inputs as kinds
@@ -33,7 +36,7 @@ Reached = frozenset[tuple[int, int]]
 _MOST_BRANCHES = 96
 _MOST_TRIALS, _MOST_FOR_TIES = 2000, 200
 """Runs of the instrumented kernel in one search for the sides that drawn inputs miss."""
-_MOST_FOUND = 24
+_MOST_FOUND, _MOST_LARGE = 24, 4
 _MOST_BYTES = 1 << 29
 _ENOUGH_ELEMENTS = 600
 _MOST_NOTES = 5
@@ -52,18 +55,23 @@ class EdgeCases:
             self._branches = [b for at, b in enumerate(branches) if at < _MOST_BRANCHES or b.is_bounds_test]
             self._copy = Instrumented(flow, self._branches, self._roundoff, task.device.has_double)
         self._is_plain = not (branches or self._copy.has_undefined)
-        self._limits = ["those in C text and in functions of your own"] * flow.is_opaque
-        self._limits += [f"those after the first {_MOST_BRANCHES}"] * (len(branches) > len(self._branches))
+        self._limits = ["it holds C text or functions of your own"] * flow.is_opaque
+        self._limits += [f"it has more than {_MOST_BRANCHES}"] * (len(branches) > len(self._branches))
+        self._made: dict[Hashable, tuple[list[Case], Reached]] = {}
         self._reached: set[tuple[int, int]] = set()
-        self._made: dict[tuple[tuple[str, int], ...], list[Case]] = {}
-        self._thorough: set[tuple[tuple[str, int], ...]] = set()
-        """The sizes that have a case of each kind."""
+        """By the cases so far for the program in hand."""
         self._deadline = math.inf
-        self.is_cut_short = False
+        self._is_out_of_time = self._is_too_slow = False
+
+    @property
+    def is_cut_short(self) -> bool:
+        """Whether more time would have given more cases."""
+        return self._is_out_of_time or self._is_too_slow
 
     @property
     def notes(self) -> list[str]:
-        missed = [(self._branches[number], side) for number, side in unreached(self._branches, self._reached)]
+        reached = {pair for _, pairs in self._made.values() for pair in pairs}
+        missed = [(self._branches[number], side) for number, side in unreached(self._branches, reached)]
         notes = []
         for branch, side in missed if self._program else ():
             operands = (branch.left, branch.right)
@@ -72,93 +80,141 @@ class EdgeCases:
             notes += [f"No input reached the case where {side.text}, so it is unchecked.{why}"] * bool(side.text)
         notes = list(dict.fromkeys(notes))
         notes[_MOST_NOTES:] = [f"Nor did any reach {len(notes) - _MOST_NOTES} more."] * (len(notes) > _MOST_NOTES)
-        notes += ["There was no time to look further. A longer time_limit or smaller sizes give more."] * bool(
-            notes and self.is_cut_short
-        )
-        return notes + [f"It is not known which branches the checks reached: {limit}." for limit in self._limits]
+        if self._is_too_slow:
+            notes.append(
+                "Code that runs only at the tuned sizes was not checked on inputs that reach the kernel's branches: "
+                "the untransformed kernel is too slow there. Tune at smaller sizes, or with a longer time_limit."
+            )
+        elif notes and self._is_out_of_time:
+            notes.append("The search for such inputs ran out of time. A longer time_limit gives it more.")
+        return notes + [
+            f"The checks may not have reached every branch of the kernel: {limit}." for limit in self._limits
+        ]
 
     def cases(self, program: Program, seconds: float, one_run: float | None) -> list[Case]:
         """Those that suit `program`. The ones that are not made yet may take about `seconds`.
 
         `one_run` is the baseline's time at full size, or None to keep to other sizes.
         """
-        wanted = [branch.sizes for branch in self._branches if branch.sizes is not None]
-        places = edge_sizes(self._task, program, wanted)
-        # Without branches there is less to find, so less to pay for it.
-        if one_run is None or one_run * (4 if self._branches else 32) > seconds:
-            self.is_cut_short |= one_run is not None and bool(self._branches) and places == [self._task.sizes]
+        places = edge_sizes(self._task, program, [each.sizes for each in self._branches if each.sizes is not None])
+        # How many cases the time allows at full size. Without branches there is less to find, so less to pay for it.
+        affordable = 0 if one_run is None else seconds / (12 if self._branches else 48) / max(one_run, 1e-6)
+        if affordable < 1:
+            self._is_too_slow |= one_run is not None and bool(self._branches) and places == [self._task.sizes]
             places.remove(self._task.sizes)
+        # A candidate may have made a constant of a scalar, or have assumed something of it.
+        assumed = {*program.value_assumptions} - {*self._task.program.value_assumptions}
+        held = (self._flow.free - {argument.name for argument in program.arguments}).union(*map(names, assumed))
         cases: list[Case] = []
-        deadline = time.monotonic() + seconds
+        self._reached, self._deadline = set(), time.monotonic() + seconds
         for at, sizes in enumerate(places):
-            key = tuple(sizes.items())
-            is_needed = any(side.text for _, side in unreached(self._branches, self._reached)) and self._program
-            if (key not in self._made and is_needed) or (not at and key not in self._thorough):
-                made = self._made.setdefault(key, [])
-                self._thorough |= set() if at else {key}
-                self._deadline = deadline
+            key = tuple(sizes.items()), held, at == 0
+            if key not in self._made and (at == 0 or self._other_sizes_may_help()):
+                always = 0 if at else math.inf if is_small(self._task, sizes) else min(1 + affordable / 4, _MOST_LARGE)
+                before, made = set(self._reached), []
                 with contextlib.suppress(Exhausted):
-                    for case in self._at(sizes, is_first=not at):
+                    for case in self._at(sizes, held, always):
                         made.append(case)
-            cases += self._made.get(key, [])
+                self._made[key] = made, frozenset(self._reached - before)
+            made, reached = self._made.get(key, ([], frozenset()))
+            cases += [case for case in made if kept_assumptions(program, case)]
+            self._reached |= reached
         return cases
+
+    def with_jumps(self, case: Case) -> Case:
+        """`case` with room for the elements that jump when a last bit tips a comparison or a conversion."""
+        if not self._copy.has_steps or self._program is None:
+            return case
+        terms, bare = self._terms(case), dataclasses.replace(case, expected={})
+        runs = [self._trace(bare, turn, self._step(terms), terms, True)[0] for turn in (None, *range(TURNS))]
+        rest, *turned = [run for run in runs if run] or [{}]
+        if len(turned) < TURNS:
+            return case
+        expected = dict(case.expected)
+        for name, each in case.expected.items():
+            if each.values.dtype.kind not in "fc":
+                expected[name] = dataclasses.replace(each, undefined=_differs(rest[name], [t[name] for t in turned]))
+            elif each.tolerance is not None:
+                # Smooth changes cancel between the two turns of a pair, and jumps do not.
+                with np.errstate(all="ignore"):
+                    pairs = zip(turned[::2], turned[1::2], strict=True)
+                    sums = [np.abs((a[name] - rest[name]) + (b[name] - rest[name])) for a, b in pairs]
+                    jump = np.nan_to_num(np.max(sums, axis=0), nan=0, posinf=0)
+                    tolerance = each.tolerance + np.where(jump > each.tolerance / 2, 2 * jump, 0)
+                is_unsure = _differs(is_poison(rest[name]), [is_poison(run[name]) for run in turned])
+                expected[name] = dataclasses.replace(each, tolerance=tolerance, undefined=is_unsure)
+        return dataclasses.replace(case, expected=expected)
+
+    def _terms(self, case: Case) -> int:
+        return max(sum_length(self._task, case, name) for name in case.members.outputs)
+
+    def _step(self, terms: int) -> float:
+        """By what part of itself each value is moved: well beyond what any order of its sums would do."""
+        return min(128 * self._roundoff * max(1, math.sqrt(terms) / 16), 1 / 32)
 
     @functools.cached_property
     def _program(self) -> Program | None:
         """Of the instrumented copy, unless the kernel needs none or can have none."""
-        if self._is_plain:
+        if self._is_plain and self._task.analysis.is_additive:  # Nothing cancels that shaken inputs would not show.
             return None
         try:
             return self._copy.program(self._task.device.target)
         except BuildError as error:
-            self._limits.append(f"the kernel cannot be instrumented ({str(error).partition(chr(10))[0][:200]})")
+            self._limits.append(f"it cannot be instrumented ({str(error).partition(chr(10))[0][:200]})")
             return None
 
-    def _at(self, sizes: dict[str, int], is_first: bool) -> Iterator[Case]:
-        """At the first sizes, one case of each kind. Anywhere, those that reach what the others have not."""
-        friendly = self._make(sizes)
-        terms = max(sum_length(self._task, friendly, name) for name in friendly.members.outputs)
-        inputs = EdgeInputs(self._flow, self._branches, friendly, terms, self._roundoff)
-        is_measured, is_cheap = self._program is not None, is_small(self._task, sizes)
-        drawn = inputs.kinds(self._is_plain) if is_measured or self._is_plain else [kinds.WHOLE, kinds.POSITIVE]
-        room = _MOST_BYTES // (1 + 3 * sum(each.count * each.dtype.itemsize for each in friendly.layouts.values()))
-        elements = max((np.size(friendly.values[name]) for name in inputs.free), default=0)
-        rounds = min(3, math.ceil(_ENOUGH_ELEMENTS / elements)) if elements and not self._is_plain else 1
-        if not is_cheap:
-            drawn = [*drawn[:1]] if self._flow.is_opaque else [kinds.MIXED, *drawn[: len(drawn) * is_measured]]
-        tries = [(kind, seed) for seed in range(rounds) for kind in drawn] if inputs.free else []
-        always = len(tries) * is_first if is_cheap else is_first
-        tries += [(kinds.THRESHOLDS, rounds + seed) for seed in range(4 * (is_measured and is_cheap and bool(tries)))]
+    def _other_sizes_may_help(self) -> bool:
+        missed = (self._branches[number] for number, side in unreached(self._branches, self._reached) if side.text)
+        return any(self._flow.depends_on_sizes(each.left, each.right, *each.guards) for each in missed) and bool(
+            self._program
+        )
 
-        if is_measured and (not tries or not is_first):
-            tries.insert(always, ("", 0))
-        for at, (kind, seed) in enumerate(tries):
-            if at >= always and not (is_measured and unreached(self._branches, self._reached)):
-                break
-            if at >= always:
+    def _at(self, sizes: dict[str, int], held: frozenset[str], always: float) -> Iterator[Case]:
+        """Up to `always` cases of different kinds, and then those that reach what the others have not."""
+        friendly = self._make(sizes)
+        terms = self._terms(friendly)
+        inputs = EdgeInputs(self._flow, self._branches, friendly, terms, self._roundoff)
+        inputs.free -= held
+        found = self._drawn(inputs, terms, always)
+        if self._program and inputs.free:
+            points = self._searched(inputs, terms, isolates=always == math.inf and terms > 16)
+            found = itertools.chain(
+                found, (self._with_expectations(inputs.throughout(at), inputs, terms) for at in points)
+            )
+        nbytes = sum(layout.count * layout.dtype.itemsize for layout in friendly.layouts.values())
+        return itertools.islice(filter(None, found), max(1, _MOST_BYTES // (1 + 3 * nbytes)))
+
+    def _drawn(self, inputs: EdgeInputs, terms: int, always: float) -> Iterator[Case | None]:
+        is_measured, is_cheap = self._program is not None, is_small(self._task, inputs.case.sizes)
+        drawn = (
+            inputs.kinds(self._is_plain, is_cheap) if is_measured or self._is_plain else [kinds.WHOLE, kinds.POSITIVE]
+        )
+        elements = max((np.size(inputs.case.values[name]) for name in inputs.free), default=0)
+        rounds = min(3, math.ceil(_ENOUGH_ELEMENTS / elements)) if elements and not self._is_plain else 1
+        tries = [(kind, seed) for seed in range(rounds) for kind in drawn] if elements else []
+        always = min(always, len(tries))
+        tries += [(kinds.THRESHOLDS, rounds + seed) for seed in range(4 * (is_cheap and bool(elements)))]
+        for at, (kind, seed) in enumerate([*tries, (kinds.FRIENDLY, 0)]):
+            is_extra = at + 1 > always
+            if is_extra and not (is_measured and unreached(self._branches, self._reached)):
+                return
+            if is_extra:
                 self._check_time()
-            case = inputs.draw(kind, seed) if kind else friendly
-            trace = self._trace(case)[1] if is_measured else None
-            if trace and trace.overran and kind:
-                inputs.free -= self._flow.inputs_of(tuple(branch.guards for branch in trace.overran))
-                trace = self._trace(case := inputs.draw(kind, seed))[1]
-            is_news = trace is not None and not self._reached.issuperset(trace.gaps)
-            is_safe = not is_measured or (trace is not None and not trace.overran)
-            if is_safe and (at < always or is_news) and (done := self._with_expectations(case, inputs, terms, kind)):
-                yield done
-                if (room := room - 1) <= 0:
-                    return
-        if is_measured and inputs.free:
-            for point in self._searched(inputs, terms, isolates=is_first and is_cheap and terms > 16):
-                if done := self._with_expectations(inputs.throughout(point), inputs, terms):
-                    yield done
-                    if (room := room - 1) <= 0:
-                        return
+            case = inputs.draw(kind, seed)
+            if is_measured:
+                if (trace := self._trace(case)[1]) and trace.overran:
+                    inputs.free -= self._flow.inputs_of(tuple(branch.guards for branch in trace.overran))
+                    trace = self._trace(case := inputs.draw(kind, seed))[1]
+                if trace is None and self._flow.is_opaque:  # It may have hung, and may do so again.
+                    raise Exhausted
+                if trace is None or trace.overran or (is_extra and self._reached.issuperset(trace.gaps)):
+                    continue
+            yield self._with_expectations(case, inputs, terms, kind)
 
     def _searched(self, inputs: EdgeInputs, terms: int, isolates: bool) -> Iterator[Point]:
         """In a sum, the terms from one side may drown those from another. `isolates` gives each a case to itself."""
         values = {name: next(leaves(np.atleast_1d(inputs.case.values[name])))[1].real for name in inputs.free}
-        start = {name: flat.item() if flat.size == 1 else 1 for name, flat in values.items()}
+        start = {name: flat.item() if flat.size == 1 else flat.dtype.type(1.5).item() for name, flat in values.items()}
         trials = iter(range(_MOST_TRIALS))
 
         def gaps(point: Point) -> Gaps:
@@ -178,38 +234,38 @@ class EdgeCases:
             missed = [number for number, side in unreached(self._branches, self._reached) if is_tie or side.text]
             last = len(self._branches) - 1 if isolates else max(missed, default=-1)
             for number, branch in enumerate(self._branches[: last + 1]):
-                names = sorted(self._flow.inputs_of((branch.left, branch.right)) & inputs.free)
+                movable = sorted(self._flow.inputs_of((branch.left, branch.right)) & inputs.free)
                 for side in branch.sides if not branch.is_running and not branch.is_bounds_test else ():
                     is_missed = (number, side) in unreached(self._branches, self._reached)
                     if (side.is_tie != is_tie) or (is_tie and not is_missed) or len(found) >= _MOST_FOUND:
                         continue
                     if is_tie and not self._copy.can_tie(branch, inputs.case, terms):
                         continue
-                    point = search.reach(number, side, names)
+                    point = search.reach(number, side, movable)
                     if point and point not in found and (is_missed or isolates):
                         found.append(point)
                         yield point
 
     def _check_time(self) -> None:
         if time.monotonic() > self._deadline:
-            self.is_cut_short = True
+            self._is_out_of_time = True
             raise Exhausted
 
-    def _trace(self, case: Case, *turn: int | float) -> tuple[Outputs | None, Trace | None]:
+    def _trace(self, case: Case, *turn: Any) -> tuple[Outputs | None, Trace | None]:
         assert self._program is not None
         if not kept_assumptions(self._task.program, case):
             return None, None
-        outputs = self._run(self._program, self._copy.case(case, *turn))  # type: ignore[arg-type]
+        outputs = self._run(self._program, self._copy.case(case, *turn))
         return outputs, None if outputs is None else self._copy.trace(outputs)
 
     def _turned(self, case: Case, terms: int, turns: int) -> tuple[list[Outputs], Reached]:
         """What other right versions might give, and the sides that they all reach. Nothing if a run fails."""
-        step = min(128 * self._roundoff * max(1, math.sqrt(terms) / 16), 1 / 32)
+        step = self._step(terms)
         others: list[Outputs] = []
         reached: list[Reached] = []
         for turn in range(turns):
             changed = case
-            if self._program is None or self._flow.is_opaque:
+            if self._program is None or self._flow.hides_rounding:
                 changed = varied(case, _Shaker(turn, step), "fc", case.values.keys() - self._flow.free)
             if self._program:
                 outputs, trace = self._trace(changed, turn, step, terms)
@@ -244,7 +300,7 @@ class EdgeCases:
     def _expect(self, own: np.ndarray, others: list[np.ndarray], terms: int, kind: str) -> Expected:
         unwritten = is_poison(own)
         if own.dtype.kind not in "fc":
-            return Expected(own, undefined=np.logical_or.reduce([other != own for other in others]))
+            return Expected(own, undefined=_differs(own, others))
         info, work = np.finfo(own.dtype), np.promote_types(own.dtype, np.float32)
         is_finite = np.isfinite(own)
         # A NaN or an infinity that the kernel makes of ordinary numbers says that they lie outside its domain.
@@ -260,10 +316,15 @@ class EdgeCases:
             # The baseline is the oracle, and a long sum of its own may drift by a rounding for each term.
             tolerance = 8 * moved + (self._roundoff * (64 + terms) + 2 * float(info.eps)) * size
             tolerance += info.smallest_subnormal if info.dtype == np.float16 else 64 * info.tiny
-            if self._program is None or self._flow.is_opaque:  # Inputs alone do not show the rounding of (1 + x) - 1.
+            # Inputs alone do not show the rounding of (1 + x) - 1. And another formula may round where this is exact.
+            if self._program is None or self._flow.hides_rounding or kind == kinds.WHOLE:
                 tolerance += 64 * self._roundoff * min(1.0, float(np.median(size)) if size.size else 0)
             undefined |= ~(tolerance + size < info.max)
         return Expected(own, np.where(undefined, 0, tolerance), undefined=undefined)
+
+
+def _differs(own: np.ndarray, others: list[np.ndarray]) -> np.ndarray:
+    return np.logical_or.reduce([other != own for other in others])
 
 
 @dataclasses.dataclass

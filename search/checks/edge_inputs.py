@@ -11,10 +11,9 @@ import pymbolic.primitives as p
 
 from loopwright.backends.numpy_arrays import leaves
 from loopwright.ir.domains import Domains
-from loopwright.ir.linear import Expr
-from loopwright.ir.statements import accumulation, subexpressions, value_of
+from loopwright.ir.statements import accumulation, subexpressions
 from loopwright.search.checks.branches import Branch
-from loopwright.search.checks.dataflow import Dataflow, operands_of
+from loopwright.search.checks.dataflow import Dataflow
 from loopwright.search.workers.cases import Case
 
 THRESHOLDS, WHOLE, POSITIVE, NEGATIVE, SMALL, LARGE = (
@@ -34,6 +33,7 @@ WIDE, EXTREME, INFINITE, NAN, ZERO_SCALARS, MIXED = (
     "inputs of mixed kinds",
 )
 HIGHEST, LOWEST = "huge positive inputs", "huge negative inputs"
+FRIENDLY = "ordinary inputs"
 _FINITE = (THRESHOLDS, WHOLE, POSITIVE, NEGATIVE, SMALL, LARGE, WIDE)
 _BLOCK = 65_521
 """Longer arrays repeat after so many elements."""
@@ -54,17 +54,20 @@ class EdgeInputs:
         self._has_extremum = any(branch.is_running for branch in branches)
         self._rarely = min(0.1, 0.5 / terms)
 
-    def kinds(self, is_plain: bool) -> list[str]:
-        """Those worth drawing. A plain kernel only adds and multiplies, and needs few."""
+    def kinds(self, is_plain: bool, is_small: bool) -> list[str]:
+        """Those worth drawing, the most useful first. A plain kernel only adds and multiplies, and needs few."""
         if self._flow.is_opaque:  # A loop in C text may never end on an infinity.
             return [THRESHOLDS, WHOLE, POSITIVE, NEGATIVE]
         kinds = [WHOLE, WIDE] if is_plain else [*_FINITE[not self._has_branches :]]
-        kinds += [HIGHEST, LOWEST] * self._has_extremum  # Beyond any wrong value that it may start from.
         arrays = {name for name in self.free if np.size(self.case.values[name]) > 1}
-        reals = {name for name in arrays for _, leaf in leaves(self.case.values[name]) if leaf.dtype.kind == "f"}
+        members = [(name, leaf.dtype.kind) for name in arrays for _, leaf in leaves(self.case.values[name])]
+        reals = {name for name, kind in members if kind == "f"}
+        # These outdo any wrong value that a maximum may start from, and fill an integer that holds a sum.
+        kinds += [HIGHEST, LOWEST] * (self._has_extremum or any(kind in "iu" for _, kind in members))
         is_complex = any(dtype is not None and dtype.kind == "c" for dtype in self._flow.dtypes.values())
         has_specials = reals - self._always_finite and not is_complex
-        return [*kinds, EXTREME, *[INFINITE, NAN] * bool(has_specials), *[ZERO_SCALARS] * (arrays != self.free)]
+        unusual = [EXTREME, *[NAN, INFINITE] * bool(has_specials), *[ZERO_SCALARS] * (arrays != self.free)]
+        return [*kinds, *unusual] if is_small else [MIXED, *unusual, *kinds]
 
     def draw(self, kind: str, seed: int = 0) -> Case:
         rng = np.random.default_rng([seed, *kind.encode()])
@@ -76,7 +79,7 @@ class EdgeInputs:
                 marks.append(float(new[0]))
             return new
 
-        return self._changed(fill, kind)
+        return self._changed(fill, kind, () if kind == FRIENDLY else None)
 
     def throughout(self, point: Mapping[str, float]) -> Case:
         """With one value in every element of each input that `point` names."""
@@ -96,7 +99,10 @@ class EdgeInputs:
         self, fill: Callable[[str, np.ndarray], np.ndarray], label: str, names: Collection[str] | None = None
     ) -> Case:
         values = dict(self.case.values)
-        for name in sorted(self.free.intersection(names or self.free), key=lambda name: (np.size(values[name]), name)):
+        for name in sorted(
+            self.free.intersection(self.free if names is None else names),
+            key=lambda name: (np.size(values[name]), name),
+        ):
             flat = np.atleast_1d(values[name]).copy()  # np.array does not copy a single struct.
             for _, leaf in leaves(flat):
                 for part in (leaf.real, leaf.imag) if leaf.dtype.kind == "c" else (leaf,) * bool(leaf.size):
@@ -205,12 +211,8 @@ def _as(dtype: np.dtype, values: Any) -> np.ndarray:
 
 def _constants(flow: Dataflow, branch: Branch) -> Iterator[numbers.Real]:
     """The numbers that a branch compares, and those that flow into its operands."""
-    pending: list[Expr] = [branch.left, branch.right]
-    pending += [value_of(insn) for name in flow.sources_of(tuple(pending)) for insn in flow.writers.get(name, ())]
-    for node in pending:
-        pending += operands_of(node)
-        if isinstance(node, numbers.Real) and not branch.is_bounds_test:
-            yield node
+    nodes = [] if branch.is_bounds_test else flow.upstream(branch.left, branch.right)
+    return (node for node in nodes if isinstance(node, numbers.Real))
 
 
 def _padded_factors(flow: Dataflow, has_branches: bool) -> frozenset[str]:
@@ -227,8 +229,7 @@ def _padded_factors(flow: Dataflow, has_branches: bool) -> frozenset[str]:
             len(domains.coupled([iname])) > 1 for iname in insn.within_inames
         )
         if operation == "sum" and (is_ragged or not has_branches):
-            feeders = (value_of(each) for name in flow.sources_of(term) for each in flow.writers.get(name, ()))
-            for node in subexpressions((term, *feeders)):
+            for node in flow.upstream(term):
                 if isinstance(node, p.Product) and (is_ragged or len({*filter(flow.inputs_of, node.children)}) > 1):
                     found |= flow.inputs_of(node)
     return frozenset(found)

@@ -30,7 +30,16 @@ from loopwright.ir.statements import Instruction, accumulation, subexpressions, 
 from loopwright.ir.tags import Independent
 from loopwright.ir.variables import shape_of
 from loopwright.search.checks.branches import EQUAL, GREATER, LESS, UNORDERED, Branch, bounds_test
-from loopwright.search.checks.dataflow import BOOL, Dataflow, Exactness, Read, Span, name_of, operands_of, with_operands
+from loopwright.search.checks.dataflow import (
+    ROUNDINGS,
+    Dataflow,
+    Exactness,
+    Read,
+    Span,
+    name_of,
+    operands_of,
+    with_operands,
+)
 from loopwright.search.workers.cases import Case, Layout, is_poison
 
 _COLUMNS = 61
@@ -39,6 +48,7 @@ _FLOOR_FIRST, _CEILING, _FLOOR_LAST, _NAN_DOWN, _NAN_UP, _TINY, _WILD, _WILD_INT
 _WILD_VALUES = (1e9, -1e9, np.nan, 0.375, 77.0, 0.0)
 _WILD_INTEGERS = (2**31 - 128, -(2**31), 0, 1234567, -77, 1)
 _UNDERFLOW = frozenset(["exp", "exp2", "exp10", "erfc", "pow", "tgamma"])
+_STEPS = ROUNDINGS | {"fmod", "copysign"}
 _SAMPLE = 1 << 17
 
 TURNS = len(_WILD_VALUES)
@@ -64,6 +74,8 @@ class Instrumented:
         """The latest case, and the rows of the operations that may round on it."""
         self.has_undefined = False
         """Whether some operation of the kernel has inputs for which it is not defined."""
+        self.has_steps = False
+        """Whether a result may jump when a value rounds the other way."""
         self._statements = [new for insn in flow.knl.instructions for new in self._rewritten(insn)]
 
     def program(self, target: str) -> Program:
@@ -76,7 +88,9 @@ class Instrumented:
         knl = knl.copy(instructions=self._statements, args=[*knl.args, *added], options=options)
         return generate(self._flow.unit.with_kernel(knl.tagged(Independent(self._trace))), target)
 
-    def case(self, case: Case, turn: int | None = None, step: float = 0, terms: int = 1) -> Case:
+    def case(
+        self, case: Case, turn: int | None = None, step: float = 0, terms: int = 1, only_rounding: bool = False
+    ) -> Case:
         """For the copy. In each of the `TURNS`, values move by up to `step` of their size, opposite ways in a pair."""
         knobs = np.ones(self._shapes[self._knobs], self._real)
         knobs[0, :_TINY], knobs[0, _TINY:] = np.nan, 0
@@ -86,6 +100,7 @@ class Instrumented:
                 exactness = Exactness(self._flow, self._spans(case, terms), terms, self._roundoff)
                 self._rounding = case, [row for (_, cause), row in self._rows.items() if not exactness.span(cause)]
             knobs[self._rounding[1]] += shaken[self._rounding[1]]
+        if turn is not None and not only_rounding:
             reals = [value for value in case.members.values.values() if value.dtype.kind in "fc"]
             if not any(np.isnan(value).any() for value in reals):  # Otherwise a NaN is data, and no sign of trouble.
                 limit = self._limit if all(np.isfinite(value).all() for value in reals) else np.inf
@@ -118,7 +133,7 @@ class Instrumented:
     def _spans(self, case: Case, terms: int) -> dict[str, Span]:
         longest = max(terms, *map(abs, case.sizes.values()), *(layout.count for layout in case.layouts.values()))
         numbers = {name: np.atleast_1d(value) for name, value in case.values.items() if value.dtype.kind != "V"}
-        spans = {name: Span.of(flat[:_SAMPLE]) for name, flat in numbers.items()}  # Longer ones repeat.
+        spans = {name: Span.of(flat[:: 1 + flat.size // _SAMPLE]) for name, flat in numbers.items()}
         return dict.fromkeys(self._flow.counters, Span(longest, 1)) | spans
 
     def _rewritten(self, insn: Instruction) -> list[Instruction]:
@@ -144,11 +159,15 @@ class Instrumented:
             changes |= {"expression": value, "assignee": self._kept_inside(insn.assignee, insn)}
             changes |= {"predicates": _all_of(tuple(map(rewrite, tests)))}
         elif isinstance(insn, lp.CallInstruction) and not is_address:
-            changes |= {"expression": with_operands(insn.expression, list(map(rewrite, insn.expression.parameters)))}
+            call, new = insn.expression, list(map(rewrite, insn.expression.parameters))
+            if self._flow.function(call) in ("argmin", "argmax") and self._flow.kind(call.parameters[2]) == "f":
+                self.has_steps |= self._flow.may_round(call.parameters[2])
+                new[2] = p.If(p.Comparison(new[2], "!=", new[2]), self._knob(_WILD), new[2])
+            changes |= {"expression": with_operands(call, new)}
         return [*records, insn.copy(**changes)]
 
-    def _record(self, number: int, left: Expr, right: Expr, dtype: np.dtype | None) -> tuple[Expr, Expr]:
-        if dtype is not None and dtype.kind in "bc":
+    def _record(self, number: int, left: Expr, right: Expr, dtype: np.dtype) -> tuple[Expr, Expr]:
+        if dtype.kind in "bc":
             order: Expr = p.If(left, GREATER, EQUAL)
             return p.Subscript(p.Variable(self._trace), (number, order)), 1
         order = UNORDERED
@@ -169,9 +188,14 @@ class Instrumented:
             return self._shaken(read, expr, expr, insn) if is_total and kind in "fc" else read
         if not (parts := operands_of(expr)) or not names_in(expr) or isinstance(expr, p.Lookup):
             return expr
+        if isinstance(expr, TypeCast) and kind in "iu" and self._is_integer_quotient(expr.child):
+            top, bottom = (self._value(part, insn) for part in operands_of(expr.child))
+            return self._divided(TypeCast(expr.type, p.Quotient(top, bottom)), top, bottom, flow.dtype(expr))
         new = [self._value(part, insn, not self._wraps_with(expr, part)) for part in parts]
         if isinstance(expr, p.Comparison) or flow.function(expr) in ("fmin", "fmax", "isnan"):
             new = [self._ordered(each, part) for each, part in zip(new, parts, strict=True)]
+        is_step = isinstance(expr, p.Comparison | p.FloorDiv | p.Remainder) or flow.function(expr) in _STEPS
+        self.has_steps |= is_step and any(map(flow.may_round, parts))
         if isinstance(expr, TypeCast):
             return TypeCast(expr.type, self._converted(new[0], expr.child, expr.type.numpy_dtype))
         if kind in "iu":
@@ -202,10 +226,8 @@ class Instrumented:
         )
 
     def _ordered(self, new: Expr, expr: Expr) -> Expr:
-        """For an operand that is compared. If arithmetic made a NaN of it, as of inf - inf, it may lie on either side."""
-        flow = self._flow
-        values = (value_of(insn) for name in flow.sources_of(expr) for insn in flow.writers.get(name, ()))
-        if flow.kind(expr) != "f" or all(map(flow.is_exact_operation, subexpressions((expr, *values)))):
+        """For an operand that is compared. A NaN that arithmetic made, as of inf - inf, may lie on either side."""
+        if not self._flow.may_round(expr):
             return new
         return _call("fmin", _call("fmax", new, self._knob(_NAN_DOWN)), self._knob(_NAN_UP))
 
@@ -237,16 +259,10 @@ class Instrumented:
 
     def _integer(self, expr: Expr, new: list[Expr], is_whole: bool) -> Expr:
         dtype = self._flow.dtype(expr)
-        assert dtype is not None
         limits, test = np.iinfo(dtype), None
-        if isinstance(expr, p.FloorDiv | p.Remainder) and (names_in(expr.denominator) or expr.denominator == -1):
-            test = p.Comparison(new[1], "!=", 0)
-            if dtype.kind == "i":
-                fits = p.LogicalOr(
-                    (p.Comparison(new[1], "!=", -1), p.Comparison(new[0], ">=", -dtype.type(limits.max)))
-                )
-                test = p.LogicalAnd((test, fits))
-        elif isinstance(expr, p.LeftShift | p.RightShift) and names_in(expr.shift):
+        if isinstance(expr, p.FloorDiv | p.Remainder):
+            return self._divided(with_operands(expr, new), new[0], new[1], dtype)
+        if isinstance(expr, p.LeftShift | p.RightShift) and names_in(expr.shift):
             test = _between(0, new[1], limits.bits - 1)
         elif isinstance(expr, p.Power):
             test = p.Comparison(new[1], ">=", 0) if names_in(expr.exponent) else None
@@ -259,6 +275,20 @@ class Instrumented:
             return with_operands(expr, new)
         self.has_undefined = True
         return p.If(test, with_operands(expr, new), self._wild_integer(dtype))
+
+    def _is_integer_quotient(self, expr: Expr) -> bool:
+        return isinstance(expr, p.Quotient) and all(self._flow.kind(part) in "biu" for part in operands_of(expr))
+
+    def _divided(self, result: Expr, top: Expr, bottom: Expr, dtype: np.dtype) -> Expr:
+        """Integers cannot be divided by zero, nor the most negative one by -1."""
+        if not names_in(bottom) or not self._flow.inputs_of((top, bottom)):
+            return result
+        self.has_undefined = True
+        tests: list[Expr] = [p.Comparison(bottom, "!=", 0)]
+        if dtype.kind == "i":
+            least = -dtype.type(np.iinfo(dtype).max)
+            tests.append(p.LogicalOr((p.Comparison(bottom, "!=", -1), p.Comparison(top, ">=", least))))
+        return p.If(p.LogicalAnd(tuple(tests)), result, self._wild_integer(dtype))
 
     def _as_real(self, expr: Expr) -> Expr:
         """The value that an integer expression would have if it could not overflow."""
@@ -276,11 +306,12 @@ class Instrumented:
         are_joins = isinstance(whole, p.Sum | p.Product) and isinstance(part, p.Sum | p.Product)
         return are_joins and self._flow.kind(part) == "i" and self._flow.dtype(part) == self._flow.dtype(whole)
 
-    def _converted(self, new: Expr, expr: Expr, dtype: np.dtype | None) -> Expr:
+    def _converted(self, new: Expr, expr: Expr, dtype: np.dtype) -> Expr:
         """For a real number that becomes an integer, which must hold it."""
-        if dtype is None or dtype == BOOL or dtype.kind not in "iu" or self._flow.kind(expr) != "f":
+        if dtype.kind not in "iu" or self._flow.kind(expr) != "f":
             return new
         self.has_undefined, limits = True, np.iinfo(dtype)
+        self.has_steps |= self._flow.may_round(expr)
         inside = _between(float(limits.min) * (1 - 1e-6), new, float(limits.max) * (1 - 1e-6))
         return p.If(inside, TypeCast(dtype.type, new), self._wild_integer(dtype))
 

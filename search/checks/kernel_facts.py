@@ -12,12 +12,12 @@ import loopy as lp
 import numpy as np
 import pymbolic.primitives as p
 from loopy.library.reduction import SumReductionOperation
-from loopy.symbolic import LinearSubscript, Reduction, get_dependencies
+from loopy.symbolic import LinearSubscript, Reduction, SubArrayRef, get_dependencies
 
 from loopwright.backends.numpy_arrays import leaves
 from loopwright.common.errors import Error
 from loopwright.ir.linear import Expr
-from loopwright.ir.statements import array_name, subexpressions
+from loopwright.ir.statements import array_name, subexpressions, value_of
 from loopwright.ir.variables import Variable, declared_dtype, dtype_of, variables_of
 from loopwright.transforms.schedule import Schedule
 
@@ -54,11 +54,15 @@ class Analysis:
     def addresses(self) -> frozenset[str]:
         """The same among all variables."""
         direct = set(self._knl.all_params())
-        for insn in self._assignments:
-            for node in subexpressions((insn.assignee, insn.expression, tuple(insn.predicates))):
+        for insn in self._knl.instructions:
+            for node in subexpressions((*insn.assignees, value_of(insn), *insn.predicates)):
                 if isinstance(node, p.Subscript | LinearSubscript):
                     direct |= get_dependencies(node.index)
         for other in self._opaque:
+            if isinstance(other, lp.CallInstruction) and not any(
+                isinstance(node, SubArrayRef) for node in subexpressions(other.expression)
+            ):
+                continue  # It is given numbers, as for an argmax, and no array to index.
             direct |= {name for name in self.sources(other.read_dependency_names()) if self._kind(name) in ("i", "u")}
         return self.sources(direct)
 
@@ -116,8 +120,8 @@ class Analysis:
 
         sources = self._sources_of_output(output)
         return 1 + sum(
-            roundings(insn.expression) + length(self._carrying_loops(insn))
-            for insn in self._assignments
+            roundings(value_of(insn)) + length(self._carrying_loops(insn) if isinstance(insn, lp.Assignment) else ())
+            for insn in self._knl.instructions
             if sources & set(insn.assignee_var_names())
         )
 

@@ -58,6 +58,7 @@ class Oracle:
         self._slow: _SlowOracle | None = None
         self._baseline_seconds = math.inf
         """Of one run at full size."""
+        self._has_jumps = False
         self._codes: dict[str, Code | None] = {}
         self._edge_keys: dict[Case, Hashable] = {}
         self._trouble = ""
@@ -143,14 +144,21 @@ class Oracle:
         self.is_coarse = True  # Only the kernel itself can say which elements it leaves unwritten.
 
     def refine_tolerances(self, seconds: float) -> bool:
-        """Have a slow oracle give each element its own tolerance after all, if `seconds` allow. Says whether it did.
+        """Do what was too costly until a candidate failed, if `seconds` allow. Says whether anything changed.
 
-        One scale for a whole output comes from its values. Where sums cancel, that is too tight for a right answer.
+        A slow oracle gives each element its own tolerance: one scale for a whole output is too tight where sums cancel.
+        And the elements that hang on a last bit are found.
         """
-        if (slow := self._slow) is None or MOST_RERUNS * slow.seconds > seconds:
-            return False
-        self._slow = None
-        return self._settle(slow.exact, slow.own, slow.rerun)
+        before = self._client.cases[MAIN]
+        if (slow := self._slow) and MOST_RERUNS * slow.seconds <= seconds:
+            self._slow = None
+            self._settle(slow.exact, slow.own, slow.rerun)
+        tolerance = self._task.tolerance
+        is_strict = tolerance and not (tolerance.relative or tolerance.absolute)
+        if not (self._has_jumps or is_strict) and 2 * MOST_RERUNS * self._baseline_seconds < seconds:
+            self._has_jumps = True
+            self._client.cases[MAIN] = self._edges.with_jumps(self._client.cases[MAIN])
+        return self._client.cases[MAIN] is not before
 
     def edge_keys(self, program: Program, seconds: float, only_cheap: bool = False) -> list[Hashable]:
         """Cases on inputs chosen from the kernel. Making them may take about `seconds`."""
@@ -212,7 +220,10 @@ class Oracle:
         if (own := rerun(case)) is None:  # The untransformed kernel itself does not work at these sizes.
             return []
         tolerances = Tolerances(self._task, case, self._rerun(self.baseline, _SMALL_CASE_SECONDS, case, own))
-        cases = [dataclasses.replace(case, expected=tolerances.expect(own, own)[0]), tolerances.whole_case]
+        cases = [
+            self._edges.with_jumps(dataclasses.replace(case, expected=tolerances.expect(own, own)[0])),
+            tolerances.whole_case,
+        ]
         made: dict[Hashable, Case] = {case.label: self._loosened(case) for case in cases if case}
         self._client.cases |= made
         return list(made)
@@ -236,7 +247,7 @@ class Oracle:
             if own and (problem := compare(name, own[name], expected[name], self.case.members.layouts[name])):
                 raise InputError(f"the untransformed kernel itself misses the tolerance, {tolerance}: {problem.reason}")
         self._client.cases[MAIN] = dataclasses.replace(self.case, expected=expected)
-        self.keys = [MAIN]
+        self.keys, self._has_jumps = [MAIN], False
         if strict := tolerances.whole_case or sparse_case(self._task, self.case, exact, rerun):
             loose = {
                 name: dataclasses.replace(value, zeros_may_be_unwritten=own is None)

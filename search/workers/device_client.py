@@ -30,6 +30,8 @@ class DeviceClient:
         self.clock: Clock | None = None
         """Says how long a busy machine may hold up a request."""
         self.cases: dict[Hashable, Case] = {}
+        self.cleared: set[Hashable] = set()
+        """What has passed the cheap checks on other sizes and inputs, which searches at several sizes need only once."""
         self._start()
 
     def _start(self) -> None:

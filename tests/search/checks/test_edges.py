@@ -41,7 +41,7 @@ def integers(code):
         pytest.param(line, "out[i] = {}*x[i] if i > 7000 else x[i]", 5, 4, id="beyond the tuned size"),
         pytest.param(integers, "out[i] = {}", "x[i] + (y[i] - x[i])//2", "(x[i] + y[i])//2", id="limits of integers"),
         pytest.param(rows, "out[i] = fmin(sum(j, x[i,j]*y[j]), {})", 5000, 5100, id="a threshold on a sum"),
-        pytest.param(rows, "out[i] = fmax(reduce(max, j, x[i,j]), {})", "x[i,0]", "-1e6f", id="the start of a maximum"),
+        pytest.param(rows, "out[i] = reduce(max, j, {})", "x[i,j]", "fmax(x[i,j], -1e6f)", id="the start of a maximum"),
         pytest.param(
             rows,
             "out[i] = sum(j, 1e6f*x[i,j] if abs(x[i,j]) > 1e-9f else {}*x[i,j])",
@@ -63,7 +63,12 @@ def test_a_fault_that_friendly_inputs_miss_is_found(checker, make, code, right, 
         pytest.param(
             line, "1 if x[i]*y[i] + 0.1f*x[i] > 1 else 0", "1 if x[i]*(y[i] + 0.1f) > 1 else 0", id="rounding"
         ),
-        pytest.param(line, "x[i]*log(x[i])/y[i]", "x[i]*log(x[i])/y[i] if x[i] > 0 and y[i] != 0 else 7", id="domain"),
+        pytest.param(
+            line,
+            "x[i]*log(x[i])/y[i]",
+            "(7 + 0*x[i]*y[i]) if x[i] <= 0 or y[i] == 0 else x[i]*log(x[i])/y[i]",
+            id="domain",
+        ),
         pytest.param(line, "log(1 + exp(x[i]))", "x[i] if x[i] > 30 else log1p(exp(x[i]))", id="a stabler formula"),
         pytest.param(integers, "(x[i] + y[i])//2", "x[i]//2 + y[i]//2 + (x[i] & y[i] & 1)", id="signed overflow"),
         pytest.param(integers, "x[i] % (y[i] + 200)", "x[i] % (y[i] + 200) if y[i] != -200 else 9", id="by zero"),
@@ -78,6 +83,15 @@ def test_what_the_kernel_does_not_define_turns_no_candidate_away(checker, make, 
     assert checker(make(f"out[i] = {code}"), {"n": 40})(make(f"out[i] = {other}")) == "ok"
 
 
+@pytest.mark.parametrize("result", ["out[i] = 1 if {} > 1 else 0", "<int32> whole = {}\nout[i] = whole"])
+def test_a_last_bit_that_tips_a_branch_on_the_timed_inputs_is_excused_there_only(checker, result):
+    x = np.random.default_rng(0).uniform(3, 9, 500).astype(np.float32)
+    y = np.where(np.arange(500) < 100, 1 / x, x)
+    verdict = checker(line(result.format("x[i]*y[i]")), inputs={"x": x, "y": y})
+    assert verdict(line(result.format("(x[i]/3)*(3*y[i])"))) == "ok"
+    assert verdict(line(result.format("(x[i]*y[i] - (9 if i == 300 else 0))"))).startswith("out[300]")
+
+
 def test_a_conversion_to_an_integer_is_compared_only_where_it_fits(checker):
     def converted(value):
         return line(f"<int32> whole = {value}\nout[i] = whole")
@@ -85,6 +99,28 @@ def test_a_conversion_to_an_integer_is_compared_only_where_it_fits(checker):
     verdict = checker(converted("x[i]"), {"n": 40})
     assert verdict(converted("x[i] if abs(x[i]) < 3e9f else 5")) == "ok"
     assert "wrong" in verdict(converted("x[i] if abs(x[i]) < 3e4f else 5"))
+
+
+def test_a_total_that_is_too_narrow_and_a_tie_that_falls_the_other_way_are_found(checker):
+    def total(kind):
+        code = f"for i\n<{kind}> t = 0 {{id=s}}\nt = t + x[i,j] {{id=a,dep=s}}\nout[i] = t // 64 {{dep=a}}\nend"
+        return rows(code, np.int32)
+
+    def where(index):
+        return rows(f"for i\n<> top, <> at = argmax(j, x[i,{index}], {index})\nout[i] = at\nend")
+
+    assert "wrong" in checker(total("int64"), {"n": 40})(total("int32"))
+    assert " on inputs " in checker(where("j"), {"n": 40})(where("23 - j"))
+
+
+def test_a_scalar_that_a_candidate_has_fixed_keeps_its_value_and_the_branches_are_still_reached(checker):
+    def scaled(at_seven):
+        return line(f"out[i] = {at_seven} if 3*x[i] + 1 == 22 else a*x[i]")
+
+    verdict = checker(scaled(1), {"n": 40}, {"a": 2.0})
+    assert verdict(scaled("2 - 1")) == "ok"
+    assert verdict(lp.fix_parameters(scaled(1), a=2)) == "ok"
+    assert verdict(lp.fix_parameters(scaled(5), a=2)).endswith("x=7 throughout")
 
 
 def test_a_branch_that_no_input_reaches_is_named_and_remembered(checker):
