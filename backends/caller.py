@@ -336,7 +336,8 @@ def _overlap(first: str, second: str) -> InputError:
 
 def _host_allocator(layout: ArrayLayout) -> Allocator:
     shape, _, dtype = layout
-    if layout.nbytes < _ALIGNED_FROM and layout == layout_of(np.empty(shape, dtype)):
+    # OpenCL's vector types, which are structs to NumPy, may need more alignment than NumPy gives.
+    if layout.nbytes < _ALIGNED_FROM and not dtype.names and layout == layout_of(np.empty(shape, dtype)):
         return lambda like: np.zeros(shape, dtype)
     return lambda like: new_array(layout)
 

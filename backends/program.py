@@ -50,7 +50,7 @@ C_ENTRY, C_ARGUMENTS, C_SCRATCH_BYTES = "lw_run", "lw_arguments", "lw_scratch_by
 """C source runs its own launches, in ``void lw_run(const lw_arguments *)``. That struct holds the arguments in order,
 the temporaries, a pointer to scratch memory and a count of threads (a long). The memory starts on `WIDEST_VECTOR`
 bytes, and has ``lw_scratch_bytes`` for each thread. A complex scalar is a pair of reals, and a half one a float.
-A struct is passed by value, and lies on a multiple of its `Typed.alignment`."""
+A struct is passed by value, and lies on a multiple of its `Typed.alignment`, or of `WIDEST_ACCESS` if that is less."""
 
 C_TYPES = {
     "int8": "signed char", "int16": "short", "int32": "int", "int64": "long",

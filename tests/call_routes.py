@@ -28,6 +28,8 @@ def arrays(names, dtype="float32", shape="n", **options):
 
 
 BODY = np.dtype([("kind", "int16"), ("spare", "uint8", 9), ("mass", "float64")], align=True)
+DOUBLE4 = np.dtype({"names": ["s0", "s1", "s2", "s3"], "formats": ["float64"] * 4, "titles": [*"xyzw"]})
+"""As pyopencl has it."""
 
 KERNELS = {
     "axpy": (
@@ -116,6 +118,14 @@ KERNELS = {
         "{[i]: 0<=i<n}",
         "out[i].mass = bodies[i].mass * unit.mass\nout[i].kind = bodies[i].kind + unit.kind + more",
         [arrays("bodies,out", BODY), lp.ValueArg("more", "int8"), lp.ValueArg("unit", BODY), lp.ValueArg("n", "int32")],
+    ),
+    "vectors": (
+        "{[i]: 0<=i<n}",
+        "out[i] = x[i]\nlast[i] = shift.s3 + x[i].s0",
+        [
+            *(arrays("x", DOUBLE4), lp.ValueArg("n", "int32"), lp.ValueArg("shift", DOUBLE4)),
+            *(arrays("out", DOUBLE4), arrays("last", "float64")),
+        ],
     ),
 }
 OPTIONS = {

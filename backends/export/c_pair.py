@@ -11,7 +11,7 @@ from loopwright.backends.export.c_header import comment
 from loopwright.backends.export.c_host import HostCode, indented
 from loopwright.backends.export.outline import preface
 from loopwright.backends.portfolio import Portfolio
-from loopwright.backends.program import C_ARGUMENTS, C_ENTRY, C_SCRATCH_BYTES, Array, Program, Scalar
+from loopwright.backends.program import C_ARGUMENTS, C_ENTRY, C_SCRATCH_BYTES, WIDEST_ACCESS, Array, Program, Scalar
 from loopwright.common.errors import InputError
 
 _TAKEN = ("lw", "lw_size")
@@ -123,7 +123,7 @@ def _struct_copies(program: Program) -> Iterator[str]:
     for each in program.arguments:
         size, alignment = (8, 8) if isinstance(each, Array) else (each.numpy_dtype.itemsize, each.alignment)
         size, alignment = (4, 4) if isinstance(each, Scalar) and each.dtype == "float16" else (size, alignment)
-        start = end + -end % alignment
+        start = end + -end % min(alignment, WIDEST_ACCESS)
         end = start + size
         if isinstance(each, Scalar) and each.members:
             yield f"__builtin_memcpy((char *) &arguments + {start}, {each.name}_, {size});"

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from loopwright.backends.cpu import thread_count, usable_cpus
-from loopwright.backends.program import C_ENTRY, C_SCRATCH_BYTES, Array, Program
+from loopwright.backends.program import C_ENTRY, C_SCRATCH_BYTES, WIDEST_ACCESS, Array, Program
 from loopwright.common.errors import OutOfMemory
 
 _HUGE_PAGE = 2 << 20
@@ -49,7 +49,7 @@ def packer(program: Program) -> struct.Struct:
         if isinstance(each, Array):
             codes += "P"
         elif each.members:
-            codes += f"{-struct.calcsize(codes) % each.alignment}x{each.numpy_dtype.itemsize}s"
+            codes += f"{-struct.calcsize(codes) % min(each.alignment, WIDEST_ACCESS)}x{each.numpy_dtype.itemsize}s"
         else:
             codes += {"float16": "f", "complex64": "ff", "complex128": "dd"}.get(each.dtype) or each.numpy_dtype.char
     return struct.Struct(codes + "Pl")

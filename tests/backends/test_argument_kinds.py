@@ -5,7 +5,7 @@ import dataclasses
 import loopy as lp
 import numpy as np
 import pytest
-from call_routes import BODY, exported, on, open_route, program_of
+from call_routes import BODY, DOUBLE4, exported, on, open_route, program_of
 from numpy.testing import assert_array_equal
 
 import loopwright as lw
@@ -168,6 +168,17 @@ def test_scalars_of_every_dtype(device):
     knl = lp.make_kernel("{:}", [f"{name}_out = {name}" for name in given], args, lang_version=(2018, 2))
     outputs = lw.Schedule(knl).compile(device)(**dict(zip(given, values, strict=True)))
     assert [*outputs.values()] == [*given.values()]
+
+
+@on(["compiled-native", "compiled-opencl", "compiled-gpu", "c-native"])
+def test_vector_types_need_more_alignment_than_numpy_gives(route):
+    call, memory = route.kernel("vectors"), np.arange(64.0)
+    for start in range(-memory.ctypes.data % 16 // 8, 8, 2):
+        x, outputs = memory[start : start + 12].view(DOUBLE4), {"out": np.zeros(3, DOUBLE4), "last": np.zeros(3)}
+        for given in [outputs] if route.form == "c" else [outputs, {}]:
+            found = call(x=x, n=3, shift=(1, 2, 3, 4), **given)
+            assert_array_equal(found["out"], x)
+            assert_array_equal(found["last"], x["s0"] + 4)
 
 
 def test_exported_c_refuses_an_array_with_no_shape(native):
