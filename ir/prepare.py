@@ -101,7 +101,7 @@ def flattened(unit: lp.TranslationUnit) -> lp.TranslationUnit:
         if isinstance(function, lp.CallableKernel) and function.subkernel.state >= KernelState.PREPROCESSED:
             unit = unit.with_kernel(_reopened(function.subkernel))
     unit = inlined(unit) if has_callees(unit) else unit
-    knl = with_explicit_dependencies(unit.default_entrypoint)
+    knl = with_explicit_dependencies(_with_arrays_for_images(unit.default_entrypoint))
     knl = with_one_array_for_each_base(knl) if has_shared_storage(knl) else knl
     knl = with_groups_for_items(knl) if Settled() not in knl.tags and open_item_loops(knl) else knl
     if has_ranks(knl) or (Settled() not in knl.tags and has_loose_ends(knl)):
@@ -149,6 +149,16 @@ def _own_type(knl: lp.LoopKernel, name: str) -> tuple[lp.LoopyType, str] | None:
 def _no_dtype(names: list[str]) -> InputError:
     example = ", ".join(f"{name!r}: np.float32" for name in names)
     return InputError(f"no dtype for {', '.join(names)}. Pass inputs, or use `loopy.add_dtypes(knl, {{{example}}})`.")
+
+
+def _with_arrays_for_images(knl: lp.LoopKernel) -> lp.LoopKernel:
+    """The call copies an image into an array."""
+    arrays = {
+        a.name: lp.GlobalArg(a.name, a.dtype, shape=a.shape, order="C", is_input=True, is_output=False)
+        for a in knl.args
+        if isinstance(a, lp.ImageArg)
+    }
+    return knl.copy(args=[arrays.get(arg.name, arg) for arg in knl.args]) if arrays else knl
 
 
 def has_automatic_axes(knl: lp.LoopKernel) -> bool:

@@ -80,8 +80,12 @@ def _refusals(knl: lp.LoopKernel, target: str, is_entry: bool) -> Iterator[str]:
     for name in filter(keyword.iskeyword, sorted(size_names(knl)) if is_entry else ()):
         yield f"the size {name} has the name of one of Python's keywords. Rename it."
     for arg in knl.args if is_entry else ():
-        if isinstance(arg, lp.ImageArg):
+        if isinstance(arg, lp.ImageArg) and target != "opencl":
             yield f"argument {arg.name} is an image, which {target} code does not take. Declare it as a GlobalArg."
+        if isinstance(arg, lp.ImageArg) and arg.name in knl.get_written_variables():
+            yield f"argument {arg.name} is an image, and images can only be read"
+        if getattr(arg, "is_input", None) is False and arg.is_output is False:
+            yield f"argument {arg.name} is neither an input nor an output: set its is_input or its is_output"
         if getattr(arg, "address_space", lp.AddressSpace.GLOBAL) != lp.AddressSpace.GLOBAL:
             yield f"argument {arg.name} has an address_space other than global, in which no caller has memory"
     for variable in variables_of(knl):

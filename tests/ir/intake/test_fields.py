@@ -76,3 +76,12 @@ def test_a_temporary_has_its_alignment(target):
     args = [lp.TemporaryVariable("t", "f4", shape=3, alignment=32), ...]
     knl = lp.make_kernel("{[i,j]: 0<=i,j<3}", ["t[i] = i", "y[j] = t[j]"], args, lang_version=(2018, 2))
     assert "t[3] __attribute__((aligned(32)));" in lw.Schedule(knl).code(target)
+
+
+def test_an_image_is_read_on_opencl(queue):
+    cl = pytest.importorskip("pyopencl")
+    args = [lp.ImageArg("x", "f4", shape=(2, 3)), ...]
+    knl = lp.make_kernel("{[i,j]: 0<=i<2 and 0<=j<3}", "y[j,i] = 2*x[i,j]", args, lang_version=(2018, 2))
+    x = np.arange(6, dtype="f4").reshape(2, 3)
+    found = lw.Schedule(knl).compile(queue)(x=cl.image_from_array(queue.context, x))["y"]
+    np.testing.assert_array_equal(found.get(), 2 * x.T)
