@@ -1,22 +1,117 @@
 """Spell out for loopy's own executor what our generator does unasked. Kernels that need none of it stay as they are."""
 
+import contextlib
+import io
+import math
+from typing import Any
+
 import loopy as lp
+import numpy as np
 import pymbolic.primitives as p
+from loopy import check
+from loopy.schedule import generate_loop_schedules
+from pytools.tag import Tag
 
 from loopwright.common.errors import BuildError
 from loopwright.ir.domains import Domains
 from loopwright.ir.grid import Axis, Grid
 from loopwright.ir.loops import Kind, kind_of, loop_order
 from loopwright.ir.polyhedra import Region
-from loopwright.ir.prepare import flattened, has_automatic_axes, quiet_loopy
+from loopwright.ir.prepare import flattened, has_automatic_axes, quiet_loopy, without_cache
 from loopwright.ir.statements import Access, all_loops
 from loopwright.ir.tags import Lanes
-from loopwright.transforms.kernel import new_name, retagged
+from loopwright.transforms.kernel import new_name, retagged, summed_loops
 from loopwright.transforms.legality.races import has_races
 from loopwright.transforms.legality.timeline import GLOBAL, Timeline, Touch
+from loopwright.transforms.steps.caches import HINT_ADDRESS
+from loopwright.transforms.written_out import written_out
+
+_MOST_STATEMENTS = 40
+_MOST_UNROLLED = 64
+"""With more, loopy takes too long over a kernel to be asked."""
 
 
-def for_loopy(unit: lp.TranslationUnit) -> lp.TranslationUnit:
+class Source(Tag):
+    """On a kernel that has been `written_out`: what it was before, and what it was then. loopy's caches ignore both."""
+
+    def __init__(self, before: lp.TranslationUnit, after: lp.LoopKernel) -> None:
+        vars(self).update(before=before, after=after)
+
+    before: lp.TranslationUnit
+    after: lp.LoopKernel
+
+    def update_persistent_hash(self, key_hash: Any, key_builder: Any) -> None:
+        key_builder.rec(key_hash, type(self).__name__)
+
+
+def for_loopy(unit: lp.TranslationUnit, added: lp.TranslationUnit) -> lp.TranslationUnit:
+    """A kernel that loopy runs: `added`, which is `unit` `with_additions`, if it can be. `restored` takes it back."""
+    if has_automatic_axes(unit.default_entrypoint):
+        return added
+    try:
+        with quiet_loopy():
+            if _is_taken(added):
+                return added
+            view = written_out(flattened(unit))
+    except BuildError:  # Neither generator can write it, and each will say why.
+        return added
+    return view.with_kernel(view.default_entrypoint.tagged(Source(unit, view.default_entrypoint)))
+
+
+def restored(unit: lp.TranslationUnit) -> lp.TranslationUnit:
+    """The kernel that `for_loopy` was given, unless the loops or the statements have been changed since."""
+    knl = unit.default_entrypoint
+    source = next(iter(knl.tags_of_type(Source)), None)
+    if source is None:
+        return unit
+    knl = knl.without_tags(source)
+    if knl.copy(args=source.after.args, options=source.after.options) != source.after:
+        return unit.with_kernel(knl)
+    before = source.before.default_entrypoint
+    changed = {arg.name: arg for arg in knl.args if arg != source.after.arg_dict.get(arg.name)}
+    options = {key: value for key, value in vars(knl.options).items() if value != getattr(source.after.options, key)}
+    args = [changed.get(arg.name, arg) for arg in before.args]
+    return source.before.with_kernel(before.copy(args=args, options=before.options.copy(**options)))
+
+
+def _is_taken(unit: lp.TranslationUnit) -> bool:
+    """Whether loopy writes code for a kernel, and the right code."""
+    flat = flattened(unit).default_entrypoint
+    domains, kinds = Domains(flat), {iname: kind_of(flat, iname) for iname in flat.all_inames()}
+    if _is_misread(flat, domains):
+        return False
+    unrolled = {iname for iname, kind in kinds.items() if kind in (Kind.UNROLLED, Kind.TILE, Kind.LANES)}
+    copies = sum(math.prod(domains.length(i) or 1 for i in all_loops(insn) & unrolled) for insn in flat.instructions)
+    untyped = (arg.name for arg in flat.args if arg.dtype is None and getattr(arg, "is_input", True))
+    guesses = {name: flat.index_dtype if name in flat.all_params() else np.float32 for name in untyped}
+    try:
+        with without_cache(), contextlib.redirect_stdout(io.StringIO()):
+            unit = lp.preprocess_kernel(unit.with_kernel(lp.add_dtypes(unit.default_entrypoint, guesses)))
+            knl = unit.default_entrypoint
+            if len(knl.instructions) > _MOST_STATEMENTS and any(kind.is_jammed for kind in kinds.values()):
+                return False
+            check.pre_schedule_checks(unit)
+            schedules = generate_loop_schedules(knl, unit.callables_table, {"interactive": False})
+            unit = unit.with_kernel(next(iter(schedules)))
+            (lp.generate_code_v2 if copies <= _MOST_UNROLLED else check.pre_codegen_checks)(unit)
+    except Exception:  # All of this is loopy's code, which fails with errors of every type.
+        return False
+    return True
+
+
+def _is_misread(knl: lp.LoopKernel, domains: Domains) -> bool:
+    """Whether loopy would write code that is wrong, or that does not compile."""
+    # It runs a block twice if that lies in two slabs, and declares the names of inline C where they may clash.
+    has_slabs = any(sum(counts) > 1 for counts in knl.iname_slab_increments.values())
+    names = [name for insn in knl.instructions for name, _ in getattr(insn, "iname_exprs", ())]
+    # It takes the loop of a reduction across items to start at zero.
+    items = [i for i in summed_loops(knl) if kind_of(knl, i) is Kind.ITEM]
+    is_shifted = any((domains.interval(i) or [0])[0] or len(domains.coupled([i])) > 2 for i in items)
+    return has_slabs or names.count(HINT_ADDRESS) > 1 or is_shifted
+
+
+def with_additions(unit: lp.TranslationUnit) -> lp.TranslationUnit:
+    """With what loopy most often lacks. The loops and the statements keep their names."""
     knl = unit.default_entrypoint
     if all(kind_of(knl, iname).is_ordered for iname in knl.all_inames()) or has_automatic_axes(knl):
         return unit

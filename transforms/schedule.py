@@ -35,9 +35,9 @@ from loopwright.ir.polyhedra import Condition
 from loopwright.ir.prepare import Kernel, as_unit, flattened, is_plain, quiet_loopy
 from loopwright.ir.variables import declared_dtype, variables_of
 from loopwright.transforms import saving
-from loopwright.transforms.idle import silently
+from loopwright.transforms.idle import IS_SILENT, silently
 from loopwright.transforms.kernel import loop_of, pinned
-from loopwright.transforms.portable import for_loopy
+from loopwright.transforms.portable import for_loopy, restored, with_additions
 from loopwright.transforms.step import Step, as_method
 from loopwright.transforms.steps import (
     arrays,
@@ -66,7 +66,7 @@ class Schedule(Displayed):
     """
 
     def __init__(self, knl: Kernel, sizes: Mapping[str, int] | None = None, device: object = None) -> None:
-        self._unit = self._origin = as_unit(knl)
+        self._unit = self._origin = restored(as_unit(knl))
         self._steps: tuple[Step, ...] = ()
         self._is_pinned = False
         self._device = device if device is None or isinstance(device, Device) else resolve(device)
@@ -113,12 +113,12 @@ class Schedule(Displayed):
 
     @property
     def kernel(self) -> lp.TranslationUnit:
-        """An ordinary `TranslationUnit`, for loopy's own tools.
+        """An ordinary `TranslationUnit`, which loopy's own executor runs, though with no vectors and no pipelines.
 
-        loopy ignores our tags, so it makes no vectors and no pipelines. It runs many such kernels, and refuses some
-        that `compile` takes, such as the library's tuned `gemm`.
+        Where loopy would refuse the kernel as it stands, its loops are written out under new names, and `Schedule`
+        takes that form back to this one. Recipes and steps, which go on with the names, never get that form.
         """
-        return self._portable
+        return self._finished if not self._steps else self._portable if IS_SILENT.get() else self._runnable
 
     @property
     def steps(self) -> tuple[Step, ...]:
@@ -249,7 +249,11 @@ class Schedule(Displayed):
 
     @cached_property
     def _portable(self) -> lp.TranslationUnit:
-        return for_loopy(self._finished) if self._steps else self._finished
+        return with_additions(self._finished)
+
+    @cached_property
+    def _runnable(self) -> lp.TranslationUnit:
+        return for_loopy(self._finished, self._portable)
 
     @cached_property
     def _domains(self) -> Domains:
@@ -287,7 +291,7 @@ class Schedule(Displayed):
         return changed
 
 
-_DERIVED = ("_flat_unit", "_flat", "_finished", "_portable", "_domains", "_order", "_programs")
+_DERIVED = ("_flat_unit", "_flat", "_finished", "_portable", "_runnable", "_domains", "_order", "_programs")
 
 
 @by_identity

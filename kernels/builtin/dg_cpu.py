@@ -72,7 +72,7 @@ def vector(
     The tile goes down each strip, or `across` them all, which touches fewer rows at a time. `pack` copies `vec` first,
     the caches look `ahead` strips ahead, and the result may `bypass` them.
     """
-    operator, arrays = Operator.of(s), [name for name in s.kernel.default_entrypoint.arg_dict if name in _STREAMED]
+    operator, arrays = Operator.of(s), [name for name in s._knl.arg_dict if name in _STREAMED]
     s = operator.hoisted(s).split(operator.element, width, names="vector,lane").vectorize("lane")
     s = s.split("vector", vectors, names="strips,column", inner="ilp")
     s = s.split("strips", strips, names="group,strip", outer="g.0").register_tile(i=rows)

@@ -20,7 +20,7 @@ class Operator:
 
     @staticmethod
     def of(s: Schedule) -> Operator:
-        return _OPERATORS[s.kernel.default_entrypoint.name]
+        return _OPERATORS[s._knl.name]
 
     def hoisted(self, s: Schedule) -> Schedule:
         """With the sums nested as the factored form has them."""

@@ -12,7 +12,7 @@ from loopwright.transforms.steps.caches import LINE_BYTES
 
 def runs_along(s: Schedule, array: str, iname: str) -> bool:
     """Whether a loop of the untransformed kernel walks through the adjacent elements of a row-major array."""
-    return any(iname in names_in(access.index[-1]) for _, access in uses_of(s.kernel.default_entrypoint, array))
+    return any(iname in names_in(access.index[-1]) for _, access in uses_of(s._knl, array))
 
 
 def fits(device: Device, rows: int, vectors: int) -> bool:

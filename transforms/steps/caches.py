@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 LINE_BYTES = 64
 MAX_HINTS = 32
+HINT_ADDRESS = "lw_at"
 
 _LONG_LOOP = 128
 
@@ -90,8 +91,8 @@ def look_ahead(s: Schedule, arrays: Names, iname: str, distance: int = 1) -> lp.
     ids = knl.get_instruction_id_generator()
     added = [
         lp.CInstruction(
-            [("lw_at", address)],
-            f"LW_LOOK_AHEAD({identifier(array.name)}, {dtype_of(array).itemsize}l * lw_at);",
+            [(HINT_ADDRESS, address)],
+            f"LW_LOOK_AHEAD({identifier(array.name)}, {dtype_of(array).itemsize}l * {HINT_ADDRESS});",
             id=ids(f"{array.name}_ahead"),
             within_inames=around,
             predicates=frozenset(tests),
