@@ -73,6 +73,8 @@ def commutes(knl: lp.LoopKernel, total: str, operation: str, term: Expr) -> bool
     An argument with no type yet is taken to be harmless.
     """
     dtype = declared_dtype(knl.get_var_descriptor(total))
+    if keeps_its_rounding(knl, operation, p.Variable(total)):
+        return False
     if dtype is None or dtype.kind not in "biu":
         return True
     types = set(_types_in(knl, term, {total}))
@@ -83,6 +85,13 @@ def commutes(knl: lp.LoopKernel, total: str, operation: str, term: Expr) -> bool
     if not isinstance(term, p.Variable | p.Subscript | TypeCast):  # Arithmetic takes 32 bits at least.
         types = {INT32 if each.itemsize < 4 else each for each in types} or {INT32}
     return all(each.kind == "f" or np.can_cast(each, dtype) for each in types)
+
+
+def keeps_its_rounding(knl: lp.LoopKernel, operation: str, value: Expr) -> bool:
+    """Whether `value` is a sum or a product of floats, in a kernel whose option `allow_fp_reordering` is off."""
+    if knl.options.allow_fp_reordering or operation not in ("sum", "product"):
+        return False
+    return any(each.kind in "fc" for each in _types_in(knl, value, set()))
 
 
 def _types_in(knl: lp.LoopKernel, expr: Expr, seen: set[str]) -> Iterator[np.dtype]:

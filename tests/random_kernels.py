@@ -399,6 +399,7 @@ def sample(rng, sums_apart=False):
     _, written, read = FAMILIES[family]
     written, read = (written, read) if written else [(rng.choice(read),)] * 2
     length, around = f"2*({'+'.join(bounds)})+8", ("t",) * (rng.random() < 0.15)
+    length = length if sizes else str(eval(length))
     w = _Writer(rng, bounds, length, family, written, read, bool(around))
     if around:
         w.domains.append({"t": w.open("t", 0, 2)})

@@ -11,6 +11,7 @@ import argparse
 import contextlib
 import dataclasses
 import functools
+import gc
 import json
 import math
 import os
@@ -78,7 +79,7 @@ class Subject:
             {name: rng.choice(values) for name in self.case.sizes}
             for values in ([5, 7, 9, 19], [0, 1, 2, 3], [40, 3000])
         )
-        self.family = rng.choice(list(PLANNED_FOR))
+        self.family = list(PLANNED_FOR)[number % 2]
 
     @functools.cached_property
     def recipes(self):
@@ -143,7 +144,7 @@ class Runner:
         return f"{self._made.case.text}\n{self._made.s}{self._made.pending}" if self._made else ""
 
     def draw(self, seed, first=None):
-        """Up to five steps, beginning with `first` if that is given. One seed in ten begins with a derived recipe."""
+        """Up to five steps, beginning with `first` if that is given. One seed in ten gives a derived recipe."""
         self._made, self._seed = None, seed
         rng, subject = random.Random(f"steps {seed}"), self._subject(seed // SEEDS_A_KERNEL)
         made = self._made = Sequence(rng, subject.case, subject.plain, subject.sizes)
@@ -156,9 +157,10 @@ class Runner:
             params = rng.choice(recipe.starts(s)) | {
                 name: rng.choice(list(values)) for name, values in recipe.space(s).axes.items() if rng.random() < 0.3
             }
-            made.s, made.pending, wanted = recipe.schedule(s, **params), "", 0 if made.s is not s else 1
-            made.applied[f"derived for a {subject.family}"] += bool(made.s.steps)
-            made.s, wanted = (made.s, 0) if made.s.steps else (subject.plain, 2)
+            derived, made.pending = recipe.schedule(s, **params), ""
+            if derived.steps:
+                made.s, wanted = derived, 0
+                made.applied[f"derived for a {subject.family}"] += 1
         for _ in range(8 * wanted):
             if (wanted := wanted - made.draw()) <= 0:
                 break
@@ -207,6 +209,7 @@ class Runner:
                 subject.by_loopy = self._by_loopy(subject.plain, calls)
         suited = [call for call, found in zip(calls, subject.by_loopy, strict=False) if not agree(call.expected, found)]
         self.tally["loopy's executor"]["run" if suited else "differs on the plain kernel"] += 1
+        self.tally["loopy's executor"]["written out"] += bool(suited) and s.kernel is not s._portable
         try:
             results = self._by_loopy(s, suited)
         except Exception as error:
@@ -229,6 +232,7 @@ class Runner:
 def run_range(args, seeds):
     """The tally of some seeds. Failures are printed as they come."""
     warnings.simplefilter("ignore")
+    gc.set_threshold(100_000)  # The collector would take a tenth of the time.
     with tempfile.NamedTemporaryFile("r", prefix="loopwright-oclgrind-") as log:
         os.environ.update(oclgrind.environment(Path(log.name)), OCLGRIND_MAX_ERRORS="100000000")
         try:

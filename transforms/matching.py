@@ -15,6 +15,7 @@ from loopwright.common.errors import BuildError, IllegalStep, StepError
 from loopwright.ir.linear import Expr, Linear, arithmetic
 from loopwright.ir.prepare import quiet_loopy
 from loopwright.ir.statements import array_name, operands, subexpressions, value_of
+from loopwright.ir.updates import keeps_its_rounding
 from loopwright.ir.value_types import Types, is_whole
 from loopwright.transforms.kernel import rewritten, summed_loops
 from loopwright.transforms.moved_values import is_plain, spelt_out, working
@@ -49,7 +50,7 @@ def found(
         flat = flat.copy(instructions=insns)
     if unmovable and not matches:
         raise IllegalStep(
-            f"the operands of {unmovable[0]} differ in type, and would wrap around elsewhere if regrouped"
+            f"the operands of {unmovable[0]} would wrap around or round differently if they were regrouped"
         )
     if not matches:
         choices = ", ".join(sorted({*origin.substitutions, *summed_loops(flat)})) or "none"
@@ -119,10 +120,13 @@ def _matcher(
         if +missing:
             return None
         dtypes = [working(types(part)) for part in taken + rest if not is_plain(part)] if types else []
-        if types and len({*dtypes, working(types(expr)) if all(map(is_whole, dtypes)) else dtypes[0]}) > 1:
+        is_fixed = types is not None and keeps_its_rounding(types.knl, kind.__name__.lower(), expr)
+        if types and (
+            is_fixed or len({*dtypes, working(types(expr)) if all(map(is_whole, dtypes)) else dtypes[0]}) > 1
+        ):
             if any(_key(part, bare) == wanted for part in subexpressions(expr)):
                 return None
-            if sum(map(is_whole, dtypes)) > 1:
+            if is_fixed or sum(map(is_whole, dtypes)) > 1:
                 unmovable.append(expr)
                 return None
             taken[0] = TypeCast(types(expr), taken[0])

@@ -52,6 +52,15 @@ def working(dtype: np.dtype) -> np.dtype:
     return dtype if dtype.itemsize >= 4 or dtype.names else FLOAT32 if dtype.kind == "f" else INT32
 
 
+def counter_type(types: Types, counter: Expr, place: np.dtype) -> np.dtype:
+    """The type of a loop counter or a size that serves as a value, for a result of the type `place`."""
+    return INT64 if _counts_wide(place) else working(types(counter))
+
+
+def _counts_wide(place: np.dtype) -> bool:
+    return (precision_of(place) or place).itemsize == 8
+
+
 def is_address(knl: lp.LoopKernel, expr: Expr) -> bool:
     """Whether it is an element of an array or a test of loops and sizes, inside which integers have no width."""
     if isinstance(expr, p.Comparison):
@@ -69,7 +78,7 @@ def places(types: Types, insn: Instruction) -> Iterator[tuple[Expr, np.dtype]]:
         elif isinstance(expr, p.Comparison):
             place = working(types(p.Sum(arithmetic(expr.left, expr.right))))
         elif isinstance(expr, p.Subscript) or (isinstance(expr, p.FloorDiv | p.Remainder) and is_whole(types(expr))):
-            place = INT64 if place.itemsize == 8 else INT32
+            place = INT64 if _counts_wide(place) else INT32
         for child in children(expr):
             yield from visit(child, place)
 
@@ -119,7 +128,7 @@ def with_accumulators_of(before: Types, knl: lp.LoopKernel) -> lp.LoopKernel:
 def movable(types: Types, expr: Expr, place: np.dtype) -> tuple[Expr, np.dtype]:
     """A value in a form that means the same when it is assigned to a variable of its own type, and that type."""
     value, dtype, _ = explicit(types, expr, place)
-    if precision_of(dtype) == precision_of(place) and (dtype.itemsize == 8) == (place.itemsize == 8):
+    if precision_of(dtype) == precision_of(place) and _counts_wide(dtype) == _counts_wide(place):
         return value, dtype
     value = anchored(types, value, place)
     return value, explicit(types, value, place).dtype
@@ -132,7 +141,7 @@ def anchored(types: Types, expr: Expr, place: np.dtype) -> Expr:
 
     def counters(part: Expr) -> Expr | None:
         if isinstance(part, p.Variable) and part.name in indices:
-            return TypeCast(INT64 if place.itemsize == 8 else working(types(part)), part)
+            return TypeCast(counter_type(types, part, place), part)
         return part if is_address(knl, part) or isinstance(part, Reduction) else None
 
     def numbers(part: Expr) -> Expr | None:

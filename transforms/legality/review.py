@@ -14,9 +14,11 @@ from loopwright.ir.domains import Domains
 from loopwright.ir.linear import Expr, substituted
 from loopwright.ir.loops import loop_order
 from loopwright.ir.prepare import Kernel, has_automatic_axes, quiet_loopy
+from loopwright.ir.statements import all_loops
 from loopwright.ir.tags import Independent
 from loopwright.transforms.legality.cures import cured
 from loopwright.transforms.legality.dependences import hazards
+from loopwright.transforms.legality.events import JAMMED
 from loopwright.transforms.legality.hazards import Hazard
 from loopwright.transforms.legality.ordered_reductions import check_ordered_reductions
 from loopwright.transforms.legality.races import races_on
@@ -86,6 +88,7 @@ def reviewed(start: Schedule, result: Schedule | Kernel) -> Schedule:
             s = s._started()
             state = _State(s)
             check_ordered_reductions(trace := Trace(old, state.line, basis.moves, basis.is_foreign))
+            _check_host_loops(state.line)
             hazard = _worst(trace)
         except BuildError as error:
             raise first.error() if first else IllegalStep(str(error)) from None
@@ -111,6 +114,14 @@ def _without_a_past(s: Schedule) -> Schedule:
         for race in races_on(line, name):
             raise race.error()
     return s._noting(_legal=_Basis(state))
+
+
+def _check_host_loops(line: Timeline) -> None:
+    """The accumulators of a jammed loop are needed each time that it is entered, and none outlives a launch."""
+    barriers = [insn for insn in line.knl.instructions if getattr(insn, "synchronization_kind", None) == "global"]
+    for iname in line.of_kind(all_loops(*barriers), *JAMMED):
+        if any(iname in insn.within_inames and insn.reduction_inames() for insn in line.knl.instructions):
+            raise IllegalStep(f"loop {iname} holds a global barrier, so it cannot move inside a reduction")
 
 
 def _worst(trace: Trace) -> Hazard | None:

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import loopy as lp
+import numpy as np
 import pymbolic.primitives as p
-from loopy.symbolic import parse
+from loopy.symbolic import Reduction, parse
 from loopy.transform.parameter import _fix_parameter
 
 from loopwright.common.errors import BuildError, IllegalStep, StepError, unknown
@@ -21,9 +23,9 @@ from loopwright.ir.polyhedra import Domain, Region, domain_inames, domain_parame
 from loopwright.ir.prepare import quiet_loopy
 from loopwright.ir.statements import Instruction, all_loops
 from loopwright.ir.tags import Independent
-from loopwright.ir.variables import declared_dtype
+from loopwright.ir.value_types import Types
 from loopwright.transforms.kernel import Names, count_of, loop_of, loops_of, names_of, new_name, rewritten
-from loopwright.transforms.moved_values import is_address
+from loopwright.transforms.moved_values import counter_type, is_address, settled
 from loopwright.transforms.step import moved
 from loopwright.transforms.twins import in_loops
 
@@ -106,19 +108,30 @@ def _fixed(knl: lp.LoopKernel, sizes: Mapping[str, int]) -> lp.LoopKernel:
 
 
 def _with_typed_values(s: Schedule, sizes: Mapping[str, int]) -> Schedule:
-    """Where a size serves as a value it becomes a number of its type. A plain one would take the statement's."""
-    knl = s._flat
+    """Where a size serves as a value it becomes a number of the width that it had. A plain one has none."""
 
-    def change(expr: Expr) -> Expr | None:
-        if isinstance(expr, p.Variable) and expr.name in sizes:
-            return (declared_dtype(knl.arg_dict[expr.name]) or knl.index_dtype.numpy_dtype).type(sizes[expr.name])
-        return expr if is_address(knl, expr) else None
+    def fixed(knl: lp.LoopKernel, types: Types | None) -> list[Instruction]:
+        def within(expr: Expr, result: Expr) -> Expr:
+            def change(part: Expr) -> Expr | None:
+                if isinstance(part, p.Variable) and part.name in sizes:
+                    return (counter_type(types, part, types(result)).type if types else np.int32)(sizes[part.name])
+                if isinstance(part, Reduction):
+                    return Reduction(part.operation, part.inames, within(part.expr, part), part.allow_simultaneous)
+                return part if is_address(knl, part) else None
 
-    insns = [
-        insn if isinstance(insn, lp.CInstruction) else insn.with_transformed_expressions(lambda e: rewritten(e, change))
-        for insn in knl.instructions
-    ]
-    return s if insns == list(knl.instructions) else s._with(knl.copy(instructions=insns))
+            return rewritten(expr, change)
+
+        return [
+            insn.with_transformed_expressions(functools.partial(within, result=insn.assignees[0]))
+            if isinstance(insn, lp.MultiAssignmentBase) and insn.assignees
+            else insn
+            for insn in knl.instructions
+        ]
+
+    if fixed(s._flat, None) == list(s._flat.instructions):
+        return s
+    s, types = settled(s)
+    return s._with(s._flat.copy(instructions=fixed(s._flat, types)))
 
 
 def decouple(s: Schedule, inames: Names | None = None, parents: Names = ()) -> lp.LoopKernel:

@@ -11,11 +11,11 @@ import numpy as np
 import pymbolic.primitives as p
 from loopy.symbolic import Reduction, TypeCast
 
-from loopwright.common.errors import StepError
+from loopwright.common.errors import IllegalStep, StepError
 from loopwright.ir.linear import Arithmetic, Expr, arithmetic, names_in
 from loopwright.ir.polyhedra import domain_parameters
 from loopwright.ir.statements import Instruction, subexpressions
-from loopwright.ir.updates import SumOfUpdates
+from loopwright.ir.updates import SumOfUpdates, keeps_its_rounding
 from loopwright.ir.value_types import FLOAT32, Types, combined, is_whole, precision_of
 from loopwright.transforms.kernel import Names, loops_of, rewritten, summed_loops
 from loopwright.transforms.moved_values import is_plain, places, settled, working
@@ -139,6 +139,8 @@ class _Hoister:
     def _keeps_type(self, inside: list[_Factor], outside: list[_Factor], inner: Sequence[str], place: np.dtype) -> bool:
         if self.domains.region(inner).names & self.knl.temporary_variables.keys() and not self._is_safe(outside):
             return False
+        if keeps_its_rounding(self.knl, "sum", _product(inside + outside)):
+            raise IllegalStep("the kernel's option allow_fp_reordering is off, and hoisting changes how a sum rounds")
         if self.types is None:
             return True
         kept, taken = (

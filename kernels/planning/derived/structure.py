@@ -13,6 +13,7 @@ from loopwright.ir.statements import Instruction, accesses, all_loops
 from loopwright.kernels.planning.derived.attempt import Attempt
 from loopwright.kernels.planning.derived.dependence import Dependences, Ties
 from loopwright.kernels.planning.derived.work import Body, Use, bodies_of, elements_of
+from loopwright.transforms.legality.ordered_reductions import ordered_reductions
 from loopwright.transforms.schedule import Schedule
 
 
@@ -115,8 +116,7 @@ class Structure:
         knl, used = self._knl, all_loops(*insns)
         loops = [i for i in self.s._order if i in used and i not in host and kind_of(knl, i) is Kind.PLAIN]
         summed = frozenset().union(*(insn.reduction_inames() for insn in insns)).intersection(loops)
-        # A reduction with several results, such as argmax, cannot be done in parts.
-        whole = frozenset().union(*(insn.reduction_inames() for insn in insns if len(insn.assignees) > 1))
+        whole = {iname for insn in insns for each in ordered_reductions(knl, insn.id) for iname in each.inames}
         free = {*band, *(summed - whole)}
         for iname in [iname for iname in loops if iname not in (*band, *summed)]:
             around = frozenset.intersection(*(insn.within_inames for insn in insns if iname in insn.within_inames))

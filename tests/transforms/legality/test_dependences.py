@@ -278,6 +278,24 @@ def test_plain_loopy_functions_are_checked_in_a_search_and_after_pickling():
         pickle.loads(pickle.dumps(prefix_sum().split("i", 4))).tag(i_inner="l.0")
 
 
+def test_fission_leaves_no_loop_without_the_one_that_bounds_it():
+    s = schedule("{[i]: 0<=i<n}", "<> t = x[i]\ny[i] = t", {"x,y": "n"}).split("i", 3, outer="g.0", inner="l.0")
+    s = s.fission("i_inner", "y").buffer("y").fission("i_outer", "y_buffer")
+    with pytest.raises(lw.IllegalStep, match="bounded by i_outer_second"):
+        s.fission("i_outer_second", "y")
+
+
+def test_a_loop_on_the_host_stays_whole_and_outside_reductions(native):
+    statements = "for i\ny[i] = sum(k, a[i,k])\nfor j\n<> t = a[i,j]\nz[i,j] = t {id=last}\nend\nend"
+    s = schedule("{[i,j,k]: 0<=i,j,k<4}", statements, {"a,z": "4,4", "y": "4"}, seq_dependencies=True).new_launch(
+        "last"
+    )
+    a = numbers(4, 4)
+    agrees(s.reduce_across_groups("k"), native, ({"a": a}, {"y": a.sum(axis=1), "z": a}))
+    with pytest.raises(lw.IllegalStep):
+        s.tag(i="ilp.seq")
+
+
 def test_a_tiled_product_needs_no_dependence_test(monkeypatch):
     s = schedule("{[i,j,k]: 0<=i,j,k<n}", "c[i,j] = sum(k, a[i,k]*b[k,j])", dict.fromkeys("abc", "n,n"))
     monkeypatch.setattr(Region, "renamed", None)  # Every test on a pair of iterations begins with it.

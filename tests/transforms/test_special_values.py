@@ -1,0 +1,161 @@
+"""Steps keep NaNs, the signs of zeros, wrap-around, the widths of sums, and ties."""
+
+import loopy as lp
+import numpy as np
+import pytest
+from random_sequences import PLANNED_FOR, unoptimised
+from stepping import schedule
+
+import loopwright as lw
+from loopwright.kernels.planning.derived import derive
+
+pytestmark = [pytest.mark.usefixtures("native"), pytest.mark.filterwarnings("ignore::loopy.diagnostic.LoopyWarning")]
+
+ROWS = "{[r,k]: 0<=r<2 and 0<=k<n}"
+BIG = 2_000_000_000
+REGROUPINGS = {
+    "lanes": lambda s: s.vectorize("k", width=4),
+    "reduction": lambda s: s.as_reduction("k").split("k", 4, inner="l.0").reduce_across_groups("k_outer"),
+    "accumulated": lambda s: s.as_reduction("k").vectorize("k", width=4),
+    "copies": lambda s: s.split("k", 2).private_copies("y", "k_inner").tag(k_inner="g.0"),
+}
+
+
+def rows(statements, **dtypes):
+    """`y` and `z` have an element for each row, and the other arrays one for each `k` as well."""
+    return schedule(ROWS, statements, {name: ("2" if name in "yz" else "2,n", dtype) for name, dtype in dtypes.items()})
+
+
+def gives(s, expected, **inputs):
+    """Bit for bit, but for the kind of a NaN."""
+    given = {name: np.array(value, s.dtype(name)) for name, value in inputs.items()}
+    found = unoptimised(s)(**given)["y"]
+    assert list(map(repr, found)) == list(map(repr, np.array(expected, s.dtype("y"))))
+
+
+@pytest.mark.parametrize("how", REGROUPINGS)
+def test_totals_survive_regrouping(how):
+    statements = "y[r] = fmin(y[r], a[r,k])"
+    gives(
+        REGROUPINGS[how](rows(statements, y="f4", a="f4")),
+        [np.nan, 2],
+        y=[np.nan] * 2,
+        a=[[np.nan] * 5, [3, np.nan, 2, 4, 5]],
+    )
+    s = REGROUPINGS[how](rows("y[r] = y[r] + a[r,k]", y="f8", a="f8"))
+    gives(s, [-0.0, 0.0], y=[-0.0, -0.0], a=[[-0.0] * 5, [-0.0] * 4 + [0.0]])
+    s = REGROUPINGS[how](rows("y[r] = y[r] + a[r,k] + a[r,k] - b[r,k]", y="i8", a="i4", b="u4"))
+    gives(s, [10 * BIG - 5] * 2, y=[0, 0], a=[[BIG] * 5] * 2, b=[[1] * 5] * 2)
+
+
+def test_accumulate_keeps_the_width_and_the_zero_of_a_sum():
+    s = rows("y[r] = sum(k, a[r,k])", y="i8", a="i4").split("k", 2).accumulate("k_outer")
+    gives(s, [3 * BIG - 2**32, 6], a=[[BIG] * 3, [1, 2, 3]])
+    s = rows("y[r] = z[r] + sum(k, a[r,k])", y="f4", z="f4", a="f4").accumulate("k")
+    gives(s, [0.0, 1], z=[-0.0, 1], a=[[-0.0]] * 2)
+
+
+@pytest.mark.parametrize(
+    ("statement", "dtypes", "step"),
+    [
+        ("y[r] = y[r] + sum(k, a[r,k])", ("i8", "i4"), lambda s: s.accumulate("k")),
+        ("y[r] = sum(k, a[r,k])", ("f4", "f8"), lambda s: s.accumulate("k")),
+        ("y[r] = sum(k, a[r,k])", ("f8", "i4"), lambda s: s.accumulate("k")),
+        ("y[r] = maximum(y[r], a[r,k])", ("u1", "i4"), lambda s: s.as_reduction("k")),
+        ("y[r] = maximum(y[r], a[r,k] + a[r,k])", ("u1", "u1"), lambda s: s.vectorize("k", width=4)),
+        ("<> t = a[r,k]\ny[r] = y[r] + t", ("i4", "f4"), lambda s: s.split("k", 2).reorder("k_inner", "k_outer")),
+        ("y[r] = y[r] + a[r,k]", ("?", "i4"), lambda s: s.vectorize("k", width=4)),
+    ],
+)
+def test_what_a_store_cuts_off_is_not_regrouped(statement, dtypes, step):
+    with pytest.raises(lw.IllegalStep):
+        step(rows(statement, y=dtypes[0], a=dtypes[1]))
+
+
+def test_steps_are_made_again_once_the_types_are_known():
+    untyped = lw.Schedule(lp.make_kernel(ROWS, "y[r] = sum(k, a[r,k])", lang_version=(2018, 2))).accumulate("k")
+    gives(untyped.with_dtypes({"a": "i4", "y": "i8"}), [2 * BIG - 2**32] * 2, a=[[BIG] * 2] * 2)
+    with pytest.raises(lw.IllegalStep, match="rounded to float32"):
+        untyped.with_dtypes({"a": "f8", "y": "f4"})
+
+
+def test_a_moved_value_keeps_its_type():
+    s = rows("y[r] = y[r] + a[r,k] / 3", y="f8", a="f4").precompute("a / 3")
+    gives(s, [1 / 3, 2 / 3], y=[0, 0], a=[[1], [2]])
+    s = rows("y[r] = y[r] + (a[r,k] / 2)*2", y="i4", a="i4").precompute("a / 2")
+    gives(s, [6, -2], y=[0, 0], a=[[7], [-3]])
+    s = rows("<float32> t = a[r,k] / 3\ny[r] = y[r] + t", y="f8", a="f4").inline("t")
+    gives(s, np.float32([1, 2]) / 3, y=[0, 0], a=[[1], [2]])
+    s = rows("y[r] = sum(k, z[r]*a[r,k])", y="f4", z="f4", a="f4").hoist()
+    gives(s, [0.0, -3], z=[-1, -1], a=[[1, -1], [1, 2]])
+    s = rows("y[r] = y[r] + a[r,k]*n", y="i8", a="i4").fix(n=2)
+    gives(s, [4 * BIG, 6], y=[0, 0], a=[[BIG] * 2, [1, 2]])
+    with pytest.raises(lw.IllegalStep, match="wrap around"):
+        rows("y[r] = y[r] + a[r,k] + b[r,k]", y="i8", a="i4", b="i4").precompute("a + b")
+
+
+def test_the_number_outside_a_halo_need_not_fit_the_array():
+    shapes = {"x": ("4", "u1"), "y": ("4", "i4")}
+    s = schedule("{[i,k]: 0<=i<4 and 0<=k<2}", "y[i] = sum(k, x[i+k] if i+k < 4 else -300)", shapes)
+    gives(s.prefetch_halo("x", "i,k"), [256, 4, 5, -298], x=[255, 1, 3, 2])
+
+
+def test_inline_refuses_a_value_whose_source_changes():
+    s = schedule("{[i]: 0<=i<4}", "for i\n<> t = x[i]\nx[i] = 0\ny[i] = t\nend", {"x,y": "4"}, seq_dependencies=True)
+    with pytest.raises(lw.IllegalStep, match="may change x"):
+        s.inline("t")
+
+
+@pytest.mark.parametrize("family", PLANNED_FOR)
+def test_derived_recipes_keep_the_wrap_around_of_bytes(family):
+    knl = rows("<> t = a[r,k]*a[r,k]\ny[r] = y[r] + t", y="i4", a="u1").kernel
+    s, a = lw.Schedule(knl, {"n": 50_000}, PLANNED_FOR[family]), np.arange(200, dtype="u1").reshape(2, 100)
+    recipe = derive(s)[0]
+    tuned = recipe.schedule(s, **recipe.starts(s)[0])
+    assert {"inline", "as_reduction"} <= {step.name for step in tuned.steps}
+    gives(tuned, (a * a).sum(axis=1), y=[0, 0], a=a)
+
+
+def test_ties_go_to_the_last():
+    shapes = {"a": ("2,3,3", "f4"), "top": ("2", "f4"), "y": ("2", "i4")}
+    s = schedule("{[r,i,j]: 0<=r<2 and 0<=i,j<3}", "top[r], y[r] = argmax((i,j), a[r,i,j], 3*i + j)", shapes)
+    a = np.eye(3)[::-1] * [[[1]], [[np.nan]]]
+    gives(s.unroll("j", 2).split("i", 2).vectorize("r"), [6, -1], a=a)
+    for step in (
+        lambda s: s.reorder("j", "i"),
+        lambda s: s.tile(i=2, j=2),
+        lambda s: s.split("j", 2).reorder("j_inner", "j_outer"),
+        lambda s: s.apply(lp.prioritize_loops, "j,i"),
+        lambda s: s.apply(lp.tag_inames, "j:l.0"),
+        lambda s: s.vectorize("j"),
+    ):
+        with pytest.raises(lw.IllegalStep):
+            step(s)
+
+
+@pytest.mark.parametrize("statement", ["y[r] = sum(k, z[r]*a[r,k])", "y[r] = y[r] + z[r]*a[r,k]"])
+def test_a_kernel_may_ask_for_its_very_rounding(statement):
+    def strict(dtype):
+        return lw.Schedule(lp.set_options(rows(statement, y=dtype, z=dtype, a=dtype).kernel, allow_fp_reordering=False))
+
+    steps = [
+        lambda s: s.split("k", 2).reorder("k_inner", "k_outer"),
+        lambda s: s.hoist() if "sum" in statement else s.as_reduction("k"),
+        lambda s: s.split("k", 2).partial_sums("k_outer") if "sum" in statement else s.vectorize("k", width=2),
+    ]
+    for step in steps:
+        step(strict("i4"))
+        with pytest.raises(lw.IllegalStep):
+            step(strict("f4"))
+    assert len(strict("f4").unroll("k", 2).vectorize("r").steps) == 2
+
+
+def test_temporaries_that_share_storage_conflict():
+    options = {"shape": (3,), "base_storage": "both", "address_space": lp.AddressSpace.PRIVATE}
+    data = [lp.GlobalArg("x,y,z", "i4", shape=3), *(lp.TemporaryVariable(name, "i4", **options) for name in "uv")]
+    statements = ["u[i] = x[i]", "y[j] = u[2-j]", "v[k] = -x[k]", "z[l] = v[l]"]
+    knl = lp.make_kernel("{[i,j,k,l]: 0<=i,j,k,l<3}", statements, data, seq_dependencies=True, lang_version=(2018, 2))
+    s = lw.Schedule(lp.allocate_temporaries_for_base_storage(knl))
+    gives(s.fuse("k", "l").vectorize("i"), [3, 2, 1], x=[1, 2, 3])
+    with pytest.raises(lw.IllegalStep):
+        s.fuse("j", "k")
