@@ -67,14 +67,15 @@ def from_identity(insn: lp.Assignment, operation: str, dtype: np.dtype) -> Expr:
     return rewritten(insn.expression, lambda part: start if part == insn.assignee else None)
 
 
-def commutes(knl: lp.LoopKernel, total: str, operation: str, term: Expr) -> bool:
+def commutes(knl: lp.LoopKernel, insn: lp.Assignment, operation: str, term: Expr) -> bool:
     """Whether updates give the same in any order, rounding aside. They do not if each store cuts something off.
 
     An argument with no type yet is taken to be harmless.
     """
-    dtype = declared_dtype(knl.get_var_descriptor(total))
-    if keeps_its_rounding(knl, operation, p.Variable(total)):
+    total = insn.assignee_name
+    if keeps_its_rounding(knl, operation, insn.assignee):
         return False
+    dtype = declared_dtype(knl.get_var_descriptor(total)) and next(_types_in(knl, insn.assignee, set()), None)
     if dtype is None or dtype.kind not in "biu":
         return True
     types = set(_types_in(knl, term, {total}))

@@ -134,7 +134,7 @@ class Schedule(Displayed):
 
     def extent(self, iname: str) -> int:
         """How many values a loop takes, at the sizes that this schedule plans for."""
-        region = (self._domains.region([loop_of(self._knl, iname)]) & self._domains.assumptions).at(self._sizes)
+        region = (self._domains.region([loop_of(self._flat, iname)]) & self._domains.assumptions).at(self._sizes)
         if region.is_empty:
             return 0
         ends = region.interval(iname)

@@ -23,7 +23,10 @@ REGROUPINGS = {
 
 def rows(statements, **dtypes):
     """`y` and `z` have an element for each row, and the other arrays one for each `k` as well."""
-    return schedule(ROWS, statements, {name: ("2" if name in "yz" else "2,n", dtype) for name, dtype in dtypes.items()})
+    domains = [ROWS, *["{[j]: 0<=j<2}"] * ("sum(j" in statements)]
+    return schedule(
+        domains, statements, {name: ("2" if name in "yz" else "2,n", dtype) for name, dtype in dtypes.items()}
+    )
 
 
 def gives(s, expected, **inputs):
@@ -61,6 +64,7 @@ def test_accumulate_keeps_the_width_and_the_zero_of_a_sum():
         ("y[r] = y[r] + sum(k, a[r,k])", ("i8", "i4"), lambda s: s.accumulate("k")),
         ("y[r] = sum(k, a[r,k])", ("f4", "f8"), lambda s: s.accumulate("k")),
         ("y[r] = sum(k, a[r,k])", ("f8", "i4"), lambda s: s.accumulate("k")),
+        ("y[r] = sum(j, 5000000000*sum(k, a[r,k]))", ("i8", "i4"), lambda s: s.reduce_across_groups("k")),
         ("y[r] = maximum(y[r], a[r,k])", ("u1", "i4"), lambda s: s.as_reduction("k")),
         ("y[r] = maximum(y[r], a[r,k] + a[r,k])", ("u1", "u1"), lambda s: s.vectorize("k", width=4)),
         ("<> t = a[r,k]\ny[r] = y[r] + t", ("i4", "f4"), lambda s: s.split("k", 2).reorder("k_inner", "k_outer")),
@@ -92,6 +96,14 @@ def test_a_moved_value_keeps_its_type():
     gives(s, [4 * BIG, 6], y=[0, 0], a=[[BIG] * 2, [1, 2]])
     with pytest.raises(lw.IllegalStep, match="wrap around"):
         rows("y[r] = y[r] + a[r,k] + b[r,k]", y="i8", a="i4", b="i4").precompute("a + b")
+
+
+def test_copies_of_narrow_values():
+    s = rows("y[r] = y[r] + a[r,k]", y="u1", a="u1").split("k", 2).private_copies("y", "k_inner", atomic=True)
+    gives(s, [45, 4], y=[1, 1], a=[[200, 100], [1, 2]])
+    statements = "for r\nz[r] = x[r] {id=set}\ny[r] = z[r] {dep=set}\nend"
+    s = schedule("{[r]: 0<=r<2}", statements, {"x,y": "2", "z": ("2", "f2")}).buffer("z")
+    gives(s, [2048, np.inf], x=[2049, 1e6])
 
 
 def test_the_number_outside_a_halo_need_not_fit_the_array():
@@ -148,6 +160,28 @@ def test_a_kernel_may_ask_for_its_very_rounding(statement):
         with pytest.raises(lw.IllegalStep):
             step(strict("f4"))
     assert len(strict("f4").unroll("k", 2).vectorize("r").steps) == 2
+
+
+def test_updates_that_wait_for_each_other_become_reductions():
+    statements = "z[r] = z[r] + a[r,k] {id=first}\ny[r] = y[r] - a[r,k] {dep=first}"
+    gives(rows(statements, y="i4", z="i4", a="i4").as_reduction("k"), [-3, -7], y=[0, 0], z=[0, 0], a=[[1, 2], [3, 4]])
+
+
+def test_a_buffer_keeps_the_other_members_of_a_struct():
+    pair = np.dtype([("first", "f4"), ("second", "i4")])
+    s = schedule("{[i]: 0<=i<2}", "y[i].first = x[i]", {"x": "2", "y": ("2", pair)}).buffer("y")
+    gives(s, [(5, 2), (6, 4)], x=[5, 6], y=[(1, 2), (3, 4)])
+
+
+def test_recipes_are_derived_for_the_loops_of_a_callee():
+    data, version = [lp.GlobalArg("u,v", "i4", shape=2)], {"lang_version": (2018, 2)}
+    callee = lp.make_function("{[c]: 0<=c<2}", "v[c] = -u[c]", data, name="minus", **version)
+    caller = schedule("{[i,j]: 0<=i<n and 0<=j<2}", "[j]: y[i,j] = minus([j]: x[i,j])", {"x,y": "n,2"}, "i4").kernel
+    s = lw.Schedule(lp.merge([caller, callee]), {"n": 50_000}, PLANNED_FOR["gpu"])
+    recipe = derive(s)[0]
+    tuned = recipe.schedule(s, **recipe.starts(s)[0])
+    assert "get_local_id" in tuned.code()
+    gives(tuned, [[-1, -2]], x=[[1, 2]])
 
 
 def test_temporaries_that_share_storage_conflict():

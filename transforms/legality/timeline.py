@@ -99,7 +99,7 @@ class Timeline:
                 continue
             own = [access for access in accesses(insn) if access.name in self.written]
             update = update_of(insn)
-            if update and not commutes(self.knl, insn.assignee_name, *update):
+            if update and not commutes(self.knl, insn, *update):
                 update = None
             for access in own:
                 operation = update[0] if update and access.name == insn.assignee_name else None

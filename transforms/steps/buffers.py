@@ -6,15 +6,17 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import loopy as lp
+import numpy as np
 import pymbolic.primitives as p
+from loopy.symbolic import TypeCast
 
 from loopwright.common.errors import IllegalStep, StepError
 from loopwright.ir.linear import Expr, in_bounds, names_in, substituted
 from loopwright.ir.loops import kind_of, loop_order
 from loopwright.ir.polyhedra import Region
-from loopwright.ir.statements import Instruction, accesses, assignment
+from loopwright.ir.statements import Instruction, accesses, accumulation, assignment
 from loopwright.ir.tags import Staged
-from loopwright.ir.variables import Variable, known_shape
+from loopwright.ir.variables import Variable, declared_dtype, known_shape
 from loopwright.transforms.kernel import Names, array_of, loops_of, new_name, pinned, rewritten, with_loop
 from loopwright.transforms.staging import constant_bounds, table_of
 
@@ -67,6 +69,8 @@ def buffer(s: Schedule, array: str, inames: Names = (), *, name: str | None = No
         if insn.id not in ids:
             return insn.copy(depends_on=insn.depends_on | {store.id}) if insn.id in later else insn
         insn = insn.with_transformed_expressions(lambda e: rewritten(e, lambda x: held if _is(x, source) else None))
+        if declared_dtype(variable) == np.float16 and insn.assignee == held and not accumulation(insn):
+            insn = insn.copy(expression=TypeCast(np.float16, insn.expression))  # Private halves are kept as floats.
         return insn.copy(depends_on=insn.depends_on.union(load.id for load in loads), depends_on_is_final=True)
 
     space, tags = lp.AddressSpace.PRIVATE, frozenset({Staged()})
@@ -167,5 +171,6 @@ def _overwrites(
     """Whether the first statement sets every element, so that there is nothing to load."""
     first = min(users, key=lambda insn: len(needs[insn.id]))
     is_first = all(first.id in needs[insn.id] for insn in users if insn is not first)
-    sets = first.assignee_name == array and array not in names_in(first.expression)
+    is_whole = isinstance(first.assignee, p.Subscript)  # And not one member of a struct.
+    sets = is_whole and first.assignee_name == array and array not in names_in(first.expression)
     return is_first and sets and first.within_inames == loops and not first.predicates

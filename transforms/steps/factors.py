@@ -90,7 +90,7 @@ class _Hoister:
                 return result
             dtype = working(self.types(part)) if self.types else FLOAT32
             if is_whole(dtype):
-                return TypeCast(dtype, result) if found[part] != dtype or part is not expr else result
+                return TypeCast(dtype, result) if found[part] != dtype or part not in (expr, *terms) else result
             is_signless = part in terms or isinstance(part.operation, SumOfUpdates)
             return result if is_signless else p.Sum(arithmetic(result, 0))  # Such a sum is never -0.
 

@@ -6,10 +6,14 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import loopy as lp
+from loopy.symbolic import Reduction
 
 from loopwright.common.errors import IllegalStep, StepError
 from loopwright.ir.loops import Kind, kind_of, members
+from loopwright.ir.statements import subexpressions, value_of
+from loopwright.ir.value_types import is_whole
 from loopwright.transforms.kernel import count_of, loop_of, new_name, retagged, summed_loops
+from loopwright.transforms.moved_values import settled, working
 from loopwright.transforms.step import Chosen
 from loopwright.transforms.two_stage import in_two_stages
 
@@ -38,9 +42,21 @@ def reduce_across_groups(s: Schedule, iname: str, axis: int = 0) -> lp.LoopKerne
     for other in sorted(inside):
         if inside[other] & inside[iname] and tag in map(str, knl.inames[other].tags):
             raise IllegalStep(f"loop {other} is on {tag} already, and nests with {iname}. Choose another axis.")
+    _check_widths(s, iname)
     knl = retagged(knl, iname, tag)
     in_two_stages(s._unit.with_kernel(knl))
     return knl
+
+
+def _check_widths(s: Schedule, iname: str) -> None:
+    """The groups' parts of an inner sum are added up in the type of the outermost."""
+    parts = (part for insn in s._flat.instructions for part in subexpressions(value_of(insn)))
+    sums = [part for part in parts if isinstance(part, Reduction)]
+    around = [each for each in sums if any(iname in getattr(part, "inames", ()) for part in subexpressions(each))]
+    if len(around) > 1 and (types := settled(s)[1]):
+        dtypes = {working(types(each)) for each in around}
+        if len(dtypes) > 1 and any(map(is_whole, dtypes)):
+            raise IllegalStep(f"the sum over {iname} lies in one of another type, and its parts would not wrap around")
 
 
 def grid_stride(s: Schedule, iname: str, groups: int, items: int, *, block: int = 1, axis: int = 0) -> Schedule:

@@ -347,11 +347,14 @@ def pipeline(s: Schedule, iname: str, buffers: int = 2) -> lp.LoopKernel:
     knl, iname = s._knl, loop_of(s._knl, iname)
     if isinstance(buffers, bool) or buffers not in (1, 2):
         raise StepError(f"buffers is 1 or 2, not {buffers!r}")
-    if not copies_in(s._flat, s._domains, iname):
+    if not (copies := copies_in(s._flat, s._domains, iname)):
         raise IllegalStep(
             f"nothing can be loaded ahead in loop {iname}. It must be the innermost sequential loop around a "
             "prefetch into local memory, of an array that the kernel does not write."
         )
+    for block in (knl.temporary_variables[copy.insn.assignee_name] for copy in copies):
+        if getattr(declared_dtype(block), "names", None):
+            raise IllegalStep(f"{block.name} holds structs, which cannot be loaded ahead")
     loop = knl.inames[iname]
     tags = {tag for tag in loop.tags if not isinstance(tag, Pipelined)} | {Pipelined(int(buffers))}
     return knl.copy(inames={**knl.inames, iname: loop.copy(tags=frozenset(tags))})

@@ -91,6 +91,8 @@ def _private(
     conditions += _guards(s, source, uses, known)
     edges = tuple(condition for condition in conditions if names_in(condition) & tiles)
     tests = [condition for condition in conditions if not names_in(condition) & tiles]
+    if dtype and dtype is not lp.auto and lp.to_loopy_type(dtype).numpy_dtype.names:  # A struct has no zero.
+        edges, tests = (), conditions
     if trim:
         tests += [c.expr for c in s._domains.region(known).without(tiles).conditions(s._domains.region(site.inames))]
     knl, twins = _with_twin_loops(knl, name, {iname: bounds[iname] for iname in order})

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Set
 from typing import TYPE_CHECKING
 
 import loopy as lp
@@ -95,18 +96,20 @@ def as_reduction(s: Schedule, iname: str) -> lp.LoopKernel:
         exempt = frozenset((ids.get(id_, id_), scope) for id_, scope in insn.no_sync_with)
         return insn.copy(depends_on=waits, no_sync_with=exempt)
 
-    if any(needs[insn.id] & ids.keys() for insn in body if insn.id not in ids):
-        # What was only an order within one iteration would now be a wait for the whole loop.
-        knl = knl.copy(
-            instructions=[
-                insn.copy(depends_on=frozenset(needs[insn.id] - ids.keys()), depends_on_is_final=True)
-                if iname in insn.within_inames and insn.id not in ids
-                else insn
-                for insn in knl.instructions
-            ]
-        )
+    if any(needs[insn.id] & ids.keys() for insn in body):
+        knl = knl.copy(instructions=[_without_waits(knl, insn, iname, ids.keys()) for insn in knl.instructions])
     knl = knl.copy(instructions=list(map(changed, knl.instructions)), loop_priority=frozenset())
     return pinned(knl, loop_order(knl, [tuple(s._order)]))
+
+
+def _without_waits(knl: lp.LoopKernel, insn: Instruction, iname: str, updates: Set[str]) -> Instruction:
+    """What was only an order within one iteration would now be a wait for the whole loop."""
+    needs = knl.recursive_insn_dep_map()[insn.id]
+    if iname not in insn.within_inames:
+        return insn.copy(depends_on=insn.depends_on | (needs & updates))
+    if any(knl.id_to_insn[id_].assignee_name == insn.assignee_name for id_ in needs & updates):
+        raise IllegalStep(f"two statements update {insn.assignee_name} in turn. Put them in loops of their own first.")
+    return insn.copy(depends_on=frozenset(needs - updates), depends_on_is_final=True)
 
 
 def _is_scratch(knl: lp.LoopKernel, insn: Instruction, iname: str) -> bool:
@@ -127,7 +130,7 @@ def _needed_types(s: Schedule) -> Types:
 def _total_type(types: Types, insn: Instruction) -> np.dtype:
     """The type of an update's total. Refuses an update whose order matters."""
     name, total = insn.assignee_name, types(insn.assignee)
-    if total.kind == "b" or total == np.float16 or not commutes(types.knl, name, *(update_of(insn) or ("sum", 0))):
+    if total.kind == "b" or total == np.float16 or not commutes(types.knl, insn, *(update_of(insn) or ("sum", 0))):
         raise IllegalStep(f"each update of {name} is rounded to {total}, so their order matters")
     return total
 
@@ -186,6 +189,8 @@ def private_copies(s: Schedule, array: str, iname: str, *, atomic: bool = False,
     if not any(array in insn.assignee_var_names() for insn in body):
         raise StepError(f"loop {iname} does not write {array!r}")
     updates = [update_of(insn) if array in insn.assignee_var_names() else None for insn in body]
+    if any(isinstance(target, p.Lookup) for insn in body for target in insn.assignees):
+        raise IllegalStep(f"{array} is a struct, whose members have no copies of their own")
     if None in updates or len({update[0] for update in updates if update}) > 1:
         raise IllegalStep(f"loop {iname} does more with {array} than to update it with one operation")
     operation, shape = (updates[0] or ("sum",))[0], known_shape(knl.get_var_descriptor(array))
@@ -196,6 +201,7 @@ def private_copies(s: Schedule, array: str, iname: str, *, atomic: bool = False,
         [_total_type(types or _needed_types(s), insn) for insn in body],
     )
 
+    dtype = working(dtype) if atomic else dtype  # No device has narrow atomics, and the total wraps around alike.
     around = frozenset.intersection(*(insn.within_inames for insn in body))
     others = [insn for insn in users if insn.id not in ids]
     site = around & all_loops(*others)

@@ -38,7 +38,7 @@ def untagged(s: Schedule) -> Schedule | None:
 
 def prepared(s: Schedule) -> tuple[Structure, list[str]]:
     """The structure of the best form, and the reasons for what could not be done."""
-    attempt = Attempt(s)
+    attempt = Attempt(s._started())
     _inline_indices(attempt)
     _inline_terms(attempt)
     _reduce(attempt)

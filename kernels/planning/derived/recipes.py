@@ -134,7 +134,7 @@ def derive(s: Schedule) -> list[Derived]:
                 troubles.append(f"the kernel could not be analysed: {error}")
         try:
             with quiet_loopy():
-                structure = Structure(bare or s)
+                structure = Structure(bare or s._started())
         except Error:
             return recipes
         nests = [nest for nest in structure.nests if nest.band and not nest.is_shared_out]
