@@ -18,6 +18,7 @@ import pymbolic.primitives as p
 from loopy.kernel import KernelState
 from loopy.kernel.data import IlpBaseTag, VectorizeTag
 from loopy.kernel.instruction import AtomicInit, AtomicLoad
+from loopy.symbolic import TypeCast
 from loopy.types import AtomicType
 
 from loopwright.common.errors import BuildError, InputError
@@ -30,7 +31,7 @@ from loopwright.ir.polyhedra import Domain, Region
 from loopwright.ir.prepare import typed, with_working_types
 from loopwright.ir.reductions import accumulators, preprocessed
 from loopwright.ir.statements import Instruction, array_name, index_of, is_atomic
-from loopwright.ir.variables import known_shape
+from loopwright.ir.variables import dtype_of, known_shape
 from loopwright.transforms.kernel import barrier_after, retagged
 from loopwright.transforms.legality.races import stay_together
 from loopwright.transforms.legality.timeline import GLOBAL, LOCAL, Timeline
@@ -53,7 +54,7 @@ def _without_reductions(flat: lp.TranslationUnit) -> lp.TranslationUnit:
         unit = with_working_types(unit, accumulators(unit, flat))
     except InputError:  # The executor will take the types from its arguments.
         unit = lp.realize_reduction(bare, unknown_types_ok=True)
-    knl = _with_plain_copies(unit.default_entrypoint)
+    knl = _with_signed_atomics(_with_plain_copies(unit.default_entrypoint))
     return unit.with_kernel(knl.copy(inames={**knl.inames, **jammed}, state=KernelState.INITIAL))
 
 
@@ -71,6 +72,26 @@ def _with_plain_copies(knl: lp.LoopKernel) -> lp.LoopKernel:
         if isinstance(each.dtype, AtomicType) and not any(is_atomic(insn, name) for insn in insns)
     }
     return knl.copy(instructions=insns, temporary_variables={**knl.temporary_variables, **plain})
+
+
+def _with_signed_atomics(knl: lp.LoopKernel) -> lp.LoopKernel:
+    """loopy has no unsigned atomics. A temporary holds the same bits as a signed number, and each read casts it."""
+    atomic = (each for each in knl.temporary_variables.values() if isinstance(each.dtype, AtomicType))
+    unsigned = {each.name: dtype_of(each) for each in atomic if dtype_of(each).kind == "u"}
+
+    def cast(expr: Expr) -> Expr | None:
+        is_read = isinstance(expr, p.Subscript) and array_name(expr) in unsigned
+        return TypeCast(unsigned[array_name(expr)], expr) if is_read else None
+
+    signed = {
+        name: knl.temporary_variables[name].copy(dtype=lp.to_loopy_type(f"i{dtype.itemsize}", for_atomic=True))
+        for name, dtype in unsigned.items()
+    }
+    insns = [
+        insn.copy(expression=rewritten(insn.expression, cast)) if isinstance(insn, lp.Assignment) else insn
+        for insn in knl.instructions
+    ]
+    return knl.copy(instructions=insns, temporary_variables={**knl.temporary_variables, **signed})
 
 
 class _Writer:

@@ -102,8 +102,8 @@ def test_copies_of_narrow_values():
     s = rows("y[r] = y[r] + a[r,k]", y="u1", a="u1").split("k", 2).private_copies("y", "k_inner", atomic=True)
     gives(s, [45, 4], y=[1, 1], a=[[200, 100], [1, 2]])
     statements = "for r\nz[r] = x[r] {id=set}\ny[r] = z[r] {dep=set}\nend"
-    s = schedule("{[r]: 0<=r<2}", statements, {"x,y": "2", "z": ("2", "f2")}).buffer("z")
-    gives(s, [2048, np.inf], x=[2049, 1e6])
+    with pytest.raises(lw.IllegalStep, match="half precision"):
+        schedule("{[r]: 0<=r<2}", statements, {"x,y": "2", "z": ("2", "f2")}).buffer("z")
 
 
 def test_the_number_outside_a_halo_need_not_fit_the_array():

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 import loopy as lp
 import numpy as np
 import pymbolic.primitives as p
-from loopy.symbolic import TypeCast
 
 from loopwright.common.errors import IllegalStep, StepError
 from loopwright.ir.linear import Expr, in_bounds, names_in, substituted
@@ -69,8 +68,6 @@ def buffer(s: Schedule, array: str, inames: Names = (), *, name: str | None = No
         if insn.id not in ids:
             return insn.copy(depends_on=insn.depends_on | {store.id}) if insn.id in later else insn
         insn = insn.with_transformed_expressions(lambda e: rewritten(e, lambda x: held if _is(x, source) else None))
-        if declared_dtype(variable) == np.float16 and insn.assignee == held and not accumulation(insn):
-            insn = insn.copy(expression=TypeCast(np.float16, insn.expression))  # Private halves are kept as floats.
         return insn.copy(depends_on=insn.depends_on.union(load.id for load in loads), depends_on_is_final=True)
 
     space, tags = lp.AddressSpace.PRIVATE, frozenset({Staged()})
@@ -101,6 +98,9 @@ def _users(knl: lp.LoopKernel, array: str, named: Sequence[str]) -> tuple[tuple[
             raise IllegalStep(f"statement {insn.id} is atomic or no plain assignment, and must use {array} itself")
         if any(access.index != index or not access.is_exact for access in uses[insn.id]):
             raise IllegalStep(f"statement {insn.id} uses {array} with two subscripts, and would miss buffered values")
+        is_reader = array in insn.read_dependency_names() and not accumulation(insn) and len(users) > 1
+        if is_reader and declared_dtype(knl.get_var_descriptor(array)) == np.float16:
+            raise IllegalStep(f"statement {insn.id} reads {array} rounded to half precision, which a buffer is not")
     return index, users
 
 
