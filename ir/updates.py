@@ -12,7 +12,7 @@ from loopy.library import reduction
 from loopy.symbolic import LinearSubscript, TypeCast
 
 from loopwright.ir.linear import Expr, rewritten
-from loopwright.ir.statements import array_name, value_of
+from loopwright.ir.statements import Instruction, array_name, value_of
 from loopwright.ir.value_types import BOOL, FLOAT64, INT32, KEEP_INTEGERS, operands_of
 from loopwright.ir.variables import declared_dtype
 
@@ -58,7 +58,7 @@ def reduction_of(operation: str, dtype: np.dtype) -> reduction.ReductionOperatio
     return own() if own and dtype.kind in "fc" else reduction.parse_reduction_op(operation)
 
 
-def from_identity(insn: lp.Assignment, operation: str, dtype: np.dtype) -> Expr:
+def from_identity(insn: Instruction, operation: str, dtype: np.dtype) -> Expr:
     """All that an update brings to its total, each operand in the type in which it meets that total.
 
     With a total of 64 bits, ``x + a + b`` adds `a` and `b` in 64 bits, which ``a + b`` alone would not.
@@ -67,7 +67,7 @@ def from_identity(insn: lp.Assignment, operation: str, dtype: np.dtype) -> Expr:
     return rewritten(insn.expression, lambda part: start if part == insn.assignee else None)
 
 
-def commutes(knl: lp.LoopKernel, insn: lp.Assignment, operation: str, term: Expr) -> bool:
+def commutes(knl: lp.LoopKernel, insn: Instruction, operation: str, term: Expr) -> bool:
     """Whether updates give the same in any order, rounding aside. They do not if each store cuts something off.
 
     An argument with no type yet is taken to be harmless.

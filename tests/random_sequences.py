@@ -26,7 +26,8 @@ from pathlib import Path
 
 import loopy as lp
 import numpy as np
-from random_kernels import DATA, sample
+from random_data import DATA
+from random_kernels import sample
 from random_steps import Sequence, attempt
 
 import loopwright as lw

@@ -5,6 +5,7 @@ from collections import Counter
 import loopy as lp
 
 import loopwright as lw
+from loopwright.ir.linear import names_in
 from loopwright.ir.statements import accesses, all_loops, update_of
 
 TAGS = ["g.0", "g.0", "g.1", "l.0", "l.0", "l.1", "unr", "ilp", "ilp", "ilp.seq", "vec", None]
@@ -28,7 +29,7 @@ def attempt(action):
 
 
 class Sequence:
-    """A schedule in the making, for a `random_kernels.Sample`."""
+    """A schedule in the making, for a `random_data.Sample`."""
 
     def __init__(self, rng, case, s, sizes):
         self.rng, self.case, self.s, self.sizes = rng, case, s, sizes
@@ -192,7 +193,7 @@ def pack(d):
     d.do("pack", access.name, d.sweep(access.inames), trim=d.one(False, True))
 
 
-@drawn(3)
+@drawn(2)
 def buffer(d):
     insn = d.statement(lambda insn: insn.within_inames and d.case.dtypes.keys() & set(insn.assignee_var_names()))
     d.do("buffer", insn.assignee_var_names()[0], d.sweep(insn.within_inames) if d.one(False, True) else ())
@@ -210,7 +211,7 @@ def constant(d):
     d.do("constant", d.read().name)
 
 
-@drawn(3)
+@drawn(5)
 def hoist(d):
     d.do("hoist", d.one(None, d.summed()))
 
@@ -250,7 +251,8 @@ def from_zero(d):
 
 @drawn(6)
 def as_reduction(d):
-    d.do("as_reduction", d.among(d.statement(update_of).within_inames))
+    insn = d.statement(lambda insn: update_of(insn) and insn.within_inames - names_in(insn.assignee))
+    d.do("as_reduction", d.among(insn.within_inames - names_in(insn.assignee)))
 
 
 @drawn(3)
@@ -267,7 +269,7 @@ def new_launch(d):
     d.do("new_launch", d.statement(lambda insn: insn.depends_on).id)
 
 
-@drawn(3)
+@drawn(4)
 def accumulate(d):
     iname = d.summed()
     d.do("accumulate", d.short(iname, inner=None).replace("_inner", "_outer") if d.one(False, True) else iname)

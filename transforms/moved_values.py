@@ -8,7 +8,7 @@ nothing, and `Schedule.with_dtypes` makes the steps again.
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import loopy as lp
 import numpy as np
@@ -161,5 +161,5 @@ def is_plain(expr: Expr) -> bool:
     return type(expr) in (int, float)
 
 
-def _in_type(number: Expr, dtype: np.dtype) -> np.generic:
-    return np.array(number).astype(precision_of(dtype) or dtype)[()]
+def _in_type(number: Expr, dtype: np.dtype) -> Expr:
+    return cast("Expr", np.array(number).astype(precision_of(dtype) or dtype)[()])

@@ -14,18 +14,18 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 import loopy as lp
+import numpy as np
 import pymbolic.primitives as p
 from loopy.kernel import KernelState
-from loopy.kernel.data import IlpBaseTag, VectorizeTag
 from loopy.kernel.instruction import AtomicInit, AtomicLoad
 from loopy.symbolic import TypeCast
-from loopy.types import AtomicType
+from loopy.types import AtomicNumpyType, AtomicType
 
 from loopwright.common.errors import BuildError, InputError
 from loopwright.ir.domains import Domains, limit, sides
 from loopwright.ir.grid import Axis, Grid, id_name
 from loopwright.ir.linear import Expr, Linear, in_bounds, rewritten
-from loopwright.ir.loops import Kind, is_fresh, loop_order, private_along
+from loopwright.ir.loops import Kind, is_fresh, kind_of, loop_order, private_along
 from loopwright.ir.nest import Barrier, Loop, Node, instructions, nest, walk, with_tiles
 from loopwright.ir.polyhedra import Domain, Region
 from loopwright.ir.prepare import typed, with_working_types
@@ -47,7 +47,7 @@ def written_out(flat: lp.TranslationUnit) -> lp.TranslationUnit:
 def _without_reductions(flat: lp.TranslationUnit) -> lp.TranslationUnit:
     knl = flat.default_entrypoint
     # As in `ir.prepare`, loopy is kept from making the copies for jammed loops.
-    jammed = {name: loop for name, loop in knl.inames.items() if loop.tags_of_type((IlpBaseTag, VectorizeTag))}
+    jammed = {name: loop for name, loop in knl.inames.items() if kind_of(knl, name).is_jammed}
     bare = flat.with_kernel(knl.copy(inames={**knl.inames, **{n: i.copy(tags=frozenset()) for n, i in jammed.items()}}))
     try:
         unit = preprocessed(typed(bare))
@@ -80,11 +80,11 @@ def _with_signed_atomics(knl: lp.LoopKernel) -> lp.LoopKernel:
     unsigned = {each.name: dtype_of(each) for each in atomic if dtype_of(each).kind == "u"}
 
     def cast(expr: Expr) -> Expr | None:
-        is_read = isinstance(expr, p.Subscript) and array_name(expr) in unsigned
-        return TypeCast(unsigned[array_name(expr)], expr) if is_read else None
+        dtype = unsigned.get(array_name(expr)) if isinstance(expr, p.Subscript) else None
+        return None if dtype is None else TypeCast(dtype, expr)
 
     signed = {
-        name: knl.temporary_variables[name].copy(dtype=lp.to_loopy_type(f"i{dtype.itemsize}", for_atomic=True))
+        name: knl.temporary_variables[name].copy(dtype=AtomicNumpyType(np.dtype(f"i{dtype.itemsize}")))
         for name, dtype in unsigned.items()
     }
     insns = [

@@ -116,7 +116,8 @@ def _with_typed_values(s: Schedule, sizes: Mapping[str, int]) -> Schedule:
                 if isinstance(part, p.Variable) and part.name in sizes:
                     return (counter_type(types, part, types(result)).type if types else np.int32)(sizes[part.name])
                 if isinstance(part, Reduction):
-                    return Reduction(part.operation, part.inames, within(part.expr, part), part.allow_simultaneous)
+                    body = within(part.expr, part)
+                    return Reduction(part.operation, tuple(part.inames), body, part.allow_simultaneous)
                 return part if is_address(knl, part) else None
 
             return rewritten(expr, change)

@@ -89,7 +89,7 @@ def _is_harmless(types: Types, definition: lp.Assignment, users: list[Instructio
             found |= {place} if part == variable else set()
             if dtype.kind in "iu" and isinstance(part, p.Sum | p.Product) and variable in part.children:
                 found.add(types(part))
-    is_tested = any(variable.name in names_in(tuple(insn.predicates)) for insn in users)
+    is_tested = any(definition.assignee_name in names_in(tuple(insn.predicates)) for insn in users)
     return (
         found == {dtype}
         and dtype.itemsize >= 4

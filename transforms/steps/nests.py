@@ -150,9 +150,9 @@ def fission(s: Schedule, iname: str, statements: Names) -> lp.LoopKernel:
     insns = [in_loops(insn, twins) if insn.id in chosen else insn for insn in knl.instructions]
     domains = Domains(knl)
     for insn in (insn for insn in body if insn.id in chosen):
-        before = s._domains.region(all_loops(insn)).renamed(twins) & domains.assumptions
-        after = domains.region(twins.get(loop, loop) for loop in all_loops(insn)) & domains.assumptions
-        if not (before <= after <= before):
+        had = s._domains.region(all_loops(insn)).renamed(twins) & domains.assumptions
+        has = domains.region(twins.get(loop, loop) for loop in all_loops(insn)) & domains.assumptions
+        if not had <= has <= had:
             raise IllegalStep(f"statement {insn.id} lies in a loop that is bounded by {iname}, and cannot move with it")
     return _nestable(knl.copy(instructions=insns))
 

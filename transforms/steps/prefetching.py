@@ -270,7 +270,7 @@ def prefetch_halo(s: Schedule, array: str, sweep: Names, *, pad: int = 0, loader
         with np.errstate(all="ignore"):
             number = np.array(fill).astype(chosen)[()]
             if not np.array_equal(number.astype(own), number, equal_nan=True):
-                fill, stored = number, np.result_type(own, chosen)
+                fill, stored = cast("float", number), np.result_type(own, chosen)
     knl = s.prefetch(array, sweep, pad=pad, loader=loader)._flat
     blocks = knl.temporary_variables.keys() - s._flat.temporary_variables.keys()
 

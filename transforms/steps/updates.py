@@ -147,7 +147,8 @@ def _joined(operation: str, total: Expr, part: Expr) -> Expr:
 
 
 def _reduced(types: Types, insn: Instruction, iname: str, operation: str, term: Expr, filled: set[str]) -> Instruction:
-    total, inames = _total_type(types, insn), (iname,)
+    total = _total_type(types, insn)
+    inames: tuple[str, ...] = (iname,)
     term = _in_type_of_total(types, insn, operation, term, total)
     tests = frozenset(test for test in insn.predicates if names_in(test) & {iname, *filled})
     if tests:
