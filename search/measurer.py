@@ -5,7 +5,7 @@ import hashlib
 import math
 import time
 from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from loopwright.backends.program import Program
 from loopwright.backends.resources import resources_of
@@ -14,6 +14,7 @@ from loopwright.search.checks.loopy_oracle import Disagreement, LoopyOracle
 from loopwright.search.checks.oracle import MAIN, Oracle
 from loopwright.search.checks.other_sizes import other_sizes
 from loopwright.search.clock import Clock
+from loopwright.search.code_runner import CodeRunner
 from loopwright.search.failures import CandidateFault, OutOfTime, as_failure
 from loopwright.search.measurement import Cause, Measurement
 from loopwright.search.store.database import Store
@@ -31,9 +32,6 @@ _PATIENCE = 4.0
 _GPU_PATIENCE = 0.5
 _ORACLE_PATIENCE = 15.0
 _SOLE_ORACLE_PATIENCE = 60.0
-_SIDE_SECONDS, _SIDE_SHARE = 1.0, 0.03
-"""What the checks on other sizes and inputs may cost for candidates that do not lead, and their share of the run."""
-_BINARIES_KEPT = 10
 _RUNS_PER_WORKER = 300  # Drivers keep a little of every program that they have loaded.
 
 
@@ -53,14 +51,13 @@ class Measurer:
     ) -> None:
         self._task, self._client, self._store, self._clock = task, client, store, clock
         self._oracle = Oracle(task, client)
+        self._runner = CodeRunner(task, client, self._oracle, clock, lambda: self.has_result)
         self._control = Control(task.device, client)
         self._is_prepared = False
         self._by_agreement = False
         """Whether a candidate stands in for the baseline at full size."""
-        self._codes: dict[str, tuple[float, Code]] = {}
         self._best: Program | None = None
         self._best_wall = 0.0
-        self._side_seconds: list[float] = []
         self.verified = {task.program.digest()}
         """The digests of the programs that no other size or input has shown to be wrong."""
         self.best_seconds = math.inf
@@ -130,7 +127,7 @@ class Measurer:
         """The same, found out now."""
         if not self._is_prepared:
             self._prepare()
-        self._oracle.edge_keys(self._task.program, self._edge_seconds)
+        self._oracle.edge_keys(self._task.program, self._runner.edge_seconds)
         return self._oracle.notes
 
     def keep_notes(self, notes: Sequence[str]) -> None:
@@ -258,12 +255,7 @@ class Measurer:
 
     def build(self, program: Program) -> Code:
         """In the device worker, unless the binary was kept. Raises `CandidateFault` or `OutOfTime`."""
-        if kept := self._codes.get(program.digest()):
-            return kept[1]
-        limit = max(self._clock.timeout, _SOLE_ORACLE_PATIENCE)
-        code = Code(program, self._call("build", program, self._task.sizes, limit=limit))
-        self._keep(code, 0.0 if program is self._task.program else self.best_seconds)
-        return code
+        return self._runner.build(program, 0.0 if program is self._task.program else self.best_seconds)
 
     def _verify(self, program: Program) -> Measurement:
         if program.digest() in self.verified:
@@ -280,28 +272,13 @@ class Measurer:
             code = self.build(program)
         except CandidateFault as error:
             return as_failure(error, "the compiler", self._clock.timeout)
-        found = self._check_sides(code, only_cheap=False)
+        found = self._runner.check_sides(code, only_cheap=False)
         self.keep_notes(self._oracle.notes)
         is_unproven = found.status == "ok" and not self._oracle.is_thorough
         return self.remember(program, Measurement("ok", cause=Cause.UNPROVEN) if is_unproven else found, OTHER_SIZES)
 
     def _stored(self, program: Program, kind: str) -> Measurement | None:
         return self._store.measurement(self.key, program.digest(), kind)
-
-    def _call(self, method: str, *arguments: Any, limit: float, cases: Sequence[Hashable] = ()) -> Any:
-        """An untimed request. Once there is a result to return, it may not outlast the run."""
-        allowed = min(limit, max(self._clock.left, 1.0)) if self.has_result else limit
-        try:
-            return self._client.call(method, *arguments, cases=cases, timeout=allowed, timed=False)
-        except WorkerTimedOut:
-            if allowed < limit:
-                raise OutOfTime from None
-            raise
-
-    def _keep(self, code: Code, seconds: float) -> None:
-        self._codes[code.program.digest()] = (seconds, code)
-        if len(self._codes) > _BINARIES_KEPT:
-            del self._codes[max(self._codes, key=lambda digest: self._codes[digest][0])]
 
     @property
     def _is_one_thread(self) -> bool:
@@ -364,7 +341,7 @@ class Measurer:
         oracle, clock = self._oracle, self._clock
         by_agreement = self._by_agreement
         if oracle.is_coarse or by_agreement:
-            if (verdict := self._check(code, oracle.small_keys(code.program))).status != "ok":
+            if (verdict := self._runner.check(code, oracle.small_keys(code.program))).status != "ok":
                 return verdict
             if by_agreement and not oracle.keys and not oracle.small_keys(code.program):
                 return Measurement(
@@ -406,67 +383,12 @@ class Measurer:
         if found.status != "ok":
             return found
         wall = time.monotonic() - began
-        if (verdict := self._check_sides_if_cheap(code)).status != "ok":
+        if (verdict := self._runner.check_sides_if_cheap(code)).status != "ok":
             return verdict
-        self._keep(code, found.seconds)
+        self._runner.keep(code, found.seconds)
         if found.seconds < self.best_seconds:
             self._best_wall = wall
         return found
 
     def _time(self, code: Code, keys: Sequence[Hashable], limit: float) -> Measurement:
-        """Check `code` on every case, and time it on the first."""
-        allowance, deadline = min(1.0, limit / 5), time.monotonic() + limit
-
-        def call(method: str, *arguments: Any, timed: bool = False) -> Any:
-            with self._clock.phase("timing" if timed else "checking"):
-                left = max(deadline - time.monotonic(), limit / 2)
-                return self._client.call(method, *arguments, cases=keys, timeout=left, timed=timed)
-
-        call("load", code, keys[0])
-        samples = (call("run_once", timed=True),)
-        fault = call("fault")
-        if not fault and samples[0] <= min(SLOW_RUN, allowance, max(0.05, 10 * self.best_seconds)):
-            samples = call("repeat", self.best_seconds, allowance, timed=True)
-            if fault := call("fault"):  # A race, or state that one run leaves for the next, may show only now.
-                fault = dataclasses.replace(fault, reason=f"on a later run, {fault.reason}")
-        found = self._verdict(fault or call("check", code, keys[1:]), samples=samples)
-        return dataclasses.replace(found, resources=resources_of(code.binary))
-
-    @property
-    def _edge_seconds(self) -> float:
-        """For finding the inputs that reach the kernel's branches."""
-        return min(max((self._clock.time_limit or math.inf) / 4, 3.0), _SOLE_ORACLE_PATIENCE)
-
-    def _check_sides_if_cheap(self, code: Code) -> Measurement:
-        """For any candidate. The first does not count: it pays for making the cases, which the leader needs anyway."""
-        pair, began = (self._task.program.digest(), code.program.digest()), time.monotonic()
-        if (
-            pair in self._client.cleared
-            or sum(self._side_seconds[1:]) > _SIDE_SECONDS + _SIDE_SHARE * self._clock.elapsed
-        ):
-            return Measurement("ok")
-        if (verdict := self._check_sides(code, only_cheap=True)).status == "ok":
-            self._client.cleared.add(pair)
-            self._side_seconds.append(time.monotonic() - began)
-        return verdict
-
-    def _check_sides(self, code: Code, only_cheap: bool) -> Measurement:
-        """At other sizes, and on other inputs."""
-        oracle, program = self._oracle, code.program
-        keys = oracle.small_keys(program, only_cheap) + oracle.edge_keys(program, self._edge_seconds, only_cheap)
-        return self._check(code, keys)
-
-    def _check(self, code: Code, keys: Sequence[Hashable]) -> Measurement:
-        limit = self._clock.timeout
-        if not keys:
-            return Measurement("ok")
-        try:
-            self._client.candidates_run = max(self._client.candidates_run, 1)
-            return self._verdict(self._call("check", code, keys, cases=keys, limit=limit + 5))
-        except CandidateFault as error:
-            return as_failure(error, "on other sizes or inputs, the kernel", limit)
-
-    def _verdict(self, fault: Measurement | None, samples: tuple[float, ...] = ()) -> Measurement:
-        if fault and fault.cause is Cause.OVERRUN:  # It may have written further than the guard zone.
-            self._client.restart()
-        return fault or Measurement("ok", samples=samples)
+        return self._runner.time(code, keys, limit, self.best_seconds)
