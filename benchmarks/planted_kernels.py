@@ -96,7 +96,7 @@ WRITTEN = {
     ),
     "mix_bits": (
         LINE,
-        "<uint32> h = (x[i] ^ (x[i] >> 15))*40503\ny[i] = h % 1021 if (h & 4) != 0 else h >> 20",
+        "<uint32> h = (x[i] ^ (x[i] >> 15))*40503\ny[i] = h % 1021 if h % 8 > 3 else h >> 20",
         "x:u4",
     ),
     "alarm": (
