@@ -166,8 +166,8 @@ def _reduction(w, loops, domain):
     )
     if operation == "product":
         term = f"{w.array('sign')}[{iname}]"
-    elif operation != "sum":  # loopy has no starting value for the least of unsigned bytes.
-        term = f"{term} + 1"
+    elif operation != "sum":  # loopy has no starting value for the least of some truths.
+        term = f"{term} + 2000" if ">" in term else term
     elif w.chance(0.4):
         term = f"{w.element(loops)}*{w.element([iname])}*{w.element([loops[-1], iname])}"
     if operation == "sum" and w.chance(0.2):

@@ -120,7 +120,7 @@ class Product(Scheme):
             attempt.nested([f"{name}_{iname}" for iname in (*short, step, across)])
             return
         column, lane = (f"{name}_{iname}" for iname in strip[1:])
-        attempt.tried("", lambda s: s.tag(**dict.fromkeys({column, lane} & s._knl.all_inames())))
+        attempt.tried("", lambda s: s.tag(**dict.fromkeys(sorted({column, lane} & s._knl.all_inames()))))
         vectors, _ = attempt.cut(f"{name}_{step}", self.width, (f"{name}_vector", f"{name}_lane"), "vec")
         attempt.nested([column, vectors, lane])
 
