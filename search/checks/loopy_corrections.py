@@ -13,12 +13,13 @@ from loopy.symbolic import LinearSubscript, TypeCast
 from loopwright.ir.arithmetic import drops_fraction
 from loopwright.ir.empty_sums import keep_empty_sums
 from loopwright.ir.functions import built_in_name
-from loopwright.ir.linear import Expr
+from loopwright.ir.linear import Expr, arithmetic
 from loopwright.ir.prepare import flattened, quiet_loopy, typed
 from loopwright.ir.statements import children, is_negation, subexpressions, value_of
 from loopwright.ir.value_types import BOOL, FLOAT64, KEEP_INTEGERS, Types, is_whole, precision_of
 from loopwright.ir.variables import dtype_of
 from loopwright.search.checks.loopy_runs import kernels_of, with_kernels, with_vectors_unrolled
+from loopwright.transforms.kernel import rewritten
 
 COUNTERS = "32-bit counters"
 _STEPS = ("ceil", "floor", "fmod", "rint", "round", "trunc")
@@ -52,6 +53,26 @@ def _with_wide_counters(unit: lp.TranslationUnit) -> lp.TranslationUnit:
     return with_kernels(unit, change)
 
 
+def _with_brackets(unit: lp.TranslationUnit) -> lp.TranslationUnit:
+    """loopy prints ``(h & 4) != 0`` with no brackets, which C reads as ``h & (4 != 0)``. It keeps them in a sum."""
+
+    def bracketed(side: Expr) -> Expr:
+        is_loose = isinstance(side, p.BitwiseAnd | p.BitwiseOr | p.BitwiseXor | p.Comparison)
+        return p.Sum(arithmetic(rewritten(side, mended), 0)) if is_loose else rewritten(side, mended)
+
+    def mended(expr: Expr) -> Expr | None:
+        if not isinstance(expr, p.Comparison):
+            return None
+        return p.Comparison(bracketed(expr.left), expr.operator, bracketed(expr.right))
+
+    def change(knl: lp.LoopKernel) -> lp.LoopKernel:
+        old = list((expanded := lp.expand_subst(knl)).instructions)
+        new = [insn.with_transformed_expressions(lambda expr: rewritten(expr, mended)) for insn in old]
+        return knl if new == old else expanded.copy(instructions=new)
+
+    return with_kernels(unit, change)
+
+
 def _with_wide_sums(unit: lp.TranslationUnit) -> lp.TranslationUnit:
     """loopy adds up bytes in a byte, halves in a half, and comparisons in a bool."""
     if not any(insn.reduction_inames() for knl in kernels_of(unit) for insn in lp.expand_subst(knl).instructions):
@@ -78,6 +99,7 @@ def _without_vectors(unit: lp.TranslationUnit) -> lp.TranslationUnit:
 _CORRECTIONS: dict[str, Callable[[lp.TranslationUnit], lp.TranslationUnit]] = {
     "empty sums": _with_empty_sums,
     COUNTERS: _with_wide_counters,
+    "missing brackets": _with_brackets,
     "narrow sums": _with_wide_sums,
     "vectors": _without_vectors,
 }

@@ -126,6 +126,8 @@ class _Inquiry:
                 return _unchecked(Failure("on these inputs it shifts, divides or converts in a way that C leaves open"))
             elif findings.cases and not (answer.failure and language in faults):
                 return _agreed(language, findings, answer.corrections)
+            elif answer.failure and answer.failure.is_final:
+                return _unchecked(answer.failure)
             elif answer.failure:
                 failures[language] = answer.failure
         if faults:
@@ -265,14 +267,29 @@ def _attempt(
             return loopy_runs.c_executor(chosen)
         return loopy_runs.opencl_executor(chosen, device, structs)
 
-    yield from loopy_runs.outputs_of(start, cases, size_types)
+    for found in loopy_runs.outputs_of(start, cases, size_types):
+        if isinstance(found, Failure) and attempt == _Attempt("C", is_corrected=False):
+            found = _refusal(unit, cases[0], size_types) or found
+        yield found
     yield made
+
+
+def _refusal(unit: lp.TranslationUnit, case: Case, size_types: Mapping[str, np.dtype]) -> Failure | None:
+    """Why loopy generates nothing for the kernel's own target. That spares a process for OpenCL."""
+    try:
+        with without_cache():
+            lp.generate_code_v2(_with_types(unit, case, size_types))
+    except lp.LoopyError as error:
+        return Failure(loopy_runs.brief(error), is_final=True)
+    except Exception:  # Its executor may yet supply what is missing.
+        pass
+    return None
 
 
 def _with_types(unit: lp.TranslationUnit, case: Case, size_types: Mapping[str, np.dtype]) -> lp.TranslationUnit:
     types = {**size_types, **{name: value.dtype for name, value in {**case.values, **case.layouts}.items()}}
     untyped = [arg.name for arg in unit.default_entrypoint.args if declared_dtype(arg) is None]
-    return lp.add_dtypes(unit, {name: types[name] for name in untyped if name in types})
+    return unit.with_kernel(lp.add_dtypes(unit.default_entrypoint, {n: types[n] for n in untyped if n in types}))
 
 
 def _read(ended: Ended, seconds: int) -> _Answer:

@@ -6,12 +6,17 @@ import functools
 import shlex
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import loopy as lp
 import numpy as np
 from loopy.kernel.data import HardwareConcurrentTag, VectorizeTag
-from loopy.target.c.c_execution import CCompiler
+from loopy.schedule.tools import get_kernel_arg_info, get_subkernel_arg_info
+from loopy.target.c.c_execution import CCompiler, CExecutor, CompiledCKernel
+from loopy.target.opencl import opencl_symbol_mangler
+from pymbolic import evaluate
+from pytools import memoize_method
 
 from loopwright.backends.device import Device
 from loopwright.backends.devices import resolve
@@ -31,10 +36,16 @@ _C_FLAGS = (
 )
 
 
+_HEADERS = "".join(f"#include <{name}.h>\n" for name in ("float", "limits", "math", "stdbool", "stdint"))
+"""What OpenCL has built in. loopy's C does not always include it."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Failure:
     reason: str
     is_lasting: bool = True
+    is_final: bool = False
+    """Whether loopy has no code for the kernel in any language."""
 
 
 def outputs_of(
@@ -53,8 +64,11 @@ def outputs_of(
             execute({**case.values, **sizes, **arrays})
             yield {name: flat[name] for name in case.outputs}
     except Exception as error:  # loopy refuses kernels with errors of every class.
-        said = " ".join(str(error).split())[:200].rstrip(".") or type(error).__name__
-        yield Failure(said, is_lasting=not isinstance(error, OSError | MemoryError | DeviceError))
+        yield Failure(brief(error), is_lasting=not isinstance(error, OSError | MemoryError | DeviceError))
+
+
+def brief(error: Exception) -> str:
+    return " ".join(str(error).split())[:200].rstrip(".") or type(error).__name__
 
 
 def with_kernels(unit: lp.TranslationUnit, change: Callable[[lp.LoopKernel], lp.LoopKernel]) -> lp.TranslationUnit:
@@ -116,14 +130,26 @@ def _taken(executor: Any, values: Values) -> dict[str, Any]:
     return taken
 
 
-class _Library(ctypes.CDLL):
-    """loopy's executor tries to launch every function, even a callee, which its generator has made static."""
+class _CExecutor(CExecutor):
+    """loopy's own calls every function, callees too, with all the kernel's arguments. But the one to call takes only
+    those that it uses, and then the global temporaries."""
 
-    def __getitem__(self, name: str) -> Any:
-        try:
-            return super().__getitem__(name)
-        except AttributeError:
-            return lambda *_: None
+    @memoize_method
+    def translation_unit_info(self, arg_to_dtype: Any = None) -> Any:
+        unit = self.get_typed_and_scheduled_translation_unit(arg_to_dtype)
+        code, knl = lp.generate_code_v2(unit), unit[self.entrypoint]
+        (entry,) = (program for program in code.device_programs if program.name in lp.get_subkernels(knl))
+        given, taken = get_kernel_arg_info(knl), get_subkernel_arg_info(knl, entry.name)
+        scratch = [knl.temporary_variables[name] for name in taken.passed_temporaries]
+        declared = knl.copy(args=[*knl.args, *(lp.GlobalArg(t.name, np.uint8, shape=None) for t in scratch)])
+        function = CompiledCKernel(declared, entry, taken.passed_names, code.device_code(), self.compiler)
+
+        def launch(*arguments: Any) -> None:
+            values = dict(zip(given.passed_arg_names, arguments, strict=True))
+            values |= {t.name: np.zeros(1 + int(evaluate(t.nbytes, values)), np.uint8) for t in scratch}
+            function(*(np.zeros(1) if np.size(values[name]) == 0 else values[name] for name in taken.passed_names))
+
+        return SimpleNamespace(c_kernels=[launch], invoker=self.get_invoker(unit, self.entrypoint, code))
 
 
 class _Compiler(CCompiler):
@@ -135,9 +161,9 @@ class _Compiler(CCompiler):
     def build(self, name: str, code: str, *_: Any, extra_build_options: Sequence[str] = (), **__: Any) -> ctypes.CDLL:
         flags = (*(flag for flag in self._compiler.flags if flag != "-w"), *_C_FLAGS, *extra_build_options)
         with tempfile.NamedTemporaryFile(suffix=".so") as file:
-            file.write(dataclasses.replace(self._compiler, flags=flags).build_once(code))
+            file.write(dataclasses.replace(self._compiler, flags=flags).build_once(_HEADERS + code))
             file.flush()
-            return _Library(file.name)
+            return ctypes.CDLL(file.name)
 
 
 def _in_sequence(knl: lp.LoopKernel) -> lp.LoopKernel:
@@ -145,7 +171,9 @@ def _in_sequence(knl: lp.LoopKernel) -> lp.LoopKernel:
     barriers = [insn for insn in knl.instructions if isinstance(insn, lp.BarrierInstruction)]
     if any(knl.iname_tags_of_type(name, HardwareConcurrentTag) for name in knl.inames):
         shared = (
-            temporary.address_space != lp.AddressSpace.PRIVATE and temporary.shape and temporary.initializer is None
+            temporary.address_space != lp.AddressSpace.PRIVATE
+            and (temporary.shape or temporary.address_space is not lp.auto)
+            and temporary.initializer is None
             for temporary in knl.temporary_variables.values()
         )
         if barriers or knl.options.insert_gbarriers or any(shared):
@@ -165,6 +193,7 @@ def _in_sequence(knl: lp.LoopKernel) -> lp.LoopKernel:
 
     knl = knl.copy(
         args=list(map(ordinary, knl.args)),
+        symbol_manglers=[*knl.symbol_manglers, opencl_symbol_mangler],
         instructions=list(map(plain, knl.instructions)),
         temporary_variables={name: private(temporary) for name, temporary in knl.temporary_variables.items()},
     )
@@ -185,7 +214,7 @@ def c_executor(unit: lp.TranslationUnit) -> Executor:
         """loopy's executor drops the imaginary part of a scalar, so complex ones become arrays with no axis."""
         knl = unit.default_entrypoint
         args = [lp.GlobalArg(a.name, a.dtype, shape=(), is_input=True) if a.name in pairs else a for a in knl.args]
-        return unit.with_kernel(knl.copy(args=args)).executor()
+        return _CExecutor(unit.with_kernel(knl.copy(args=args)), knl.name, target.compiler)
 
     def execute(values: Values) -> dict[str, np.ndarray]:
         pairs = {name: np.asarray(value) for name, value in values.items() if isinstance(value, np.complexfloating)}

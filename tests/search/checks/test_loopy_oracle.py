@@ -96,6 +96,8 @@ TRIANGLE = "{[i,k]: 0<=i<n and 0<=k<i}"
         (kernel("out[i] = sum(k, a[k])", TRIANGLE, a="f4", out="f4"), "once loopy's empty sums are put right"),
         (kernel("out[i] = i*i*i*i*i", out="i8"), "once loopy's 32-bit counters are put right"),
         (kernel("out[i] = sum(k, a[k])", "{[i,k]: 0<=i,k<n}", a="u1", out="i4"), "narrow sums are put right"),
+        (kernel("out[i] = 1 if (a[i] & 4) != 0 else 7", a="u4", out="u4"), "missing brackets are put right"),
+        (kernel("out[i] = max(k, a[k])", "{[i,k]: 0<=i,k<n}", a="f4", out="f4"), "agrees with loopy's own C code"),
         (kernel("half[i] = 0.5*a[i]\nout[i] = a[i]", a="i4", half="i4", out="i4"), "except in half, since it drops"),
         (kernel("out[i] = sqrt(2.0)*a[i] - a[i]*1.414", a="f8", out="f8"), "agrees with loopy's own C code"),
         (kernel("out[i] = a[i] << b[i]", a="i4", b="i4", out="i4"), "in a way that C leaves open"),
@@ -116,6 +118,12 @@ def test_where_loopy_is_wrong_or_cannot_run_we_go_on_and_say_so(verdict, knl, wo
 def test_a_known_fault_of_loopys_excuses_no_other(verdict, code, mistaken, dtype):
     with pytest.raises(Disagreement):
         verdict(*(kernel(text, TRIANGLE, a=dtype, out=dtype) for text in (code, mistaken)))
+
+
+def test_loopys_c_takes_idle_arguments_and_global_temporaries(verdict):
+    code, domains = "<> t[i] = 2*a[i]\nout[j] = t[n - 1 - j]", ["{[i]: 0<=i<n}", "{[j]: 0<=j<n}"]
+    knl = lp.set_temporary_address_space(kernel(code, domains, idle="f8", a="f4", out="f4"), "t", "global")
+    assert "agrees with loopy's own C code" in verdict(knl)
 
 
 def test_an_element_that_we_leave_unwritten_is_a_disagreement(verdict):
