@@ -54,7 +54,7 @@ def record(folder: Path) -> None:
         "LOOPY_NO_CACHE": "1",
         "PYTHONPATH": os.pathsep.join([str(Path(__file__).resolve().parent), os.environ.get("PYTHONPATH", "")]),
     }
-    options = "-p loopy_suite_calls -q -n 1 --max-worker-restart 50 -W ignore"
+    options = "-p loopy_suite_calls -q -n 1 --max-worker-restart 50 --disable-warnings"
     ended = subprocess.run([sys.executable, "-m", "pytest", *options.split(), "--tb=line"], cwd=tests, env=environment)
     if ended.returncode > 1:  # Some of their tests may fail on this driver. The calls that ran still count.
         sys.exit("loopy's tests could not be run to their end.")
@@ -88,6 +88,17 @@ class Replayer:
             self._worker.kill()
 
 
+def sample(calls: list[Path], count: int) -> list[Path]:
+    """Of the calls that there is something to tune in. `tune` refuses the others, with that as the cause."""
+    from loopy_suite_calls import load
+
+    useful = [path for path in calls if any(output.size for output in load(path).outputs.values())]
+    print(
+        f"\n{len(calls) - len(useful)} of the {len(calls)} calls have no output, or only empty ones, and are not drawn."
+    )
+    return random.Random(0).sample(useful, min(count, len(useful)))
+
+
 def report(target: str, verdicts: dict[str, tuple[str, str]]) -> None:
     counts = Counter(verdict for verdict, _ in verdicts.values())
     print(f"\n{target}, {len(verdicts)} calls: " + ", ".join(f"{n} {verdict}" for verdict, n in counts.most_common()))
@@ -101,7 +112,9 @@ def report(target: str, verdicts: dict[str, tuple[str, str]]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("targets", nargs="*", default=list(TARGETS), help="opencl, native, cuda, cuda-cpu or tune")
+    parser.add_argument(
+        "targets", nargs="*", default=list(TARGETS), help="opencl, native, cuda, cuda-cpu, tune or tune-native"
+    )
     parser.add_argument("-k", dest="pattern", default="", help="only the calls whose names match this regex")
     parser.add_argument("--failed", action="store_true", help="only the calls that failed on their last replay")
     parser.add_argument("--sample", type=int, default=100, help="how many calls to tune")
@@ -109,7 +122,7 @@ def main() -> None:
     parser.add_argument("--record", action="store_true", help="record the calls again")
     parser.add_argument("--folder", type=Path, default=cache_dir() / "loopy-suite", help="where the calls are kept")
     options = parser.parse_args()
-    if strange := set(options.targets) - {*TARGETS, "cuda-cpu", "tune"}:
+    if strange := set(options.targets) - {*TARGETS, "cuda-cpu", "tune", "tune-native"}:
         parser.error(f"no target {strange.pop()!r}")
     folder = options.folder.resolve()
     folder.mkdir(parents=True, exist_ok=True)
@@ -123,7 +136,7 @@ def main() -> None:
         for target in options.targets:
             file = folder / f"{target}.json"
             known = json.loads(file.read_text()) if file.exists() else {}
-            chosen = random.Random(0).sample(calls, min(options.sample, len(calls))) if target == "tune" else calls
+            chosen = sample(calls, options.sample) if target.startswith("tune") else calls
             chosen = [path for path in sorted(chosen) if re.search(options.pattern, path.stem)]
             if options.failed:
                 chosen = [path for path in chosen if known.get(path.stem, [""])[0] not in GOOD]

@@ -3,11 +3,12 @@
 import functools
 import itertools
 import os
+import shutil
 import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +17,9 @@ import loopy as lp
 import numpy as np
 import pyopencl as cl
 import pyopencl.array
+import pyopencl.tools
 import pytest
-from loopy.target.c.c_execution import CExecutor
+from loopy.target.c.c_execution import CCompiler, CExecutor
 from loopy.target.execution import ExecutorBase
 from loopy.target.pyopencl_execution import PyOpenCLExecutor
 from pyopencl.compyte.dtypes import TYPE_REGISTRY
@@ -128,10 +130,13 @@ def _outputs(executor: ExecutorBase, returned: Any, queue: Any) -> dict[str, np.
     return {name: Memory.of(value, queue).fresh() for name, value in values.items()}
 
 
-def _filling(queue: Any, byte: int) -> Callable[[int], Any]:
+def _filling(queue: Any, byte: int, own: Any) -> Callable[[int], Any]:
+    """The test's `own` allocator serves only for shared virtual memory, since some tests count its calls."""
+    allocator = own if isinstance(own, cl.tools.SVMAllocator) else cl.tools.ImmediateAllocator(queue)
+
     def allocate(size: int) -> Any:
-        flags = cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR
-        return cl.Buffer(queue.context, flags, hostbuf=np.full(max(size, 1), byte, np.uint8))
+        cl.enqueue_copy(queue, memory := allocator(max(size, 1)), np.full(max(size, 1), byte, np.uint8))
+        return memory
 
     return allocate
 
@@ -178,7 +183,7 @@ def _recording(run: Callable[..., Any]) -> Callable[..., Any]:
             made = {name: value for name, value in outputs().items() if arguments.get(name) is None}
             runs = [outputs(**{name: _filled(like, byte) for name, like in made.items()}) for byte in FILLS]
         else:
-            runs = [outputs(allocator=_filling(queue, byte)) for byte in FILLS]
+            runs = [outputs(allocator=_filling(queue, byte, keywords.get("allocator"))) for byte in FILLS]
         recorded = Call(
             test=os.environ["PYTEST_CURRENT_TEST"].rpartition(" (")[0],
             kernel=executor.t_unit.with_entrypoints(executor.entrypoint),
@@ -200,11 +205,23 @@ def _save(call: Call) -> None:
     next(path for path in paths if not path.exists()).write_bytes(cloudpickle.dumps(call))
 
 
+def _with_clang(build: Callable[..., Any]) -> Callable[..., Any]:
+    """GCC takes over five minutes for each kernel of complex expressions that loopy's tests draw, even at -O0."""
+
+    def by_clang(compiler: CCompiler, *positional: Any, **keywords: Any) -> Any:
+        compiler.toolchain = replace(compiler.toolchain, cc="clang")
+        return build(compiler, *positional, **keywords)
+
+    return by_clang
+
+
 def pytest_configure(config: pytest.Config) -> None:
     if hasattr(config, "workerinput"):
         os.setpgid(0, 0)
     for executor in (PyOpenCLExecutor, CExecutor):
         executor.__call__ = _recording(executor.__call__)
+    if shutil.which("clang"):
+        CCompiler.build = _with_clang(CCompiler.build)
 
 
 @pytest.fixture(autouse=True)

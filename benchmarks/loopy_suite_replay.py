@@ -29,9 +29,9 @@ class Replay:
             if target == "cuda":
                 nvrtc.build(schedule_of(call).program("cuda"), PROFILES["sm_90"], None)
                 return "compiles", ""
-            if target == "tune":
-                result = lw.tune(call.kernel, inputs=call.arguments(), budget=BUDGET, store=False, device="opencl")
-                function = result.best
+            if target.startswith("tune"):
+                device = target.partition("-")[2] or "opencl"
+                function = lw.tune(call.kernel, inputs=call.arguments(), budget=BUDGET, store=False, device=device).best
             else:
                 function = schedule_of(call).compile(target)
             cause = difference(call, function(**call.arguments()))
