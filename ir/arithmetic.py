@@ -270,7 +270,7 @@ class _Statement:
         top, bottom = self._paired((self._typed(side, context) for side in operands_of(expr)), context)
         is_plain, dtype = top.is_plain and bottom.is_plain, self._common([top, bottom])
         if is_whole(dtype) and context.truncates:
-            knl, names = self._types.knl, names_in(expr)
+            knl, names = self._types.knl, _values_in(expr)
             # Lowering counts in 64 bits for such a result, and the cast must not undo that.
             is_wide = dtype == INT32 and self._result.itemsize == 8 and names & (knl.all_inames() | size_names(knl))
             return _cast(_joined(expr, [top, bottom], dtype), INT64 if is_wide else dtype)
@@ -326,6 +326,13 @@ class _Statement:
     def _has_double(self, expr: Expr) -> bool:
         typed = (e for e in subexpressions(expr) if isinstance(e, p.Variable | p.Lookup | TypeCast | np.floating))
         return any(self._types(part) in (FLOAT64, np.complex128) for part in typed)
+
+
+def _values_in(expr: Expr) -> set[str]:
+    """The variables that serve as values, which those in a subscript do not."""
+    if isinstance(expr, p.Variable | p.Subscript | LinearSubscript):
+        return {expr.name} if isinstance(expr, p.Variable) else set()
+    return set().union(*map(_values_in, operands_of(expr)))
 
 
 def _single(bound: float, symbol: str) -> float:

@@ -9,14 +9,12 @@ from functools import cache
 from typing import TypeGuard, cast
 
 import loopy as lp
-import numpy as np
 import pymbolic.primitives as p
 from loopy.kernel.creation import apply_single_writer_dependency_heuristic
-from loopy.symbolic import LinearSubscript, Reduction, SubArrayRef, TypeCast
+from loopy.symbolic import LinearSubscript, Reduction, SubArrayRef
 
 from loopwright.common.memo import by_identity
 from loopwright.ir.linear import Expr, arithmetic, names_in
-from loopwright.ir.variables import declared_dtype
 
 Instruction = lp.InstructionBase
 
@@ -207,25 +205,3 @@ def update_of(insn: Instruction) -> tuple[str, Expr] | None:
     """Its `accumulation`, unless a condition or a subscript reads x as well."""
     found = accumulation(insn)
     return found if found and sum(a.name == insn.assignee_name for a in accesses(insn)) == 2 else None
-
-
-def is_truncated(knl: lp.LoopKernel, name: str, term: Expr) -> bool:
-    """Whether adding `term` to the variable `name` plainly cuts off a fraction, so that such updates do not commute."""
-
-    def kind(name: str) -> str:
-        dtype = declared_dtype(knl.arg_dict.get(name) or knl.temporary_variables.get(name))
-        return "?" if dtype is None else dtype.kind
-
-    def has_fraction(expr: Expr) -> bool:
-        if isinstance(expr, p.Subscript | LinearSubscript):
-            return has_fraction(expr.aggregate)
-        if isinstance(expr, p.Variable):
-            return kind(expr.name) == "f"
-        if isinstance(expr, TypeCast):
-            return bool(expr.type.numpy_dtype.kind == "f")
-        if isinstance(expr, p.Comparison | p.LogicalAnd | p.LogicalOr | p.LogicalNot):
-            return False
-        parts = (expr.then, expr.else_) if isinstance(expr, p.If) else children(expr)
-        return isinstance(expr, float | np.floating | p.Quotient) or any(map(has_fraction, parts))
-
-    return kind(name) in "biu" and has_fraction(term)
