@@ -101,13 +101,14 @@ def _is_taken(unit: lp.TranslationUnit) -> bool:
 
 def _is_misread(knl: lp.LoopKernel, domains: Domains) -> bool:
     """Whether loopy would write code that is wrong, or that does not compile."""
-    # It runs a block twice if that lies in two slabs, and declares the names of inline C where they may clash.
+    # It runs a block twice if that lies in two slabs.
     has_slabs = any(sum(counts) > 1 for counts in knl.iname_slab_increments.values())
-    names = [name for insn in knl.instructions for name, _ in getattr(insn, "iname_exprs", ())]
+    # It declares the names of inline C where they may clash, and not at all for a bare loop counter.
+    hints = [at for insn in knl.instructions for name, at in getattr(insn, "iname_exprs", ()) if name == HINT_ADDRESS]
     # It takes the loop of a reduction across items to start at zero.
     items = [i for i in summed_loops(knl) if kind_of(knl, i) is Kind.ITEM]
     is_shifted = any((domains.interval(i) or [0])[0] or len(domains.coupled([i])) > 2 for i in items)
-    return has_slabs or names.count(HINT_ADDRESS) > 1 or is_shifted
+    return has_slabs or len(hints) > 1 or any(isinstance(at, p.Variable) for at in hints) or is_shifted
 
 
 def with_additions(unit: lp.TranslationUnit) -> lp.TranslationUnit:

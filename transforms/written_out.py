@@ -24,7 +24,7 @@ from loopy.types import AtomicNumpyType, AtomicType
 from loopwright.common.errors import BuildError, InputError
 from loopwright.ir.domains import Domains, limit, sides
 from loopwright.ir.grid import Axis, Grid, id_name
-from loopwright.ir.linear import Expr, Linear, in_bounds, rewritten
+from loopwright.ir.linear import Expr, Linear, arithmetic, in_bounds, rewritten
 from loopwright.ir.loops import Kind, is_fresh, kind_of, loop_order, private_along
 from loopwright.ir.nest import Barrier, Loop, Node, instructions, nest, walk, with_tiles
 from loopwright.ir.polyhedra import Domain, Region
@@ -190,6 +190,7 @@ class _Writer:
     def _as_loopy_wants(self, insn: Instruction) -> Instruction:
         if isinstance(insn, lp.CInstruction) and HINT_ADDRESS in dict(insn.iname_exprs):
             name, ((_, address),) = self.new_name(HINT_ADDRESS), insn.iname_exprs
+            address = p.Sum(arithmetic(address, 0))
             return insn.copy(iname_exprs=[(name, address)], code=insn.code.replace(HINT_ADDRESS, name))
         if isinstance(insn, lp.Assignment) and not is_atomic(insn, name := insn.assignee_name):
             is_marked = isinstance(self.knl.get_var_descriptor(name).dtype, AtomicType)

@@ -14,6 +14,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::loopy.diagnostic.LoopyWarning",
 
 STEPS = {
     "hints in a vectorised sum": lambda s: s.vectorize("k", width=4).look_ahead("a,x", "k_outer"),
+    "a hint at a bare counter": lambda s: s.look_ahead("x", "k", 0),
     "slabs that overlap": lambda s: s.as_reduction("i").split("i", 8, slabs=(1, 1)),
     "atomic copies": lambda s: s.split("i", 4).private_copies("y", "i_inner", atomic=True).tag(i_inner="l.0"),
 }
