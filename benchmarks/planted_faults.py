@@ -93,13 +93,16 @@ def called(function: Compiled, values: dict[str, Any]) -> list[np.ndarray]:
 
 
 def compare(pickled: bytes, right: Program, mutant: Program) -> None:
-    """Exits with the effect. It is only rounding if no difference is over 16 units in the last place of an output."""
-    functions, effect = [Compiled(program, "native") for program in (right, mutant)], SAME
+    """Exits with the effect. It is only rounding if no difference is over 16 last places of the largest value."""
+    functions, effect = [Compiled(program, "native") for program in (mutant, right)], SAME
     for values in random_calls(pickle.loads(pickled), [right, mutant]):
-        for ours, theirs in zip(*(called(function, values) for function in functions), strict=True):
+        # The mutant goes first, or it might find the right values left in scratch memory.
+        for theirs, ours in zip(*(called(function, values) for function in functions), strict=True):
             if not np.array_equal(ours, theirs, equal_nan=True):
                 close = 16 * np.finfo(ours.dtype).eps if ours.dtype.kind == "f" else 0
-                if not close or not np.allclose(ours, theirs, close, 0, equal_nan=True):
+                inside = np.abs(ours[MARGIN:-MARGIN])
+                largest = inside[np.isfinite(inside)].max(initial=0)
+                if not close or not np.allclose(ours, theirs, 0, close * largest, equal_nan=True):
                     sys.exit(CHANGED)
                 effect = ROUNDING
     sys.exit(effect)
@@ -194,7 +197,7 @@ def main() -> None:
     refused = sum(each.status == "refused" for each in planted)
     print(
         f"\n{sum(each.status != 'ok' for each in faults) / max(len(faults), 1):.1%} rejected. Of {len(planted)} "
-        f"mutations, {refused} were refused before they ran and {len(planted) - refused - len(faults)} changed nothing."
+        f"mutations, {refused} were refused before they ran and {len(planted) - refused - len(faults)} showed no change."
     )
 
 

@@ -156,7 +156,6 @@ def test_index_arrays_stay_as_given_and_so_does_what_guards_them(checker):
     assert "`at[i] != 7` is false" in note and "cannot change at" in note
 
 
-@pytest.mark.devices("opencl")
 def test_a_kernel_with_work_items_of_its_own_is_instrumented(checker):
     def grouped(cap):
         return lp.split_iname(rows(f"out[i] = sum(j, fmin(x[i,j], {cap}))"), "i", 8, outer_tag="g.0", inner_tag="l.0")

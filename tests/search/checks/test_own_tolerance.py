@@ -1,3 +1,4 @@
+import dataclasses
 import functools
 import pickle
 
@@ -6,7 +7,10 @@ import pytest
 from checking import kernel, vector
 
 import loopwright as lw
+from loopwright.backends.device import Device
+from loopwright.search.checks.oracle import Oracle
 from loopwright.search.checks.own_tolerance import as_tolerance
+from loopwright.search.task import make_task
 
 PLAIN, NEAR, OFF = (vector(f"out[i] = {factor}*x[i]") for factor in (3, 3.0003, 3.03))
 
@@ -15,8 +19,6 @@ PLAIN, NEAR, OFF = (vector(f"out[i] = {factor}*x[i]") for factor in (3, 3.0003, 
     "tolerance",
     [
         (1e-3, 0),
-        1e-3,
-        {"rtol": 1e-3, "atol": 1e-9},
         functools.partial(np.allclose, rtol=1e-3),
         lambda got, expected, name: name == "out" and abs(got - expected) <= 1e-3 * abs(expected),
     ],
@@ -26,6 +28,10 @@ def test_a_looser_tolerance_admits_what_lies_within_it_and_no_more(checker, tole
     assert verdict(NEAR) == verdict(NEAR, takes_the_lead=True) == "ok"
     assert "out" in verdict(OFF)
     assert "never written" in verdict(vector("out[i] = 3*x[i]", domain="{[i]: 1<=i<n}"))
+
+
+def test_the_figures_have_several_spellings():
+    assert as_tolerance(1e-3) == as_tolerance([1e-3, 0]) == as_tolerance({"rtol": 1e-3}) != as_tolerance({"atol": 1e-3})
 
 
 def test_an_absolute_tolerance_admits_an_offset(checker):
@@ -73,9 +79,10 @@ def test_what_is_no_tolerance_is_refused(value):
         as_tolerance(value)
 
 
-def test_each_tolerance_is_stored_apart(checker):
-    tolerances = [None, (1e-3, 0), (0, 1e-3), np.allclose, lambda got, want: True]
-    assert len({checker(PLAIN, {"n": 300}, tolerance=each).measurer.key for each in tolerances}) == len(tolerances)
+def test_each_tolerance_is_stored_apart():
+    task, tolerances = make_task(PLAIN, {"n": 30}, None, None, Device()), [None, (1, 0), (0, 1), np.allclose, np.equal]
+    tasks = [dataclasses.replace(task, tolerance=as_tolerance(each)) for each in tolerances]
+    assert len({Oracle(each, None).identity() for each in tasks}) == len(tasks)
 
 
 def test_a_function_is_known_by_what_it_does_and_not_by_where_it_stands():
