@@ -166,7 +166,7 @@ class Measurer:
 
     def ask_loopy(self) -> Measurement | None:
         """How the baseline compares with loopy's own code. Raises `Disagreement`."""
-        return self._loopy and self._loopy.verdict(self._task, self.build(self._task.program))
+        return self._loopy.verdict(self._task, self.build(self._task.program)) if self._loopy else None
 
     def _check_with_loopy(self) -> None:
         try:

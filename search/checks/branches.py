@@ -15,7 +15,7 @@ from loopwright.ir.linear import Expr, in_bounds, names_in
 from loopwright.ir.polyhedra import Region
 from loopwright.ir.statements import Instruction, accumulation, tests_in_order, value_of
 from loopwright.ir.value_types import BOOL
-from loopwright.ir.variables import shape_of
+from loopwright.ir.variables import known_shape
 from loopwright.search.checks.dataflow import Dataflow, name_of, operands_of, with_operands
 
 LESS, EQUAL, GREATER, UNORDERED = range(4)
@@ -145,9 +145,9 @@ def _in_statement(flow: Dataflow, insn: Instruction) -> Iterator[Branch]:
 
 def bounds_test(flow: Dataflow, element: p.Subscript) -> Expr | None:
     """None for a subscript of plain loop counters and numbers, and for an array of unknown shape."""
-    shape, index = shape_of(flow.knl, name_of(element)), element.index_tuple
+    shape, index = known_shape(flow.knl.get_var_descriptor(name_of(element))), element.index_tuple
     is_plain = all(isinstance(i, numbers.Integral) or getattr(i, "name", "") in flow.knl.all_inames() for i in index)
-    if is_plain or not shape or None in shape or len(shape) != len(index):
+    if is_plain or not shape or len(shape) != len(index):
         return None
     return p.LogicalAnd(in_bounds(index, shape))
 

@@ -172,7 +172,7 @@ class Exactness:
 
     def _unlimited(self, expr: Expr) -> Span | None:
         if isinstance(expr, numbers.Number):
-            return Span.of(np.array([complex(expr)]))  # type: ignore[call-overload]
+            return Span.of(np.array([complex(expr)]))
         if isinstance(expr, Read):
             return self._variable(name_of(expr))
         if isinstance(expr, Condition):
@@ -233,7 +233,7 @@ def computed(*exprs: Expr) -> list[Expr]:
     return found
 
 
-def with_operands(expr: Any, new: list[Expr]) -> Expr:
+def with_operands(expr: Any, new: list[Any]) -> Expr:
     """The same operation on others in place of its `operands_of`."""
     if isinstance(expr, p.Call):
         return p.Call(expr.function, tuple(new))

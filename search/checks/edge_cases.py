@@ -173,7 +173,9 @@ class EdgeCases:
         """Up to `always` cases of different kinds, and then those that reach what the others have not."""
         friendly = self._make(sizes)
         terms = self._terms(friendly)
-        inputs = EdgeInputs(self._flow, self._branches, friendly, terms, self._roundoff)
+        # A tolerance that admits a narrower type must admit its range too.
+        coarsest = max(self._roundoff, self._task.tolerance.roundoff if self._task.tolerance else 0)
+        inputs = EdgeInputs(self._flow, self._branches, friendly, terms, coarsest)
         inputs.free -= held
         found = self._drawn(inputs, terms, always)
         if self._program and inputs.free:

@@ -45,10 +45,10 @@ class EdgeInputs:
     def __init__(self, flow: Dataflow, branches: list[Branch], case: Case, terms: int, roundoff: float) -> None:
         self.case, self._flow, self._terms = case, flow, terms
         self.free = set(flow.free & case.values.keys())
-        self._constants = sorted({float(c) for branch in branches for c in _constants(flow, branch)})
+        self._constants = sorted({c for branch in branches for c in _constants(flow, branch)})
         self._has_branches = any(not branch.is_bounds_test for branch in branches)
         # No product of inputs may overflow or underflow, since that would depend on the order of its factors.
-        bits = 12 if roundoff > 1e-4 else 104 if roundoff > 1e-10 else 900
+        bits = 12 if roundoff > 1e-4 else 104 if roundoff > 1e-8 else 900
         self._reach = max(1.0, (bits - math.log2(terms)) / flow.degree)
         self._always_finite = _padded_factors(flow, self._has_branches)
         self._has_extremum = any(branch.is_running for branch in branches)
@@ -190,8 +190,8 @@ class EdgeInputs:
         exact = _as(dtype, exact)
         steps = [np.nextafter(exact[1:], dtype.type(end)) for end in (-np.inf, np.inf)]
         with np.errstate(over="ignore"):
-            near = [exact * dtype.type(factor) for factor in (1, 1, 1, 0.5, 0.97, 1.03, 2)]
-        pool = np.concatenate([*near, *steps, np.sqrt(np.abs(exact))])
+            scaled = [exact * dtype.type(factor) for factor in (1, 1, 1, 0.5, 0.97, 1.03, 2)]
+        pool = np.concatenate([*scaled, *steps, np.sqrt(np.abs(exact))])
         pool = pool[(pool == 0) | (np.abs(np.frexp(pool)[1]) <= self._reach + 1) & np.isfinite(pool)]
         return np.concatenate([pool, -pool])
 
@@ -209,10 +209,10 @@ def _as(dtype: np.dtype, values: Any) -> np.ndarray:
     return np.clip(values, limits.min, limits.max - (limits.max >> 50)).astype(dtype)
 
 
-def _constants(flow: Dataflow, branch: Branch) -> Iterator[numbers.Real]:
+def _constants(flow: Dataflow, branch: Branch) -> Iterator[float]:
     """The numbers that a branch compares, and those that flow into its operands."""
     nodes = [] if branch.is_bounds_test else flow.upstream(branch.left, branch.right)
-    return (node for node in nodes if isinstance(node, numbers.Real))
+    return (float(node) for node in nodes if isinstance(node, numbers.Real))
 
 
 def _padded_factors(flow: Dataflow, has_branches: bool) -> frozenset[str]:

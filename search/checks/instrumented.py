@@ -28,7 +28,7 @@ from loopwright.codegen.generate import generate
 from loopwright.ir.linear import Expr, arithmetic, names_in
 from loopwright.ir.statements import Instruction, accumulation, subexpressions, tests_in_order, value_of
 from loopwright.ir.tags import Independent
-from loopwright.ir.variables import shape_of
+from loopwright.ir.variables import known_shape
 from loopwright.search.checks.branches import EQUAL, GREATER, LESS, UNORDERED, Branch, bounds_test
 from loopwright.search.checks.dataflow import (
     ROUNDINGS,
@@ -65,8 +65,8 @@ class Instrumented:
         self._flow, self._branches, self._roundoff = flow, branches, roundoff
         fresh = flow.knl.get_var_name_generator()
         self._knobs, self._trace = fresh("check_knobs"), fresh("check_trace")
-        self._real = np.dtype(np.float64 if roundoff < 1e-10 and has_double else np.float32)
-        self._wide = np.dtype(np.float64 if has_double else np.float32)
+        self._real: np.dtype = np.dtype(np.float64 if roundoff < 1e-10 and has_double else np.float32)
+        self._wide: np.dtype = np.dtype(np.float64 if has_double else np.float32)
         self._limit = 2.0 ** (400 if self._real == np.float64 else 50)
         self._rows: dict[tuple[Expr, Expr], int] = {}
         """By a value, and the one whose rounding moves it."""
@@ -143,7 +143,7 @@ class Instrumented:
         rewrite = (lambda expr: expr) if is_address else functools.partial(self._value, insn=insn)
         records = [
             lp.Assignment(
-                *self._record(number, *map(rewrite, (branch.left, branch.right)), self._flow.dtype(branch.left)),
+                *self._record(number, rewrite(branch.left), rewrite(branch.right), self._flow.dtype(branch.left)),
                 id=f"{self._trace}_{number}",
                 predicates=_all_of(tuple(map(rewrite, branch.guards))),
                 within_inames=insn.within_inames,
@@ -166,7 +166,7 @@ class Instrumented:
             changes |= {"expression": with_operands(call, new)}
         return [*records, insn.copy(**changes)]
 
-    def _record(self, number: int, left: Expr, right: Expr, dtype: np.dtype) -> tuple[Expr, Expr]:
+    def _record(self, number: int, left: Expr, right: Expr, dtype: np.dtype) -> tuple[p.Subscript, Expr]:
         if dtype.kind in "bc":
             order: Expr = p.If(left, GREATER, EQUAL)
             return p.Subscript(p.Variable(self._trace), (number, order)), 1
@@ -190,7 +190,9 @@ class Instrumented:
             return expr
         if isinstance(expr, TypeCast) and kind in "iu" and self._is_integer_quotient(expr.child):
             top, bottom = (self._value(part, insn) for part in operands_of(expr.child))
-            return self._divided(TypeCast(expr.type, p.Quotient(top, bottom)), top, bottom, flow.dtype(expr))
+            return self._divided(
+                TypeCast(expr.type, p.Quotient(*arithmetic(top, bottom))), top, bottom, flow.dtype(expr)
+            )
         new = [self._value(part, insn, not self._wraps_with(expr, part)) for part in parts]
         if isinstance(expr, p.Comparison) or flow.function(expr) in ("fmin", "fmax", "isnan"):
             new = [self._ordered(each, part) for each, part in zip(new, parts, strict=True)]
@@ -322,7 +324,10 @@ class Instrumented:
         test = bounds_test(self._flow, read)
         if not any(branch.is_bounds_test and branch.left == test for branch in self._branches):
             return read
-        ends = (p.Sum(arithmetic(length, -1)) for length in shape_of(self._flow.knl, name_of(read)) or ())
+        ends = (
+            p.Sum(arithmetic(length, -1))
+            for length in known_shape(self._flow.knl.get_var_descriptor(name_of(read))) or ()
+        )
         index = (p.Max((0, p.Min(arithmetic(*pair)))) for pair in zip(read.index_tuple, ends, strict=True))
         return p.Subscript(read.aggregate, tuple(index))
 

@@ -51,6 +51,8 @@ class Oracle:
         self._task, self._client = task, client
         self._draw = DRAWS[0]
         self._exact: Outputs = {}
+        self._timed: Outputs = {}
+        """The outputs on the inputs that are timed, where the user's tolerance needs them."""
         self._reference_seconds = 0.0
         self.baseline: Code | None = None
         """The untransformed kernel, once it is built."""
@@ -239,7 +241,8 @@ class Oracle:
                 name: tolerance.in_place_of(each, own[name] if own and name not in self._exact else None)
                 for name, each in expected.items()
             }
-            wide = {name: tolerance.beside(each) for name, each in wide.items()}
+            self._timed = exact
+            wide = self._loosened(dataclasses.replace(self.case, expected=wide)).expected
         for name in self._exact if own else ():
             if own and (problem := compare(name, own[name], wide[name], self.case.members.layouts[name])):
                 raise InputError(f"the untransformed kernel disagrees with the reference: {problem.reason}")
@@ -258,7 +261,14 @@ class Oracle:
         return not tolerances.is_coarse
 
     def _loosened(self, case: Case) -> Case:
-        return self._task.tolerance.loosened(case) if self._task.tolerance else case
+        """With the user's tolerance as a second chance."""
+        if (tolerance := self._task.tolerance) is None:
+            return case
+        expected = {}
+        for name, each in case.expected.items():
+            roundoff = float(np.finfo(self._task.analysis.precision(name)).eps) / 2
+            expected[name] = tolerance.beside(each, roundoff, self._timed.get(name, np.ones(1)))
+        return dataclasses.replace(case, expected=expected)
 
     def _make(self, sizes: dict[str, int], draw: Draw) -> Case:
         task = self._task

@@ -19,7 +19,7 @@ import cloudpickle
 import numpy as np
 
 from loopwright.common.errors import InputError, unknown
-from loopwright.search.workers.cases import Case, Expected, is_poison
+from loopwright.search.workers.cases import Expected
 from loopwright.search.workers.pickling import ship
 
 _NAMES = {"rtol": "relative", "atol": "absolute", "relative": "relative", "absolute": "absolute"}
@@ -56,27 +56,33 @@ class OwnTolerance:
         if expected.values.dtype.kind not in "fc":
             return expected
         drift = 0 if own is None else np.abs(_finite(own) - _finite(expected.values))
-        return dataclasses.replace(expected, tolerance=self._bound(np.abs(_finite(expected.values))) + drift)
-
-    def loosened(self, case: Case) -> Case:
-        """For the inputs that the checks make up. The user's figures were not meant for those, so they only excuse."""
-        return dataclasses.replace(case, expected={name: self.beside(each) for name, each in case.expected.items()})
-
-    def beside(self, expected: Expected) -> Expected:
-        if self.function:
-            return dataclasses.replace(expected, judge=self.function)
-        if expected.values.dtype.kind not in "fc":
-            return expected
-        size = np.abs(_finite(expected.values))
-        written = size[~is_poison(expected.values)]
-        # An element in which terms happen to cancel is judged by the size of the others.
-        bound = self._bound(np.maximum(size, np.median(written) if written.size else 0))
-        usual = 0 if expected.tolerance is None else expected.tolerance
-        return dataclasses.replace(expected, tolerance=np.maximum(bound, usual))
-
-    def _bound(self, size: np.ndarray) -> np.ndarray:
         with np.errstate(over="ignore"):
-            return np.minimum(self.absolute + self.relative * size, np.finfo(size.dtype).max)
+            bound = self.absolute + self.relative * np.abs(_finite(expected.values))
+        return dataclasses.replace(expected, tolerance=np.minimum(bound + drift, np.finfo(bound.dtype).max))
+
+    @property
+    def roundoff(self) -> float:
+        """Of the coarsest arithmetic that it may be meant to admit."""
+        return 1.0 if self.function else self.relative + self.absolute
+
+    def beside(self, expected: Expected, roundoff: float, timed: np.ndarray) -> Expected:
+        """For other inputs than those that it was meant for, where it only excuses. `timed` is the output on those.
+
+        An element is judged by the size of its terms, and as if that were no larger than the largest timed value.
+        """
+        if expected.values.dtype.kind not in "fc":
+            return dataclasses.replace(expected, judge=self.function)
+        size = np.abs(_finite(expected.values)).astype(np.float64)
+        usual = np.zeros_like(size) if expected.tolerance is None else expected.tolerance
+        with np.errstate(over="ignore"):
+            size = np.maximum(
+                size, np.median(size) if expected.tolerance is None and size.size else usual / (256 * roundoff)
+            )
+            excess = np.maximum(1, size / (float(np.abs(_finite(timed)).max(initial=0)) or 1.0))
+            if self.function:
+                return dataclasses.replace(expected, judge=self.function, sizes=size, excess=excess)
+            bound = self.absolute * excess + self.relative * size
+        return dataclasses.replace(expected, tolerance=np.clip(bound, usual, np.finfo(bound.dtype).max))
 
 
 def as_tolerance(value: Any) -> OwnTolerance | None:

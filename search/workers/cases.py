@@ -80,6 +80,9 @@ class Expected:
     """The user's tolerance function, pickled. It may excuse what lies outside `tolerance`."""
     has_only_judge: bool = False
     """Whether it may also refuse what lies inside."""
+    sizes: np.ndarray | None = None
+    excess: np.ndarray | None = None
+    """Where this is over 1, the judge sees the size of the element's terms and its error, both divided by it."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -179,7 +182,15 @@ def _judged(name: str, got: np.ndarray, expected: Expected, layout: Layout, labe
     if fault := compare(name, got, dataclasses.replace(plain, undefined=is_open | is_inside), layout, label):
         return fault
     shown = got if expected.has_only_judge else np.where(is_inside, want, got)
-    arrays = [np.array(layout.unpack(np.where(is_open, flat, np.zeros((), flat.dtype)))) for flat in (shown, want)]
+    pair = [shown, want]
+    if expected.sizes is not None and expected.excess is not None:
+        with np.errstate(all="ignore"):
+            sizes = expected.sizes / expected.excess
+            shrunk = (sizes + (shown - want) / expected.excess, sizes)
+            pair = [
+                np.where(expected.excess > 1, new, old).astype(old.dtype) for new, old in zip(shrunk, pair, strict=True)
+            ]
+    arrays = [np.array(layout.unpack(np.where(is_open, flat, np.zeros((), flat.dtype)))) for flat in pair]
     verdict = _ask(expected.judge, name, *arrays)
     if verdict.all():
         return None

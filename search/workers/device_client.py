@@ -31,7 +31,7 @@ class DeviceClient:
         """Says how long a busy machine may hold up a request."""
         self.cases: dict[Hashable, Case] = {}
         self.cleared: set[Hashable] = set()
-        """What has passed the cheap checks on other sizes and inputs, which searches at several sizes need only once."""
+        """What has passed the cheap checks on other sizes and inputs. Searches at several sizes share them."""
         self._start()
 
     def _start(self) -> None:

@@ -34,6 +34,16 @@ def test_the_figures_have_several_spellings():
     assert as_tolerance(1e-3) == as_tolerance([1e-3, 0]) == as_tolerance({"rtol": 1e-3}) != as_tolerance({"atol": 1e-3})
 
 
+@pytest.mark.parametrize("tolerance", [(0, 0.01), lambda got, want: abs(got - want).max() < 0.01])
+def test_a_tolerance_that_admits_a_narrower_type_does_so_on_large_inputs_too_but_hides_no_branch(checker, tolerance):
+    def capped(dtype, cap):
+        return vector(f"<{dtype}> t = 3*x[i]\nout[i] = fmin(t, {cap}) - x[i]", np.float64)
+
+    verdict = checker(capped("float64", 50), {"n": 300}, tolerance=tolerance)
+    assert verdict(capped("float16", 50)) == "ok"
+    assert " on " in verdict(capped("float64", 60))
+
+
 def test_an_absolute_tolerance_admits_an_offset(checker):
     shifted = vector("out[i] = 3*x[i] + 0.001f")
     assert checker(PLAIN, {"n": 300}, tolerance=(0, 0.002))(shifted) == "ok"
