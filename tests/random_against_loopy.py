@@ -7,12 +7,13 @@ loopy runs a kernel as C where it can, since that builds far sooner. What it doe
 
 import argparse
 import collections
+import contextlib
 import copy
+import io
 import json
 import sys
 import time
 import traceback
-import warnings
 
 import loopy as lp
 import numpy as np
@@ -21,12 +22,20 @@ from random_features import draw
 
 import loopwright as lw
 from loopwright.backends.devices import resolve
+from loopwright.ir.prepare import without_cache
 from loopwright.ir.refusals import raised_by_loopy
 from loopwright.search.checks import loopy_runs
 
 
 class Skipped(Exception):
     """loopy cannot make or run the kernel, so it has no meaning to compare."""
+
+
+@contextlib.contextmanager
+def _quietly():
+    """loopy prints each kernel that it refuses."""
+    with without_cache(), contextlib.redirect_stdout(io.StringIO()):
+        yield
 
 
 def _fresh(value):
@@ -72,7 +81,7 @@ def difference(name, ours, theirs, error):
 
 def compare(seed, devices):
     """The features of the kernel, and loopy's language for it. Raises `AssertionError` if they differ."""
-    with lp.CacheMode(False), warnings.catch_warnings(action="ignore"):
+    with _quietly():
         try:
             drawn = draw(seed)
             is_plain = {"awkward names", "preprocessed", "linearised"}.isdisjoint(drawn.features)
@@ -108,7 +117,7 @@ def compare(seed, devices):
 
 
 def told(seed):
-    with lp.CacheMode(False), warnings.catch_warnings(action="ignore"):
+    with _quietly():
         drawn = draw(seed)
     knl = drawn.unit.default_entrypoint
     types = ", ".join(f"{arg.name}:{getattr(arg.dtype, 'numpy_dtype', None)}" for arg in knl.args)
