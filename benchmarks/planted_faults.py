@@ -68,7 +68,10 @@ def random_calls(subject: Subject, programs: list[Program]) -> Iterator[dict[str
     rng = np.random.default_rng(12345)
     for call in range(CALLS):
         sizes = {name: int(rng.integers(1, size + 2)) if call % 4 else size for name, size in subject.sizes.items()}
-        if not all(evaluate(formula, sizes) for program in programs for formula in program.assumptions):
+        if call % 16 == 1:  # Beyond the tuned sizes, for faults in a later tile.
+            sizes[str(rng.choice(list(sizes)))] += int(rng.integers(60, 300))
+        is_allowed = all(evaluate(formula, sizes) for program in programs for formula in program.assumptions)
+        if not is_allowed or max(np.prod(shape_of(array, sizes)) for array in programs[0].arrays) > 1e6:
             sizes = subject.sizes
         values = sizes | (subject.indices(rng, **sizes) if subject.indices else {})
         for argument in programs[0].arguments:

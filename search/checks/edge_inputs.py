@@ -134,6 +134,8 @@ class EdgeInputs:
         if kind == WHOLE:
             whole = rng.integers(0, 9, count) - 4 * (dtype.kind != "u")
             return _as(dtype, np.where(whole == 0, rng.choice([0.0, -0.0], count), whole / (1 + (dtype.kind == "f"))))
+        if kind in (INFINITE, NAN) and self._has_branches:  # Two sides that agree at a tie may not on a NaN.
+            old = self._sprinkled(old, self._pool(dtype, marks), rng, 3)
         if kind in (INFINITE, NAN) and (dtype.kind != "f" or name in self._always_finite):
             return old
         if kind in (INFINITE, NAN):

@@ -37,6 +37,7 @@ def integers(code):
         ),
         pytest.param(line, "if x[i] > 50\nif y[i] < -70\nout[i] = {}\nend\nend", 3, 4, id="predicates"),
         pytest.param(line, "out[i] = {}", "0 if isnan(x[i]) else abs(x[i])", "abs(x[i])", id="NaN"),
+        pytest.param(line, "out[i] = x[i]*(y[i] if x[i] {} 0 else 1)", ">", ">=", id="a NaN at a tie"),
         pytest.param(line, "out[i] = {}", "1/(1 + exp(-x[i]))", "exp(x[i])/(1 + exp(x[i]))", id="overflow"),
         pytest.param(line, "out[i] = {}*x[i] if i > 7000 else x[i]", 5, 4, id="beyond the tuned size"),
         pytest.param(integers, "out[i] = {}", "x[i] + (y[i] - x[i])//2", "(x[i] + y[i])//2", id="limits of integers"),
