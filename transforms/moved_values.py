@@ -52,6 +52,13 @@ def working(dtype: np.dtype) -> np.dtype:
     return dtype if dtype.itemsize >= 4 or dtype.names else FLOAT32 if dtype.kind == "f" else INT32
 
 
+def converted(expr: Expr, dtype: np.dtype) -> Expr:
+    """As a variable of `dtype` would hold it. loopy casts to numbers only."""
+    if dtype.kind == "b":
+        return expr if isinstance(expr, p.Comparison) else p.Comparison(expr, "!=", 0)
+    return expr if dtype.names else TypeCast(dtype, expr)
+
+
 def counter_type(types: Types, counter: Expr, place: np.dtype) -> np.dtype:
     """The type of a loop counter or a size that serves as a value, for a result of the type `place`."""
     return INT64 if _counts_wide(place) else working(types(counter))

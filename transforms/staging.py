@@ -12,7 +12,7 @@ import pymbolic.primitives as p
 from loopwright.common.errors import IllegalStep
 from loopwright.ir.linear import Expr, Interval, Linear, names_in
 from loopwright.ir.loops import Kind, kind_of, loop_order, members
-from loopwright.ir.statements import Instruction
+from loopwright.ir.statements import Instruction, all_loops
 from loopwright.ir.tags import Staged
 from loopwright.transforms.kernel import pinned, retagged, rewritten, summed_loops
 
@@ -115,7 +115,13 @@ def with_copy(
     """Add the instruction `copy`, inside its own `loops` in that order, and make `uses` read the temporary."""
     id_, users = knl.get_instruction_id_generator()(temporary.name), {insn.id for insn, _ in uses}
     inames = site.inames.union(loops)
-    copy = copy.copy(id=id_, within_inames=inames, depends_on=site.depends_on, depends_on_is_final=True)
+    waits = site.depends_on
+    for bound in sorted(copy.read_dependency_names() & knl.all_params()):
+        writers = knl.writer_map().get(bound, frozenset())
+        if strays := sorted(all_loops(*map(knl.id_to_insn.__getitem__, writers)) - site.inames):
+            raise IllegalStep(f"the copy needs {bound}, which bounds a loop and is computed inside loop {strays[0]}")
+        waits |= writers
+    copy = copy.copy(id=id_, within_inames=inames, depends_on=waits, depends_on_is_final=True)
 
     def redirected(insn: Instruction) -> Instruction:
         def change(expr: Expr) -> Expr:

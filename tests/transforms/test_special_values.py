@@ -112,6 +112,18 @@ def test_the_number_outside_a_halo_need_not_fit_the_array():
     gives(s.prefetch_halo("x", "i,k"), [256, 4, 5, -298], x=[255, 1, 3, 2])
 
 
+def test_an_inlined_truth_is_one_or_zero():
+    s = rows("<bool> t = a[r,k]\ny[r] = y[r] + t", y="i4", a="i4").inline("t")
+    gives(s, [2, 0], y=[0, 0], a=[[256, -3], [0, 0]])
+
+
+def test_no_copy_is_made_ahead_of_the_bounds_that_it_tests():
+    statements = "for r\n<> stop = ends[r]\ny[r] = sum(k, z[r])\nend"
+    s = schedule(["{[r]: 0<=r<2}", "{[k]: 0<=k<stop}"], statements, {"y,z,ends": "2"}, "i4").split("k", 2)
+    with pytest.raises(lw.IllegalStep, match="needs stop"):
+        s.pack("z", "k_inner,r")
+
+
 def test_inline_refuses_a_value_whose_source_changes():
     s = schedule("{[i]: 0<=i<4}", "for i\n<> t = x[i]\nx[i] = 0\ny[i] = t\nend", {"x,y": "4"}, seq_dependencies=True)
     with pytest.raises(lw.IllegalStep, match="may change x"):

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 
 import loopy as lp
 import pymbolic.primitives as p
-from loopy.symbolic import TypeCast
 
 from loopwright.common.errors import IllegalStep, StepError, unknown
 from loopwright.ir.linear import Expr, names_in, rewritten, substituted
@@ -15,7 +14,7 @@ from loopwright.ir.prepare import with_wide_indices
 from loopwright.ir.statements import Instruction, subexpressions
 from loopwright.ir.value_types import Types
 from loopwright.ir.variables import dtype_of
-from loopwright.transforms.moved_values import anchored, is_address, places, settled, with_accumulators_of
+from loopwright.transforms.moved_values import anchored, converted, is_address, places, settled, with_accumulators_of
 
 if TYPE_CHECKING:
     from loopwright.transforms.schedule import Schedule
@@ -100,4 +99,4 @@ def _is_harmless(types: Types, definition: lp.Assignment, users: list[Instructio
 
 def _as_stored(types: Types, definition: lp.Assignment) -> Expr:
     dtype = dtype_of(with_wide_indices(types.knl).temporary_variables[definition.assignee_name])
-    return TypeCast(dtype, anchored(types, definition.expression, dtype))
+    return converted(anchored(types, definition.expression, dtype), dtype)

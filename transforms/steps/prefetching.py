@@ -45,7 +45,7 @@ from loopwright.transforms.kernel import (
     with_loop,
 )
 from loopwright.transforms.legality.timeline import Timeline
-from loopwright.transforms.moved_values import places, settled, with_accumulators_of, working
+from loopwright.transforms.moved_values import converted, places, settled, with_accumulators_of, working
 from loopwright.transforms.staging import constant_bounds, read_by, site_of, with_copy
 
 if TYPE_CHECKING:
@@ -278,7 +278,7 @@ def prefetch_halo(s: Schedule, array: str, sweep: Names, *, pad: int = 0, loader
         if isinstance(expr, p.If) and _chosen_array(expr) in blocks:
             return TypeCast(chosen, expr.then) if stored and chosen and chosen != working(stored) else expr.then
         is_read = isinstance(expr, p.Subscript) and array_name(expr) in blocks
-        return TypeCast(own, expr) if is_read and stored != own else None
+        return converted(expr, own) if own and is_read and stored != own else None
 
     def edited(insn: Instruction) -> Instruction:
         if not blocks.intersection(insn.assignee_var_names()):
