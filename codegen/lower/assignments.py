@@ -15,6 +15,7 @@ from loopwright.codegen.lower.complex_numbers import ONE, ZERO, Number, parts, r
 from loopwright.codegen.lower.expressions import Translator
 from loopwright.codegen.lower.memory import Place
 from loopwright.codegen.lower.symbols import LaneLoop, Symbols
+from loopwright.codegen.lower.tracing import is_traced, traced
 from loopwright.codegen.lower.values import Value
 from loopwright.common.errors import BuildError
 from loopwright.ir.functions import library_name
@@ -36,6 +37,8 @@ def statement(
     def guarded(pending: Sequence[Expr]) -> None:
         if not pending:
             _unguarded(code, insn)
+            if isinstance(insn, lp.Assignment) and is_traced(symbols.types.knl):
+                _lane_by_lane(code, lambda: reals.body.append(traced(code, insn)))
             return
         test = code.condition(pending[0])
         if test.is_vector:

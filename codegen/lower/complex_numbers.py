@@ -76,7 +76,8 @@ class Numbers:
             divisor = r.bind(right) if isinstance(left, Complex) else right
             return self.each(lambda part: r.divide(part, divisor), left)
         # Scaling by the larger part keeps the squares from overflowing or vanishing.
-        c, d = self._bound(right)
+        dtype = r.common([*parts(left), *right])
+        c, d = self._bound(self.each(lambda part: part if part.number is not None else r.cast(part, dtype), right))
         scale = r.bind(r.divide(ONE, r.call("max", [r.call("abs", [c]), r.call("abs", [d])])))
         u, v = self._bound(self.multiply(scale, Complex(c, d)))
         norm = r.divide(scale, r.binary("+", r.binary("*", u, u), r.binary("*", v, v)))

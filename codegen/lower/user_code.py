@@ -23,6 +23,7 @@ from loopwright.codegen import tree as t
 from loopwright.codegen.lower import random_numbers
 from loopwright.codegen.lower.complex_numbers import Complex, Number
 from loopwright.codegen.lower.structs import whole_struct
+from loopwright.codegen.lower.tracing import is_traced
 from loopwright.codegen.lower.values import Value
 from loopwright.common.errors import BuildError
 from loopwright.ir.domains import Domains
@@ -241,7 +242,9 @@ def gathered(types: Types) -> t.UserCode:
     defined = words_in("\n".join(text for tag, text in pasted if not tag.startswith("lw_")))  # Those serve all targets.
     structs = (dtype for dtype in signatures if dtype.names and not is_vector_type(dtype))
     names = {dtype: name for dtype in structs if (name := _registered_name(knl, dtype)) in defined}
-    words = (defined | used | {function.name_in_target for function in functions}) - knl.all_variable_names()
+    words = (
+        defined | used | ({"printf"} if is_traced(knl) else set()) | {function.name_in_target for function in functions}
+    ) - knl.all_variable_names()
     is_cuda = isinstance(knl.target, lp.CudaTarget) or "__device__" in words
     return t.UserCode(
         language="cuda" if is_cuda else "c" if isinstance(knl.target, lp.CTarget) else "opencl",

@@ -5,10 +5,13 @@ import keyword
 from collections.abc import Iterator
 
 import loopy as lp
+import pymbolic.primitives as p
 from loopy.kernel.array import SeparateArrayArrayDimTag
+from loopy.target.c import CWithGNULibcTarget
 
 from loopwright.common.errors import BuildError
 from loopwright.ir.interface import size_names
+from loopwright.ir.statements import subexpressions, value_of
 from loopwright.ir.variables import declared_dtype, variables_of
 
 
@@ -54,10 +57,10 @@ FIELDS: dict[type, dict[str, Fate]] = {
     ),
     lp.Options: _placed(
         """build_options disable_global_barriers insert_gbarriers enforce_variable_access_ordered
-        enforce_array_accesses_within_bounds write_code allow_fp_reordering""",
+        enforce_array_accesses_within_bounds write_code allow_fp_reordering trace_assignments trace_assignment_values""",
         no_effect="""allow_terminal_colors annotate_inames check_dep_resolution
         cl_exec_manage_array_events no_numpy return_dict skip_arg_checks write_wrapper""",
-        refused="edit_code trace_assignments trace_assignment_values",
+        refused="edit_code",
     ),
 }
 
@@ -77,6 +80,12 @@ def _refusals(knl: lp.LoopKernel, target: str, is_entry: bool) -> Iterator[str]:
     for insn in knl.instructions:
         if any(order.instances_rel is not None for order in insn.happens_after.values()):
             yield f"statement {insn.id} has an instances_rel in its happens_after, which loopy does not follow either"
+    if target == "opencl" and isinstance(knl.target, CWithGNULibcTarget):
+        calls = (
+            part for insn in knl.instructions for part in subexpressions(value_of(insn)) if isinstance(part, p.Call)
+        )
+        for call in (call for call in calls if getattr(call.function, "name", "").startswith("bessel_")):
+            yield f"{call} is a function of glibc, which OpenCL lacks. Use the native device or CUDA."
     for name in filter(keyword.iskeyword, sorted(size_names(knl)) if is_entry else ()):
         yield f"the size {name} has the name of one of Python's keywords. Rename it."
     for arg in knl.args if is_entry else ():

@@ -115,6 +115,12 @@ def test_floats_are_multiplied_from_the_left_on_request(device):
     assert_array_equal(run(x=small, y=y)["out"], small * y * y * np.float32(1e30))
 
 
+def test_a_complex_quotient_has_the_wider_precision(device):
+    s = schedule("{[i]: 0<=i<5}", "out[i] = z[i] / w[i]", {"z": ("5", "c16"), "w": ("5", "c8"), "out": ("5", "c16")})
+    z, w = X + 1j, (y + 1j * x).astype("c8")
+    assert_allclose(s.compile(device)(z=z, w=w)["out"], z / w.astype("c16"), rtol=1e-14)
+
+
 def test_single_precision_stays_single():
     s = schedule("{[i]: 0<=i<n}", "y[i] = exp(-0.1*x[i]) + i/3 if x[i] > 0.1 else 2*i", {"x": "n", "y": "n"})
     assert "double" not in s.code()

@@ -1,5 +1,6 @@
 """Every field of loopy's data model has its place."""
 
+import ctypes
 import dataclasses
 import re
 from pathlib import Path
@@ -8,6 +9,7 @@ import loopy as lp
 import numpy as np
 import pytest
 from loopy.symbolic import parse
+from loopy.target.c import CWithGNULibcTarget
 
 import loopwright as lw
 from loopwright.ir.intake.fields import FIELDS, Fate
@@ -85,3 +87,18 @@ def test_an_image_is_read_on_opencl(queue):
     x = np.arange(6, dtype="f4").reshape(2, 3)
     found = lw.Schedule(knl).compile(queue)(x=cl.image_from_array(queue.context, x))["y"]
     np.testing.assert_array_equal(found.get(), 2 * x.T)
+
+
+def test_assignments_are_traced(device, capfd):
+    run = lw.Schedule(lp.set_options(UNIT, trace_assignment_values=True)).vectorize("i", width=2).compile(device)
+    run(x=np.array([0.5, 2, -3], "f4"))
+    ctypes.CDLL(None).fflush(None)
+    assert capfd.readouterr().out.splitlines() == [
+        f"loopy_kernel.insn: y[{i}] = {x}" for i, x in enumerate([0.5, 2, -3])
+    ]
+
+
+def test_a_function_of_glibc_is_refused_on_opencl():
+    knl = lp.make_kernel("{:}", "y = bessel_jn(2, 1.5)", target=CWithGNULibcTarget(), lang_version=(2018, 2))
+    with pytest.raises(lw.Error, match="a function of glibc, which OpenCL lacks"):
+        lw.Schedule(knl).code("opencl")
