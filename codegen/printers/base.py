@@ -28,6 +28,12 @@ _ON_INDICES = {
     "floor_div": "a / b - (a % b != 0 && (a < 0) != (b < 0))",
     "floor_mod": "a % b + (a % b != 0 && (a < 0) != (b < 0) ? b : 0)",
 }
+_OURS = re.compile(
+    r"""index|floor_(div|mod)|half|shared|old|seen|load|store|convert|select|any|(item|group)\d|position|barrier|assume
+    |aligned|bits|lane|shuffle_xor|(given|own|offset|unaligned|struct|load|store)_.*|\w+_(u?(int|long)|float|double)\d*""",
+    re.VERBOSE,
+)
+"""What follows ``lw_`` in the names that a function of OpenCL or CUDA may use."""
 _INTEGERS = {1: "char", 2: "short", 4: "int", 8: "long"}
 _FLOATS = {2: "half", 4: "float", 8: "double"}
 
@@ -47,8 +53,6 @@ class Printer(ABC):
 
     features = t.Features()
     inline = "static inline"
-    size_prefix = "lw_"
-    """Goes before a size's name to name its parameter."""
     has_tables_at_file_scope = False
     borrowed: dialects.Borrowed
     """Definitions for the names of other languages that the user's code may have."""
@@ -80,7 +84,9 @@ class Printer(ABC):
         for node in function.nodes:
             self._texts[node] = self._spelled(node)
         parameters = [
-            self.parameter(storage, self.size_prefix * is_index + identifier(storage.name), is_written)
+            self.parameter(
+                storage, self.size_parameter(storage.name) if is_index else identifier(storage.name), is_written
+            )
             for storage, is_written, is_index in function.parameters
         ]
         return self.kernel(function, parameters, self._inside(function.body))
@@ -158,7 +164,7 @@ class Printer(ABC):
                 self.has_non_finite |= bool(re.search(r"\b(INFINITY|NAN)\b", own))
                 return "".join(piece if isinstance(piece, str) else operand(piece) for piece in pieces)
             case t.Given(name, is_size):
-                parameter = self.size_prefix + identifier(name)
+                parameter = self.size_parameter(name)
                 return self.size(name, parameter) if is_size else parameter
             case t.Position(kind, axis):
                 return self.position(kind, axis)
@@ -269,6 +275,9 @@ class Printer(ABC):
         result, by_minus_one = ("a / b", f"({kind}) -(unsigned {kind}) a") if name == "quotient" else ("a % b", "0")
         result = f"b == -1 ? {by_minus_one} : {result}" if dtype.kind == "i" else result
         return self.function(own, kind, f"{kind} a, {kind} b", f"return b == 0 ? 0 : {result};")
+
+    def size_parameter(self, name: str) -> str:
+        return ("lw_given_" if _OURS.fullmatch(name) else "lw_") + identifier(name)
 
     def size(self, name: str, parameter: str) -> str:
         return parameter

@@ -15,6 +15,7 @@ from loopwright.codegen import tree as t
 from loopwright.codegen.printers import c_entry, c_maths, c_prelude, c_vectors, dialects
 from loopwright.codegen.printers.base import INDEX, Printer, declarator, indented, short_name
 from loopwright.ir.loops import Kind
+from loopwright.ir.names import identifier
 from loopwright.ir.storage import Storage
 
 _MASK = np.dtype(np.int32)
@@ -24,7 +25,6 @@ _MOST_UNROLLED = 65534
 class C(Printer):
     features = t.Features(division_traps=True, loops_over_items=True)
     inline = "LW_INLINE"
-    size_prefix = "lw_given_"  # A size may be called `groups` or `g0`.
     borrowed = dialects.IN_C
 
     def __init__(self, module: t.Module) -> None:
@@ -49,6 +49,9 @@ class C(Printer):
     def function(self, name: str, result: str, parameters: str, *body: str) -> str:
         lines = "".join(f"{'  ' * (not line.startswith('#'))}{line}\n" for line in body)
         return self.helper(name, f"{self.inline} {result} {name}({parameters})\n{{\n{lines}}}")
+
+    def size_parameter(self, name: str) -> str:
+        return f"lw_given_{identifier(name)}"  # A size may be called `groups` or `g0`.
 
     def index_function(self, name: str) -> str:
         return {"floor_div": "lw_size_div", "floor_mod": "lw_size_mod"}.get(name) or super().index_function(name)

@@ -57,7 +57,8 @@ FIELDS: dict[type, dict[str, Fate]] = {
     ),
     lp.Options: _placed(
         """build_options disable_global_barriers insert_gbarriers enforce_variable_access_ordered
-        enforce_array_accesses_within_bounds write_code allow_fp_reordering trace_assignments trace_assignment_values""",
+        enforce_array_accesses_within_bounds write_code allow_fp_reordering trace_assignments
+        trace_assignment_values""",
         no_effect="""allow_terminal_colors annotate_inames check_dep_resolution
         cl_exec_manage_array_events no_numpy return_dict skip_arg_checks write_wrapper""",
         refused="edit_code",

@@ -146,3 +146,11 @@ def test_random_numbers_are_loopys_on_every_target(native, opencl, emulator, que
     for device in (native, opencl, emulator):
         found = lw.Schedule(knl).vectorize("i", width=2).compile(device)()
         assert all(found[name].tobytes() == expected[name].tobytes() for name in "wfd")
+
+
+@pytest.mark.devices("opencl", "emulator")
+def test_a_size_may_have_the_name_of_one_of_our_helpers(device):
+    domain = "{[i]: 0<=i<index and i<floor_div + load + position}"
+    s = schedule(domain, "y[i] = x[(i - 5) // load % 2]", {"x": "2", "y": "index"}).vectorize("i", width=2)
+    sizes = {"index": 4, "floor_div": 1, "load": 3, "position": 9}
+    agrees(s, quickest(device), ({"x": np.array([5, 7], "f4"), **sizes}, {"y": [5, 5, 7, 7]}))
