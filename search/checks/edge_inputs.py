@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import numbers
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
@@ -214,7 +213,7 @@ def _as(dtype: np.dtype, values: Any) -> np.ndarray:
 def _constants(flow: Dataflow, branch: Branch) -> Iterator[float]:
     """The numbers that a branch compares, and those that flow into its operands."""
     nodes = [] if branch.is_bounds_test else flow.upstream(branch.left, branch.right)
-    return (float(node) for node in nodes if isinstance(node, numbers.Real))
+    return (float(node) for node in nodes if isinstance(node, int | float | np.integer | np.floating))
 
 
 def _padded_factors(flow: Dataflow, has_branches: bool) -> frozenset[str]:
