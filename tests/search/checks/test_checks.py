@@ -69,7 +69,7 @@ def test_one_term_lost_from_millions_is_caught_though_the_baseline_is_inaccurate
     x = np.full(4_000_000, 0.3, np.float32)  # Added in sequence, these drift by over 1%.
     verdict = checker(total("{[i]: 0<=i<n}", "out = sum(i, x[i]*x[i])"), inputs={"x": x}, reference=reference)
     blocks, code = "{[i,j]: 0<=i<2000 and 0<=j<2000}", "out = sum(i, sum(j, x[2000*i+j]*x[2000*i+j]{}))"
-    assert verdict(lp.assume(total(blocks, code.replace("{}", "")), "n = 4000000")) == "ok"
+    assert verdict(lp.fix_parameters(total(blocks, code.replace("{}", "")), n=x.size)) == "ok"
     assert "whole-number inputs" in verdict(total(blocks, code.replace("{}", " if i+j < 3998 else 0")))
 
 
