@@ -21,7 +21,10 @@ from loopwright.ir.variables import declared_dtype, shape_of, variables_of
 
 def size_names(knl: lp.LoopKernel) -> frozenset[str]:
     """The integer arguments on which loop bounds, shapes, strides, offsets and assumptions depend."""
-    names = set(knl.all_params())
+    # Some of loopy's transformations list every scalar among a domain's parameters.
+    names = {name for name in knl.all_params() if getattr(declared_dtype(knl.arg_dict.get(name)), "kind", "i") == "i"}
+    if others := knl.all_params() - names:
+        names.update(*(others & Region.of_domain(domain).names for domain in knl.domains))
     for name in Region.of_domain(knl.assumptions).names:
         if getattr(declared_dtype(knl.arg_dict.get(name)), "kind", "i") in "iu":
             names.add(name)

@@ -125,8 +125,9 @@ def typed(unit: lp.TranslationUnit) -> lp.TranslationUnit:
     knl = unit.default_entrypoint
     sizes = size_names(knl)
     knl = knl.copy(args=[a.copy(dtype=knl.index_dtype) if a.name in sizes and a.dtype is None else a for a in knl.args])
-    if _own_type not in knl.symbol_manglers and any(_own_type(knl, v.name) for v in variables_of(knl)):
-        knl = knl.copy(symbol_manglers=(_own_type, *knl.symbol_manglers))
+    odd = [variable.name for variable in variables_of(knl) if opencl_symbol_mangler(knl, variable.name)]
+    if odd and _own_type not in knl.symbol_manglers:
+        return _typed_despite(unit.with_kernel(knl.copy(symbol_manglers=(_own_type, *knl.symbol_manglers))), odd)
     unit, written = unit.with_kernel(knl), knl.get_written_variables()
     missing = [arg.name for arg in knl.args if arg.dtype is None and (arg.name not in written or arg.is_input)]
     if needed := [name for name in missing if name not in written]:
@@ -135,6 +136,17 @@ def typed(unit: lp.TranslationUnit) -> lp.TranslationUnit:
         return lp.infer_unknown_types(with_maths(unit), expect_completion=True)
     except lp.LoopyError as error:
         raise (_no_dtype(missing) if missing else error) from None
+
+
+def _typed_despite(unit: lp.TranslationUnit, names: Collection[str]) -> lp.TranslationUnit:
+    """`_own_type` needs the types of the temporaries `names`, and each may follow from the one before."""
+    knl, result = unit.default_entrypoint, typed(unit)
+    unknown = [name for name, temporary in knl.temporary_variables.items() if name in names and not temporary.dtype]
+    order = sorted(unknown, key=lambda name: max(len(knl.recursive_insn_dep_map()[i]) for i in knl.writer_map()[name]))
+    for name in order:
+        settled = {**knl.temporary_variables, name: result.default_entrypoint.temporary_variables[name]}
+        result = typed(unit.with_kernel(knl := knl.copy(temporary_variables=settled)))
+    return result
 
 
 def _own_type(knl: lp.LoopKernel, name: str) -> tuple[lp.LoopyType, str] | None:

@@ -104,7 +104,7 @@ def test_the_constants_of_c(device):
 
 
 def test_a_name_that_looks_like_a_constant_keeps_its_type(device):
-    s = schedule("{[i]: 0<=i<5}", ["<> t = INT_x[i]", "out[i] = t"], {"INT_x": "5", "out": "5"})
+    s = schedule("{[i]: 0<=i<5}", ["<> INT_t = INT_x[i]", "<> t = INT_t", "out[i] = t"], {"INT_x": "5", "out": "5"})
     assert_array_equal(s.compile(device)(INT_x=x)["out"], x)
 
 
@@ -119,6 +119,12 @@ def test_a_complex_quotient_has_the_wider_precision(device):
     s = schedule("{[i]: 0<=i<5}", "out[i] = z[i] / w[i]", {"z": ("5", "c16"), "w": ("5", "c8"), "out": ("5", "c16")})
     z, w = X + 1j, (y + 1j * x).astype("c8")
     assert_allclose(s.compile(device)(z=z, w=w)["out"], z / w.astype("c16"), rtol=1e-14)
+
+
+def test_a_float_among_the_parameters_of_a_domain_is_no_size(device):
+    args = [lp.ValueArg("by", "f4"), lp.GlobalArg("out", "f4", shape=2)]
+    knl = lp.make_kernel("[by] -> {[i]: 0<=i<2}", "out[i] = floor(by) + i", args, lang_version=(2018, 2))
+    assert_array_equal(lw.Schedule(knl).compile(device)(by=-0.75)["out"], [-1, 0])
 
 
 def test_single_precision_stays_single():
