@@ -18,7 +18,8 @@ _UNSAFE = ("-Ofast", "-ffast-math", "-funsafe-math-optimizations", "-ffinite-mat
 PREPROCESSOR_OPTIONS = ("-D", "-U", "-I")
 _PERMISSIONS = (
     *("-cl-mad-enable", "-cl-no-signed-zeros", "-cl-unsafe-math-optimizations", "-cl-finite-math-only"),
-    *("-cl-fast-relaxed-math", "-cl-denorms-are-zero", "-cl-strict-aliasing", "-cl-uniform-work-group-size", "-w"),
+    *("-cl-fast-relaxed-math", "-cl-denorms-are-zero", "-cl-strict-aliasing", "-cl-uniform-work-group-size"),
+    *("-w", "-Werror"),
 )
 """Options that a compiler is free to pass over."""
 

@@ -250,8 +250,8 @@ def callee(d):
     """It takes a slice and a scalar by position, and gives a slice and perhaps a number."""
     rng, dtype, length = d.rng, d.rng.choice(WIDE), d.rng.randint(2, 4)
     function, start, step = f"callee{len(d.callees)}", rng.randint(0, 3), rng.choice([1, 1, 2])
-    # Its names are the caller's, where that is possible.
-    x, y, k, s = rng.choice([("x", "y", "k", "s"), ("x", "y", d.i, d.n)])
+    # It may share names with the caller, but not that of the outer loop: loopy would split both.
+    x, y, k, s = rng.choice([("x", "y", d.n, "s"), ("x", "y", "k", d.n)])
     args = [lp.GlobalArg(x, dtype, shape=length), lp.ValueArg(s, np.int32), lp.GlobalArg(y, dtype, shape=length)]
     body = [rng.choice([f"{y}[{k}] = {s}*{x}[{length - 1} - {k}] + {k}", f"<> t = {x}[{k}] - {s}\n{y}[{k}] = t*t"])]
     a, read, written = d.array(dtype, (d.n, start + step * length)), d.loop("r", length), d.loop("w", length)
