@@ -149,6 +149,10 @@ class Draft:
         """Statements inside the loop `i`, which run in this order."""
         self.lines += lines
 
+    def edit(self, transform, *arguments, **options):
+        """Transform the entry point, and none of its callees."""
+        self.edits.append(lambda unit: unit.with_kernel(transform(unit["drawn"], *arguments, **options)))
+
     def finish(self):
         body = "\n".join([f"for {self.i}", *self.lines, "end"]) if self.lines else []
         used = set(re.findall(r"\w+", " ".join([*self.lines, *self.domains, *map(str, self.raw)])))
@@ -250,8 +254,8 @@ def callee(d):
     """It takes a slice and a scalar by position, and gives a slice and perhaps a number."""
     rng, dtype, length = d.rng, d.rng.choice(WIDE), d.rng.randint(2, 4)
     function, start, step = f"callee{len(d.callees)}", rng.randint(0, 3), rng.choice([1, 1, 2])
-    # It may share names with the caller, but not that of the outer loop: loopy would split both.
-    x, y, k, s = rng.choice([("x", "y", d.n, "s"), ("x", "y", "k", d.n)])
+    # It may share names with the caller.
+    x, y, k, s = rng.choice([("x", "y", "k", "s"), ("x", "y", d.i, d.n)])
     args = [lp.GlobalArg(x, dtype, shape=length), lp.ValueArg(s, np.int32), lp.GlobalArg(y, dtype, shape=length)]
     body = [rng.choice([f"{y}[{k}] = {s}*{x}[{length - 1} - {k}] + {k}", f"<> t = {x}[{k}] - {s}\n{y}[{k}] = t*t"])]
     a, read, written = d.array(dtype, (d.n, start + step * length)), d.loop("r", length), d.loop("w", length)
@@ -275,7 +279,7 @@ def separate_axis(d):
     parts = np.empty(count, object)
     parts[:] = [row.copy() for row in d.values[a]]
     d.values[a] = parts
-    d.edits.append(lambda unit: lp.tag_inames(unit, {axis: "unr"}))
+    d.edit(lp.tag_inames, {axis: "unr"})
     if d.rng.random() < 0.5:
         d.say(f"{d.output(dtype)}[{d.i}] = sum({axis}, {a}[{axis}, {d.i}]*({axis} + 1))")
     else:
@@ -286,7 +290,7 @@ def vector_axis(d):
     lanes, dtype = d.rng.choice([2, 4]), d.rng.choice(WIDE)
     lane, a = d.loop("v", lanes), d.array(dtype, (d.n, lanes), dim_tags="c,vec")
     tag, factor = d.rng.choice(["vec", "unr"]), d.leaf(dtype, "positive").text
-    d.edits.append(lambda unit: lp.tag_inames(unit, {lane: tag}))
+    d.edit(lp.tag_inames, {lane: tag})
     out = d.output(dtype, (d.n, lanes), is_passed=True, dim_tags="c,vec")
     d.say(f"{out}[{d.i}, {lane}] = {a}[{d.i}, {lane}]*{factor} + {a}[{d.i}, {lane}]")
 
@@ -384,7 +388,7 @@ def assumption(d):
     """loopy takes what is assumed to be positive to need no rounding down."""
     s = d.scalar(np.int32(d.rng.choice([2, 4, 6])))
     fact = d.rng.choice([f"{s} >= 1", f"{s} mod 2 = 0 and {s} > 0", f"0 < {s} < 7 and {d.n} >= 1"])
-    d.edits.append(lambda unit: lp.assume(unit, isl.BasicSet(f"[{s}, {d.n}] -> {{: {fact}}}")))
+    d.edit(lp.assume, isl.BasicSet(f"[{s}, {d.n}] -> {{: {fact}}}"))
     x = d.leaf("i4", "nonzero").text
     d.say(f"{d.output('i4')}[{d.i}] = {x} // {s} + {d.i} % {s} + ({s} - 3) // 2")
 
@@ -404,7 +408,7 @@ def conflict_groups(d):
 
 
 def _over_the_grid(d, items=4):
-    d.edits.append(lambda unit: lp.split_iname(unit, d.i, items, outer_tag="g.0", inner_tag="l.0"))
+    d.edit(lp.split_iname, d.i, items, outer_tag="g.0", inner_tag="l.0")
 
 
 def across_barriers(d):
@@ -434,7 +438,7 @@ def across_work_items(d):
         d.say(f"{d.output(dtype)}[{d.i}] = sum({k}, {a}[{d.i}, {k}])")
     else:
         d.say(f"{d.output(dtype)}[{d.i}], {d.output('i4')}[{d.i}] = {operation}({k}, {a}[{d.i}, {k}], {k})")
-    d.edits.append(lambda unit: lp.tag_inames(unit, {d.i: "g.0", k: "l.0"}))
+    d.edit(lp.tag_inames, {d.i: "g.0", k: "l.0"})
 
 
 MIXED = {
@@ -455,7 +459,7 @@ def draw(seed, is_plain=False):
     if parts[0] in MIXED and scan not in parts and (form := d.rng.random()) < 0.2:
         d.features.append("split")
         if form < 0.1 and base_storage not in parts:
-            d.edits.append(lambda unit: lp.split_iname(unit, d.i, 4, outer_tag="g.0"))
+            d.edit(lp.split_iname, d.i, 4, outer_tag="g.0")
         else:
-            d.edits.append(lambda unit: lp.split_iname(unit, d.i, 2, inner_tag="unr"))
+            d.edit(lp.split_iname, d.i, 2, inner_tag="unr")
     return d.finish()
