@@ -11,10 +11,11 @@ from loopy.symbolic import Reduction, SubstitutionMapper, TypeCast, UncachedIden
 
 from loopwright.common.errors import BuildError
 from loopwright.ir.domains import Domains
-from loopwright.ir.linear import Expr, Interval, Linear, substituted
+from loopwright.ir.functions import CONSTANTS
+from loopwright.ir.linear import Expr, Interval, Linear, names_in, substituted
 from loopwright.ir.loops import Kind, kind_of
 from loopwright.ir.polyhedra import Domain, Region, domain_inames
-from loopwright.ir.statements import array_name
+from loopwright.ir.statements import array_name, value_of
 from loopwright.ir.value_types import Types
 from loopwright.ir.variables import dtype_of, variables_of
 
@@ -56,9 +57,24 @@ def preprocessed(unit: lp.TranslationUnit) -> lp.TranslationUnit:
 
 def _preprocessed(unit: lp.TranslationUnit) -> lp.TranslationUnit:
     """loopy leaves some of the temporaries that it adds without a type."""
-    unit = lp.preprocess_kernel(unit)
+    unit = lp.preprocess_kernel(_with_starting_values(unit))
     is_typed = all(variable.dtype for variable in variables_of(unit.default_entrypoint))
     return unit if is_typed else lp.infer_unknown_types(unit, expect_completion=True)
+
+
+def _with_starting_values(unit: lp.TranslationUnit) -> lp.TranslationUnit:
+    """loopy starts a minimum from a name such as INT_MAX. Where the user has taken that name, a number stands in."""
+    knl = unit.default_entrypoint
+    if not (taken := {name: value for name, value in CONSTANTS.items() if name in knl.all_variable_names()}):
+        return unit
+    unit = lp.realize_reduction(unit, unknown_types_ok=False)
+    realised = unit.default_entrypoint
+
+    def started(insn: lp.InstructionBase) -> lp.InstructionBase:
+        is_start = insn.id not in knl.id_to_insn and "_init" in insn.id and names_in(value_of(insn)) <= taken.keys()
+        return insn.with_transformed_expressions(lambda expr: substituted(expr, taken)) if is_start else insn
+
+    return unit.with_kernel(realised.copy(instructions=list(map(started, realised.instructions))))
 
 
 def _with_wide_extremes(unit: lp.TranslationUnit) -> lp.TranslationUnit:

@@ -92,6 +92,7 @@ class Lowering:
             indices=domains.inames | self.sizes | set(map(id_name, grid.axes.values())),
             index_dtype=INT64 if is_far else knl.index_dtype.numpy_dtype,
             types=Types(knl, self.callables),
+            has_wide_loops=is_far and reaches_far(domains, grid, [insn.copy(predicates=frozenset()) for insn in insns]),
         )
         guards = {insn.id: guard_of(knl, insn, domains, grid, symbols, self.accumulators) for insn in insns}
         control = Control(knl, domains, grid, symbols, guards)

@@ -30,6 +30,8 @@ class Symbols:
     index_dtype: np.dtype
     """Their type where they serve as values."""
     types: Types
+    has_wide_loops: bool
+    """Whether the loops themselves need 64 bits, and not only a condition with a large number in it."""
 
     def name(self, name: str) -> t.Name:
         return self.make(t.Name, identifier(name))

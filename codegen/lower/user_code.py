@@ -61,9 +61,12 @@ def instruction(code: Translator, insn: lp.CInstruction) -> t.Block:
         return t.Block([*lets, make(t.Foreign, (text,))])
     known = (symbols.indices & symbols.storage.keys()) | insn.within_inames
     counters = {name: counters.get(name, p.Variable(name)) for name in sorted(words_in(text) & {*known, *counters})}
+    sizes = [symbols.storage[name].dtype for name in symbols.indices & symbols.storage.keys()]
+    is_wide = symbols.has_wide_loops or any(dtype.itemsize == 8 for dtype in sizes)
+    counter_dtype = code.counter_dtype if is_wide else symbols.types.knl.index_dtype.numpy_dtype
     lets, names = [], {}
     for name, expr in counters.items():
-        dtype = symbols.storage[name].dtype if name in symbols.storage else code.counter_dtype
+        dtype = symbols.storage[name].dtype if name in symbols.storage else counter_dtype
         names[name] = make(t.Name, f"lw_own_{name}")
         lets.append(make(t.Let, make(t.Type, dtype, 1), names[name], code.index(expr)))
 
