@@ -198,9 +198,10 @@ def main() -> None:
         statuses = [each.status for each in faults if kind in (each.kind, "all")]
         print(f"| {kind} | {len(statuses)} | {len(statuses) - statuses.count('ok')} |")
     refused = sum(each.status == "refused" for each in planted)
+    silent = len(planted) - refused - len(faults)
     print(
         f"\n{sum(each.status != 'ok' for each in faults) / max(len(faults), 1):.1%} rejected. Of {len(planted)} "
-        f"mutations, {refused} were refused before they ran and {len(planted) - refused - len(faults)} showed no change."
+        f"mutations, {refused} were refused before they ran and {silent} showed no change."
     )
 
 

@@ -26,7 +26,18 @@ from loopwright.ir.interface import size_names
 from loopwright.ir.linear import Expr, arithmetic, names_in
 from loopwright.ir.polyhedra import Region
 from loopwright.ir.statements import Instruction, is_negation, subexpressions
-from loopwright.ir.value_types import BOOL, FLOAT32, FLOAT64, INT32, INT64, Types, is_whole, operands_of, precision_of
+from loopwright.ir.value_types import (
+    BOOL,
+    FLOAT32,
+    FLOAT64,
+    INT32,
+    INT64,
+    Types,
+    is_whole,
+    operands_of,
+    precision_of,
+    working,
+)
 
 _UINT32, _UINT64 = np.dtype(np.uint32), np.dtype(np.uint64)
 _STEPWISE = frozenset(["ceil", "floor", "fmod", "rint", "round", "trunc"])
@@ -103,12 +114,6 @@ def _wider(*reals: np.dtype | None) -> np.dtype:
     return np.result_type(*(real for real in reals if real is not None))
 
 
-def _promoted(dtype: np.dtype) -> np.dtype:
-    if dtype.itemsize >= 4 or dtype.names:
-        return dtype
-    return FLOAT32 if dtype.kind == "f" else INT32
-
-
 def _rebuilt(expr: Expr, operands: Sequence[Expr]) -> Expr:
     if not _differ(operands, operands_of(expr)):
         return expr
@@ -148,7 +153,7 @@ class _Statement:
             case np.complexfloating() | complex():
                 return Typed(expr, np.result_type(np.complex64, self._precision or FLOAT64))
             case np.generic() | bool():
-                return Typed(expr, _promoted(self._types(expr)))
+                return Typed(expr, working(self._types(expr)))
             case float() if context.truncates and expr.is_integer() and abs(expr) < 2**63:
                 return self._typed(int(expr), context)
             case int() | float():
@@ -198,7 +203,7 @@ class _Statement:
         return Typed(expr, self._declared(expr))
 
     def _declared(self, expr: Expr) -> np.dtype:
-        return _promoted(self._types(expr))
+        return working(self._types(expr))
 
     def _index(self, expr: Expr) -> Expr:
         """An address is worked out in full, whatever the types of its terms."""
@@ -286,7 +291,7 @@ class _Statement:
             child = _rebuilt(child, [side.expr for side in sides])
         elif isinstance(child, p.ExpressionNode):
             child = self._typed(child, context).expr
-        return Typed(_rebuilt(expr, [child]), _promoted(dtype))
+        return Typed(_rebuilt(expr, [child]), working(dtype))
 
     def _comparison(self, expr: p.Comparison) -> Expr:
         knl, symbol = self._types.knl, expr.operator
@@ -309,7 +314,7 @@ class _Statement:
             known = getattr(types.callables.get(getattr(call.function, "name", "")), "arg_id_to_dtype", None) or {}
             wanted = [known[at].numpy_dtype if known.get(at) else types(e) for at, e in enumerate(call.parameters)]
             passed = [explicit(types, e, own) for e, own in zip(call.parameters, wanted, strict=True)]
-            return _joined(call, passed, _promoted(dtype))
+            return _joined(call, passed, working(dtype))
         inside = types(call.parameters[0]) if name == "isnan" else dtype
         if inside == FLOAT64 and self._precision == FLOAT32 and name not in _STEPWISE and not self._has_double(call):
             inside = FLOAT32  # Only plain numbers ask for more, and the result could not show it.

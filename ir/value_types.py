@@ -24,6 +24,11 @@ def is_whole(dtype: np.dtype) -> bool:
     return dtype.kind in "biu"
 
 
+def working(dtype: np.dtype) -> np.dtype:
+    """The type in which values of `dtype` are computed and summed."""
+    return dtype if dtype.itemsize >= 4 or dtype.names else FLOAT32 if dtype.kind == "f" else INT32
+
+
 def precision_of(dtype: np.dtype) -> np.dtype | None:
     """The type in which fractions are computed for a result of `dtype`. None for an integer or a struct."""
     if dtype.names:

@@ -111,7 +111,7 @@ class Harness:
     def _call(self, program, built, args, defaults):
         given = {a.name: layout_of(args[a.name]) for a in program.arrays if a.name in args}
         strides = {a.name: serving_strides(a, given[a.name]) for a in program.arrays if a.name in args}
-        sizes = call_sizes(program, given, strides, args, defaults)
+        sizes = call_sizes(program, given, strides, {}, args, defaults)
         check_runnable(program, resolve("native"), sizes)
         layouts = needed_layouts(program, sizes, given)
         memories = {name: np.full(count, 0xFF, np.uint8) for name, count in temporary_bytes(program, sizes).items()}

@@ -11,8 +11,7 @@ from loopy.symbolic import Reduction
 from pytools.tag import Tag
 
 from loopwright.common.errors import IllegalStep, StepError, unknown
-from loopwright.ir.linear import Arithmetic, Expr, Interval, in_bounds, is_integer
-from loopwright.ir.linear import rewritten as rewritten
+from loopwright.ir.linear import Arithmetic, Expr, Interval, in_bounds, is_integer, rewritten
 from loopwright.ir.loops import Kind, kind_of, loop_order
 from loopwright.ir.polyhedra import Region
 from loopwright.ir.statements import accesses, children, value_of

@@ -12,13 +12,13 @@ import pymbolic.primitives as p
 from loopy.symbolic import Reduction, SubstitutionRuleExpander, TypeCast, parse
 
 from loopwright.common.errors import BuildError, IllegalStep, StepError
-from loopwright.ir.linear import Expr, Linear, arithmetic
+from loopwright.ir.linear import Expr, Linear, arithmetic, rewritten
 from loopwright.ir.prepare import quiet_loopy
 from loopwright.ir.statements import array_name, operands, subexpressions, value_of
 from loopwright.ir.updates import keeps_its_rounding
-from loopwright.ir.value_types import Types, is_whole
-from loopwright.transforms.kernel import rewritten, summed_loops
-from loopwright.transforms.moved_values import is_plain, spelt_out, working
+from loopwright.ir.value_types import Types, is_whole, working
+from loopwright.transforms.kernel import summed_loops
+from loopwright.transforms.moved_values import is_plain, spelt_out
 from loopwright.transforms.twins import renamed
 
 

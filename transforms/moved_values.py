@@ -22,7 +22,7 @@ from loopwright.ir.linear import Expr, arithmetic, names_in, rewritten
 from loopwright.ir.polyhedra import Region
 from loopwright.ir.prepare import quiet_loopy, typed
 from loopwright.ir.statements import Instruction, children, is_negation, subexpressions, value_of
-from loopwright.ir.value_types import FLOAT32, INT32, INT64, Types, is_whole, operands_of, precision_of
+from loopwright.ir.value_types import INT32, INT64, Types, is_whole, operands_of, precision_of, working
 from loopwright.ir.variables import declared_dtype, variables_of
 
 if TYPE_CHECKING:
@@ -45,11 +45,6 @@ def settled(s: Schedule) -> tuple[Schedule, Types | None]:
         }
         s = s._with(knl := knl.copy(args=args, temporary_variables=temporaries))
     return s, Types(knl, s._unit.callables_table)
-
-
-def working(dtype: np.dtype) -> np.dtype:
-    """The type in which values of `dtype` are computed and summed."""
-    return dtype if dtype.itemsize >= 4 or dtype.names else FLOAT32 if dtype.kind == "f" else INT32
 
 
 def converted(expr: Expr, dtype: np.dtype) -> Expr:

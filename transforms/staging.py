@@ -10,11 +10,11 @@ import loopy as lp
 import pymbolic.primitives as p
 
 from loopwright.common.errors import IllegalStep
-from loopwright.ir.linear import Expr, Interval, Linear, names_in
+from loopwright.ir.linear import Expr, Interval, Linear, names_in, rewritten
 from loopwright.ir.loops import Kind, kind_of, loop_order, members
 from loopwright.ir.statements import Instruction, all_loops
 from loopwright.ir.tags import Staged
-from loopwright.transforms.kernel import pinned, retagged, rewritten, summed_loops
+from loopwright.transforms.kernel import pinned, retagged, summed_loops
 
 if TYPE_CHECKING:
     from loopwright.transforms.schedule import Schedule

@@ -9,10 +9,9 @@ import pymbolic.primitives as p
 from loopy.symbolic import Reduction
 
 from loopwright.ir.domains import Domains, conditions_of
-from loopwright.ir.linear import Expr
+from loopwright.ir.linear import Expr, rewritten
 from loopwright.ir.polyhedra import Region, domain_inames, domain_parameters
 from loopwright.ir.statements import Instruction
-from loopwright.transforms.kernel import rewritten
 
 _Names = Mapping[str, str]
 

@@ -17,7 +17,7 @@ from loopy.symbolic import Reduction
 
 from loopwright.common.errors import IllegalStep, InputError
 from loopwright.ir.domains import Domains, limit, sides
-from loopwright.ir.linear import Arithmetic, Expr, Linear, arithmetic, names_in
+from loopwright.ir.linear import Arithmetic, Expr, Linear, arithmetic, names_in, rewritten
 from loopwright.ir.loops import Kind, axis_of, kind_of, loop_order
 from loopwright.ir.polyhedra import Region
 from loopwright.ir.prepare import with_working_types
@@ -27,7 +27,6 @@ from loopwright.transforms.kernel import (
     has_narrow_values,
     pinned,
     retagged,
-    rewritten,
     summed_loops,
     with_partial_results,
 )

@@ -13,13 +13,12 @@ from loopy.symbolic import LinearSubscript, TypeCast
 from loopwright.ir.arithmetic import drops_fraction
 from loopwright.ir.empty_sums import keep_empty_sums
 from loopwright.ir.functions import built_in_name
-from loopwright.ir.linear import Expr, arithmetic
+from loopwright.ir.linear import Expr, arithmetic, rewritten
 from loopwright.ir.prepare import flattened, quiet_loopy, typed
 from loopwright.ir.statements import children, is_negation, subexpressions, value_of
 from loopwright.ir.value_types import BOOL, FLOAT64, KEEP_INTEGERS, Types, is_whole, precision_of
 from loopwright.ir.variables import dtype_of
 from loopwright.search.checks.loopy_runs import kernels_of, with_kernels, with_vectors_unrolled
-from loopwright.transforms.kernel import rewritten
 
 COUNTERS = "32-bit counters"
 _STEPS = ("ceil", "floor", "fmod", "rint", "round", "trunc")

@@ -10,13 +10,13 @@ import numpy as np
 import pymbolic.primitives as p
 
 from loopwright.common.errors import IllegalStep, StepError
-from loopwright.ir.linear import Expr, in_bounds, names_in, substituted
+from loopwright.ir.linear import Expr, in_bounds, names_in, rewritten, substituted
 from loopwright.ir.loops import kind_of, loop_order
 from loopwright.ir.polyhedra import Region
 from loopwright.ir.statements import Instruction, accesses, accumulation, assignment
 from loopwright.ir.tags import Staged
 from loopwright.ir.variables import Variable, declared_dtype, known_shape
-from loopwright.transforms.kernel import Names, array_of, loops_of, new_name, pinned, rewritten, with_loop
+from loopwright.transforms.kernel import Names, array_of, loops_of, new_name, pinned, with_loop
 from loopwright.transforms.staging import constant_bounds, table_of
 
 if TYPE_CHECKING:

@@ -17,14 +17,14 @@ from loopy.transform.parameter import _fix_parameter
 from loopwright.common.errors import BuildError, IllegalStep, StepError, unknown
 from loopwright.ir.domains import conditions_of, limit, sides, tied_groups
 from loopwright.ir.interface import size_names
-from loopwright.ir.linear import Expr, Linear
+from loopwright.ir.linear import Expr, Linear, rewritten
 from loopwright.ir.loops import Kind, bound_writers, kind_of
 from loopwright.ir.polyhedra import Domain, Region, domain_inames, domain_parameters
 from loopwright.ir.prepare import quiet_loopy
 from loopwright.ir.statements import Instruction, all_loops
 from loopwright.ir.tags import Independent
 from loopwright.ir.value_types import Types
-from loopwright.transforms.kernel import Names, count_of, loop_of, loops_of, names_of, new_name, rewritten
+from loopwright.transforms.kernel import Names, count_of, loop_of, loops_of, names_of, new_name
 from loopwright.transforms.moved_values import counter_type, is_address, settled
 from loopwright.transforms.step import moved
 from loopwright.transforms.twins import in_loops

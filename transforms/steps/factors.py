@@ -12,13 +12,13 @@ import pymbolic.primitives as p
 from loopy.symbolic import Reduction, TypeCast
 
 from loopwright.common.errors import IllegalStep, StepError
-from loopwright.ir.linear import Arithmetic, Expr, arithmetic, names_in
+from loopwright.ir.linear import Arithmetic, Expr, arithmetic, names_in, rewritten
 from loopwright.ir.polyhedra import domain_parameters
 from loopwright.ir.statements import Instruction, subexpressions
 from loopwright.ir.updates import SumOfUpdates, keeps_its_rounding
-from loopwright.ir.value_types import FLOAT32, Types, combined, is_whole, precision_of
-from loopwright.transforms.kernel import Names, loops_of, rewritten, summed_loops
-from loopwright.transforms.moved_values import is_plain, places, settled, working
+from loopwright.ir.value_types import FLOAT32, Types, combined, is_whole, precision_of, working
+from loopwright.transforms.kernel import Names, loops_of, summed_loops
+from loopwright.transforms.moved_values import is_plain, places, settled
 
 if TYPE_CHECKING:
     from loopwright.transforms.schedule import Schedule

@@ -11,9 +11,9 @@ from loopy.symbolic import Reduction
 from loopwright.common.errors import IllegalStep, StepError
 from loopwright.ir.loops import Kind, kind_of, members
 from loopwright.ir.statements import subexpressions, value_of
-from loopwright.ir.value_types import is_whole
+from loopwright.ir.value_types import is_whole, working
 from loopwright.transforms.kernel import count_of, loop_of, new_name, retagged, summed_loops
-from loopwright.transforms.moved_values import settled, working
+from loopwright.transforms.moved_values import settled
 from loopwright.transforms.step import Chosen
 from loopwright.transforms.two_stage import in_two_stages
 

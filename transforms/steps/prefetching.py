@@ -15,7 +15,7 @@ from loopy.symbolic import TypeCast
 from loopwright.common.errors import IllegalStep, StepError
 from loopwright.ir.arithmetic import explicit
 from loopwright.ir.copies import copies_in
-from loopwright.ir.linear import Expr, Linear, in_bounds
+from loopwright.ir.linear import Expr, Linear, in_bounds, rewritten
 from loopwright.ir.loops import Kind, axis_of, kind_of
 from loopwright.ir.polyhedra import Region
 from loopwright.ir.statements import (
@@ -31,21 +31,11 @@ from loopwright.ir.statements import (
 )
 from loopwright.ir.storage import lanes_of
 from loopwright.ir.tags import Lanes, Pipelined
-from loopwright.ir.value_types import Types
+from loopwright.ir.value_types import Types, working
 from loopwright.ir.variables import Variable, declared_dtype, known_shape
-from loopwright.transforms.kernel import (
-    Names,
-    array_of,
-    count_of,
-    loop_of,
-    loops_of,
-    needed_shape,
-    new_name,
-    rewritten,
-    with_loop,
-)
+from loopwright.transforms.kernel import Names, array_of, count_of, loop_of, loops_of, needed_shape, new_name, with_loop
 from loopwright.transforms.legality.timeline import Timeline
-from loopwright.transforms.moved_values import converted, places, settled, with_accumulators_of, working
+from loopwright.transforms.moved_values import converted, places, settled, with_accumulators_of
 from loopwright.transforms.staging import constant_bounds, read_by, site_of, with_copy
 
 if TYPE_CHECKING:

@@ -13,7 +13,7 @@ from loopy.library.reduction import SumReductionOperation
 from loopy.symbolic import Reduction, TypeCast
 
 from loopwright.common.errors import IllegalStep, InputError, StepError
-from loopwright.ir.linear import Expr, Linear, arithmetic, names_in
+from loopwright.ir.linear import Expr, Linear, arithmetic, names_in, rewritten
 from loopwright.ir.loops import Kind, is_fresh, kind_of, loop_order, members
 from loopwright.ir.polyhedra import NEVER, Region
 from loopwright.ir.prepare import quiet_loopy, typed
@@ -28,7 +28,7 @@ from loopwright.ir.statements import (
     update_of,
 )
 from loopwright.ir.updates import SumOfUpdates, commutes, from_identity, identity, reduction_of
-from loopwright.ir.value_types import Types
+from loopwright.ir.value_types import Types, working
 from loopwright.ir.variables import declared_dtype, known_shape
 from loopwright.transforms.kernel import (
     Names,
@@ -38,11 +38,10 @@ from loopwright.transforms.kernel import (
     new_name,
     pinned,
     retagged,
-    rewritten,
     summed_loops,
     with_loops_over,
 )
-from loopwright.transforms.moved_values import is_plain, settled, working
+from loopwright.transforms.moved_values import is_plain, settled
 from loopwright.transforms.staging import constant_bounds
 
 if TYPE_CHECKING:

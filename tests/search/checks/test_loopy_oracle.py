@@ -12,13 +12,13 @@ import pytest
 import loopwright as lw
 from loopwright.backends.device import Device
 from loopwright.codegen import generate
+from loopwright.ir.linear import rewritten
 from loopwright.search.checks import loopy_oracle
 from loopwright.search.checks.loopy_oracle import Disagreement, LoopyOracle
 from loopwright.search.placement import LocalPlacement
 from loopwright.search.task import make_task
 from loopwright.search.workers.device_service import Code
 from loopwright.search.workers.pickling import ship
-from loopwright.transforms.kernel import rewritten
 
 pytestmark = pytest.mark.usefixtures("as_default")
 
