@@ -319,7 +319,7 @@ def _are_strays(own: np.ndarray, expected: Expected) -> bool:
     bound = 0 if expected.tolerance is None else expected.tolerance
     with np.errstate(all="ignore"):
         close = np.isclose(own, expected.values, 0, bound, equal_nan=True)
-    return np.count_nonzero(~close) <= _STRAY_SHARE * own.size
+    return bool(np.count_nonzero(~close) <= _STRAY_SHARE * own.size)
 
 
 def _agreed(language: str, findings: _Findings, corrections: list[str]) -> Measurement:
