@@ -377,7 +377,7 @@ def c_instruction(d):
     a, out = d.array(dtype, (d.n,)), d.output(dtype)
     d.awkward = awkward
     d.options.setdefault("preambles", []).append(("60_gain", "#ifndef GAIN\n#define GAIN 1\n#endif"))
-    text = f"{out}[{counter}] = {a}[{counter}] > 0 ? GAIN * {a}[{counter}] : (int) sizeof({counter}) - {counter};"
+    text = f"{out}[{counter}] = {a}[{counter}] > 0 ? GAIN * {a}[{counter}] : (signed) sizeof({counter}) - {counter};"
     place = p.Variable(d.n) - 1 - p.Variable(d.i)
     variables = {"read_variables": frozenset([a]), "assignees": [p.Variable(out)[place]]}
     d.raw.append(lp.CInstruction([(counter, place)], text, within_inames=frozenset([d.i]), **variables))
