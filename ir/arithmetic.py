@@ -156,8 +156,10 @@ class _Statement:
                 return Typed(expr, working(self._types(expr)))
             case float() if context.truncates and expr.is_integer() and abs(expr) < 2**63:
                 return self._typed(int(expr), context)
-            case int() | float():
-                return Typed(expr, self._types(expr) if isinstance(expr, int) else self._precision or FLOAT64, True)
+            case int():  # C reads a sign apart from its number, so that -2147483648 has 64 bits.
+                return Typed(expr, self._types(abs(expr)), True)
+            case float():
+                return Typed(expr, self._precision or FLOAT64, True)
             case p.Subscript() | LinearSubscript():
                 index = self._index(expr.index)
                 return Typed(expr if index is expr.index else type(expr)(expr.aggregate, index), self._declared(expr))

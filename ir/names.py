@@ -3,10 +3,16 @@
 import functools
 import re
 
+C_KEYWORD = re.compile(
+    r"""auto|break|case|char|const|continue|default|do|double|else|enum|extern|float|for|goto|if|inline|int|long
+    |register|restrict|return|short|signed|sizeof|static|struct|switch|typedef|union|unsigned|void|volatile|while""",
+    re.VERBOSE,
+)
+
 _RESERVED = re.compile(
-    r"""(u?(char|short|int|long)|float|double|half|bool)(2|3|4|8|16)?|(lw_|LW_|__|get_|convert_|vload|vstore).*
-    |auto|break|case|const|continue|default|do|else|enum|extern|for|goto|if|inline|register|restrict|return|signed
-    |sizeof|static|struct|switch|typedef|union|unsigned|void|volatile|while|true|false|size_t|complex|imaginary|quad
+    C_KEYWORD.pattern
+    + r"""|(u?(char|short|int|long)|float|double|half|bool)(2|3|4|8|16)?|(lw_|LW_|__|get_|convert_|vload|vstore).*
+    |true|false|size_t|complex|imaginary|quad
     |global|local|constant|private|generic|kernel|pipe|uniform|read_only|write_only|read_write|barrier|select|any|all
     |class|new|delete|this|template|typename|namespace|operator|public|protected|friend|virtual|using|try|catch|throw
     |and|or|not|xor|asm|explicit|export|mutable|threadIdx|blockIdx|blockDim|gridDim|warpSize|NAN|INFINITY|NULL|linux|unix

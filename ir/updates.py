@@ -54,8 +54,10 @@ class MaxOfUpdates(_FromIdentity, reduction.MaxReductionOperation):
 
 def reduction_of(operation: str, dtype: np.dtype) -> reduction.ReductionOperation:
     """The reduction that starts from the `identity`."""
-    own = {"sum": SumOfUpdates, "min": MinOfUpdates, "max": MaxOfUpdates}.get(operation)
-    return own() if own and dtype.kind in "fc" else reduction.parse_reduction_op(operation)
+    own = {"sum": SumOfUpdates(), "min": MinOfUpdates(), "max": MaxOfUpdates()} if dtype.kind in "fc" else {}
+    found = own.get(operation) or reduction.parse_reduction_op(operation)
+    assert found is not None, operation
+    return found
 
 
 def from_identity(insn: Instruction, operation: str, dtype: np.dtype) -> Expr:

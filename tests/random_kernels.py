@@ -354,7 +354,9 @@ def sample(rng, sums_apart=False):
     arguments += [lp.ValueArg(name, np.int32) for name in sizes]
     text, domains = "\n".join(w.loopy), list(_domain_texts(w, sums_apart))
     kernel = lp.make_kernel(domains, text, arguments + w.temporaries, seq_dependencies=True, lang_version=(2018, 2))
-    kernel = lp.allocate_temporaries_for_base_storage(kernel) if "shared_rows" in w.kinds else kernel
+    if "shared_rows" in w.kinds:
+        is_typed = all(temporary.dtype for temporary in w.temporaries)
+        kernel = lp.allocate_temporaries_for_base_storage(kernel if is_typed else lp.infer_unknown_types(kernel))
     if sizes and w.chance(0.7):
         kernel = lp.assume(kernel, isl.BasicSet(f"[{', '.join(sizes)}] -> {{ : {', '.join(sizes)} >= 0 }}"))
     for chain in w.priorities:

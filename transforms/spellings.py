@@ -24,7 +24,7 @@ _KEYWORDS = {
 }
 """For each step, our names for the parameters of its twin in loopy."""
 
-_TAG_NAMES = {
+_TAG_NAMES: Mapping[type, str] = {
     data.UnrollTag: "unr",
     data.UnrolledIlpTag: "ilp",
     data.LoopedIlpTag: "ilp.seq",
@@ -89,7 +89,7 @@ def _pairs(tags: object) -> list[tuple[str, Any]]:
     pairs = tags.items() if isinstance(tags, Mapping) else tags
     if isinstance(tags, str):
         pairs = [tuple(word.strip() for word in part.split(":", 1)) for part in tags.split(",") if part.strip()]
-    found = list(pairs) if isinstance(pairs, Iterable) else [None]
+    found: list[Any] = list(pairs) if isinstance(pairs, Iterable) else [None]
     if not all(isinstance(pair, tuple | list) and len(pair) == 2 and isinstance(pair[0], str) for pair in found):
         raise StepError(f'expected tags such as i="g.0", {{"i": "g.0"}} or "i:g.0, j:l.0", not {tags!r}')
     return [(name.strip(), how) for names, how in found for name in names.split(",")]

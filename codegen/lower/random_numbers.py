@@ -81,7 +81,8 @@ def _threefry(rng: RNGInfo, word: str) -> list[str]:
         if turn % 4 == 0:
             added = [f"c.{member} += {keys[(turn // 4 + at) % len(keys)]};" for at, member in enumerate(members)]
             lines.append(" ".join([*added, f"c.{members[-1]} += {turn // 4};"]))
-        for a, b in () if turn == 20 else ["xy"] if rng.width == 2 else ["xw", "zy"] if turn % 2 else ["xy", "zw"]:
+        pairs = ["xy"] if rng.width == 2 else ["xw", "zy"] if turn % 2 else ["xy", "zw"]
+        for a, b in map(tuple, pairs if turn < 20 else []):
             by = next(rotations)
             lines.append(f"c.{a} += c.{b}; c.{b} = (c.{b} << {by} | c.{b} >> {rng.bits - by}) ^ c.{a};")
     return lines

@@ -29,6 +29,7 @@ from loopwright.common.errors import BuildError
 from loopwright.ir.domains import Domains
 from loopwright.ir.functions import library_name
 from loopwright.ir.linear import Expr, rewritten, substituted
+from loopwright.ir.names import C_KEYWORD
 from loopwright.ir.statements import subexpressions, value_of
 from loopwright.ir.storage import Storage, describe
 from loopwright.ir.value_types import Types, is_vector_type
@@ -60,7 +61,8 @@ def instruction(code: Translator, insn: lp.CInstruction) -> t.Block:
         lets = [symbols.let_index(make(t.Name, name), code.index(expr)) for name, expr in counters.items()]
         return t.Block([*lets, make(t.Foreign, (text,))])
     known = (symbols.indices & symbols.storage.keys()) | insn.within_inames
-    counters = {name: counters.get(name, p.Variable(name)) for name in sorted(words_in(text) & {*known, *counters})}
+    words = {word for word in words_in(text) if not C_KEYWORD.fullmatch(word)}
+    counters = {name: counters.get(name, p.Variable(name)) for name in sorted(words & {*known, *counters})}
     sizes = [symbols.storage[name].dtype for name in symbols.indices & symbols.storage.keys()]
     is_wide = symbols.has_wide_loops or any(dtype.itemsize == 8 for dtype in sizes)
     counter_dtype = code.counter_dtype if is_wide else symbols.types.knl.index_dtype.numpy_dtype
@@ -73,7 +75,7 @@ def instruction(code: Translator, insn: lp.CInstruction) -> t.Block:
     def pieces() -> Iterator[str | t.Expression]:
         end = 0
         for word in _WORD.finditer(text):
-            if word[1] in names or word[1] in symbols.storage:
+            if word[1] in names or (word[1] in words and word[1] in symbols.storage):
                 yield from (text[end : word.start()], names.get(word[1]) or _as_loopy_declares(code, word[1]))
                 end = word.end()
         yield text[end:]

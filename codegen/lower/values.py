@@ -95,7 +95,8 @@ class Arithmetic:
         widened = [INT32 if dtype.itemsize < 4 else dtype for dtype in typed]
         dtype = np.result_type(*widened) if widened else INT32
         dtype = dtype if dtype.kind in "iu" else np.dtype("u8")
-        fits = all(np.iinfo(dtype).min <= value.number < 2**31 for value in values if value.number is not None)
+        lowest = 0 if dtype.kind == "u" else 1 - 2**31  # C takes -2147483648 for a long.
+        fits = all(lowest <= value.number < 2**31 for value in values if value.number is not None)
         return dtype if fits or dtype.itemsize == 8 else INT64
 
     def cast(self, value: Value, dtype: np.dtype) -> Value:

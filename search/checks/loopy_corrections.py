@@ -78,7 +78,7 @@ def _with_wide_sums(unit: lp.TranslationUnit) -> lp.TranslationUnit:
         return unit
     own = {name for knl in kernels_of(unit) for name in knl.temporary_variables}
     realised = lp.realize_reduction(lp.infer_unknown_types(lp.expand_subst(unit)), unknown_types_ok=False)
-    widened = []
+    widened: list[str] = []
 
     def change(knl: lp.LoopKernel) -> lp.LoopKernel:
         narrow = [t for name, t in knl.temporary_variables.items() if name not in own and dtype_of(t).itemsize < 4]

@@ -205,8 +205,8 @@ def c_executor(unit: lp.TranslationUnit) -> Executor:
         return [word for word in words if not word.startswith("-cl-")]
 
     with without_cache():
-        is_plain_c = isinstance(unit.target, lp.ExecutableCTarget)
-        target = (type(unit.target) if is_plain_c else lp.ExecutableCTarget)(compiler=_Compiler())
+        kind = type(unit.target) if isinstance(unit.target, lp.ExecutableCTarget) else lp.ExecutableCTarget
+        target = kind(compiler=_Compiler())
         unit = _for_target(with_kernels(unit, _in_sequence), target, options)
 
     @functools.cache

@@ -149,6 +149,13 @@ def test_random_numbers_are_loopys_on_every_target(native, opencl, emulator, que
 
 
 @pytest.mark.devices("opencl", "emulator")
+def test_a_keyword_in_the_users_c_is_no_variable(device):
+    own = lp.CInstruction("i", "y[i] = (float) ((int) (1.5f * i));", assignees="y[i]")
+    s = schedule("{[i]: 0<=i<int}", [own, "float[i] = i"], {"y": "int", "float": "int"})
+    agrees(s, quickest(device), ({"int": 3}, {"y": [0, 1, 3], "float": [0, 1, 2]}))
+
+
+@pytest.mark.devices("opencl", "emulator")
 def test_a_size_may_have_the_name_of_one_of_our_helpers(device):
     domain = "{[i]: 0<=i<index and i<floor_div + load + position}"
     s = schedule(domain, "y[i] = x[(i - 5) // load % 2]", {"x": "2", "y": "index"}).vectorize("i", width=2)
