@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import loopy as lp
 import pymbolic.primitives as p
 from loopy.kernel.array import SeparateArrayArrayDimTag
-from loopy.target.c import CWithGNULibcTarget
+from loopy.target.c import CWithGNULibcTarget, ExecutableCWithGNULibcTarget
 
 from loopwright.common.errors import BuildError
 from loopwright.ir.interface import size_names
@@ -81,7 +81,7 @@ def _refusals(knl: lp.LoopKernel, target: str, is_entry: bool) -> Iterator[str]:
     for insn in knl.instructions:
         if any(order.instances_rel is not None for order in insn.happens_after.values()):
             yield f"statement {insn.id} has an instances_rel in its happens_after, which loopy does not follow either"
-    if target == "opencl" and isinstance(knl.target, CWithGNULibcTarget):
+    if target == "opencl" and isinstance(knl.target, CWithGNULibcTarget | ExecutableCWithGNULibcTarget):
         calls = (
             part for insn in knl.instructions for part in subexpressions(value_of(insn)) if isinstance(part, p.Call)
         )

@@ -9,7 +9,7 @@ import loopy as lp
 import numpy as np
 import pytest
 from loopy.symbolic import parse
-from loopy.target.c import CWithGNULibcTarget
+from loopy.target.c import CWithGNULibcTarget, ExecutableCWithGNULibcTarget
 
 import loopwright as lw
 from loopwright.ir.intake.fields import FIELDS, Fate
@@ -98,7 +98,8 @@ def test_assignments_are_traced(device, capfd):
     ]
 
 
-def test_a_function_of_glibc_is_refused_on_opencl():
-    knl = lp.make_kernel("{:}", "y = bessel_jn(2, 1.5)", target=CWithGNULibcTarget(), lang_version=(2018, 2))
+@pytest.mark.parametrize("target", [CWithGNULibcTarget, ExecutableCWithGNULibcTarget])
+def test_a_function_of_glibc_is_refused_on_opencl(target):
+    knl = lp.make_kernel("{:}", "y = bessel_jn(2, 1.5)", target=target(), lang_version=(2018, 2))
     with pytest.raises(lw.Error, match="a function of glibc, which OpenCL lacks"):
         lw.Schedule(knl).code("opencl")
