@@ -14,6 +14,7 @@ import json
 import sys
 import time
 import traceback
+from unittest import mock
 
 import loopy as lp
 import numpy as np
@@ -33,8 +34,9 @@ class Skipped(Exception):
 
 @contextlib.contextmanager
 def _quietly():
-    """loopy prints each kernel that it refuses."""
-    with without_cache(), contextlib.redirect_stdout(io.StringIO()):
+    """loopy prints each kernel that it refuses. Its code runs in this process, so it is built with no traps."""
+    flags = [flag for flag in loopy_runs._C_FLAGS if not flag.startswith("-fsanitize")]
+    with without_cache(), contextlib.redirect_stdout(io.StringIO()), mock.patch.object(loopy_runs, "_C_FLAGS", flags):
         yield
 
 

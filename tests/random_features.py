@@ -41,7 +41,7 @@ class Draft:
 
     def __init__(self, seed, is_plain):
         self.rng, self.is_plain, own = random.Random(seed), is_plain, random.Random(-1 - seed)
-        self.data = np.random.default_rng(seed)
+        self.data, self.pair_dtype = np.random.default_rng(seed), None
         self.awkward = own.sample(AWKWARD, 12) if own.random() < 0.3 else []
         self.state = own.choice([None] * 6 + ["preprocessed", "linearised"])
         if self.state:  # loopy's own inference would take these for numbers.
@@ -221,15 +221,22 @@ def reduction(d):
     d.say(f"{d.output(d.rng.choice([dtype, None]))}[{d.i}] = {operation}({k}, {element})")
 
 
+def _pair_dtype(d):
+    """loopy gives all such reductions in a kernel the types of the last."""
+    dtype = d.rng.choice(WIDE)
+    d.pair_dtype = d.pair_dtype or dtype
+    return d.pair_dtype
+
+
 def argmax(d):
-    _, k, element = _rows(d, dtype := d.rng.choice(WIDE), "few")
+    _, k, element = _rows(d, dtype := _pair_dtype(d), "few")
     index = d.rng.choice([k, k, f"2*{k} + {d.i}"])
     outputs = f"{d.output(d.rng.choice([dtype, None]))}[{d.i}], {d.output('i4')}[{d.i}]"
     d.say(f"{outputs} = {d.rng.choice(['argmin', 'argmax'])}({k}, {element}, {index})")
 
 
 def segmented_reduction(d):
-    m, k, element = _rows(d, dtype := d.rng.choice(WIDE), "few")
+    m, k, element = _rows(d, dtype := _pair_dtype(d), "few")
     flags, operation = d.array("i4", (d.n, m), "flags"), d.rng.choice(["sum", "product"])
     outputs = f"{d.output(dtype)}[{d.i}], {d.output('i4')}[{d.i}]"
     d.say(f"{outputs} = reduce(segmented({operation}), {k}, {element}, {flags}[{d.i}, {k}])")

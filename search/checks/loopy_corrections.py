@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 import loopy as lp
 import numpy as np
 import pymbolic.primitives as p
-from loopy.symbolic import LinearSubscript, TypeCast
+from loopy.symbolic import LinearSubscript, Reduction, TypeCast
 
 from loopwright.ir.arithmetic import drops_fraction
 from loopwright.ir.empty_sums import keep_empty_sums
@@ -161,7 +161,17 @@ class KnownFaults:
     def _name(self, call: p.Call) -> str | None:
         return built_in_name(call.function, self._types.callables)
 
+    def _pair_types(self, insn: lp.InstructionBase) -> dict[object, tuple[np.dtype, ...]]:
+        """The types that an argmax, an argmin or a segmented reduction takes in, by its operation."""
+        value = value_of(insn)
+        if not isinstance(value, Reduction) or not isinstance(value.expr, tuple):
+            return {}
+        return {value.operation: tuple(map(self._types, value.expr))}
+
     def _faults(self, insn: lp.InstructionBase) -> Iterator[str]:
+        for operation, dtypes in self._pair_types(insn).items():
+            if any(self._pair_types(other).get(operation, dtypes) != dtypes for other in self._knl.instructions):
+                yield f"it gives every {operation} in a kernel the types of the last one"
         if not isinstance(insn, lp.Assignment):
             return
         types, result = self._types, self._types(insn.assignee)

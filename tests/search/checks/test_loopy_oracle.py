@@ -120,6 +120,14 @@ def test_a_known_fault_of_loopys_excuses_no_other(verdict, code, mistaken, dtype
         verdict(*(kernel(text, TRIANGLE, a=dtype, out=dtype) for text in (code, mistaken)))
 
 
+def test_two_searches_for_a_largest_element_keep_their_own_types(verdict):
+    code = "top[i], at[i] = argmax(k, a[k], k)\nbest[i], where[i] = argmax(j, b[j], j)"
+    knl = kernel(code, "{[i,j,k]: 0<=i,j,k<n}", a="f8", b="f4", top="f8", best="f4", at="i4", where="i4")
+    assert re.search("except in .*top.* the types of the last one", verdict(knl))
+    a, b = np.array([1 + 1e-12, 1]), np.ones(2, "f4")
+    assert lw.Schedule(knl).compile("native")(a=a, b=b)["at"].tolist() == [0, 0]
+
+
 def test_loopys_c_takes_idle_arguments_and_global_temporaries(verdict):
     code, domains = "<> t[i] = 2*a[i]\nout[j] = t[n - 1 - j]", ["{[i]: 0<=i<n}", "{[j]: 0<=j<n}"]
     knl = lp.set_temporary_address_space(kernel(code, domains, idle="f8", a="f4", out="f4"), "t", "global")
