@@ -87,13 +87,56 @@ def places(types: Types, insn: Instruction) -> Iterator[tuple[Expr, np.dtype]]:
     return visit(value_of(insn), types(insn.assignees[0]) if insn.assignees else INT32)
 
 
+def is_chained(reduction: Reduction) -> bool:
+    """Whether its term goes on with its own operation, as a sum of sums does."""
+    return isinstance(reduction.expr, {"sum": p.Sum, "product": p.Product}.get(str(reduction.operation), ()))
+
+
+def term_of(types: Types, reduction: Reduction) -> Expr:
+    """Its term, for use away from the total. loopy writes ``acc + a + b``, which adds `b` in the type of `acc`."""
+    term, dtype = reduction.expr, working(types(reduction))
+    if not is_chained(reduction) or not is_whole(dtype) or explicit(types, term, dtype).dtype == dtype:
+        return term
+
+    def widened(expr: Expr) -> Expr:
+        if type(expr) is not type(term):
+            return TypeCast(dtype, expr)
+        first, *others = operands_of(expr)
+        return type(term)(arithmetic(widened(first), *others))
+
+    return widened(term)
+
+
+def with_whole_terms(unit: lp.TranslationUnit) -> lp.TranslationUnit:
+    """With each reduction's term as `term_of` gives it."""
+    knl = unit.default_entrypoint
+    parts = subexpressions(tuple(map(value_of, knl.instructions)))
+    if not any(isinstance(part, Reduction) and is_chained(part) for part in parts):
+        return unit
+    try:
+        with quiet_loopy(InputError):
+            inferred = typed(unit)
+    except InputError:
+        return unit
+    types = Types(inferred.default_entrypoint, inferred.callables_table)
+
+    def change(expr: Expr) -> Expr | None:
+        if not isinstance(expr, Reduction) or not is_chained(expr):
+            return None
+        term = rewritten(term_of(types, expr), change)
+        return Reduction(expr.operation, tuple(expr.inames), term, expr.allow_simultaneous)
+
+    edited = [insn.with_transformed_expressions(lambda expr: rewritten(expr, change)) for insn in knl.instructions]
+    return unit.with_kernel(knl.copy(instructions=edited))
+
+
 def spelt_out(types: Types, insn: Instruction) -> Instruction:
     """The same statement, with the casts that the generator would add. Most need none."""
 
     def in_sums(expr: Expr) -> Expr | None:
         if not isinstance(expr, Reduction) or expr.is_tuple_typed:
             return None
-        body = explicit(types, rewritten(expr.expr, in_sums), working(types(expr))).expr
+        body = explicit(types, rewritten(term_of(types, expr), in_sums), working(types(expr))).expr
         return _summed_in(types, expr, body, working(types(expr)))
 
     if not isinstance(insn, lp.Assignment):

@@ -30,6 +30,7 @@ from loopwright.transforms.kernel import (
     summed_loops,
     with_partial_results,
 )
+from loopwright.transforms.moved_values import with_whole_terms
 from loopwright.transforms.twins import in_loops, with_twins
 
 MAX_SERIAL_PARTS = 32
@@ -42,7 +43,7 @@ def loops_across_groups(knl: lp.LoopKernel) -> frozenset[str]:
 
 def in_two_stages(unit: lp.TranslationUnit) -> lp.TranslationUnit:
     """`unit` is flat: it has no calls or substitution rules."""
-    knl = original = unit.default_entrypoint
+    knl = original = with_whole_terms(unit).default_entrypoint
     while loops_across_groups(knl):
         knl = _Stages(knl).kernel()
     unit = unit.with_kernel(pinned(knl))

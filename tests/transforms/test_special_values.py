@@ -205,3 +205,10 @@ def test_temporaries_that_share_storage_conflict():
     gives(s.fuse("k", "l").vectorize("i"), [3, 2, 1], x=[1, 2, 3])
     with pytest.raises(lw.IllegalStep):
         s.fuse("j", "k")
+
+
+@pytest.mark.parametrize(("operation", "sign", "expected"), [("sum", "+", -3), ("product", "*", -8)])
+def test_the_type_of_a_total_reaches_into_its_terms_in_every_group(operation, sign, expected):
+    s = rows(f"y[r] = {operation}(k, a[r,k] {sign} u[r,k])", y="i8", a="i4", u="u4")
+    for each in (s, s.reduce_across_groups("k")):
+        gives(each, [expected] * 2, a=[[-2] * 3] * 2, u=[[1] * 3] * 2)

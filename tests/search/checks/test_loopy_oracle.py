@@ -121,10 +121,10 @@ def test_a_known_fault_of_loopys_excuses_no_other(verdict, code, mistaken, dtype
 
 
 def test_two_searches_for_a_largest_element_keep_their_own_types(verdict):
-    code = "top[i], at[i] = argmax(k, a[k], k)\nbest[i], where[i] = argmax(j, b[j], j)"
-    knl = kernel(code, "{[i,j,k]: 0<=i,j,k<n}", a="f8", b="f4", top="f8", best="f4", at="i4", where="i4")
+    code = "top[i], at[i] = argmax(k, a[k] + 5000000000, k)\nbest[i], where[i] = argmax(j, b[j], j)"
+    knl = kernel(code, "{[i,j,k]: 0<=i,j,k<n}", a="i8", b="i4", top="i8", best="i4", at="i4", where="i4")
     assert re.search("except in .*top.* the types of the last one", verdict(knl))
-    a, b = np.array([1 + 1e-12, 1]), np.ones(2, "f4")
+    a, b = np.array([2**32, 1]), np.ones(2, "i4")
     assert lw.Schedule(knl).compile("native")(a=a, b=b)["at"].tolist() == [0, 0]
 
 
