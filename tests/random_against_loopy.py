@@ -92,6 +92,9 @@ def compare(seed, devices):
             if not raised_by_loopy(error):
                 raise
             raise Skipped(f"{type(error).__name__}: {error}") from error
+        is_open = any(arg.dtype is None for arg in drawn.unit.default_entrypoint.args)
+        if is_open and any(name.startswith(("M_", "INT_", "FLT_")) for name in drawn.names):
+            raise Skipped("loopy infers types from such a name, so the kernel with plain names is another")
         renamed, results = dict(zip(plain.names, drawn.names, strict=True)), {}
 
         def ours(device):
