@@ -12,8 +12,9 @@ What is left plain follows `codegen.lower.values`. docs/loopy.md lists where we 
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import loopy as lp
@@ -71,6 +72,18 @@ def drops_fraction(expr: Expr) -> bool:
 def explicit(types: Types, expr: Expr, result: np.dtype) -> Typed:
     """`expr`, as a statement computes it for an assignee of the type `result`. The same object, if nothing changes."""
     return _Statement(types, result).whole(expr)
+
+
+def starts_narrow(types: Types, chain: Expr) -> bool:
+    """Whether a sum or product of 64-bit integers begins with an operation in 32 bits, as ``a + b + q`` can."""
+
+    def links(expr: Expr) -> Iterator[Expr]:
+        for operand in operands_of(expr):
+            yield from links(operand) if type(operand) is type(chain) else [operand]
+
+    if not isinstance(chain, p.Sum | p.Product) or not is_whole(dtype := types(chain)) or dtype.itemsize < 8:
+        return False
+    return all(types(link).itemsize < 8 for link in itertools.islice(links(chain), 2))
 
 
 def with_explicit_arithmetic(unit: lp.TranslationUnit) -> lp.TranslationUnit:
@@ -263,7 +276,8 @@ class _Statement:
             left, right = self._paired([total, term], context)
             is_group = type(child) is type(expr) and term.dtype.kind in "iuf" and not term.is_plain
             dtype = self._common([left, right])
-            if is_group and dtype.kind in "iuf" and (dtype != term.dtype or self._keeps_order):
+            widens = dtype != term.dtype or (is_group and left.dtype == dtype and starts_narrow(self._types, child))
+            if is_group and dtype.kind in "iuf" and (widens or self._keeps_order):
                 pending += reversed(operands_of(child))  # loopy prints no brackets here, so the wider type reaches in.
                 continue
             if is_negation(expr) and len(done) == 1 and done[0] is expr.children[0]:

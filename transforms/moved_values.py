@@ -16,7 +16,7 @@ import pymbolic.primitives as p
 from loopy.symbolic import LinearSubscript, Reduction, TypeCast
 
 from loopwright.common.errors import InputError
-from loopwright.ir.arithmetic import explicit
+from loopwright.ir.arithmetic import explicit, starts_narrow
 from loopwright.ir.interface import size_names
 from loopwright.ir.linear import Expr, arithmetic, names_in, rewritten
 from loopwright.ir.polyhedra import Region
@@ -87,6 +87,11 @@ def places(types: Types, insn: Instruction) -> Iterator[tuple[Expr, np.dtype]]:
     return visit(value_of(insn), types(insn.assignees[0]) if insn.assignees else INT32)
 
 
+def sealed(types: Types | None, value: Expr) -> Expr:
+    """A value that wraps around as it does alone, also as one operand of a wider sum or product."""
+    return TypeCast(types(value), value) if types and starts_narrow(types, value) else value
+
+
 def is_chained(reduction: Reduction) -> bool:
     """Whether its term goes on with its own operation, as a sum of sums does."""
     return isinstance(reduction.expr, {"sum": p.Sum, "product": p.Product}.get(str(reduction.operation), ()))
@@ -95,7 +100,7 @@ def is_chained(reduction: Reduction) -> bool:
 def term_of(types: Types, reduction: Reduction) -> Expr:
     """Its term, for use away from the total. loopy writes ``acc + a + b``, which adds `b` in the type of `acc`."""
     term, dtype = reduction.expr, working(types(reduction))
-    if not is_chained(reduction) or not is_whole(dtype) or explicit(types, term, dtype).dtype == dtype:
+    if not is_chained(reduction) or not starts_narrow(types, term):
         return term
 
     def widened(expr: Expr) -> Expr:

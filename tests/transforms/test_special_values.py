@@ -212,3 +212,19 @@ def test_the_type_of_a_total_reaches_into_its_terms_in_every_group(operation, si
     s = rows(f"y[r] = {operation}(k, a[r,k] {sign} u[r,k])", y="i8", a="i4", u="u4")
     for each in (s, s.reduce_across_groups("k")):
         gives(each, [expected] * 2, a=[[-2] * 3] * 2, u=[[1] * 3] * 2)
+
+
+@pytest.mark.parametrize(
+    ("statements", "step", "wraps"),
+    [
+        ("y[r] = sum(k, @)", lambda s: s.reduce_across_groups("k"), False),
+        ("y[r] = y[r] + (@)", lambda s: s.as_reduction("k").reduce_across_groups("k"), False),
+        ("y[r] = @ + y[r]", lambda s: s.as_reduction("k"), True),
+        ("<> t = @\ny[r] = y[r] + t", lambda s: s.inline("t"), True),
+        ("y[r] = sum(k, q[r,0]*(@))", lambda s: s.hoist("k"), True),
+    ],
+)
+def test_narrow_terms_wrap_around_only_before_they_meet_a_wide_one(statements, step, wraps):
+    s = rows(statements.replace("@", "u[r,k] + u[r,k] + q[r,k]"), y="i8", u="u4", q="i8")
+    for each in (s, step(s)):
+        gives(each, [3 * (4 * BIG + 1 - wraps * 2**32)] * 2, y=[0, 0], u=[[2 * BIG] * 3] * 2, q=[[1] * 3] * 2)

@@ -18,7 +18,7 @@ from loopwright.ir.statements import Instruction, subexpressions
 from loopwright.ir.updates import SumOfUpdates, keeps_its_rounding
 from loopwright.ir.value_types import FLOAT32, Types, combined, is_whole, precision_of, working
 from loopwright.transforms.kernel import Names, loops_of, summed_loops
-from loopwright.transforms.moved_values import is_plain, places, settled
+from loopwright.transforms.moved_values import is_plain, places, sealed, settled
 
 if TYPE_CHECKING:
     from loopwright.transforms.schedule import Schedule
@@ -104,7 +104,8 @@ class _Hoister:
             inner, inside, outside = choice
             loops = [iname for iname in loops if iname not in inner]
             outside = self._guarded(outside, around.union(loops), inner)
-            body = _product([*outside, _Factor(Reduction(expr.operation, inner, _product(inside), True))])
+            term = sealed(self.types, _product(inside))
+            body = _product([*outside, _Factor(Reduction(expr.operation, inner, term, True))])
         return Reduction(expr.operation, tuple(loops), body, expr.allow_simultaneous) if loops else body
 
     def _loops(self, expr: Expr) -> frozenset[str]:

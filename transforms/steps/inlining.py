@@ -14,7 +14,15 @@ from loopwright.ir.prepare import with_wide_indices
 from loopwright.ir.statements import Instruction, subexpressions
 from loopwright.ir.value_types import Types
 from loopwright.ir.variables import dtype_of
-from loopwright.transforms.moved_values import anchored, converted, is_address, places, settled, with_accumulators_of
+from loopwright.transforms.moved_values import (
+    anchored,
+    converted,
+    is_address,
+    places,
+    sealed,
+    settled,
+    with_accumulators_of,
+)
 
 if TYPE_CHECKING:
     from loopwright.transforms.schedule import Schedule
@@ -34,7 +42,9 @@ def inline(s: Schedule, name: str) -> lp.LoopKernel:
     definition = _definition(s, name)
     value = definition.expression
     users = [insn for insn in knl.instructions if insn is not definition and name in insn.dependency_names()]
-    as_value = value if types is None or _is_harmless(types, definition, users) else _as_stored(types, definition)
+    as_value = sealed(types, value)
+    if types and not _is_harmless(types, definition, users):
+        as_value = _as_stored(types, definition)
     is_index = names_in(value) <= knl.all_inames() | knl.all_params() and all(
         isinstance(part, int | p.Variable | p.Sum | p.Product | tuple) for part in subexpressions(value)
     )

@@ -41,7 +41,7 @@ from loopwright.transforms.kernel import (
     summed_loops,
     with_loops_over,
 )
-from loopwright.transforms.moved_values import is_plain, settled
+from loopwright.transforms.moved_values import is_plain, sealed, settled
 from loopwright.transforms.staging import constant_bounds
 
 if TYPE_CHECKING:
@@ -168,7 +168,7 @@ def _in_type_of_total(types: Types, insn: Instruction, operation: str, term: Exp
         return term
     if len(parts) > 1 or is_negation(term):
         term = from_identity(insn, operation, total)
-    return term if types(term) == total else TypeCast(total, term)
+    return sealed(types, term) if types(term) == total else TypeCast(total, term)
 
 
 def private_copies(s: Schedule, array: str, iname: str, *, atomic: bool = False, pad: int = 0) -> lp.LoopKernel:
