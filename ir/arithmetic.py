@@ -208,6 +208,9 @@ class _Statement:
             case p.FloorDiv() | p.Remainder() | p.LeftShift() | p.RightShift() | p.BitwiseNot():
                 on_integers = is_whole(self._types(expr))
                 parts = [self.among_integers(e) if on_integers else self._typed(e, context) for e in operands_of(expr)]
+                if isinstance(expr, p.FloorDiv | p.Remainder) and self._types(expr) == INT32:
+                    # loopy's function takes the inferred type, in which -2147483648 has 32 bits.
+                    parts = [_cast(part, INT32) if part.dtype == INT64 else part for part in parts]
                 is_shift = isinstance(expr, p.LeftShift | p.RightShift) and not parts[0].is_plain
                 return _joined(expr, parts, self._common(parts[:1] if is_shift else parts))
             case p.Min() | p.Max() | p.CommonSubexpression() | p.LogicalAnd() | p.LogicalOr() | p.LogicalNot():
