@@ -26,6 +26,7 @@ from loopwright.backends.devices import resolve
 from loopwright.ir.prepare import without_cache
 from loopwright.ir.refusals import raised_by_loopy
 from loopwright.search.checks import loopy_runs
+from loopwright.search.checks.loopy_corrections import MISTYPED_CONDITION, KnownFaults
 
 
 class Skipped(Exception):
@@ -117,6 +118,8 @@ def compare(seed, devices):
         except Skipped:
             pass
         found = faults(loopys_outputs(plain, on_opencl=True))
+        if found and MISTYPED_CONDITION in map(KnownFaults(plain.unit).excuse, plain.errors):
+            raise Skipped(MISTYPED_CONDITION)
         assert not found, "\n".join(found)
         return drawn.features, "OpenCL"
 

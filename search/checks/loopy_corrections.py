@@ -3,7 +3,7 @@
 Some faults are corrected, by an edit after which loopy gets the kernel right. The others excuse the outputs they reach.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import loopy as lp
 import numpy as np
@@ -21,6 +21,7 @@ from loopwright.ir.variables import dtype_of
 from loopwright.search.checks.loopy_runs import kernels_of, with_kernels, with_vectors_unrolled
 
 COUNTERS = "32-bit counters"
+MISTYPED_CONDITION = "it gives a function in an `if` the types of another call"
 _STEPS = ("ceil", "floor", "fmod", "rint", "round", "trunc")
 
 
@@ -161,6 +162,18 @@ class KnownFaults:
     def _name(self, call: p.Call) -> str | None:
         return built_in_name(call.function, self._types.callables)
 
+    def _mistypes_a_condition(self, insn: lp.InstructionBase) -> bool:
+        """Whether a function in the statement's ``if`` is called with other types too, which loopy may take for it."""
+
+        def calls(exprs: Iterable[Expr]) -> set[tuple[str | None, np.dtype]]:
+            parts = subexpressions(tuple(exprs))
+            return {(self._name(part), self._types(part)) for part in parts if isinstance(part, p.Call)}
+
+        if not (tested := calls(insn.predicates)):
+            return False
+        others = calls(expr for other in self._knl.instructions for expr in (value_of(other), *other.predicates))
+        return any(name == same and dtype != another for name, dtype in tested for same, another in others)
+
     def _pair_types(self, insn: lp.InstructionBase) -> dict[object, tuple[np.dtype, ...]]:
         """The types that an argmax, an argmin or a segmented reduction takes in, by its operation."""
         value = value_of(insn)
@@ -169,6 +182,8 @@ class KnownFaults:
         return {value.operation: tuple(map(self._types, value.expr))}
 
     def _faults(self, insn: lp.InstructionBase) -> Iterator[str]:
+        if self._mistypes_a_condition(insn):
+            yield MISTYPED_CONDITION
         for operation, dtypes in self._pair_types(insn).items():
             if any(self._pair_types(other).get(operation, dtypes) != dtypes for other in self._knl.instructions):
                 yield f"it gives every {operation} in a kernel the types of the last one"

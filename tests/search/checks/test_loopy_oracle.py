@@ -128,6 +128,14 @@ def test_two_searches_for_a_largest_element_keep_their_own_types(verdict):
     assert lw.Schedule(knl).compile("native")(a=a, b=b)["at"].tolist() == [0, 0]
 
 
+def test_a_function_in_a_condition_keeps_its_own_types(verdict):
+    code = "out[i] = 0 {id=z}\nif min(a[i], a[0]) < 0.1\nout[i] = min(q[i], i) + 7 {dep=z}\nend"
+    knl = kernel(code, a="f4", q="i8", out="i8")
+    assert "the types of another call" in verdict(knl)
+    a, q = np.array([0.5, 0.05], "f4"), np.zeros(2, "i8")
+    assert lw.Schedule(knl).compile("native")(a=a, q=q)["out"].tolist() == [0, 7]
+
+
 def test_loopys_c_takes_idle_arguments_and_global_temporaries(verdict):
     code, domains = "<> t[i] = 2*a[i]\nout[j] = t[n - 1 - j]", ["{[i]: 0<=i<n}", "{[j]: 0<=j<n}"]
     knl = lp.set_temporary_address_space(kernel(code, domains, idle="f8", a="f4", out="f4"), "t", "global")
