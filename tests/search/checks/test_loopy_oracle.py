@@ -14,6 +14,7 @@ from loopwright.backends.device import Device
 from loopwright.codegen import generate
 from loopwright.ir.linear import rewritten
 from loopwright.search.checks import loopy_oracle
+from loopwright.search.checks.loopy_corrections import KnownFaults
 from loopwright.search.checks.loopy_oracle import Disagreement, LoopyOracle
 from loopwright.search.placement import LocalPlacement
 from loopwright.search.task import make_task
@@ -128,10 +129,11 @@ def test_two_searches_for_a_largest_element_keep_their_own_types(verdict):
     assert lw.Schedule(knl).compile("native")(a=a, b=b)["at"].tolist() == [0, 0]
 
 
-def test_a_function_in_a_condition_keeps_its_own_types(verdict):
-    code = "out[i] = 0 {id=z}\nif min(a[i], a[0]) < 0.1\nout[i] = min(q[i], i) + 7 {dep=z}\nend"
+def test_a_function_in_a_condition_keeps_its_own_types():
+    code = "out[i] = 0 {id=z}\nif minimum(a[i], a[0]) < 0.1\nout[i] = minimum(q[i], i) + 7 {dep=z}\nend"
     knl = kernel(code, a="f4", q="i8", out="i8")
-    assert "the types of another call" in verdict(knl)
+    assert "the types of another call" in KnownFaults(knl).excuse("out")
+    assert not KnownFaults(kernel(code, a="f4", q="f4", out="f4")).excuse("out")
     a, q = np.array([0.5, 0.05], "f4"), np.zeros(2, "i8")
     assert lw.Schedule(knl).compile("native")(a=a, q=q)["out"].tolist() == [0, 7]
 
