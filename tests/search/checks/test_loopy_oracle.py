@@ -130,11 +130,11 @@ def test_two_searches_for_a_largest_element_keep_their_own_types(verdict):
 
 
 def test_a_function_in_a_condition_keeps_its_own_types():
-    code = "out[i] = 0 {id=z}\nif minimum(a[i], a[0]) < 0.1\nout[i] = minimum(q[i], i) + 7 {dep=z}\nend"
-    knl = kernel(code, a="f4", q="i8", out="i8")
+    code = "out[i] = 0 {id=z}\nif fmin(a[i], a[0]) < 0.1\nout[i] = fmin(q[i], q[0]) + 7 {dep=z}\nend"
+    knl = kernel(code, a="f8", q="f4", out="f4")
     assert "the types of another call" in KnownFaults(knl).excuse("out")
     assert not KnownFaults(kernel(code, a="f4", q="f4", out="f4")).excuse("out")
-    a, q = np.array([0.5, 0.05], "f4"), np.zeros(2, "i8")
+    a, q = np.array([0.1, 0.1 - 1e-12]), np.zeros(2, "f4")
     assert lw.Schedule(knl).compile("native")(a=a, q=q)["out"].tolist() == [0, 7]
 
 
