@@ -107,7 +107,7 @@ def term_of(types: Types, reduction: Reduction) -> Expr:
         if type(expr) is not type(term):
             return TypeCast(dtype, expr)
         first, *others = operands_of(expr)
-        return type(term)(arithmetic(widened(first), *others))
+        return (p.Sum if isinstance(term, p.Sum) else p.Product)(arithmetic(widened(first), *others))
 
     return widened(term)
 
