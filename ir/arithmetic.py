@@ -83,7 +83,7 @@ def starts_narrow(types: Types, chain: Expr) -> bool:
 
     if not isinstance(chain, p.Sum | p.Product) or not is_whole(dtype := types(chain)) or dtype.itemsize < 8:
         return False
-    return all(types(link).itemsize < 8 for link in itertools.islice(links(chain), 2))
+    return all(explicit(types, link, dtype).dtype.itemsize < 8 for link in itertools.islice(links(chain), 2))
 
 
 def with_explicit_arithmetic(unit: lp.TranslationUnit) -> lp.TranslationUnit:

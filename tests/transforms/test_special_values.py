@@ -228,3 +228,10 @@ def test_narrow_terms_wrap_around_only_before_they_meet_a_wide_one(statements, s
     s = rows(statements.replace("@", "u[r,k] + u[r,k] + q[r,k]"), y="i8", u="u4", q="i8")
     for each in (s, step(s)):
         gives(each, [3 * (4 * BIG + 1 - wraps * 2**32)] * 2, y=[0, 0], u=[[2 * BIG] * 3] * 2, q=[[1] * 3] * 2)
+
+
+def test_a_product_of_signed_and_unsigned_is_a_narrow_term():
+    s = rows("y[r] = sum(k, u[r,k] + u[r,k]*a[r,k])", y="i8", u="u4", a="i4")
+    for each in (s, s.reduce_across_groups("k")):
+        gives(each, [6 * BIG] * 2, u=[[2 * BIG] * 3] * 2, a=[[0] * 3] * 2)
+        gives(each, [12 * BIG] * 2, u=[[2 * BIG] * 3] * 2, a=[[1] * 3] * 2)
