@@ -235,3 +235,13 @@ def test_a_product_of_signed_and_unsigned_is_a_narrow_term():
     for each in (s, s.reduce_across_groups("k")):
         gives(each, [6 * BIG] * 2, u=[[2 * BIG] * 3] * 2, a=[[0] * 3] * 2)
         gives(each, [12 * BIG] * 2, u=[[2 * BIG] * 3] * 2, a=[[1] * 3] * 2)
+
+
+@pytest.mark.parametrize("test", ["k > 0", "u[r,k] > 0"])
+@pytest.mark.parametrize("inner", [None, "ilp"])
+def test_a_table_keeps_the_other_branch_where_a_read_would_lie_outside(test, inner):
+    choice = f"a[r,k-1] if {test} else 300"
+    s = rows(f"y[r] = sum(k, {choice})", y="f4", a="f4", u="i4")
+    s = lw.Schedule(lp.set_options(s.kernel, enforce_array_accesses_within_bounds="no_check"))
+    table = s.split("k", 2, inner=inner).precompute(choice, "k_inner")
+    gives(table, [303, 309], a=[[1, 2, 3], [4, 5, 6]], u=[[0, 1, 1]] * 2)

@@ -130,7 +130,23 @@ def _guards(s: Schedule, source: Expr, uses: Sequence[Use], known: frozenset[str
         raise IllegalStep(f"{source} is indirect and is read only under a condition, so it cannot be read ahead")
     if any(shape is None for _, shape in shapes):
         raise IllegalStep(f"{source} is read only under a condition, and its array has no shape to keep a copy inside")
-    return tests
+    # Where the source itself passes over a read, its value is needed although that read would lie outside.
+    made = accesses(assignment(p.Variable("lw_table"), source, ()))
+    return [
+        test
+        for read, shape in shapes
+        for bound in in_bounds(read.index_tuple, shape or ())
+        for guards in dict.fromkeys(a.guards for a in made if (a.name, a.index) == (array_name(read), read.index_tuple))
+        for test in _if_made(bound, guards)
+    ]
+
+
+def _if_made(bound: Expr, guards: tuple[Expr, ...]) -> list[Expr]:
+    """The test that a read keeps to `bound`, or that its `guards` do not let it happen."""
+    if not guards:
+        return [bound]
+    made, inside = Region.where(p.LogicalAnd(guards)), Region.where(bound)
+    return [] if made and inside and made <= inside else [p.LogicalOr((bound, p.LogicalNot(p.LogicalAnd(guards))))]
 
 
 def _needs_an_iteration(s: Schedule, tests: Sequence[Expr], uses: Sequence[Use], known: frozenset[str]) -> bool:
