@@ -12,6 +12,7 @@ import contextlib
 import dataclasses
 import functools
 import gc
+import importlib
 import json
 import math
 import os
@@ -27,8 +28,7 @@ from pathlib import Path
 import loopy as lp
 import numpy as np
 from random_data import DATA
-from random_kernels import sample
-from random_steps import Sequence, attempt
+from random_steps import KERNELS, Sequence, attempt
 
 import loopwright as lw
 from loopwright.backends.device import Device
@@ -42,6 +42,9 @@ from loopwright.backends.profiles import PROFILES
 from loopwright.common.errors import DeviceError
 from loopwright.ir.loops import Kind, kind_of
 from loopwright.kernels.planning.derived import derive
+
+for _module in sorted(Path(__file__).parent.glob("random_steps_*.py")):
+    importlib.import_module(_module.stem)  # Each adds draws, and kernels that suit them.
 
 SEEDS_A_KERNEL = 10
 SEEDS_A_PROCESS = 500
@@ -69,7 +72,8 @@ class Call:
 class Subject:
     """A kernel, with what all its sequences share."""
 
-    def __init__(self, number):
+    def __init__(self, kernels, number):
+        sample = KERNELS[kernels]
         self.number, self.case = number, sample(rng := random.Random(number))
         with warnings.catch_warnings(record=True, action="always") as caught:
             self.plain = lw.Schedule(self.case.kernel)
@@ -131,12 +135,12 @@ def unoptimised(s):
 
 
 class Runner:
-    def __init__(self, device, log, with_loopy=False, build=None, *, with_items=False):
+    def __init__(self, device, log, with_loopy=False, build=None, *, with_items=False, kernels="mixed"):
         self.device, self.log, self.with_loopy, self.with_items = device, log, with_loopy, with_items
         self.build = build or (lambda s: s.compile(device))
         self.tally = defaultdict(Counter)
         self._made, self._seed = None, 0
-        self._subject = functools.lru_cache(1)(Subject)
+        self._subject = functools.lru_cache(1)(functools.partial(Subject, kernels))
         self._calls = functools.lru_cache(1)(lambda subject: subject.calls(self.build(subject.plain)))
 
     @property
@@ -242,12 +246,12 @@ def run_range(args, seeds):
             device = resolve(args.device)
         if (args.loopy and device.target != "opencl") or (args.quick_builds and device.target != "c"):
             sys.exit(f"--loopy needs an OpenCL device and --quick-builds the native one, but this is {device.id}")
-        runner = Runner(device, log, args.loopy, with_items=args.with_items)
+        runner = Runner(device, log, args.loopy, with_items=args.with_items, kernels=args.kernels)
         usual = runner.build
         for seed in seeds:
             runner.build = unoptimised if args.quick_builds and seed % 11 else usual
             try:
-                runner.tally["sequences"][runner.run(seed)] += 1
+                runner.tally["sequences"][runner.run(seed, args.step)] += 1
             except Exception as error:
                 runner.tally["sequences"]["failed"] += 1
                 runner.tally["failed seeds"][str(seed)] += 1
@@ -262,6 +266,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--count", type=int, default=200)
     parser.add_argument("--first", type=int, default=0, help="the first seed")
+    parser.add_argument("--kernels", choices=KERNELS, default="mixed", help="the kind of kernel to draw")
+    parser.add_argument("--step", help="begin each sequence with this one")
     parser.add_argument("--device", help="instead of Oclgrind")
     parser.add_argument("--jobs", type=int, default=1, help="processes at a time")
     parser.add_argument("--quick-builds", action="store_true", help="optimise only one sequence in eleven")

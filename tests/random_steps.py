@@ -3,6 +3,7 @@
 from collections import Counter
 
 import loopy as lp
+from random_kernels import sample
 
 import loopwright as lw
 from loopwright.ir.linear import names_in
@@ -12,6 +13,10 @@ TAGS = ["g.0", "g.0", "g.1", "l.0", "l.0", "l.1", "unr", "ilp", "ilp", "ilp.seq"
 
 DRAWS = {}
 """For each step its weight, and a function of a `Sequence`."""
+KERNELS = {"mixed": sample}
+"""The ways to draw a kernel: each is a function from a `random.Random` to a `random_data.Sample`."""
+HOMES = {}
+"""For each step, the kernels among which it most often applies."""
 
 
 class Refused(Exception):
@@ -107,8 +112,11 @@ class Sequence:
         return [self.short(iname) for iname in self.some(loops)]
 
 
-def drawn(weight):
-    return lambda function: DRAWS.setdefault(function.__name__, (weight, function))
+def drawn(weight, home="mixed"):
+    def register(function):
+        DRAWS[function.__name__], HOMES[function.__name__] = (weight, function), home
+
+    return register
 
 
 @drawn(7)

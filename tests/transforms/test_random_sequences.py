@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from random_sequences import SEEDS_A_KERNEL, Failure, Runner, unoptimised
-from random_steps import DRAWS
+from random_steps import DRAWS, HOMES
 from stepping import quickest
 
 from loopwright.ir import updates
@@ -23,14 +23,16 @@ def test_every_step_is_drawn():
     assert sorted(name for name, (weight, _) in DRAWS.items() if weight > 0) == OURS
 
 
-def test_every_step_succeeds_and_keeps_the_meaning(native):
-    runner = Runner(native, io.StringIO(), build=unoptimised)
+@pytest.mark.parametrize("kernels", sorted(set(HOMES.values())))
+def test_every_step_succeeds_and_keeps_the_meaning(native, kernels):
+    runner = Runner(native, io.StringIO(), build=unoptimised, kernels=kernels)
+    steps = sorted(name for name, home in HOMES.items() if home == kernels)
     for seed in range(0, 150 * SEEDS_A_KERNEL, SEEDS_A_KERNEL):
-        for name in OURS:
+        for name in steps:
             if not runner.tally["applied steps"][name]:
                 print(seed, name)
                 runner.run(seed, first=name)
-        if not (missing := [name for name in OURS if not runner.tally["applied steps"][name]]):
+        if not (missing := [name for name in steps if not runner.tally["applied steps"][name]]):
             break
     assert missing == []
 

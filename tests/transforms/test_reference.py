@@ -13,7 +13,8 @@ from loopwright.transforms.step import STEPS, USER_STEPS
 
 pytestmark = pytest.mark.devices("native", "opencl")
 
-PAGE = (Path(__file__).parents[2] / "docs" / "recipes.md").read_text(encoding="utf-8")
+DOCS = Path(__file__).parents[2] / "docs"
+PAGE = (DOCS / "recipes.md").read_text(encoding="utf-8")
 SETUP, *EXAMPLES = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
 
 
@@ -56,10 +57,12 @@ def test_the_json_is_what_is_written(names):
 
 def test_every_step_has_its_signature_and_every_member_a_row():
     steps = STEPS.keys() - USER_STEPS.keys()
+    manual = "".join(page.read_text(encoding="utf-8") for page in DOCS.glob("*.md"))
     for name in steps:
         parameters = list(inspect.signature(STEPS[name]).parameters.values())[1:]
         bare = inspect.Signature([parameter.replace(annotation=parameter.empty) for parameter in parameters])
-        assert f"### `{name}{str(bare).replace('/, ', '')}`" in PAGE
+        assert f"### `{name}{str(bare).replace('/, ', '')}`" in manual
+        assert f"`{name}" in PAGE
     members = {name for name in dir(lw.Schedule) if not name.startswith("_")} - STEPS.keys()
     table = PAGE.partition("## A Schedule")[2].partition("## Loops")[0]
     assert not [name for name in members if f"`{name}" not in table]
