@@ -2,11 +2,12 @@
 
 import pymbolic.primitives as p
 
-from loopwright.ir.linear import is_integer
+from loopwright.ir.linear import Expr, is_integer, names_in
 from loopwright.ir.loops import is_fresh
+from loopwright.ir.polyhedra import Region, is_quasi_affine
 from loopwright.ir.variables import shape_of
 from loopwright.transforms.legality.events import Event, compared, precedes, same_copy, where
-from loopwright.transforms.legality.timeline import Timeline
+from loopwright.transforms.legality.timeline import PRIVATE, Timeline
 
 
 def lifetime(line: Timeline, name: str) -> frozenset[str]:
@@ -35,11 +36,45 @@ def _is_filled_within(line: Timeline, name: str, loops: frozenset[str]) -> bool:
             known += [p.Comparison(at, ">=", 0), *([p.Comparison(at, "<", length)] if is_integer(length) else [])]
         unserved = read.region & where(*known)
         for write in writes:
-            if write.is_certain and len(write.element) == len(element):
+            steady = _steady(line, write, read, loops)
+            if _comes_with(line, write, read, loops, steady) and all((n,) in write.element for n in range(len(shape))):
                 same = [p.Comparison(at, "==", write.element[n,]) for n, at in enumerate(element)]
-                ties = (*same, *compared(write, "==", read, sorted(loops)), same_copy(write, read))
+                ties = (*same, *compared(write, "==", read, sorted(loops | steady)), same_copy(write, read))
                 served = write.region & where(*ties, precedes(write, read))
                 unserved -= served.without([n for n in served.all_names if n.endswith("#w")])
         if not unserved.is_empty:
             return False
     return True
+
+
+def _data_of(line: Timeline, event: Event) -> frozenset[str]:
+    """The written variables that decide whether an access happens, and to which element."""
+    bounds = line.domains.region(event.access.inames).names
+    return (bounds | names_in((*event.access.guards, *line.index(event.touch)))) & line.written
+
+
+def _steady(line: Timeline, write: Event, read: Event, loops: frozenset[str]) -> frozenset[str]:
+    """Those of a write's `_data_of` that are still the same at a read in the same iteration of `loops`."""
+
+    def is_steady(name: str) -> bool:
+        writers = [touch.insn for touch in line.touches.get(name, ()) if touch.access.is_write]
+        start = min(write.place.position, read.place.position)
+        return line.space(name) == PRIVATE and all(
+            insn.within_inames <= loops and line.places[insn.id].position < start for insn in writers
+        )
+
+    return frozenset(filter(is_steady, _data_of(line, write)))
+
+
+def _comes_with(line: Timeline, write: Event, read: Event, loops: frozenset[str], steady: frozenset[str]) -> bool:
+    """Whether a write happens throughout its region, and where its subscript says, if the read happens at all."""
+    if write.is_certain:
+        return True
+    indices = line.domains.inames | line.sizes
+
+    def is_met(guard: Expr) -> bool:
+        is_known = names_in(guard) <= indices and Region.where(guard) is not None
+        return is_known or (guard in read.access.guards and names_in(guard) & line.domains.inames <= loops)
+
+    is_exact = write.access.is_exact and all(map(is_quasi_affine, line.index(write.touch)))
+    return is_exact and _data_of(line, write) <= steady and all(map(is_met, write.access.guards))
