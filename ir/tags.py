@@ -69,3 +69,12 @@ class LoadedAhead(Tag):
 
 def loaded_ahead(knl: lp.LoopKernel) -> frozenset[str]:
     return frozenset(arg.name for arg in knl.args if LoadedAhead() in arg.tags)
+
+
+@tag_dataclass
+class AllowsTf32(Tag):
+    """On a kernel: the user's word that recipes may round the operands of its float32 products to TF32."""
+
+
+def allows_tf32(knl: lp.LoopKernel) -> bool:
+    return AllowsTf32() in knl.tags
