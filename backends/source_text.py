@@ -9,12 +9,6 @@ from loopwright.common.errors import BuildError
 OPENCL_NUMBER = "u?char|u?short|u?int|u?long|float|double"
 OPENCL_MOVE = re.compile(r"(v(?:load|store)(?:a?_half)?)(\d+)(_rt[enpz])?")
 
-_HOST_SPELLINGS = {
-    r'asm\("cvt\.rn\.f16\.f32 .*?\(value\)\);': "bits = lw_to_half(value);",
-    r'asm\("cvt\.f32\.f16 .*?\(bits\)\);': "value = lw_from_half(bits);",
-    r"extern (__shared__ .*)\[\];": r"\1[LW_DYNAMIC_BYTES];",
-}
-
 
 def takes_macro(program: Program, macro: str) -> bool:
     """Whether the source has a default for `macro`, which a runtime may replace."""
@@ -67,13 +61,16 @@ def opencl_vectors(source: str) -> Iterator[tuple[str, int]]:
 
 def cuda_synchronises(source: str) -> bool:
     """Whether the threads of a block wait for one another."""
-    return bool(re.search("__syncthreads|__shfl", source))
+    return bool(re.search(r"__syncthreads|__shfl|cp\.async", source)) or has_warp_instructions(source)
+
+
+def has_warp_instructions(source: str) -> bool:
+    return bool(re.search(r"(mma|ldmatrix)\.sync", source))
 
 
 def cuda_for_host(source: str) -> str:
-    """CUDA source as the emulator builds it: with no PTX, and with a function `lw_enter_NAME` for each kernel."""
-    for pattern, spelling in _HOST_SPELLINGS.items():
-        source = re.sub(pattern, spelling, source)
+    """CUDA source as the emulator builds it, but for its PTX: with a function `lw_enter_NAME` for each kernel."""
+    source = re.sub(r"extern (__shared__ .*)\[\];", r"\1[LW_DYNAMIC_BYTES];", source)
     for name in re.findall(r"__global__\s[^;{]*?void\s+(\w+)\(", source):
         source += f'\nextern "C" void lw_enter_{name}(void **arguments) {{ lw_call({name}, arguments); }}'
     return source

@@ -35,7 +35,17 @@ struct Launch
 namespace {
 
 const int WARP = 32;
-enum State { READY, AT_BARRIER, AT_SHUFFLE, DONE };
+enum State { READY, AT_BARRIER, AT_SHUFFLE, AT_WARP, DONE };
+
+// A cp.async that its thread has not yet waited for.
+struct Copy { Copy *next; char *target, bytes[16]; int size, commits; };
+
+void drop_first(Copy *&copies)
+{
+  Copy *first = copies;
+  copies = first->next;
+  free(first);
+}
 
 struct Thread
 {
@@ -43,11 +53,13 @@ struct Thread
   State state;
   int line, source;
   unsigned mask;
-  uint64_t offered, taken;
+  uint64_t offered, taken, path;
+  void *operands;
+  Copy *copies;
 };
 
 // Who touched a byte of shared memory, and between which barriers.
-struct Shadow { unsigned read_phase, write_phase; uint16_t reader, writer; };
+struct Shadow { unsigned read_phase, write_phase; uint16_t reader, writer; bool is_in_flight; };
 
 // Two threads may write the same value to one place. That shows only once the second write has happened.
 struct Rewrite { uintptr_t at; size_t size; int other; char before[16]; };
@@ -97,6 +109,9 @@ void settle()
 void access_shared(uintptr_t at, size_t size, bool is_write)
 {
   for (Shadow *byte = shadows + (at - launch.bounds[1].start), *end = byte + size; byte < end; ++byte) {
+    if (byte->is_in_flight)
+      FAULT("a wait is missing: thread %d %s shared memory that a cp.async of thread %d is filling", current,
+            is_write ? "wrote" : "read", byte->writer);
     if (byte->write_phase == phase && byte->writer != current) {
       if (!is_write) race("read", "wrote", byte->writer);
       rewrite = {at, size < sizeof rewrite.before ? size : sizeof rewrite.before, byte->writer, {}};
@@ -109,6 +124,12 @@ void access_shared(uintptr_t at, size_t size, bool is_write)
       byte->read_phase = phase, byte->reader = current;
     }
   }
+}
+
+void mark_in_flight(const Copy *copy, bool is_in_flight)
+{
+  Shadow *first = shadows + ((uintptr_t) copy->target - launch.bounds[1].start);
+  for (Shadow *byte = first; byte < first + copy->size; ++byte) byte->is_in_flight = is_in_flight;
 }
 
 void access_global(uintptr_t at, size_t size, bool is_write)
@@ -159,7 +180,7 @@ void start(int thread, void (*function)())
   context->uc_stack.ss_size = launch.stack_bytes;
   context->uc_link = &scheduler;
   makecontext(context, function, 0);
-  threads[thread].state = READY;
+  threads[thread].state = READY, threads[thread].path = 0;
 }
 
 // Completes the shuffles that threads wait at, and says whether there were any.
@@ -182,6 +203,24 @@ bool exchange()
   }
   for (int t = 0; t < thread_count; ++t)
     if (threads[t].state == AT_SHUFFLE) threads[t].state = READY;
+  return found;
+}
+
+// Lets warps past the instructions that need all their lanes, and says whether any were at one.
+bool converge()
+{
+  bool found = false;
+  for (int t = 0; t < thread_count; ++t) {
+    const Thread &thread = threads[t];
+    if (thread.state != AT_WARP) continue;
+    for (int lane = t - t % WARP, end = lane + WARP; lane < end; ++lane) {
+      Thread *other = lane < thread_count ? &threads[lane] : nullptr;
+      if (!(other && other->state == AT_WARP && other->line == thread.line && other->path == thread.path))
+        return failed("divergent mma or ldmatrix: thread %d waits at line %d for thread %d", t, thread.line, lane);
+      other->state = READY;
+    }
+    found = true;
+  }
   return found;
 }
 
@@ -212,7 +251,9 @@ void run_block()
   do {
     for (current = 0; current < thread_count && !*message; ++current)
       if (threads[current].state == READY) swapcontext(&scheduler, &threads[current].context);
-  } while (!*message && (exchange() || (!*message && release())));
+  } while (!*message && (exchange() || (!*message && converge()) || (!*message && release())));
+  for (int t = 0; t < thread_count; ++t)
+    while (threads[t].copies) mark_in_flight(threads[t].copies, false), drop_first(threads[t].copies);
 }
 
 struct Location { const char *file; unsigned line, column; };
@@ -277,22 +318,6 @@ long long clock64()
 {
   static long long cycles;
   return cycles += 1 << 20;
-}
-
-float lw_from_half(unsigned short bits)
-{
-  int exponent = bits >> 10 & 31, fraction = bits & 1023;
-  float size = exponent == 31 ? (fraction ? NAN : INFINITY) : ldexpf(fraction + (exponent ? 1024 : 0), (exponent ? exponent : 1) - 25);
-  return bits >> 15 ? -size : size;
-}
-
-unsigned short lw_to_half(float value)
-{
-  if (isnan(value)) return 0x7fff;
-  float size = fabsf(value);
-  int exponent = size < 0x1p-14f ? -14 : size < 65536 ? ilogbf(size) : 16;
-  int bits = exponent == 16 ? 0x7c00 : (exponent + 14) * 1024 + (int) nearbyintf(ldexpf(size, 10 - exponent));
-  return bits | (signbit(value) ? 0x8000 : 0);
 }
 
 #define HOOKS(n) \

@@ -29,9 +29,23 @@ void lw_assume(bool holds, int line);
 int lw_lane();
 void lw_atomic(void *at, unsigned long size);
 void *lw_aligned(const void *at, unsigned long n);
-unsigned short lw_to_half(float value);
-float lw_from_half(unsigned short bits);
 long long clock64();
+
+unsigned long __cvta_generic_to_shared(const void *at);
+void lw_mma(double *held, const short *places, int m, int n, int k, bool is_single, int line);
+void lw_ldmatrix(unsigned *held, unsigned long address, int count, bool is_transposed, int line);
+void lw_copy_async(unsigned long address, const char *source, unsigned size, unsigned taken, int line);
+void lw_commit_copies();
+void lw_await_copies(int groups_left);
+unsigned short lw_to_f16(float value), lw_to_bf16(float value);
+float lw_from_f16(unsigned short bits), lw_from_bf16(unsigned short bits), lw_from_tf32(unsigned bits, int line);
+unsigned lw_to_tf32(float value);
+
+// A thread's path is a hash of the calls that it is inside. Two calls of one helper are two instructions on a GPU.
+#define LW_ON_CALL LW_HIDDEN LW_UNCHECKED __attribute__((no_instrument_function))
+void lw_add_to_path(unsigned long hash);
+LW_ON_CALL void __cyg_profile_func_enter(void *, void *from) { lw_add_to_path((long) from * (long) from); }
+LW_ON_CALL void __cyg_profile_func_exit(void *, void *from) { lw_add_to_path(-(long) from * (long) from); }
 
 #define LW_MATH1(name) double name(double); float name##f(float);
 #define LW_MATH2(name) double name(double, double); float name##f(float, float);

@@ -21,13 +21,14 @@ from typing import Any
 import numpy as np
 
 from loopwright.backends.arguments import sizes_among
+from loopwright.backends.cuda.inline_ptx import respelt
 from loopwright.backends.cuda.launches import Launches, build_options, options_to_bind
 from loopwright.backends.device import Device
 from loopwright.backends.probe import install_gxx_advice, machine_errors
 from loopwright.backends.program import Program
 from loopwright.backends.resources import pack, unpack
 from loopwright.backends.runtime import Buffer, HostBuffers, buffers_for
-from loopwright.backends.source_text import cuda_for_host, cuda_synchronises
+from loopwright.backends.source_text import cuda_for_host, cuda_synchronises, has_warp_instructions
 from loopwright.common.errors import BuildError, DeviceError
 from loopwright.common.files import cache_dir
 
@@ -80,7 +81,7 @@ def _scratch() -> Path:
 @functools.cache
 def _scheduler() -> tuple[Path, ctypes.CDLL]:
     """emulator.cpp as a library, which is kept in the cache folder if that can be written."""
-    source = _text("emulator.cpp")
+    source = _text("emulator.cpp") + _text("emulator_ptx.cpp")
     name = f"emulator-{hashlib.sha256(repr((source, platform.machine())).encode()).hexdigest()[:16]}.so"
     path = cache_dir().absolute() / "cuda-cpu" / name
     try:
@@ -102,15 +103,16 @@ class Module:
     @machine_errors()
     def __init__(self, source: str, options: Sequence[str], dynamic_bytes: int) -> None:
         self._synchronises = cuda_synchronises(source)
-        macros = [*options, f"-DLW_DYNAMIC_BYTES={dynamic_bytes or 1}"]
-        source = _text("emulator.h") + cuda_for_host(source)
+        flags = [*options, f"-DLW_DYNAMIC_BYTES={dynamic_bytes or 1}"]
+        flags += ["-finstrument-functions"] * has_warp_instructions(source)
+        source = _text("emulator.h") + cuda_for_host(respelt(source))
         with _LOCK:
             scheduler, self._scheduler = _scheduler()
         # The loader tells libraries apart by name, so the name must follow the contents.
-        digest = hashlib.sha256(repr((source, macros)).encode()).hexdigest()
+        digest = hashlib.sha256(repr((source, flags)).encode()).hexdigest()
         with tempfile.TemporaryDirectory(dir=_scratch()) as folder:
             path = Path(folder) / f"{digest}.so"
-            _gxx(source, path, (*_KERNEL_FLAGS, *macros), (str(scheduler), "-lm", "-lc", "-lgcc"))
+            _gxx(source, path, (*_KERNEL_FLAGS, *flags), (str(scheduler), "-lm", "-lc", "-lgcc"))
             self._library = ctypes.CDLL(str(path))
 
     def launch(
