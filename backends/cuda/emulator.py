@@ -25,6 +25,7 @@ from loopwright.backends.cuda.inline_ptx import respelt
 from loopwright.backends.cuda.launches import Launches, build_options, options_to_bind
 from loopwright.backends.device import Device
 from loopwright.backends.probe import install_gxx_advice, machine_errors
+from loopwright.backends.profiles import EMULATOR
 from loopwright.backends.program import Program
 from loopwright.backends.resources import pack, unpack
 from loopwright.backends.runtime import Buffer, HostBuffers, buffers_for
@@ -101,9 +102,9 @@ class Module:
     """CUDA source, built for the host. `options` are the preprocessor's."""
 
     @machine_errors()
-    def __init__(self, source: str, options: Sequence[str], dynamic_bytes: int) -> None:
+    def __init__(self, source: str, options: Sequence[str], dynamic_bytes: int, arch: str = EMULATOR.arch) -> None:
         self._synchronises = cuda_synchronises(source)
-        flags = [*options, f"-DLW_DYNAMIC_BYTES={dynamic_bytes or 1}"]
+        flags = [*options, f"-DLW_DYNAMIC_BYTES={dynamic_bytes or 1}", f"-D__CUDA_ARCH__={arch.removeprefix('sm_')}0"]
         flags += ["-finstrument-functions"] * has_warp_instructions(source)
         source = _text("emulator.h") + cuda_for_host(respelt(source))
         with _LOCK:
@@ -166,7 +167,8 @@ class EmulatedRuntime(HostBuffers):
         return pack(b"", options, ())
 
     def _load(self, program: Program, options: tuple[str, ...]) -> Module:
-        return load(program.source, options, max((launch.local_bytes for launch in program.functions), default=0))
+        shared_bytes = max((launch.local_bytes for launch in program.functions), default=0)
+        return load(program.source, options, shared_bytes, self.device.arch)
 
     def bind(self, program: Program, values: Mapping[str, Any], binary: bytes | None = None) -> Callable[[], float]:
         sizes = sizes_among(program, values)
