@@ -111,7 +111,7 @@ class _Stages:
         barriers = [i for i in knl.instructions if getattr(i, "synchronization_kind", None) == "global"]
         past = {barrier.id for barrier in barriers if barrier.id in needs[first.id]}
         ahead = {barrier.id for barrier in barriers} - past
-        hosts = frozenset().union(*(barrier.within_inames for barrier in barriers))
+        hosts = frozenset(i for barrier in barriers for i in barrier.within_inames if not kind_of(knl, i).is_hardware)
         self.on_host = first.within_inames & hosts
         # Another loop of the host stays whole, with all its statements.
         apart = {insn.id for insn in knl.instructions if insn.within_inames & hosts - self.on_host}

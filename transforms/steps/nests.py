@@ -143,10 +143,10 @@ def fission(s: Schedule, iname: str, statements: Names) -> lp.LoopKernel:
     doubled = (going & staying) - outer
     while tied := {other for other in going - outer - doubled if s._domains.coupled([other]) & doubled}:
         doubled |= tied
-    feeding = [insn for insn in body if insn.id not in chosen and insn.within_inames & doubled & summed_loops(knl)]
-    if feeding and any(insn.reduction_inames() & feeding[0].within_inames for insn in body if insn.id in chosen):
-        raise IllegalStep(f"statement {feeding[0].id} is inside the loop of a reduction, and cannot be parted from it")
     knl, twins = with_twins(knl, doubled, "second", kept=outer)
+    sums = {loop for insn in body if insn.id in chosen for loop in insn.reduction_inames()} & twins.keys()
+    if feeding := [insn.id for insn in knl.instructions if insn.id not in chosen and insn.within_inames & sums]:
+        raise IllegalStep(f"statement {feeding[0]} is inside the loop of a reduction, and cannot be parted from it")
     insns = [in_loops(insn, twins) if insn.id in chosen else insn for insn in knl.instructions]
     domains = Domains(knl)
     for insn in (insn for insn in body if insn.id in chosen):

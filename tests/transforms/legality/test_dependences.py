@@ -301,3 +301,18 @@ def test_a_tiled_product_needs_no_dependence_test(monkeypatch):
     monkeypatch.setattr(Region, "renamed", None)  # Every test on a pair of iterations begins with it.
     s = s.split("j", 16, outer="g.0").vectorize("j_inner", width=8).register_tile(i=4).split("k", 32)
     assert len(s.steps) == 4
+
+
+def test_fission_leaves_no_copy_behind_in_the_loop_of_a_sum():
+    statements = "y[i] = x[i] {id=first}\nz[i] = sum(k, x[i+k]) {dep=first}"
+    s = schedule("{[i,k]: 0<=i<5 and 0<=k<=i}", statements, {"x": "10", "y,z": "5"}).prefetch("x", ["i"])
+    with pytest.raises(lw.IllegalStep, match="inside the loop of a reduction"):
+        s.fission("i", "z")
+
+
+@pytest.mark.parametrize("tag", ["l.0", "g.1"])
+def test_partial_results_are_kept_apart_in_a_parallel_loop_around_a_barrier(native, tag):
+    statements = "for i\ny[i] = a[i,0]\n... gbarrier {id=wait}\nz[i] = sum(k, a[i,k])\nend"
+    s = schedule("{[i,k]: 0<=i,k<4}", statements, {"a": "4,4", "y,z": "4"}, seq_dependencies=True)
+    s, a = s.fission("i", "wait").tag(i_second=tag).reduce_across_groups("k", 0), numbers(4, 4)
+    agrees(s, native, ({"a": a}, {"y": a[:, 0], "z": a.sum(1)}))
