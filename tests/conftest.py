@@ -1,6 +1,7 @@
 """Keeps tests out of the user's own cache and store, and hands them real devices."""
 
 import compileall
+import gc
 import glob
 import os
 import shutil
@@ -38,6 +39,12 @@ def pytest_collection_modifyitems(config, items):
         slow = {item for item in items if DEVICES.intersection(item.fixturenames) or item.get_closest_marker("slow")}
         config.hook.pytest_deselected(items=list(slow))
         items[:] = [item for item in items if item not in slow]
+
+
+def pytest_collection_finish():
+    # Steps make many small objects and few cycles. At its defaults the collector takes a tenth of the time.
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 def pytest_generate_tests(metafunc):
