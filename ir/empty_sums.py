@@ -7,10 +7,12 @@ import loopy as lp
 import pymbolic.primitives as p
 from loopy.symbolic import Reduction
 
+from loopwright.common.domain_texts import text_of
 from loopwright.common.memo import by_identity
 from loopwright.ir.domains import conditions_of, sides, tied_groups
 from loopwright.ir.linear import Expr, Linear, in_bounds, names_in
 from loopwright.ir.polyhedra import Condition, Domain, Region, domain_inames
+from loopwright.ir.polyhedra.as_written import reparsed, written_conditions
 from loopwright.ir.statements import Instruction, accesses, accumulation
 from loopwright.ir.tags import Settled
 from loopwright.ir.variables import shape_of
@@ -24,16 +26,53 @@ def keep_empty_sums(knl: lp.LoopKernel) -> lp.LoopKernel:
     domains = []
     for domain in knl.domains:
         inner, outer = _loops(knl, domain)
-        rows = _rows(knl, domain, inner, outer)
-        domains += [domain] if rows is None else [rows.to_domain(outer), *_sums(knl, domain, inner, rows)]
+        rows = _more_rows(knl, domain, inner, outer)
+        domains += [domain] if rows is None else _apart(knl, domain, conditions_of(domain), rows)
     return knl if len(domains) == len(knl.domains) else knl.copy(domains=domains)
+
+
+def with_written_rows(knl: lp.LoopKernel) -> lp.LoopKernel:
+    """Give a sum a domain of its own where its rows have a bound that only the text of the domain still shows.
+
+    This comes before all else, since the text does not survive a pickle or a transformation.
+    """
+    if Settled() in knl.tags or not any(text_of(domain) and _is_coupled(domain) for domain in knl.domains):
+        return knl
+    flat, domains = lp.expand_subst(knl) if knl.substitutions else knl, []
+    for domain in knl.domains:
+        domains += _as_written(flat, domain) or [domain]
+    return knl if len(domains) == len(knl.domains) else knl.copy(domains=domains)
+
+
+@by_identity
+def _is_coupled(domain: Domain) -> bool:
+    """Whether a bound ties two of its loops. isl may have solved such a bound, and so an equation counts too."""
+    inames, slacks = domain_inames(domain), [condition.slack for condition in conditions_of(domain)]
+    is_solved = any(slack and slack * -1 in slacks for slack in slacks) or Region.of_domain(domain).is_empty
+    return is_solved or any(len(c.names.intersection(inames)) > 1 for c in conditions_of(domain))
+
+
+def _as_written(knl: lp.LoopKernel, domain: Domain) -> list[Domain] | None:
+    """The domains of the rows and of their sums, unless `domain` is sure to be read in the same way."""
+    inner, outer = _loops(knl, domain)
+    if not (inner and outer and (written := written_conditions(domain))):
+        return None
+    own = Region.all_of(c.region for c in written if c.names.isdisjoint(inner))
+    if not all(all(sides(own, iname)) for iname in outer) or not (rows := _rows(knl, domain, written, inner, outer)):
+        return None
+    for each in (domain, reparsed(domain)):
+        kept = Region.all_of(c.region for c in conditions_of(each) if c.names.isdisjoint(inner))
+        is_read_alike = not _more_rows(knl, each, inner, outer) and not _adds_rows(knl, domain, inner, rows)
+        if not (is_read_alike or kept <= own <= kept):
+            return _apart(knl, domain, written, rows)
+    return None
 
 
 def guessed_rows(knl: lp.LoopKernel) -> Iterator[str]:
     """A warning for each domain in which `keep_empty_sums` adds rows that the author may have ruled out.
 
     As it parses, isl drops a bound that later ones imply. So ``1<=i and 0<=k<i`` and ``0<=i and 0<=k<i`` can come to
-    be the same set, and nothing is left that tells them apart.
+    be the same set, and without its text nothing tells them apart.
     """
     coupled = [d for d in knl.domains if any(len(c.names.intersection(domain_inames(d))) > 1 for c in conditions_of(d))]
     if Settled() in knl.tags or not coupled or next(_times_seen(*coupled)):
@@ -41,7 +80,7 @@ def guessed_rows(knl: lp.LoopKernel) -> Iterator[str]:
     knl = lp.expand_subst(knl) if knl.substitutions else knl
     for domain in coupled:
         inner, outer = _loops(knl, domain)
-        if (rows := _rows(knl, domain, inner, outer)) is None:
+        if (rows := _more_rows(knl, domain, inner, outer)) is None:
             continue
         own = [c for c in conditions_of(domain) if c.names.isdisjoint(inner)]
         edges = [c for c in Region.of_domain(domain).without(inner).hull().conditions(rows) if c.names & set(outer)]
@@ -84,19 +123,33 @@ def _loops(knl: lp.LoopKernel, domain: Domain) -> tuple[list[str], list[str]]:
     return [iname for iname in inames if iname in summed], [iname for iname in inames if iname not in summed]
 
 
-def _sums(knl: lp.LoopKernel, domain: Domain, inner: list[str], rows: Region) -> Iterator[Domain]:
-    """A domain inside `rows` for each set of summed loops that share a statement or a bound."""
-    conditions = conditions_of(domain)
+def _apart(knl: lp.LoopKernel, domain: Domain, conditions: list[Condition], rows: Region) -> list[Domain]:
+    """A domain for `rows`, and inside it one for each set of summed loops that share a statement or a bound."""
+    inner, outer = _loops(knl, domain)
+    domains = [rows.to_domain(outer)]
     ties = [c.names for c in conditions] + [insn.reduction_inames() for insn in knl.instructions]
     for group in sorted(tied_groups(inner, ties), key=min):
         around = frozenset.intersection(*(i.within_inames for i in knl.instructions if i.reduction_inames() & group))
         points = Region.all_of([rows, *(c.region for c in conditions if c.names & group)])
-        yield points.without(set(domain_inames(domain)) - around - group).to_domain([i for i in inner if i in group])
+        points = points.without(set(domain_inames(domain)) - around - group)
+        domains.append(points.to_domain([iname for iname in inner if iname in group]))
+    return domains
 
 
-def _rows(knl: lp.LoopKernel, domain: Domain, inner: list[str], outer: list[str]) -> Region | None:
-    """The iterations of `outer` with those added whose sums over `inner` are empty, or None if that adds none."""
-    conditions = conditions_of(domain) if inner and outer else []
+def _more_rows(knl: lp.LoopKernel, domain: Domain, inner: list[str], outer: list[str]) -> Region | None:
+    """The `_rows` of a domain, or None if they are those that loopy would run."""
+    rows = _rows(knl, domain, conditions_of(domain), inner, outer) if inner and outer else None
+    return rows if rows and _adds_rows(knl, domain, inner, rows) else None
+
+
+def _adds_rows(knl: lp.LoopKernel, domain: Domain, inner: list[str], rows: Region) -> bool:
+    return not rows & Region.of_domain(knl.assumptions) <= Region.of_domain(domain).without(inner)
+
+
+def _rows(
+    knl: lp.LoopKernel, domain: Domain, conditions: list[Condition], inner: list[str], outer: list[str]
+) -> Region | None:
+    """The iterations of `outer` with those added whose sums over `inner` are empty. None if no sum depends on them."""
     tied = [c for c in conditions if c.names.intersection(inner)]
     if not any(c.names.intersection(outer) for c in tied):
         return None
@@ -117,7 +170,7 @@ def _rows(knl: lp.LoopKernel, domain: Domain, inner: list[str], outer: list[str]
                 usual = guards & Region.all_of(_at_least_zero(name) for name in sorted(inside.names - loops))
                 if inside.names & loops <= set(outer) and not rows & usual <= inside and whole & usual <= inside:
                     rows &= inside
-    return None if rows & Region.of_domain(knl.assumptions) <= whole.without(inner) else rows
+    return rows
 
 
 def _at_least_zero(name: str) -> Region:

@@ -1,4 +1,4 @@
-"""Sets of integer points over named variables. This is the only module that uses islpy.
+"""Sets of integer points over named variables.
 
 Every variable, loop or size alike, is an isl parameter, so that sets over different names combine freely.
 """
