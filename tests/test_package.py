@@ -136,7 +136,7 @@ def test_a_package_keeps_to_its_limits(package, forbidden, but):
 
 
 def test_one_module_imports_isl():
-    assert {a for a, b, _ in IMPORTS if b == "islpy"} == {"ir.polyhedra"}
+    assert {within(a, "ir.polyhedra") for a, b, _ in IMPORTS if b == "islpy"} == {True}
 
 
 def test_no_imports_form_a_cycle():
