@@ -56,6 +56,14 @@ class Device:
     """Of one CPU core. This and the next are known on the native device only."""
     core_cache_bytes: int = 0
     """The second-level cache, or a core's share of it."""
+    is_integrated: bool = False
+    """Whether it is an OpenCL GPU that has no memory of its own."""
+    max_constant_arguments: int = 8
+    """Of one function, on an OpenCL GPU."""
+
+    @property
+    def is_opencl_gpu(self) -> bool:
+        return (self.target, self.kind) == ("opencl", "gpu")
 
     def vector_width(self, dtype: DTypeLike) -> int:
         """Lanes in one vector of `dtype`. Complex parts take a vector each, and half computes as float32."""

@@ -2,6 +2,9 @@
 
 import contextlib
 import os
+import subprocess
+import warnings
+from collections.abc import Callable, Mapping
 from types import ModuleType
 from typing import Any
 
@@ -9,10 +12,15 @@ from loopwright.backends.device import NATIVE, Device
 from loopwright.backends.opencl.width_probe import probed
 from loopwright.backends.probe import diagnose, install_driver_advice
 from loopwright.backends.profiles import EMULATOR, PROFILES
+from loopwright.backends.program import Program
 from loopwright.backends.runtime import Runtime
 from loopwright.common.errors import DeviceError, InputError
 
 _NO_PYOPENCL = "OpenCL needs the package pyopencl. Install it with: pip install pyopencl"
+
+
+class GpuPassedOver(UserWarning):
+    """The machine has a GPU that cannot be used, so the default device is another."""
 
 
 def _opencl() -> ModuleType | None:
@@ -30,6 +38,17 @@ def _cuda_devices() -> list[Device]:
     from loopwright.backends.cuda import driver
 
     return list(driver.discover())
+
+
+def cuda_trouble() -> str | None:
+    """Why CUDA cannot be used, on a machine that shows an NVIDIA GPU."""
+    from loopwright.backends.cuda.driver import NoGpu
+
+    try:
+        _cuda_devices()
+    except DeviceError as error:
+        return None if isinstance(error, NoGpu) else str(error)
+    return None
 
 
 def native_device() -> Device:
@@ -76,7 +95,7 @@ def resolve(spec: Any = None) -> Device:
             if chosen is None:
                 raise DeviceError(f"PYOPENCL_CTX={os.environ['PYOPENCL_CTX']!r} names no device. {_choices(devices)}")
             return _best([chosen])
-        return _or_native([device for device in _driven_devices() if device.kind != "simulator"])
+        return _default()
     device = opencl.describe_handle(spec) if opencl else None
     if device is None:
         raise InputError(
@@ -84,6 +103,20 @@ def resolve(spec: Any = None) -> Device:
             "part of a name, or a pyopencl queue, context or device."
         )
     return _best([device])
+
+
+def _default() -> Device:
+    devices = [device for device in _driven_devices() if device.kind != "simulator"]
+    chosen = _or_native(devices)
+    better = [device for device in devices if device.kind == "gpu" and _rank(device) > _rank(chosen)]
+    reasons = [
+        f"{device.id} ({device.name}) does not work: {fault}" for device in better if (fault := diagnose(device))
+    ]
+    if "NVIDIA" not in chosen.vendor and (trouble := cuda_trouble()):
+        reasons.append(f"CUDA cannot be used: {trouble}")
+    if reasons:
+        warnings.warn(f"The default device is {chosen.id} ({chosen.name}), since {reasons[0]}", GpuPassedOver, 3)
+    return chosen
 
 
 def check_can_time(device: Device) -> None:
@@ -120,6 +153,31 @@ def open_runtime(device: Any) -> Runtime:
     from loopwright.backends.opencl.runtime import OpenCLRuntime
 
     return OpenCLRuntime(described, opencl.open_queue(described, device))
+
+
+def open_builder(device: Device) -> Callable[[Program, Mapping[str, int]], bytes]:
+    """`Runtime.build`, for a process that runs nothing. It leaves the work to `bind` if it would lock that out."""
+    return (lambda program, sizes: b"") if is_exclusive(device) else open_runtime(device).build
+
+
+def is_exclusive(device: Device) -> bool:
+    """Whether it is an OpenCL GPU that admits one process at a time. OpenCL itself does not tell."""
+    if not (device.is_opencl_gpu and "NVIDIA" in device.vendor):
+        return False
+    try:
+        query = ["nvidia-smi", "--query-gpu=compute_mode", "--format=csv,noheader"]
+        return b"Exclusive_Process" in subprocess.run(query, capture_output=True, timeout=30).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        return False
+
+
+def hardware_id(device: Device) -> str | None:
+    """A GPU's UUID or PCI address, which every process on its machine sees alike. None if its driver tells neither."""
+    if device.target == "cuda":
+        from loopwright.backends.cuda.driver import uuid_of
+
+        return uuid_of(device)
+    return opencl.pci_address(device) if (opencl := _opencl()) else None
 
 
 def _matches(text: str) -> list[Device]:
@@ -172,6 +230,7 @@ def _best(devices: list[Device]) -> Device:
     raise DeviceError("\n".join(faults))
 
 
-def _rank(device: Device) -> tuple[bool, bool, int]:
-    # Vendors count compute units differently, but lanes in all are comparable. In a tie CUDA wins: it is listed first.
-    return device.kind == "gpu", device.id != NATIVE, device.compute_units * device.warp_size
+def _rank(device: Device) -> tuple[int, ...]:
+    # Vendors count compute units differently: Intel's are single execution units. So lanes in all only break ties.
+    is_gpu, lanes = device.kind == "gpu", device.compute_units * device.warp_size
+    return is_gpu, not device.is_integrated, device.target == "cuda", device.id != NATIVE, lanes

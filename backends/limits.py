@@ -7,6 +7,7 @@ from loopwright.backends.device import Device, Target
 from loopwright.backends.program import Launch, Program, Typed
 from loopwright.backends.resources import occupancy
 from loopwright.backends.sizes import Sizes, bytes_of, check_assumptions, evaluate, names
+from loopwright.backends.source_text import computes_in_double, opencl_table_bytes
 from loopwright.common.errors import DeviceError, InputError, Rejected
 
 
@@ -42,14 +43,23 @@ def check_limits(program: Program, device: Device, sizes: Sizes) -> None:
         for argument in (*program.arguments, *program.temporaries):
             if needs_double(argument):
                 raise Rejected(f"{argument.name!r} is {argument.type_name}, and {device.name} has no double precision")
-    constants = [array for array in program.arrays if array.is_constant and array.shape is not None]
+        if computes_in_double(program):
+            raise Rejected(f"{program.name} computes in float64, and {device.name} has no double precision")
     for launch in program.functions:
         _check_launch(launch, device)
-        needed = sum(bytes_of(array, sizes) for array in constants if array.name in launch.arguments)
-        _require("constant memory", needed, device.constant_bytes, "bytes")
+        _check_constants(program, launch, device, sizes)
         for axis, (count, limit) in enumerate(zip(launch.groups, device.max_groups, strict=False)):
             if names(count) <= sizes.keys():
                 _require(f"axis {axis} of a launch", evaluate(count, sizes), limit, "work-groups")
+
+
+def _check_constants(program: Program, launch: Launch, device: Device, sizes: Sizes) -> None:
+    constants = [array for array in program.arrays if array.is_constant and array.name in launch.arguments]
+    needed = sum(bytes_of(array, sizes) for array in constants if array.shape is not None)
+    if device.is_opencl_gpu:  # Elsewhere tables are ordinary memory, and any number of arguments works.
+        needed += opencl_table_bytes(program)
+        _require("constant memory", len(constants), device.max_constant_arguments, "arguments")
+    _require("constant memory", needed, device.constant_bytes, "bytes")
 
 
 def _check_launch(launch: Launch, device: Device) -> None:
@@ -70,6 +80,12 @@ def _check_launch(launch: Launch, device: Device) -> None:
 def _require(what: str, needed: int, limit: int, unit: str) -> None:
     if needed > limit:
         raise Rejected(f"{what} needs {needed} {unit}, the limit is {limit}")
+
+
+def bytes_to_evict(device: Device) -> int:
+    """How much to copy to push all else out of the caches. AMD's OpenCL reports only the first level's size."""
+    least = min(256 << 20, device.global_bytes // 8) if device.is_opencl_gpu else 0
+    return min(max(device.cache_bytes, least), device.max_array_bytes)
 
 
 def check_memory(program: Program, device: Device, sizes: Sizes) -> None:

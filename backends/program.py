@@ -36,8 +36,8 @@ WIDEST_VECTOR = 128
 """Bytes in OpenCL's largest type."""
 
 ALIGN_MACRO = "LW_ALIGN_"
-"""CUDA source assumes only that elements are aligned. A runtime may define this macro, followed by an array's name,
-as a power of two up to `WIDEST_ACCESS` that divides the array's address and, in bytes, each stride that is a size."""
+"""Source for a GPU assumes only that elements are aligned. A runtime may define this macro, followed by an array's
+name, as a power of two up to `WIDEST_ACCESS` that divides its address and, in bytes, each stride that is a size."""
 
 SIZE_MACRO = "LW_SIZE_"
 """A runtime may define this macro, followed by a size's name, as its value. CUDA's compiler then drops the code for

@@ -1,13 +1,16 @@
 """All that runtimes and exporters read out of a Program's source. Stored Programs keep these facts nowhere else."""
 
+import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
-from loopwright.backends.program import NARROW_INDEX_MACRO, WIDEST_VECTOR, Array, Program
+from loopwright.backends.program import ALIGN_MACRO, NARROW_INDEX_MACRO, WIDEST_ACCESS, WIDEST_VECTOR, Array, Program
 from loopwright.common.errors import BuildError
 
 OPENCL_NUMBER = "u?char|u?short|u?int|u?long|float|double"
 OPENCL_MOVE = re.compile(r"(v(?:load|store)(?:a?_half)?)(\d+)(_rt[enpz])?")
+
+_OPENCL_BYTES = {"short": 2, "half": 2, "int": 4, "float": 4, "long": 8, "double": 8}
 
 
 def takes_macro(program: Program, macro: str) -> bool:
@@ -15,9 +18,28 @@ def takes_macro(program: Program, macro: str) -> bool:
     return f"#ifndef {macro}\n" in program.source
 
 
+def alignment_options(program: Program, sizes: Mapping[str, int], addresses: Mapping[str, int]) -> Iterator[str]:
+    """The definitions of `ALIGN_MACRO` that hold. An array with no address starts a fresh allocation."""
+    for array in (*program.arrays, *program.temporaries):
+        if takes_macro(program, ALIGN_MACRO + array.name):
+            rows = (sizes[stride] * array.numpy_dtype.itemsize for stride in array.strides or () if stride in sizes)
+            yield f"-D{ALIGN_MACRO}{array.name}={math.gcd(WIDEST_ACCESS, addresses.get(array.name, 0), *rows)}"
+
+
 def alignment_of(program: Program, array: Array) -> int:
     """The bytes that must divide an array's address. Source from loopy's generator may point at vector types."""
     return array.alignment if NARROW_INDEX_MACRO in program.source else WIDEST_VECTOR
+
+
+def computes_in_double(program: Program) -> bool:
+    """For OpenCL. The line stands alone, where a user's preamble would have it under a condition."""
+    return "\n\n#pragma OPENCL EXTENSION cl_khr_fp64 : enable\n\n" in program.source
+
+
+def opencl_table_bytes(program: Program) -> int:
+    """Of the tables in constant memory. Any type but a number's counts as one byte."""
+    tables = re.findall(r"^__constant (\w+) \w+\[(\d+)\]", program.source, re.MULTILINE)
+    return sum(_OPENCL_BYTES.get(kind.removeprefix("u"), 1) * int(count) for kind, count in tables)
 
 
 def has_opencl_barrier(program: Program) -> bool:

@@ -17,6 +17,8 @@ from loopwright.search.workers.device_client import DeviceClient
 from loopwright.search.workers.process import scratch_folder
 
 _MOST_BUILDERS = 16
+_MOST_ON_OPENCL_GPU = 4
+"""There each builder has a context of its own, which takes hundreds of megabytes of the GPU's memory."""
 
 
 class Pool(Protocol):
@@ -56,6 +58,8 @@ class LocalPlacement:
             self.pool = stack.enter_context(contextlib.closing(BuildPool(builders, scratch, timeout)))
             self.device = resolve(device)
             check_can_time(self.device)
+            if self.device.is_opencl_gpu:
+                self.pool.keep(_MOST_ON_OPENCL_GPU)
             self.client = stack.enter_context(contextlib.closing(DeviceClient(self.device, scratch, self.pool)))
             self._loopy = LoopyOracle(self.pool, self.client)
             self._stack = stack.pop_all()

@@ -1,6 +1,7 @@
 """`loopwright devices`."""
 
 import argparse
+import warnings
 from dataclasses import asdict
 
 from loopwright.cli.report import Report, table
@@ -13,7 +14,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> Report:
-    from loopwright.backends.devices import list_devices, native_device, resolve
+    from loopwright.backends.devices import GpuPassedOver, cuda_trouble, list_devices, native_device, resolve
     from loopwright.backends.opencl.width_probe import findings, probed
     from loopwright.backends.probe import diagnose
 
@@ -26,12 +27,15 @@ def run(args: argparse.Namespace) -> Report:
             faults[device] = str(error)
     vectors = {device: found for device, fault in faults.items() if not fault and (found := findings(device))}
     remarks = [f"{device.id} does not work: {fault}" for device, fault in faults.items() if fault]
+    if trouble := cuda_trouble():
+        remarks.append(f"CUDA cannot be used: {trouble}")
     try:
         native_device()
     except DeviceError as error:
         remarks.append(f"native is missing: {error}")
     try:
-        default = resolve(None)
+        with warnings.catch_warnings(action="ignore", category=GpuPassedOver):  # The remarks say it.
+            default = resolve(None)
     except DeviceError as error:
         if not devices:
             raise
@@ -47,7 +51,7 @@ def run(args: argparse.Namespace) -> Report:
         listed.append(asdict(device) | facts | {"vector_probe": asdict(vectors[device]) if device in vectors else None})
     remarks += [f"{device.id}: {found}" for device, found in vectors.items()]
     return Report(
-        {"devices": listed},
+        {"devices": listed, "cuda_fault": trouble},
         table(["device", "name", "kind", "units", "memory", "driver", "state"], rows, right=["units", "memory"]),
         printable("".join(f"{remark}\n" for remark in remarks)),
         status=0 if default else 1,

@@ -9,6 +9,7 @@ from loopwright.backends.arguments import temporary_bytes
 from loopwright.backends.caller import Caller, CallPlan, Choose, Launcher, Values
 from loopwright.backends.cuda.driver import Kernels, Module, api, entered, failure, primary_context
 from loopwright.backends.cuda.launches import Launches
+from loopwright.backends.numpy_arrays import note_write
 from loopwright.backends.program import WIDEST_ACCESS, Program
 from loopwright.backends.sizes import Sizes
 
@@ -64,5 +65,7 @@ class CudaCaller(Caller):
                 if (kernels := variants.get(variant := tuple([at % WIDEST_ACCESS for at in ordered]))) is None:
                     kernels = variants[variant] = Kernels(self.load(program, sizes, addresses), launches)
                 kernels.enqueue(self.stream())
+            for name in self._outputs:
+                note_write(values[name])
 
         return launch

@@ -1,6 +1,7 @@
 """CUDA's driver API, with every return code checked."""
 
 import contextlib
+import ctypes
 import functools
 import weakref
 from collections.abc import Iterator
@@ -11,19 +12,21 @@ from loopwright.backends.cuda.nvrtc import INSTALL_BINDINGS, INSTALL_CUDA_12, ve
 from loopwright.backends.device import Device
 from loopwright.backends.forks import is_inherited, use_driver
 from loopwright.backends.profiles import nvidia_gpu
-from loopwright.common.errors import DeviceError, DeviceLost, OutOfMemory
+from loopwright.common.errors import DeviceError, DeviceLost, OutOfMemory, OutOfResources
 
 LEGACY_STREAM = 1
 """The default stream. The handle 0 means another one where the bindings are set to a stream for each thread."""
 
 # After these, the driver's manual says, the process must be ended before CUDA can be used again.
-_STICKY = frozenset(
-    f"CUDA_ERROR_{name}"
-    for name in (
-        *("ILLEGAL_ADDRESS", "LAUNCH_TIMEOUT", "ASSERT", "HARDWARE_STACK_ERROR", "ILLEGAL_INSTRUCTION"),
-        *("MISALIGNED_ADDRESS", "INVALID_ADDRESS_SPACE", "INVALID_PC", "LAUNCH_FAILED", "ECC_UNCORRECTABLE"),
-        *("CONTAINED", "TENSOR_MEMORY_LEAK", "EXTERNAL_DEVICE", "MPS_CLIENT_TERMINATED"),
-    )
+_KERNEL_FAULTS = (
+    *("ILLEGAL_ADDRESS", "LAUNCH_TIMEOUT", "ASSERT", "HARDWARE_STACK_ERROR", "ILLEGAL_INSTRUCTION"),
+    *("MISALIGNED_ADDRESS", "INVALID_ADDRESS_SPACE", "INVALID_PC", "LAUNCH_FAILED", "TENSOR_MEMORY_LEAK"),
+)
+_MACHINE_FAULTS = ("ECC_UNCORRECTABLE", "NVLINK_UNCORRECTABLE", "CONTAINED", "EXTERNAL_DEVICE", "MPS_CLIENT_TERMINATED")
+# And these pass.
+_BUSY = (
+    *("DEVICE_UNAVAILABLE", "SYSTEM_NOT_READY", "FABRIC_NOT_READY", "OPERATING_SYSTEM", "MPS_CONNECTION_FAILED"),
+    *("MPS_RPC_FAILURE", "MPS_SERVER_NOT_READY", "MPS_MAX_CLIENTS_REACHED", "MPS_MAX_CONNECTIONS_REACHED"),
 )
 _ATTRIBUTES = {
     "compute_units": "MULTIPROCESSOR_COUNT",
@@ -39,30 +42,52 @@ _ATTRIBUTES = {
 }
 
 
+class NoGpu(DeviceError):
+    """The machine shows no NVIDIA GPU, so nothing is lost by passing over CUDA."""
+
+
+class MachineFault(DeviceLost, OutOfResources):
+    """The context is lost through no fault of a kernel, as to an error in the GPU's memory."""
+
+
+def _has_driver() -> bool:
+    try:
+        return bool(ctypes.CDLL("libcuda.so.1"))
+    except OSError:
+        return False
+
+
 @functools.cache
 def api() -> Any:
     """The bindings, with the driver started. Raises a `DeviceError` that says what to install."""
     try:
         from cuda.bindings import driver
     except ImportError:
-        raise DeviceError(f"CUDA needs the package cuda-bindings. {INSTALL_BINDINGS}") from None
+        kind = DeviceError if _has_driver() else NoGpu
+        raise kind(f"CUDA needs the package cuda-bindings. {INSTALL_BINDINGS}") from None
     try:
         (status,) = driver.cuInit(0)
     except (OSError, RuntimeError):
-        raise DeviceError(
+        raise NoGpu(
             "CUDA needs NVIDIA's driver, and libcuda.so.1 was not found. Install it from "
             "https://www.nvidia.com/drivers, and in a container pass --gpus all. "
             "Without a GPU, device='cuda-cpu' checks CUDA code on the host."
         ) from None
     if status:
-        raise DeviceError(f"CUDA's driver did not start ({status.name}). Check nvidia-smi and CUDA_VISIBLE_DEVICES.")
+        kind = NoGpu if status.name in ("CUDA_ERROR_NO_DEVICE", "CUDA_ERROR_STUB_LIBRARY") else DeviceError
+        raise kind(f"CUDA's driver did not start ({status.name}). Check nvidia-smi and CUDA_VISIBLE_DEVICES.")
     return driver
 
 
 def failure(function: str, status: Any) -> DeviceError:
-    if status.name in _STICKY:
-        return DeviceLost(f"a kernel failed with {status.name}. CUDA cannot be used again until the process restarts.")
-    if status.name == "CUDA_ERROR_OUT_OF_MEMORY":
+    code, lost = status.name.removeprefix("CUDA_ERROR_"), "CUDA cannot be used again until the process restarts."
+    if code in _KERNEL_FAULTS:
+        return DeviceLost(f"a kernel failed with {status.name}. {lost}")
+    if code in _MACHINE_FAULTS:
+        return MachineFault(f"the GPU failed with {status.name}. {lost}")
+    if code in _BUSY:
+        return OutOfResources(f"the GPU cannot be used just now ({function} gave {status.name}).")
+    if code == "OUT_OF_MEMORY":
         return OutOfMemory(f"the GPU is out of memory ({function}). Use smaller sizes, or free some.")
     return DeviceError(f"{function} failed with {status.name}.")
 
@@ -118,6 +143,20 @@ def ordinal_of(device: Device) -> int:
     return discover().index(next((known for known in alike if known.id == device.id), alike[0]))
 
 
+def uuid_of(device: Device) -> str:
+    return bytes(call("cuDeviceGetUuid", call("cuDeviceGet", ordinal_of(device))).bytes).hex()
+
+
+def foreign_owner(address: int, ordinal: int) -> int | None:
+    """The other GPU in whose own memory `address` lies. Managed memory and the host's serve every GPU."""
+    keys = api().CUpointer_attribute
+    status, owner = api().cuPointerGetAttribute(keys.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, address)
+    if status or owner == ordinal or call("cuPointerGetAttribute", keys.CU_POINTER_ATTRIBUTE_IS_MANAGED, address):
+        return None
+    place = call("cuPointerGetAttribute", keys.CU_POINTER_ATTRIBUTE_MEMORY_TYPE, address)
+    return int(owner) if place == api().CUmemorytype.CU_MEMORYTYPE_DEVICE else None
+
+
 @functools.cache
 def primary_context(ordinal: int) -> Any:
     """The context that PyTorch and CuPy use too. It is kept until the process ends."""
@@ -139,6 +178,16 @@ def transfer(function: str, destination: int, source: int, nbytes: int, stream: 
     if nbytes:
         call(function, destination, source, nbytes, stream)
         call("cuStreamSynchronize", stream)
+
+
+def order_streams(first: int, then: int) -> None:
+    """Have later work on one stream wait for what is now on another. A context must be current."""
+    event = call("cuEventCreate", api().CUevent_flags.CU_EVENT_DISABLE_TIMING)
+    try:
+        call("cuEventRecord", event, first)
+        call("cuStreamWaitEvent", then, event, 0)
+    finally:
+        call("cuEventDestroy", event)
 
 
 def release_with(owner: object, context: Any, function: str, handle: Any, stream: int | None = None) -> None:

@@ -1,7 +1,6 @@
 """What a GPU and the emulator share: the variant of the source to build, and launches with their arguments."""
 
 import ctypes
-import math
 import struct
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -12,17 +11,15 @@ from loopwright.backends.arguments import fits_narrow_index, to_scalar
 from loopwright.backends.device import Device
 from loopwright.backends.limits import check_target
 from loopwright.backends.program import (
-    ALIGN_MACRO,
     NARROW_INDEX_MACRO,
     SIZE_MACRO,
     STATIC_SHARED_BYTES,
-    WIDEST_ACCESS,
     Launch,
     Program,
     Scalar,
 )
 from loopwright.backends.sizes import Sizes, walk
-from loopwright.backends.source_text import takes_macro
+from loopwright.backends.source_text import alignment_options, takes_macro
 
 _SLOT = 16  # Bytes for one argument: room for a complex128. A struct may take several.
 
@@ -39,13 +36,7 @@ def build_options(
     if is_fixed:
         fixed = (name for name in program.size_names if takes_macro(program, SIZE_MACRO + name))
         options += (f"-D{SIZE_MACRO}{name}={sizes[name]}" for name in fixed)
-    for array in (*program.arrays, *program.temporaries):
-        if takes_macro(program, ALIGN_MACRO + array.name):
-            rows = (sizes[stride] * np.dtype(array.dtype).itemsize for stride in array.strides or () if stride in sizes)
-            options.append(
-                f"-D{ALIGN_MACRO}{array.name}={math.gcd(WIDEST_ACCESS, addresses.get(array.name, 0), *rows)}"
-            )
-    return tuple(options)
+    return (*options, *alignment_options(program, sizes, addresses))
 
 
 def options_to_bind(

@@ -14,7 +14,8 @@ from loopwright.backends.sizes import Sizes
 from loopwright.common.errors import BuildError, DeviceError
 
 INSTALL_BINDINGS = "Install it with: pip install 'cuda-bindings==13.*' 'nvidia-cuda-nvrtc==13.*'"
-INSTALL_CUDA_12 = "pip install 'cuda-bindings==12.*' nvidia-cuda-nvrtc-cu12"
+# Where both are installed, the bindings load NVRTC 13.
+INSTALL_CUDA_12 = "pip uninstall nvidia-cuda-nvrtc && pip install 'cuda-bindings==12.*' nvidia-cuda-nvrtc-cu12"
 
 
 class Built(NamedTuple):

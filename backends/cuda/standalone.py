@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,12 +12,22 @@ import numpy as np
 from loopwright.backends.arguments import ArrayLayout
 from loopwright.backends.caller import Allocator, CallPlan, Choose, Values
 from loopwright.backends.cuda.call import CudaCaller
-from loopwright.backends.cuda.driver import LEGACY_STREAM, Module, call, describe_gpu, entered, release_with, transfer
+from loopwright.backends.cuda.driver import (
+    LEGACY_STREAM,
+    Module,
+    call,
+    describe_gpu,
+    entered,
+    foreign_owner,
+    order_streams,
+    release_with,
+    transfer,
+)
 from loopwright.backends.cuda.launches import build_options
 from loopwright.backends.cuda.nvrtc import compile_source
 from loopwright.backends.device import Device
 from loopwright.backends.limits import check_limits
-from loopwright.backends.numpy_arrays import pack, unpack
+from loopwright.backends.numpy_arrays import is_tensor, pack, unpack
 from loopwright.backends.program import Array, Program
 from loopwright.backends.sizes import Sizes, row_major
 from loopwright.backends.standalone import PORTFOLIO, SOURCES, ExportedKernel
@@ -47,6 +58,14 @@ def _interface_signature(value: Any) -> tuple[ArrayLayout, bool]:
     strides = tuple(described.get("strides") or (step * dtype.itemsize for step in row_major(shape)))
     is_lazy = getattr(value, "is_conj", bool)() or getattr(value, "is_neg", bool)()
     return ArrayLayout(shape, strides, dtype), not is_lazy
+
+
+def _stream_of(value: Any) -> int | None:
+    """The stream on which an array may be in use. PyTorch's interface leaves that out."""
+    if is_tensor(value):
+        return sys.modules["torch"].cuda.current_stream(value.device).cuda_stream or LEGACY_STREAM
+    stream = value.__cuda_array_interface__.get("stream")
+    return None if stream is None else int(stream) or LEGACY_STREAM
 
 
 class _InterfaceCaller(CudaCaller):
@@ -81,7 +100,22 @@ class _InterfaceCaller(CudaCaller):
         if plan.resident and plan.new:
             shape, _, dtype = plan.layouts[name := plan.new[0][0]]
             raise InputError(f"with device arrays, pass the output {name!r} too: {dtype}, of shape {shape}")
-        return super().run(plan, values)
+        with entered(self._context):
+            for name in plan.resident:
+                self._check_usable(name, *values[name].__cuda_array_interface__["data"])
+            others = filter(None, {_stream_of(values[name]) for name in plan.resident} - {self._stream})
+            for stream in (streams := list(others)):
+                order_streams(stream, self._stream)
+            outputs = super().run(plan, values)
+            for stream in streams:
+                order_streams(self._stream, stream)
+        return outputs
+
+    def _check_usable(self, name: str, address: int, is_read_only: bool) -> None:
+        if is_read_only and name in self._outputs:
+            raise InputError(f"{name!r} is written to, but the array is read-only. Pass a copy.")
+        if address and (owner := foreign_owner(address, self._ordinal)) is not None:
+            raise InputError(f"{name!r} is on GPU {owner}, and this runs on GPU {self._ordinal}. Use Kernel({owner}).")
 
     def copy_of(self, name: str, value: Any, layout: ArrayLayout) -> Any:
         if self.holds(value):
@@ -126,7 +160,7 @@ class _InterfaceCaller(CudaCaller):
 
 class Kernel(ExportedKernel):
     """Device arrays are any with `__cuda_array_interface__`, such as CuPy's and PyTorch's. With those, pass the outputs
-    in too. `stream` is the handle of the stream that they are used on, if that is not the default one."""
+    in too. It launches on `stream`, a handle, and orders that both ways with any other that an array is used on."""
 
     _caller: _InterfaceCaller
 

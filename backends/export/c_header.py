@@ -50,7 +50,7 @@ class _Header(HostCode):
         usage = _USAGE.format(name=name, **self._listed(), **_WORDS[target])
         launches = [launch for variant in self._portfolio.variants for launch in variant.program.functions]
         values = {
-            "options": 96 + max(len(self._options(variant.program).encode()) for variant in self._portfolio.variants),
+            "options": 64 + max(map(self._room, range(len(self._outlines)))),
             "arguments": 1 + max((len(launch.arguments) for launch in launches), default=0),
             **{part: self._template(f"{part}.h") for part in ("complex_types", "selector_basics")},
         }
@@ -91,12 +91,16 @@ class _Header(HostCode):
             raise InputError(f"a CUDA header cannot pass the build option {spaced[0]!r}, which has a space in it.")
         return "".join(f" {option}" for option in program.build_options)
 
+    def _room(self, number: int) -> int:
+        """Bytes for all the options of a variant."""
+        aligned = sum(len(ALIGN_MACRO) + len(array) + 8 for array in self._outlines[number]["aligned"])
+        return 64 + len(self._options(self._portfolio.variants[number].program).encode()) + aligned
+
     def _run(self, number: int) -> str:
         name, needs = self._name, self._outlines[number]
         program = self._portfolio.variants[number].program
         options = self._options(program).encode().decode("latin-1")
-        room = 64 + len(options) + sum(len(ALIGN_MACRO) + len(array) + 8 for array in needs["aligned"])
-        body = [f"char options[{room}] = {_literal(options)};", "int status = 0;"]
+        body = [f"char options[{self._room(number)}] = {_literal(options)};", "int status = 0;"]
         for slot, (array, size) in enumerate(needs["temporaries"].items()):
             body.append(f"if ((status = {name}_reserve(plan, {slot}, {self._c(size)}))) return status;")
             body.append(f"{name}_buffer {array}_ = plan->scratch[{slot}];")
@@ -104,8 +108,8 @@ class _Header(HostCode):
             f'if (plan->limits.is_gpu && {self._c(needs["is_narrow"])} != 0) strcat(options, " -DLW_NARROW_INDEX");'
         )
         for array, rows in needs["aligned"].items():
-            bits = " | ".join([f"(long long) {array}_", *map(self._c, rows)])
-            body.append(f'{name}_align(options, " -D{ALIGN_MACRO}{array}=", {bits});')
+            bits = " | ".join([f"(long long) {array}_" if program.target == "cuda" else "0", *map(self._c, rows)])
+            body.append(f'if (plan->limits.is_gpu) {name}_align(options, " -D{ALIGN_MACRO}{array}=", {bits});')
         body += [*self._launches(number, program.launches), "return status;"]
         return self._function("int", f"run_{number}", body, "NAME_plan *plan, const long long *s", self._parameters())
 

@@ -35,3 +35,10 @@ static inline char *${name}_join(const char *const *pieces)
   for (; text && *pieces; end += strlen(*pieces++)) memcpy(end, *pieces, strlen(*pieces));
   return text;
 }
+
+/* Defines a macro as the largest power of two, up to 16, that divides `bits`. */
+static inline void ${name}_align(char *options, const char *macro, long long bits)
+{
+  strcat(options, macro);
+  strcat(options, bits & 1 ? "1" : bits & 2 ? "2" : bits & 4 ? "4" : bits & 8 ? "8" : "16");
+}

@@ -90,13 +90,6 @@ static inline int ${name}_set_aside(${name}_plan *plan, int slot, CUdeviceptr bu
   return status ? status : (int) cuMemcpyDtoDAsync(plan->scratch[slot], buffer, (size_t) bytes, plan->stream);
 }
 
-/* Defines a macro as the largest power of two, up to 16, that divides `bits`. */
-static inline void ${name}_align(char *options, const char *macro, long long bits)
-{
-  strcat(options, macro);
-  strcat(options, bits & 1 ? "1" : bits & 2 ? "2" : bits & 4 ? "4" : bits & 8 ? "8" : "16");
-}
-
 static inline int ${name}_compile(const ${name}_plan *plan, const ${name}_step *step, CUmodule *module)
 {
   char arch[48];

@@ -21,4 +21,4 @@ class DeviceLost(DeviceError):
     """A fault after which the device cannot be used again in this process."""
 
 
-UnknownSize, OutOfMemory = InputError, DeviceError
+UnknownSize, OutOfMemory, OutOfResources = InputError, DeviceError, DeviceError

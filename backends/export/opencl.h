@@ -27,6 +27,7 @@ typedef struct {
   cl_command_queue queue;
   cl_context context;
   cl_device_id device;
+  cl_device_fp_config singles;
   ${name}_limits limits;
   ${name}_built *built;
   cl_mem scratch[${slots}];
@@ -48,6 +49,7 @@ static inline int ${name}_create(${name}_plan *plan, cl_command_queue queue)
       || (status = clGetCommandQueueInfo(queue, CL_QUEUE_DEVICE, sizeof plan->device, &plan->device, NULL))
       || (status = clGetCommandQueueInfo(queue, CL_QUEUE_PROPERTIES, sizeof properties, &properties, NULL))
       || (status = clGetDeviceInfo(plan->device, CL_DEVICE_TYPE, sizeof type, &type, NULL))
+      || (status = clGetDeviceInfo(plan->device, CL_DEVICE_SINGLE_FP_CONFIG, sizeof plan->singles, &plan->singles, NULL))
       || (status = clGetDeviceInfo(plan->device, CL_DEVICE_MAX_COMPUTE_UNITS, sizeof units, &units, NULL))
       || (status = clGetDeviceInfo(plan->device, CL_DEVICE_MAX_WORK_GROUP_SIZE, sizeof items, &items, NULL))
       || (status = clGetDeviceInfo(plan->device, CL_DEVICE_MAX_WORK_ITEM_SIZES, sizeof shape, shape, NULL))
@@ -128,6 +130,7 @@ static inline int ${name}_kernel(${name}_plan *plan, const ${name}_step *step, c
   ${name}_built made = {plan->built, step->source, step->function, "", NULL, NULL}, *built;
   cl_int status = 0;
   strcat(made.options, step->options);
+  if (plan->singles & CL_FP_CORRECTLY_ROUNDED_DIVIDE_SQRT) strcat(made.options, " -cl-fp32-correctly-rounded-divide-sqrt");
   for (built = plan->built; built; built = built->next) {
     if (built->source != step->source || strcmp(built->options, made.options)) continue;
     made.program = built->program;

@@ -18,7 +18,7 @@ from loopwright.backends.opencl import pocl
 from loopwright.backends.opencl.width_probe import made_safe
 from loopwright.backends.program import NARROW_INDEX_MACRO, Launch, Program, Scalar
 from loopwright.backends.sizes import Sizes, Step, walk
-from loopwright.backends.source_text import has_opencl_barrier, with_additions
+from loopwright.backends.source_text import alignment_options, has_opencl_barrier, with_additions
 from loopwright.common.errors import BuildError
 
 OPTIONS = opencl_options()
@@ -29,10 +29,18 @@ _BUILD_LOCK = threading.Lock()  # Warning filters belong to the whole process.
 _set_number = getattr(cl.Kernel, "_set_arg_buf", cl.Kernel.set_arg)
 
 
-def build_options(program: Program, device: Device, sizes: Sizes) -> tuple[str, ...]:
+def build_options(program: Program, device: Device, sizes: Sizes, with_offsets: bool = False) -> tuple[str, ...]:
+    """Without offsets each array starts its buffer, which is aligned, unless it is the host's memory on a CPU."""
     check_target(program, device.id, "opencl")
     is_narrow = device.kind == "gpu" and fits_narrow_index(program, sizes)
-    return (*opencl_options(program.build_options), *[f"-D{NARROW_INDEX_MACRO}"] * is_narrow)
+    aligned = () if with_offsets or device.kind == "cpu" else alignment_options(program, sizes, {})
+    return (*opencl_options(program.build_options), *[f"-D{NARROW_INDEX_MACRO}"] * is_narrow, *aligned)
+
+
+def exact_options(handle: cl.Device) -> list[str]:
+    """Unless asked, OpenCL lets float32 division err by 2.5 units in the last place, and square roots by 3."""
+    is_able = handle.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
+    return ["-cl-fp32-correctly-rounded-divide-sqrt"] if is_able else []
 
 
 def build(context: cl.Context, handle: cl.Device, code: str | bytes, options: tuple[str, ...]) -> cl.Program:
@@ -42,7 +50,7 @@ def build(context: cl.Context, handle: cl.Device, code: str | bytes, options: tu
         try:
             program = cl.Program(context, code) if isinstance(code, str) else cl.Program(context, [handle], [code])
             # Drivers keep a cache of their own, and pyopencl's can block on a stale lock.
-            return program.build(list(options), devices=[handle], cache_dir=False)
+            return program.build([*options, *exact_options(handle)], devices=[handle], cache_dir=False)
         except cl.Error as error:
             lines = [line for line in str(error).splitlines() if "error" in line.lower()] or str(error).splitlines()
             faults = [re.sub(r"\S*[/\\]\S*\.cl:", "line ", line).strip() for line in lines[:5]]

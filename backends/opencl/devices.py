@@ -1,5 +1,6 @@
 """OpenCL's devices as plain descriptions, and queues on them."""
 
+import contextlib
 import functools
 import os
 from typing import Any, Literal
@@ -122,7 +123,20 @@ def describe_device(handle: cl.Device, device_id: str) -> Device:
         max_array_bytes=handle.max_mem_alloc_size,
         global_bytes=handle.global_mem_size,
         has_double="cl_khr_fp64" in handle.extensions,
+        is_integrated=kind == "gpu" and bool(handle.host_unified_memory),
+        max_constant_arguments=handle.max_constant_args,
     )
+
+
+def pci_address(device: Device) -> str | None:
+    handle = _handle(device)
+    with contextlib.suppress(cl.Error):  # An older driver has the extension, but not all of its queries.
+        if "cl_nv_device_attribute_query" in handle.extensions:
+            return f"{handle.pci_domain_id_nv:04x}:{handle.pci_bus_id_nv:02x}:{handle.pci_slot_id_nv:02x}"
+        if "cl_amd_device_attribute_query" in handle.extensions:
+            place = handle.topology_amd
+            return f"{place.bus % 256:02x}:{place.device % 256:02x}.{place.function}"
+    return None
 
 
 def _warp_size(handle: cl.Device) -> int:

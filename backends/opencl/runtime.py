@@ -1,6 +1,7 @@
 """The OpenCL Runtime, and the Caller that `Compiled` uses for pyopencl's arrays."""
 
 import contextlib
+import functools
 import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -24,7 +25,14 @@ from loopwright.backends.opencl.call import OpenCLCaller
 from loopwright.backends.program import Program
 from loopwright.backends.runtime import Buffer, buffers_for
 from loopwright.backends.sizes import Sizes
-from loopwright.common.errors import DeviceError, OutOfMemory
+from loopwright.common.errors import DeviceError, OutOfMemory, OutOfResources
+
+# Not OUT_OF_RESOURCES, which is also how NVIDIA's driver reports an illegal address.
+_PASSING: dict[int, type[DeviceError]] = {
+    cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE: OutOfMemory,
+    cl.status_code.OUT_OF_HOST_MEMORY: OutOfMemory,
+    cl.status_code.DEVICE_NOT_AVAILABLE: OutOfResources,
+}
 
 
 class OpenCLRuntime:
@@ -39,8 +47,17 @@ class OpenCLRuntime:
         try:
             yield
         except cl.Error as error:
-            kind = OutOfMemory if isinstance(error, cl.MemoryError) else DeviceError
+            kind = _PASSING.get(getattr(error, "code", 0), DeviceError)
             raise kind(f"{self.device.name} could not {action}: {error}") from None
+
+    @functools.cached_property
+    def _tick(self) -> float:
+        """Seconds in one unit of an event's times. That should be a nanosecond, but on Apple's GPUs it is 125/3."""
+        return measured_tick(self._stamp) if self.device.kind == "gpu" else 1e-9
+
+    def _stamp(self) -> int:
+        (event := cl.enqueue_copy(self.queue, self.allocate(4), self.allocate(4), byte_count=4)).wait()
+        return int(event.profile.end)
 
     def allocate(self, nbytes: int) -> Buffer:
         if nbytes > self.device.max_array_bytes:
@@ -105,17 +122,31 @@ class OpenCLRuntime:
                     raise
                 if not has_clock:
                     return time.perf_counter() - start
-                seconds = _seconds(events, pauses)
+                seconds = self._tick * _ticks(events, pauses)
                 pauses.clear()
                 return seconds
 
         return run
 
 
-def _seconds(events: list[cl.Event], pauses: set[int]) -> float:
+def measured_tick(stamp: Callable[[], int]) -> float:
+    """A nanosecond, unless the host's clock rules that out. `stamp` reads the device's clock."""
+
+    def reading() -> tuple[float, int, float]:
+        tries = [(time.perf_counter(), stamp(), time.perf_counter()) for _ in range(5)]
+        return min(tries, key=lambda each: each[2] - each[0])
+
+    first = reading()
+    time.sleep(0.05)
+    last = reading()
+    least, ticks, most = last[0] - first[2], last[1] - first[1], last[2] - first[0]
+    return 1e-9 if ticks <= 0 or least / 2 < 1e-9 * ticks < 2 * most else (least + most) / 2 / ticks
+
+
+def _ticks(events: list[cl.Event], pauses: set[int]) -> int:
     """From the first launch's start to the last one's end, less the wait before each launch that is in `pauses`."""
     waits = sum(events[number].profile.start - events[number - 1].profile.end for number in pauses if number)
-    return 1e-9 * (events[-1].profile.end - events[0].profile.start - waits)
+    return events[-1].profile.end - events[0].profile.start - waits
 
 
 def queue_at(place: cl.CommandQueue | cl.Context, own: Any) -> cl.CommandQueue:
@@ -131,7 +162,9 @@ class QueueCaller(OpenCLCaller):
 
     def build(self, program: Program, sizes: Sizes, with_offsets: bool) -> cl.Program:
         source = source_for(program, self._device, with_offsets=with_offsets)
-        return build_once(self._queue.context, self._queue.device, source, build_options(program, self._device, sizes))
+        return build_once(
+            self._queue.context, self._queue.device, source, build_options(program, self._device, sizes, with_offsets)
+        )
 
     def run(self, plan: CallPlan, values: Values) -> Values:
         try:

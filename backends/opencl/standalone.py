@@ -12,7 +12,7 @@ import pyopencl.array as cla
 
 from loopwright.backends.forks import use_driver
 from loopwright.backends.limits import check_limits
-from loopwright.backends.opencl.build import build_options
+from loopwright.backends.opencl.build import build_options, exact_options
 from loopwright.backends.opencl.call import OpenCLCaller
 from loopwright.backends.opencl.devices import describe_device
 from loopwright.backends.program import Program
@@ -31,13 +31,17 @@ def _default_queue() -> Any:
             devices += platform.get_devices() if platform.name != "Oclgrind" else []
     if not devices:
         raise RuntimeError("no OpenCL device was found")
-    best = max(devices, key=lambda d: (d.name.strip() == PORTFOLIO["device"], bool(d.type & cl.device_type.GPU)))
-    return cl.CommandQueue(cl.Context([best]))
+    return cl.CommandQueue(cl.Context([max(devices, key=_preference)]))
+
+
+def _preference(handle: cl.Device) -> tuple[bool, bool, bool]:
+    is_gpu = bool(handle.type & cl.device_type.GPU)
+    return handle.name.strip() == PORTFOLIO["device"], is_gpu, is_gpu and not handle.host_unified_memory
 
 
 @functools.lru_cache(maxsize=256)
 def _built(context: cl.Context, handle: cl.Device, source: str, options: tuple[str, ...]) -> cl.Program:
-    return cl.Program(context, source).build(list(options), [handle], False)
+    return cl.Program(context, source).build([*options, *exact_options(handle)], [handle], False)
 
 
 class _ExportedCaller(OpenCLCaller):
@@ -45,7 +49,9 @@ class _ExportedCaller(OpenCLCaller):
 
     def build(self, program: Program, sizes: Sizes, with_offsets: bool) -> cl.Program:
         source = with_additions(program, offsets=with_offsets)
-        return _built(self._queue.context, self._queue.device, source, build_options(program, self._device, sizes))
+        return _built(
+            self._queue.context, self._queue.device, source, build_options(program, self._device, sizes, with_offsets)
+        )
 
 
 class Kernel(ExportedKernel):

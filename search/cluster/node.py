@@ -16,7 +16,7 @@ from concurrent.futures import Future
 from typing import Any, NamedTuple, NoReturn
 
 from loopwright.backends.device import Device
-from loopwright.backends.devices import check_can_time, resolve
+from loopwright.backends.devices import check_can_time, hardware_id, resolve
 from loopwright.backends.program import Program
 from loopwright.common.errors import BuildError, DeviceError, Error, InternalError
 from loopwright.search.clock import Clock
@@ -56,21 +56,27 @@ def describe(spec: Any) -> Reply:
     try:
         device = resolve(spec)
         check_can_time(device)
+        place = place_of(device)
     except Error as error:
         return None, error
-    return Description(device, place_of(device), importlib.metadata.version("loopwright")), None
+    return Description(device, place, importlib.metadata.version("loopwright")), None
 
 
 def place_of(device: Device) -> tuple[str, ...]:
-    """Batch systems show each job its own GPU as number 0, and say in the environment which that is."""
+    """Batch systems show each job its own GPU as number 0. The driver says which it is, or else the environment."""
     if device.kind != "gpu":
         return (socket.gethostname(),)
+    if known := hardware_id(device):
+        return socket.gethostname(), known
     number = device.id.rpartition(":")[2]
-    for variable in ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"):
+    # From the runtime's own list down to that of the layer beneath it. HIP's means nothing to OpenCL.
+    for variable in (
+        ("CUDA_VISIBLE_DEVICES",) if "NVIDIA" in device.vendor else ("GPU_DEVICE_ORDINAL", "ROCR_VISIBLE_DEVICES")
+    ):
         visible = os.environ.get(variable, "").split(",")
         if number.isdigit() and int(number) < len(visible):
             number = visible[int(number)].strip() or number
-    return socket.gethostname(), os.environ.get("SLURM_JOB_GPUS", ""), number
+    return socket.gethostname(), os.environ.get("SLURM_STEP_GPUS") or os.environ.get("SLURM_JOB_GPUS", ""), number
 
 
 def open_node(search: str, shipped: bytes, device: Device, threads: int, timeout: float) -> None:

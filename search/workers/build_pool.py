@@ -47,7 +47,7 @@ class BuildPool:
         """Give new workers the kernel and the recipes, and keep only `most` of them. Only the first call counts."""
         if self._shipped is None:
             self._shipped = shipped
-            self._keep(len(self._slots) if most is None else most)
+            self.keep(len(self._slots) if most is None else most)
             for slot in self._slots:
                 slot.worker.begin(shipped)
 
@@ -94,11 +94,12 @@ class BuildPool:
 
     def close(self) -> None:
         self._queue.clear()
-        self._keep(0)
+        self.keep(0)
 
     drop_jobs = close
 
-    def _keep(self, most: int) -> None:
+    def keep(self, most: int) -> None:
+        """End all but `most` of the workers, for good."""
         self._wanted = min(self._wanted, most)
         while len(self._slots) > most:
             self._slots[-1].worker.kill()

@@ -53,7 +53,8 @@ def test_the_default_is_the_best_that_works_and_never_a_simulator(monkeypatch):
     pretend(monkeypatch, [SIMULATOR, CPU, GPU])
     assert [resolve(spec) for spec in (None, "opencl", "cpu", "pocl", "oclgrind")] == [GPU, GPU, CPU, CPU, SIMULATOR]
     pretend(monkeypatch, [SIMULATOR, CPU, GPU], broken=[GPU])
-    assert resolve(None) == CPU
+    with pytest.warns(UserWarning, match=r"default device is opencl:1:0 \(Xeon\), since opencl:2:0 .* it is broken"):
+        assert resolve(None) == CPU
     with pytest.raises(DeviceError, match=r"opencl:2:0 \(Radeon\) does not work: it is broken"):
         resolve("radeon")
     pretend(monkeypatch, [SIMULATOR])

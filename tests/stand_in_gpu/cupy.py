@@ -27,7 +27,7 @@ class ndarray:
 
     @property
     def __cuda_array_interface__(self):
-        return self._view.__array_interface__
+        return self._view.__array_interface__ | {"stream": Stream.current[-1].ptr or 1}
 
     def __getitem__(self, index):
         return ndarray(None, None, view=self._view[index])

@@ -4,7 +4,7 @@ It cannot run machine code, so it notes which source NVRTC made each binary from
 the library, those notes, and a log of the contexts that were opened.
 
 A kernel whose block has STAND_IN_ILLEGAL_BLOCK threads makes an illegal access. With STAND_IN_HUNGRY_BLOCK threads
-its launch runs out of memory.
+its launch runs out of memory. Arrays belong to GPU 0, but for those in `elsewhere`.
 """
 
 import ctypes
@@ -21,6 +21,7 @@ from pathlib import Path
 
 INVALID_VALUE, OUT_OF_MEMORY, NOT_INITIALIZED, INVALID_DEVICE, INVALID_CONTEXT = 1, 2, 3, 101, 201
 INVALID_HANDLE, NOT_FOUND, NOT_READY, ILLEGAL_ADDRESS, UNKNOWN = 400, 500, 600, 700, 999
+MEMORY_TYPE, IS_MANAGED, DEVICE_ORDINAL = 2, 8, 9
 FOLDER = Path(os.environ["STAND_IN_FOLDER"])
 MEMORY = 64 << 20
 CONTEXT = 0xC0
@@ -30,6 +31,8 @@ ATTRIBUTES = {
 }  # fmt: skip
 
 functions, allocations, objects, streams_used = {}, {}, {}, []
+elsewhere, waits = {}, []
+"""By address, the attributes of a pointer. And each wait of a stream for another, with the count of launches so far."""
 handles = itertools.count(0x1000)
 state = {"is_started": False, "sticky": 0}
 thread = threading.local()
@@ -108,6 +111,16 @@ def cuDeviceGet(out, ordinal):
 @exported(c_void_p, c_int, c_int, needs_context=False)
 def cuDeviceGetName(out, length, device):
     ctypes.memmove(out, b"Stand-in GPU\0", 13)
+
+
+@exported(c_void_p, c_int, needs_context=False)
+def cuDeviceGetUuid(out, device):
+    ctypes.memmove(out, os.environ.get("STAND_IN_UUID", "").encode().ljust(16), 16)
+
+
+@exported(POINTER(c_int), c_int, c_void_p)
+def cuPointerGetAttribute(out, attribute, address):
+    out[0] = {MEMORY_TYPE: 2, IS_MANAGED: 0, DEVICE_ORDINAL: 0, **elsewhere.get(address, {})}[attribute]
 
 
 @exported(POINTER(c_size_t), c_int, needs_context=False)
@@ -236,7 +249,12 @@ def cuEventDestroy(event):
 
 @exported(c_void_p, c_void_p)
 def cuEventRecord(event, stream):
-    known(event).update(time=time.perf_counter(), is_waited_for=False)
+    known(event).update(time=time.perf_counter(), is_waited_for=False, stream=stream)
+
+
+@exported(c_void_p, c_void_p, c_uint)
+def cuStreamWaitEvent(stream, event, flags):
+    waits.append((stream, known(event)["stream"], len(streams_used)))
 
 
 @exported(c_void_p)

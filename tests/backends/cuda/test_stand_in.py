@@ -22,7 +22,12 @@ def test_the_runtime_and_a_whole_search_work_on_the_stand_in(tmp_path):
     paths = [STAND_IN, tmp_path, *filter(None, [os.environ.get("PYTHONPATH")])]
     environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
     environment |= {"STAND_IN_FOLDER": str(tmp_path), "PYTHONPATH": os.pathsep.join(map(str, paths))}
-    tests = [HERE / "test_runtime.py", HERE / "test_arrays.py", *(HERE.parent / name for name in ON_ROUTES)]
+    tests = [
+        HERE / "test_runtime.py",
+        HERE / "test_arrays.py",
+        HERE / "test_driver_rules.py",
+        *(HERE.parent / name for name in ON_ROUTES),
+    ]
     tests.append(f"{HERE.parent / 'export' / 'test_cuda_export.py'}::test_a_module_runs[dot]")
     tests.append(f"{HERE / 'test_dialect.py'}::test_shared_memory_above_48_kb_is_dynamic[cuda:0]")
     command = [sys.executable, "-m", "pytest", "-q", "-rs", "-p", "no:cacheprovider", *tests]

@@ -102,11 +102,14 @@ def test_each_device_gets_one_node_and_unlike_devices_none(client, monkeypatch):
         lw.tune(None, client=client.scheduler.address, device="abacus")
 
 
-def test_workers_that_see_the_same_gpu_share_a_place(monkeypatch):
+@pytest.mark.parametrize(("vendor", "variable"), [("NVIDIA", "CUDA_VISIBLE_DEVICES"), ("AMD", "GPU_DEVICE_ORDINAL")])
+def test_where_the_driver_names_no_gpu_the_environment_tells_them_apart(monkeypatch, vendor, variable):
     def place(visible, number):
-        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-        return node.place_of(dataclasses.replace(GPU, id=f"cuda:{number}"))
+        monkeypatch.setenv(variable, visible)
+        monkeypatch.setenv("HIP_VISIBLE_DEVICES", "7,8,9"[2 * number :])
+        return node.place_of(dataclasses.replace(GPU, id=f"opencl:0:{number}", vendor=vendor, target="opencl"))
 
+    monkeypatch.setattr(node, "hardware_id", lambda device: None)
     assert place("3", 0) == place("2,3", 1) != place("2,3", 0)
 
 
