@@ -18,6 +18,7 @@ from loopwright.codegen.printers.base import Printer
 from loopwright.codegen.printers.c import C
 from loopwright.codegen.printers.cuda import Cuda
 from loopwright.codegen.printers.opencl import OpenCL
+from loopwright.codegen.printers.opencl_gpu import OpenCLForGpu
 from loopwright.common.errors import InputError, unknown
 from loopwright.ir import interface
 from loopwright.ir.intake.fields import check_fields
@@ -28,7 +29,7 @@ from loopwright.ir.reductions import accumulators
 _PRINTERS: dict[str, type[Printer]] = {"opencl": OpenCL, "cuda": Cuda, "c": C}
 
 
-def generate(knl: Kernel, target: str = "opencl") -> Program:
+def generate(knl: Kernel, target: str = "opencl", is_for_gpu: bool = False) -> Program:
     """Raises `InputError` where a dtype is missing, and `BuildError` for whatever else stands in the way."""
     if target not in _PRINTERS:
         raise InputError(unknown("target", target, _PRINTERS))
@@ -38,11 +39,14 @@ def generate(knl: Kernel, target: str = "opencl") -> Program:
         prepared = prepare(unit)
         totals = accumulators(prepared, unit)
         prepared = prepared.with_kernel(with_pipelines(prepared.default_entrypoint))
-        return _program(prepared, totals, cast(Target, target))
+        printer = OpenCLForGpu if is_for_gpu and target == "opencl" else _PRINTERS[target]
+        return _program(prepared, totals, cast(Target, target), printer)
 
 
-def _program(unit: lp.TranslationUnit, accumulators: Collection[str], target: Target) -> Program:
-    knl, printer = unit.default_entrypoint, _PRINTERS[target]
+def _program(
+    unit: lp.TranslationUnit, accumulators: Collection[str], target: Target, printer: type[Printer]
+) -> Program:
+    knl = unit.default_entrypoint
     module = Lowering(unit.with_kernel(without_wholes(knl)), printer.features, accumulators).module()
     return Program(
         name=knl.name,

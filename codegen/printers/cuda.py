@@ -1,18 +1,18 @@
 """CUDA C++. The source includes no header, and compiles under both nvcc and NVRTC."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
-import pymbolic.primitives as p
 
-from loopwright.backends.program import ALIGN_MACRO, C_TYPES, SIZE_MACRO, STATIC_SHARED_BYTES, WIDEST_ACCESS
+from loopwright.backends.program import C_TYPES, SIZE_MACRO, STATIC_SHARED_BYTES, WIDEST_ACCESS
 from loopwright.codegen import tree as t
 from loopwright.codegen.printers import cuda_prelude, dialects
-from loopwright.codegen.printers.base import Printer, declarator, short_name
+from loopwright.codegen.printers.alignment import AligningPrinter
+from loopwright.codegen.printers.base import declarator, short_name
 from loopwright.ir.loops import Kind
 from loopwright.ir.names import identifier
-from loopwright.ir.storage import WARP, Fold, Folded, Storage, View
+from loopwright.ir.storage import WARP, Fold, Folded, Storage
 
 _TYPES = C_TYPES | {"uint32": "unsigned", "int64": "long long", "uint64": "unsigned long long"}
 _COMPOSED = {
@@ -26,7 +26,7 @@ _BITS = {
 }
 
 
-class Cuda(Printer):
+class Cuda(AligningPrinter):
     features = t.Features(
         has_shuffles=True,
         has_vector_registers=False,
@@ -41,7 +41,6 @@ class Cuda(Printer):
         super().__init__(module)
         self._vectors: dict[str, str] = {}
         self._has_integer_vectors = self._has_masks = False
-        self._alignments: dict[str, str] = {}
         self._sizes: dict[str, str] = {}
         self._shared_offset = 0
 
@@ -55,11 +54,7 @@ class Cuda(Printer):
         if self._sizes:
             note = f"// Define {SIZE_MACRO}n as a number for faster code that is right at that size n only."
             top.append("\n".join([note, *self._sizes.values()]))
-        if self._alignments:
-            top.append(
-                f"// Define {ALIGN_MACRO}x as {WIDEST_ACCESS} for wide loads and stores, where array x and each of its "
-                f"rows start on {WIDEST_ACCESS} bytes.\n" + "\n".join(self._alignments.values())
-            )
+        top += self._alignment_defaults()
         if self.has_non_finite or self.module.user_code.words & {"INFINITY", "NAN"}:
             top.append(cuda_prelude.NON_FINITE.strip())
         if self._vectors:
@@ -121,30 +116,6 @@ class Cuda(Printer):
         elif dtype == np.float32:
             name += "f"
         return f"{name}({', '.join(arguments)})"
-
-    def _alignment_macro(self, name: str) -> str:
-        variable = next(v for v in self.current.variables.values() if identifier(v.name) == name)
-        macro = f"{ALIGN_MACRO}{variable.name}"
-        self._alignments[macro] = f"#ifndef {macro}\n#define {macro} {variable.real.itemsize}\n#endif"
-        return macro
-
-    def _alignment(self, storage: Storage, at: t.Index, width: int) -> str:
-        """A constant expression for a number of bytes that divides the address."""
-        size = storage.real.itemsize
-        is_passed = storage.space == "global" or (storage.space == "constant" and storage.initial is None)
-        if isinstance(storage, View):
-            return str(size)
-        if not is_passed and storage.space != "local":  # A cast would keep a private array out of registers.
-            return str(size)
-        has_rows = is_passed and storage.shape is not None and None not in storage.shape
-        rows = [stride.name for stride in storage.strides or () if has_rows and isinstance(stride, p.Variable)]
-        multiples = dict.fromkeys(map(identifier, rows), max(1, WIDEST_ACCESS // storage.dtype.itemsize))
-        wanted = min(WIDEST_ACCESS, width * size)
-        known = math.gcd(wanted, size * divisor(at, multiples))
-        if not is_passed or known == size:
-            return str(known)
-        macro = self._alignment_macro(storage.name)
-        return macro if known == wanted else f"({macro} < {known} ? {macro} : {known})"
 
     def _fold(self, fold: Fold, dtype: np.dtype) -> str:
         """A function that combines one value from each of some adjacent threads, and gives all of them the result."""
@@ -251,15 +222,3 @@ class Cuda(Printer):
                 lines.append(f"  {name} = ({kind} *) __builtin_assume_aligned({name}, {self._alignment_macro(name)});")
         # At file scope a table's name could clash with one of the maths library's.
         return "\n".join([*lines, *(f"  const {self.text(table)}" for table in function.tables), *body, "}"])
-
-
-def divisor(node: t.Expression, multiples: Mapping[str, int]) -> int:
-    """A number that divides an index, given `multiples` that divide some names."""
-    match node:
-        case t.Index(terms, constant):
-            return math.gcd(constant, *(weight * divisor(term, multiples) for term, weight in terms))
-        case t.Name(name):
-            return multiples.get(name, 1)
-        case t.Binary("*", left, right):
-            return divisor(left, multiples) * divisor(right, multiples)
-    return 1
