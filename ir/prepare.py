@@ -17,7 +17,7 @@ from loopy.target.opencl import opencl_symbol_mangler
 
 from loopwright.common.errors import BuildError, Error, InputError
 from loopwright.ir.arithmetic import with_explicit_arithmetic
-from loopwright.ir.empty_sums import keep_empty_sums
+from loopwright.ir.empty_sums import keep_empty_sums, with_written_rows
 from loopwright.ir.functions import with_maths
 from loopwright.ir.intake.callees import has_callees, inlined
 from loopwright.ir.intake.open_groups import open_item_loops, with_groups_for_items
@@ -74,6 +74,8 @@ def as_unit(knl: object) -> lp.TranslationUnit:
     if len(names) != 1:
         raise InputError(f"the kernel has the entry points {', '.join(names)}: pick one with `with_entrypoints`")
     unit = with_complex_functions(knl if knl.entrypoints else knl.with_entrypoints(names[0]))
+    if (written := with_written_rows(unit.default_entrypoint)) is not unit.default_entrypoint:
+        unit = unit.with_kernel(written)
     if names[0] in _built_in_names():  # loopy would take a kernel called `dot` for the function.
         renamed = unit.default_entrypoint.copy(name=f"{names[0]}_kernel")
         others = {name: function for name, function in unit.callables_table.items() if name != names[0]}

@@ -23,7 +23,7 @@ from loopwright.transforms.legality.hazards import Hazard
 from loopwright.transforms.legality.ordered_reductions import check_ordered_reductions
 from loopwright.transforms.legality.races import races_on
 from loopwright.transforms.legality.timeline import Timeline
-from loopwright.transforms.legality.tracing import Trace
+from loopwright.transforms.legality.tracing import Moves, Trace
 
 if TYPE_CHECKING:
     from loopwright.transforms.schedule import Schedule
@@ -49,7 +49,7 @@ class _Basis:
     """The last kernel that passed, and its loops that have been replaced since. Edited schedules inherit it."""
 
     state: _State
-    moves: Mapping[str, Expr] = field(default_factory=dict)
+    moves: Moves = field(default_factory=dict)
     is_foreign: bool = False
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -66,6 +66,12 @@ def moved(s: Schedule, loops: Mapping[str, Expr]) -> Schedule:
     """Tell the check that some loops have been replaced, by giving each in terms of the new ones."""
     earlier = {iname: substituted(value, loops) for iname, value in s._legal.moves.items()}
     return s._noting(_legal=replace(s._legal, moves={**loops, **earlier}))
+
+
+def moved_in_statements(s: Schedule, loops: Mapping[str, Mapping[str, Expr]]) -> Schedule:
+    """The same for each statement by its id, as a step's only move. A new loop may have the name of an old one."""
+    moves: Moves = {(id_, iname): value for id_, own in loops.items() for iname, value in own.items()}
+    return s._noting(_legal=replace(s._legal, moves=moves))
 
 
 def foreign(s: Schedule) -> Schedule:

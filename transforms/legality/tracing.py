@@ -13,11 +13,14 @@ from loopwright.ir.variables import shape_of
 from loopwright.transforms.legality.events import Event, same_element, where
 from loopwright.transforms.legality.timeline import LOCAL, Timeline, Touch
 
+Moves = Mapping[str | tuple[str, str], Expr]
+"""Replaced loops in terms of new ones. A key is a loop, or a statement's id and a loop where statements differ."""
+
 
 class Trace:
     """Statements are known by id, and loops by name. `moves` gives replaced loops in terms of new ones."""
 
-    def __init__(self, old: Timeline, new: Timeline, moves: Mapping[str, Expr], is_foreign: bool) -> None:
+    def __init__(self, old: Timeline, new: Timeline, moves: Moves, is_foreign: bool) -> None:
         """A statement whose loops cannot be told may have been put in any order. If `is_foreign` it is left out."""
         self.old, self.new, self.is_foreign = old, new, is_foreign
         self.loops: dict[str, dict[str, Expr]] = {}
@@ -28,12 +31,13 @@ class Trace:
             if not is_foreign or before.within_inames <= after.within_inames | found.keys():
                 self.loops[id_] = found
 
-    def _replaced(self, before: Instruction, after: Instruction, moves: Mapping[str, Expr]) -> dict[str, Expr]:
+    def _replaced(self, before: Instruction, after: Instruction, moves: Moves) -> dict[str, Expr]:
         had, has = all_loops(before), all_loops(after)
         found = {
             iname: value
-            for iname, value in moves.items()
-            if iname in had and names_in(value) & self.new.domains.inames <= has
+            for iname in sorted(had)
+            if (value := moves.get((before.id, iname), moves.get(iname))) is not None
+            and names_in(value) & self.new.domains.inames <= has
         }
         lost = set(had - has - found.keys())
         pairs = self._subscripts(before, after) if lost else []
