@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from loopwright.search.dispatch.dispatcher import Dispatcher as Dispatcher
     from loopwright.search.dispatch.tuning import tune_sizes as tune_sizes
     from loopwright.search.driver import tune as tune
+    from loopwright.search.executor.target import autotuned as autotuned
     from loopwright.search.exporting import export as export
     from loopwright.search.lookup import NotTuned as NotTuned
     from loopwright.search.lookup import lookup as lookup
@@ -46,6 +47,7 @@ _HOMES = {
     "NotTuned": "search.lookup",
     "Schedule": "transforms.schedule",
     "Space": "transforms.space",
+    "autotuned": "search.executor.target",
     "check": "search.checks.races",
     "compare": "display.schedules",
     "decouple_domain": "transforms.plain",
