@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from loopwright import moved as _moved
 from loopwright.common import caches as _caches
+from loopwright.common import domain_texts as _domain_texts
 from loopwright.common import views as _views
 
 if TYPE_CHECKING:
@@ -71,6 +72,7 @@ __all__ = ["kernels", "plot"]
 __all__ += list(_HOMES)
 
 _caches.protect_pytools()
+_domain_texts.keep_domain_texts()
 _moved.install()
 _views.provide(lambda: importlib.import_module("loopwright.display.hooks"))
 
