@@ -79,7 +79,7 @@ class Store:
                 if self.path.exists() and 0 < self.path.stat().st_size < _SMALLEST_DATABASE:
                     raise sqlite3.DatabaseError("file is not a database")
                 self.path.parent.mkdir(parents=True, exist_ok=True)
-            # The rollback journal, unlike a write-ahead log, also works on a cluster's shared file system.
+            # A write-ahead log cannot work on a network file system. The rollback journal can, as far as its locks do.
             self._db = sqlite3.connect(self.path or "", timeout=_PATIENCE_SECONDS, isolation_level=None)
             self._db.row_factory = sqlite3.Row
             try:
