@@ -19,7 +19,7 @@ from pymbolic import evaluate
 from pytools import memoize_method
 
 from loopwright.backends.device import Device
-from loopwright.backends.devices import resolve
+from loopwright.backends.devices import is_exclusive, resolve
 from loopwright.backends.native import compiler
 from loopwright.common.errors import BuildError, DeviceError
 from loopwright.ir.prepare import without_cache
@@ -236,6 +236,8 @@ def struct_names(unit: lp.TranslationUnit) -> dict[str, np.dtype]:
 def opencl_executor(unit: lp.TranslationUnit, device: Device, structs: Mapping[str, np.dtype]) -> Executor:
     """On `device` if that is OpenCL's, and else on the best that is."""
     device = device if device.target == "opencl" else resolve("opencl")
+    if is_exclusive(device):
+        raise DeviceError(f"{device.name} admits one process, which must be the one that times")
     import pyopencl.array
     import pyopencl.tools
 
