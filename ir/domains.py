@@ -46,6 +46,12 @@ class Domains:
         """`inames` and every loop that their bounds involve."""
         return self._reach(inames)[1]
 
+    def bounded_by(self, names: Set[str], inames: Iterable[str]) -> list[str]:
+        """Those of `inames` whose bounds involve one of the parameters `names`."""
+        if not (wanted := frozenset(name for name in self.parameters if name in names)):
+            return []
+        return [iname for iname in inames if any(c.names & wanted for c in self._reach([iname])[0])]
+
     def region(self, inames: Iterable[str]) -> Region:
         """The iterations of a statement that lies within exactly `inames`."""
         inames = frozenset(inames)

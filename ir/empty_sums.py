@@ -13,7 +13,7 @@ from loopwright.ir.domains import conditions_of, sides, tied_groups
 from loopwright.ir.linear import Expr, Linear, in_bounds, names_in
 from loopwright.ir.polyhedra import Condition, Domain, Region, domain_inames
 from loopwright.ir.polyhedra.as_written import reparsed, written_conditions
-from loopwright.ir.statements import Instruction, accesses, accumulation
+from loopwright.ir.statements import Instruction, accesses, accumulation, loops_by_use
 from loopwright.ir.tags import Settled
 from loopwright.ir.variables import shape_of
 
@@ -117,10 +117,9 @@ def _only_adds_a_sum(insn: Instruction, inner: list[str]) -> bool:
 
 def _loops(knl: lp.LoopKernel, domain: Domain) -> tuple[list[str], list[str]]:
     """The loops of a domain that only sums use, and the others."""
-    plain = frozenset().union(*(insn.within_inames for insn in knl.instructions))
-    summed = frozenset().union(*(insn.reduction_inames() for insn in knl.instructions)) - plain
-    inames = domain_inames(domain)
-    return [iname for iname in inames if iname in summed], [iname for iname in inames if iname not in summed]
+    (plain, summed), inames = loops_by_use(knl), domain_inames(domain)
+    inner = [iname for iname in inames if iname in summed and iname not in plain]
+    return inner, [iname for iname in inames if iname not in inner]
 
 
 def _apart(knl: lp.LoopKernel, domain: Domain, conditions: list[Condition], rows: Region) -> list[Domain]:

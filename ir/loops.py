@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from enum import Enum
 
 import loopy as lp
@@ -13,7 +14,7 @@ from pytools.graph import compute_topological_order
 from loopwright.common.errors import BuildError
 from loopwright.ir.linear import names_in
 from loopwright.ir.polyhedra import domain_inames, domain_parameters
-from loopwright.ir.statements import accesses, uses_of
+from loopwright.ir.statements import accesses, uses_of, waits_for
 from loopwright.ir.tags import Lanes, Partials, Staged
 
 
@@ -113,7 +114,11 @@ def loop_order(knl: lp.LoopKernel, hints: Iterable[tuple[str, ...]] = ()) -> lis
         before[outer].add(inner)
         return True
 
-    pairs = [(a, b) for a, b in itertools.permutations(sorted(inside), 2) if inside[a] & inside[b]]
+    around = defaultdict(set)
+    for iname, what in inside.items():
+        for member in what:
+            around[member].add(iname)
+    pairs = sorted({pair for loops in {*map(frozenset, around.values())} for pair in itertools.permutations(loops, 2)})
     forced = [(a, b) for a, b in pairs if kinds[a].is_ordered and not inside[a] <= inside[b]]
     for inner, writers in sorted(bound_writers(knl).items()):
         forced += [(outer, inner) for id_ in sorted(writers) for outer in sorted(knl.id_to_insn[id_].within_inames)]
@@ -137,6 +142,11 @@ def loop_order(knl: lp.LoopKernel, hints: Iterable[tuple[str, ...]] = ()) -> lis
     return list(compute_topological_order(before, key=lambda n: n.replace("_outer", "_0").replace("_inner", "_1")))
 
 
+def in_order(inames: Iterable[str], places: Mapping[str, int]) -> tuple[str, ...]:
+    """Those of `inames` that have a place in a loop order, outermost first."""
+    return tuple(sorted((iname for iname in inames if iname in places), key=places.__getitem__))
+
+
 def private_along(knl: lp.LoopKernel, name: str) -> frozenset[str]:
     """The jammed loops whose iterations each get their own copy of a private or local temporary.
 
@@ -157,12 +167,12 @@ def is_fresh(knl: lp.LoopKernel, name: str) -> bool:
     uses = uses_of(knl, name)
     if not all(access.is_exact and access.index == uses[0][1].index for _, access in uses):
         return False
-    around, needs = frozenset.intersection(*(access.inames for _, access in uses)), knl.recursive_insn_dep_map()
+    around = frozenset.intersection(*(access.inames for _, access in uses))
     return any(
         write.is_write
         and not write.guards
         and write.inames == around
         and not names_in(write.index) & knl.get_written_variables()
-        and all(access is write or first.id in needs[insn.id] for insn, access in uses)
+        and all(access is write or waits_for(knl, insn, first) for insn, access in uses)
         for first, write in uses
     )

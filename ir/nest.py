@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import heapq
 import itertools
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import loopy as lp
 
 from loopwright.common.errors import BuildError
-from loopwright.ir.loops import Kind, bound_writers, kind_of, loop_order
+from loopwright.ir.loops import Kind, bound_writers, in_order, kind_of, loop_order
 from loopwright.ir.statements import Instruction, all_loops
 
 
@@ -56,6 +58,7 @@ def nest(knl: lp.LoopKernel, order: Sequence[str] | None = None) -> list[Node]:
     """The tree of a kernel without its tile and lane loops, which go in once the barriers stand."""
     order = loop_order(knl) if order is None else order
     kinds = {iname: kind_of(knl, iname) for iname in order}
+    places = {iname: at for at, iname in enumerate(order)}
     writers = bound_writers(knl)
     needs = {}
     for insn in knl.instructions:
@@ -76,20 +79,12 @@ def nest(knl: lp.LoopKernel, order: Sequence[str] | None = None) -> list[Node]:
             key: {owner[id_] for insn, _ in unit for id_ in needs[insn.id] if id_ in owner} - {key}
             for key, unit in units.items()
         }
-        placed: list[tuple[tuple[str, ...], list[Node]]] = []
-        last: tuple[str, ...] = ()
-        while waits:
-            ready = [key for key, others in waits.items() if not others & waits.keys()]
-            if not ready:
-                raise BuildError(f"these depend on each other in a cycle: {', '.join(sorted(waits))}")
-            key = max(ready, key=lambda key: (_shared(paths[key], last), -sum(kinds[i].is_jammed for i in paths[key])))
-            del waits[key]
-            last = paths[key]
-            placed.append((last, arrange(units[key]) if key in kinds else leaf(units[key][0][0])))
-        return _opened(placed)
+        jammed = {key: sum(kinds[iname].is_jammed for iname in path) for key, path in paths.items()}
+        keys = _in_turn(waits, paths, jammed)
+        return _opened([(paths[key], arrange(units[key]) if key in kinds else leaf(units[key][0][0])) for key in keys])
 
     def split_loops(insn: Instruction) -> tuple[tuple[str, ...], tuple[str, ...]]:
-        loops = tuple(iname for iname in order if iname in insn.within_inames)
+        loops = in_order(insn.within_inames, places)
         outer = tuple(itertools.dropwhile(lambda iname: kinds[iname] in (Kind.TILE, Kind.LANES), reversed(loops)))
         return loops[: len(outer)], loops[len(outer) :]
 
@@ -99,6 +94,36 @@ def nest(knl: lp.LoopKernel, order: Sequence[str] | None = None) -> list[Node]:
         return [] if isinstance(insn, lp.NoOpInstruction) else [Statement(insn, split_loops(insn)[1])]
 
     return arrange([(insn, split_loops(insn)[0]) for insn in knl.instructions])
+
+
+def _in_turn(
+    waits: dict[str, set[str]], paths: Mapping[str, tuple[str, ...]], jammed: Mapping[str, int]
+) -> Iterator[str]:
+    """Each unit after those that it `waits` for, which are struck off on the way.
+
+    Among the ready ones, the next shares the most loops with the last, then has the fewest `jammed`, then comes first.
+    """
+    ranks, followers = {key: (jammed[key], at, key) for at, key in enumerate(waits)}, defaultdict(list)
+    for key, others in waits.items():
+        for other in others:
+            followers[other].append(key)
+    ready: dict[tuple[str, ...], list[tuple[int, int, str]]] = defaultdict(list)
+    freed, last = [key for key, others in waits.items() if not others], tuple[str, ...]()
+    while waits:
+        for key in freed:
+            heapq.heappush(ready[paths[key]], ranks[key])
+        if not ready:
+            raise BuildError(f"these depend on each other in a cycle: {', '.join(sorted(waits))}")
+        near = [(-_shared(path, last), heap[0]) for path, heap in ready.items() if path[:1] == last[:1] != ()]
+        *_, key = min(near)[1] if near else min(ready.values())[0]
+        heapq.heappop(ready[last := paths[key]])
+        if not ready[last]:
+            del ready[last]
+        del waits[key]
+        for follower in followers[key]:
+            waits[follower].remove(key)
+        freed = [follower for follower in followers[key] if not waits[follower]]
+        yield key
 
 
 def with_tiles(nodes: Sequence[Node]) -> list[Node]:

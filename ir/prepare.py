@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import warnings
+from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterator
 
 import loopy as lp
@@ -19,6 +20,7 @@ from loopwright.common.errors import BuildError, Error, InputError
 from loopwright.ir.arithmetic import with_explicit_arithmetic
 from loopwright.ir.empty_sums import keep_empty_sums, with_written_rows
 from loopwright.ir.functions import with_maths
+from loopwright.ir.graph import reached
 from loopwright.ir.intake.callees import has_callees, inlined
 from loopwright.ir.intake.open_groups import open_item_loops, with_groups_for_items
 from loopwright.ir.intake.ordering import (
@@ -191,9 +193,13 @@ def with_wide_indices(knl: lp.LoopKernel) -> lp.LoopKernel:
     indices, wide = knl.all_inames() | size_names(knl), set[str]()
     addresses = {name for insn in knl.instructions for use in accesses(insn) for name in names_in(use.index)}
     addresses |= knl.all_params()
-    for insn in writers * len(writers):
-        addresses |= names_in(insn.expression) if insn.assignee_name in addresses else set()
-    for insn in writers * len(writers):
+    readers, operands = defaultdict(list), defaultdict(set)
+    for insn in writers:
+        operands[insn.assignee_name] |= names_in(insn.expression)
+        for name in names_in(insn.expression):
+            readers[name].append(insn)
+    addresses |= reached(operands, addresses)
+    for insn in writers:  # It grows by those that read a newly wide one.
         is_address = insn.assignee_name in addresses
         parts = list(subexpressions(insn.expression))
         is_data = not is_address and any(isinstance(part, p.Subscript) for part in parts)
@@ -201,6 +207,7 @@ def with_wide_indices(knl: lp.LoopKernel) -> lp.LoopKernel:
         multiplied = names_in(tuple(part for part in products if part.children[0] != -1 or len(part.children) > 2))
         if not (insn.reduction_inames() or is_data) and (multiplied & indices or names_in(insn.expression) & wide):
             wide.add(insn.assignee_name)
+            writers += readers.pop(insn.assignee_name, ())
     widened = {name: knl.temporary_variables[name].copy(dtype=np.int64) for name in sorted(wide)}
     return knl.copy(temporary_variables={**knl.temporary_variables, **widened}) if wide else knl
 

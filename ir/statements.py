@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, fields, is_dataclass
 from functools import cache
@@ -12,6 +13,7 @@ import loopy as lp
 import pymbolic.primitives as p
 from loopy.kernel.creation import apply_single_writer_dependency_heuristic
 from loopy.symbolic import LinearSubscript, Reduction, SubArrayRef
+from pytools import memoize_on_first_arg
 
 from loopwright.common.memo import by_identity
 from loopwright.ir.linear import Expr, arithmetic, names_in
@@ -101,6 +103,11 @@ def with_explicit_dependencies(knl: lp.LoopKernel) -> lp.LoopKernel:
     )
 
 
+def waits_for(knl: lp.LoopKernel, later: Instruction, earlier: Instruction) -> bool:
+    """Directly or through others. loopy's table of the latter grows as the square of the statements."""
+    return earlier.id in later.depends_on or earlier.id in knl.recursive_insn_dep_map()[later.id]
+
+
 def all_loops(*insns: Instruction) -> frozenset[str]:
     """The loops around some instructions, and those of their reductions."""
     return frozenset().union(*[insn.within_inames | insn.reduction_inames() for insn in insns])
@@ -177,7 +184,23 @@ def accesses(insn: Instruction) -> tuple[Access, ...]:
 
 
 def uses_of(knl: lp.LoopKernel, name: str) -> list[tuple[Instruction, Access]]:
-    return [(insn, access) for insn in knl.instructions for access in accesses(insn) if access.name == name]
+    return list(_uses(knl).get(name, ()))
+
+
+@memoize_on_first_arg
+def _uses(knl: lp.LoopKernel) -> dict[str, list[tuple[Instruction, Access]]]:
+    found = defaultdict(list)
+    for insn in knl.instructions:
+        for access in accesses(insn):
+            found[access.name].append((insn, access))
+    return found
+
+
+@memoize_on_first_arg
+def loops_by_use(knl: lp.LoopKernel) -> tuple[frozenset[str], frozenset[str]]:
+    """The loops that stand around statements, and those of reductions."""
+    around = frozenset().union(*(insn.within_inames for insn in knl.instructions))
+    return around, frozenset().union(*(insn.reduction_inames() for insn in knl.instructions))
 
 
 def accumulation(insn: Instruction) -> tuple[str, Expr] | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 import loopy as lp
@@ -12,9 +13,9 @@ from pytools.tag import Tag
 
 from loopwright.common.errors import IllegalStep, StepError, unknown
 from loopwright.ir.linear import Arithmetic, Expr, Interval, in_bounds, is_integer, rewritten
-from loopwright.ir.loops import Kind, kind_of, loop_order
+from loopwright.ir.loops import Kind, in_order, kind_of, loop_order
 from loopwright.ir.polyhedra import Region
-from loopwright.ir.statements import accesses, children, value_of
+from loopwright.ir.statements import accesses, children, loops_by_use, value_of
 from loopwright.ir.tags import Lanes, Partials, Settled
 from loopwright.ir.variables import Variable, declared_dtype, known_shape, variables_of
 
@@ -81,7 +82,7 @@ def new_name(knl: lp.LoopKernel, wanted: str | None, default: str) -> str:
 
 def summed_loops(knl: lp.LoopKernel) -> frozenset[str]:
     """The loops of the kernel's reductions."""
-    return frozenset().union(*(insn.reduction_inames() for insn in knl.instructions))
+    return loops_by_use(knl)[1]
 
 
 def has_narrow_values(knl: lp.LoopKernel) -> bool:
@@ -143,11 +144,15 @@ def pinned(knl: lp.LoopKernel, order: Sequence[str] | None = None, flat: lp.Loop
     """
     flat = flat or (lp.expand_subst(knl) if knl.substitutions else knl)
     order = loop_order(flat) if order is None else order
-    placed = [iname for iname in order if kind_of(knl, iname) not in (Kind.TILE, Kind.LANES)]
+    placed = {iname: at for at, iname in enumerate(order) if kind_of(knl, iname) not in (Kind.TILE, Kind.LANES)}
     nests = {insn.within_inames for insn in flat.instructions}
     nests |= {access.inames for insn in flat.instructions if insn.reduction_inames() for access in accesses(insn)}
-    chains = {tuple(iname for iname in placed if iname in nest) for nest in nests}
-    longest = (chain for chain in chains if len(chain) > 1 and not any(set(chain) < set(other) for other in chains))
+    chains = {in_order(nest, placed) for nest in nests}
+    through = defaultdict(list)
+    for chain in chains:
+        for iname in chain:
+            through[iname].append(set(chain))
+    longest = (c for c in chains if len(c) > 1 and not any(set(c) < other for other in through[c[-1]]))
     return knl.copy(loop_priority=frozenset(longest), tags=knl.tags | ({Settled()} & flat.tags))
 
 

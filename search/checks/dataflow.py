@@ -55,9 +55,8 @@ class Dataflow:
         self.inputs = frozenset(arg.name for arg in self.knl.args if arg.is_input or arg.name not in written)
         self.free = self.inputs - self.counters - self.analysis.addresses
         """The inputs that may take any value."""
-        self.writers = {
-            name: [insn for insn in self.knl.instructions if name in insn.assignee_var_names()] for name in written
-        }
+        self.writers = {name: self.analysis.flow.writers[name] for name in self.analysis.flow.cycles}
+        """With each variable after those that flow into it."""
         self._types = Types(self.knl, prepared.callables_table)
         self.sources = functools.cache(self.analysis.sources)
 
@@ -122,7 +121,16 @@ class Dataflow:
 
     def may_round(self, expr: Expr) -> bool:
         """Whether it is a real number that comes of arithmetic."""
-        return self.kind(expr) == "f" and not all(map(self.is_exact_operation, self.upstream(expr)))
+        return self.kind(expr) == "f" and (self._rounds(expr) or not self._rounded.isdisjoint(names_in(expr)))
+
+    def _rounds(self, *exprs: Expr) -> bool:
+        return not all(map(self.is_exact_operation, computed(*exprs)))
+
+    @functools.cached_property
+    def _rounded(self) -> frozenset[str]:
+        """The variables into which some rounding flows."""
+        own = (name for name, insns in self.writers.items() if self._rounds(*map(value_of, insns)))
+        return self.analysis.flow.users(own)
 
     def depends_on_sizes(self, *exprs: Expr) -> bool:
         """Whether loop counters, sizes or the lengths of sums enter these values."""
@@ -162,6 +170,8 @@ class Exactness:
         self._flow, self._inputs, self._terms, self._roundoff = flow, inputs, terms, roundoff
         self._spans: dict[Expr, Span | None] = {}
         self._known: dict[str, Span | None] = {}
+        for name in flow.writers:  # In this order, a long chain of statements needs no deep recursion.
+            self._variable(name)
 
     def span(self, expr: Expr) -> Span | None:
         """None if it may round."""

@@ -13,13 +13,17 @@ import numpy as np
 import pymbolic.primitives as p
 from loopy.library.reduction import SumReductionOperation
 from loopy.symbolic import LinearSubscript, Reduction, SubArrayRef, get_dependencies
+from pytools import memoize_method
 
 from loopwright.backends.numpy_arrays import leaves
 from loopwright.common.errors import Error
-from loopwright.ir.linear import Expr
+from loopwright.ir.graph import Flow
+from loopwright.ir.linear import Expr, names_in
 from loopwright.ir.statements import array_name, subexpressions, value_of
 from loopwright.ir.variables import Variable, declared_dtype, dtype_of, variables_of
 from loopwright.transforms.schedule import Schedule
+
+_Sizes = tuple[tuple[str, int], ...]
 
 
 class Analysis:
@@ -27,21 +31,20 @@ class Analysis:
         self._unit = kernel
         knl = lp.expand_subst(kernel).default_entrypoint
         self._knl, self._variables = knl, {variable.name: variable for variable in variables_of(knl)}
-        self._arguments = frozenset(knl.arg_dict)
+        self._arguments, self.flow = frozenset(knl.arg_dict), Flow(knl)
         self._assignments = [insn for insn in knl.instructions if isinstance(insn, lp.Assignment)]
         self._opaque = [
             insn
             for insn in knl.instructions
             if not isinstance(insn, lp.Assignment | lp.BarrierInstruction | lp.NoOpInstruction)
         ]
-        self._extents: dict[tuple[tuple[str, int], ...], dict[str, int]] = {}
 
     @property
     def is_opaque(self) -> bool:
         """Whether it holds C text or calls another kernel."""
         return bool(self._opaque)
 
-    @property
+    @functools.cached_property
     def loop_parameters(self) -> frozenset[str]:
         return self.sources(set(self._knl.all_params())) & self._arguments
 
@@ -66,16 +69,14 @@ class Analysis:
             direct |= {name for name in self.sources(other.read_dependency_names()) if self._kind(name) in ("i", "u")}
         return self.sources(direct)
 
-    @property
+    @functools.cached_property
     def divides_integers(self) -> bool:
         """Whether a zero among the inputs could be a divisor."""
-        return any(
-            isinstance(node, p.QuotientBase) and self.sources(set(get_dependencies(node.denominator))) & self._arguments
-            for insn in self._assignments
-            for node in subexpressions(insn.expression)
-        )
+        nodes = subexpressions(tuple(insn.expression for insn in self._assignments))
+        divisors = tuple(node.denominator for node in nodes if isinstance(node, p.QuotientBase))
+        return not self._arguments.isdisjoint(self.sources(get_dependencies(divisors)))
 
-    @property
+    @functools.cached_property
     def is_exact_on_integers(self) -> bool:
         """Whether small whole numbers go through it with no rounding, so that the order of its sums cannot matter."""
         return not self._opaque and all(
@@ -83,7 +84,7 @@ class Analysis:
             for node in self._value_nodes()
         )
 
-    @property
+    @functools.cached_property
     def is_additive(self) -> bool:
         """Whether it only multiplies and adds, so that on absolute values it sums the magnitudes of its terms."""
         nodes = list(self._value_nodes())
@@ -96,7 +97,7 @@ class Analysis:
             and self.sources(get_dependencies(tuple(conditions))) & self._arguments <= self.indices
         )
 
-    @property
+    @functools.cached_property
     def computes_with_counters(self) -> bool:
         """Whether loop counters enter its values, as in ``cos(0.1*i*j)``, whose rounding may be of any size."""
         return any(isinstance(node, p.Variable) and node.name in self._knl.all_inames() for node in self._value_nodes())
@@ -106,7 +107,10 @@ class Analysis:
 
     def terms(self, output: str, sizes: Mapping[str, int], unknown: int) -> int:
         """About how many roundings lead to one element of `output`. A loop of unknown length counts as `unknown`."""
+        return self._terms(output, tuple(sizes.items()), unknown)
 
+    @memoize_method
+    def _terms(self, output: str, sizes: _Sizes, unknown: int) -> int:
         def length(inames: Iterable[str]) -> int:
             return math.prod(self._extent(iname, sizes) or unknown for iname in inames)
 
@@ -122,29 +126,34 @@ class Analysis:
         return 1 + sum(
             roundings(value_of(insn)) + length(self._carrying_loops(insn) if isinstance(insn, lp.Assignment) else ())
             for insn in self._knl.instructions
-            if sources & set(insn.assignee_var_names())
+            if not sources.isdisjoint(insn.assignee_var_names())
         )
 
     def work(self, sizes: Mapping[str, int], unknown: int) -> int:
         """At most about how many statements run."""
+        return self._work(tuple(sizes.items()), unknown)
+
+    @memoize_method
+    def _work(self, sizes: _Sizes, unknown: int) -> int:
         return sum(
             math.prod(self._extent(iname, sizes) or unknown for iname in insn.within_inames | insn.reduction_inames())
             for insn in self._knl.instructions
         )
 
+    @memoize_method
     def precision(self, output: str) -> np.dtype:
         """The coarsest type that arithmetic towards `output` rounds to. Half is storage, unless it holds a sum."""
-        holds_sums = {
-            name for insn in self._assignments if self._carrying_loops(insn) for name in insn.assignee_var_names()
-        }
         types: list[np.dtype] = [np.dtype(np.float64)]
         for name in self._sources_of_output(output):
             dtype = declared_dtype(self._variables.get(name))
             members = () if dtype is None else leaves(np.zeros(1, dtype))
             for real in (np.finfo(leaf.dtype).dtype for _, leaf in members if leaf.dtype.kind in "fc"):
-                is_storage = real == np.float16 and name in self._arguments and name not in holds_sums
+                is_storage = real == np.float16 and name in self._arguments and not self._holds_sum(name)
                 types.append(np.dtype(np.float32) if is_storage else real)
         return min(types, key=lambda dtype: dtype.itemsize)
+
+    def _holds_sum(self, name: str) -> bool:
+        return any(self._carrying_loops(i) for i in self.flow.writers.get(name, ()) if isinstance(i, lp.Assignment))
 
     def in_double(self) -> lp.TranslationUnit:
         """The same kernel with every floating-point variable in double precision."""
@@ -160,14 +169,9 @@ class Analysis:
 
     def sources(self, names: Iterable[str]) -> frozenset[str]:
         """`names`, and every variable that flows into one of them."""
-        found = set(names)
-        while True:
-            writers = [insn for insn in self._knl.instructions if found & set(insn.assignee_var_names())]
-            grown = found.union(*(insn.read_dependency_names() for insn in writers))
-            if grown == found:
-                return frozenset(found)
-            found = grown
+        return self.flow.sources(names)
 
+    @memoize_method
     def _sources_of_output(self, output: str) -> frozenset[str]:
         """A member of a struct, such as ``out.x``, has those of the whole."""
         return self.sources({output.partition(".")[0]})
@@ -175,7 +179,7 @@ class Analysis:
     def _carrying_loops(self, insn: lp.Assignment) -> frozenset[str]:
         """The loops over which `insn` builds on its own earlier results."""
         (name,) = insn.assignee_var_names()
-        if name not in self.sources(get_dependencies(insn.expression)):
+        if not self._builds_on(insn, name):
             return frozenset()
         loops = set(insn.within_inames)
         reads = [n for n in subexpressions(insn.expression) if isinstance(n, p.Subscript) and array_name(n) == name]
@@ -183,19 +187,27 @@ class Analysis:
             index = set(get_dependencies(insn.assignee.index))
             if index <= loops | self.loop_parameters - {a.name for a in self._knl.args if hasattr(a, "shape")}:
                 loops -= index
-        for other in self._assignments:  # A loop that also holds the statement which starts the sum carries nothing.
-            if name in other.assignee_var_names() and name not in self.sources(get_dependencies(other.expression)):
-                loops -= other.within_inames
-        return frozenset(loops)
+        return frozenset(loops - self._starting_loops(name))
 
-    def _extent(self, iname: str, sizes: Mapping[str, int]) -> int | None:
-        key = tuple(sizes.items())
-        if key not in self._extents:
-            schedule, self._extents[key] = Schedule(self._unit, sizes=sizes), {}
-            for each in self._knl.all_inames():
-                with contextlib.suppress(Error):  # Its bounds may be read from an array.
-                    self._extents[key][each] = max(1, schedule.extent(each))
-        return self._extents[key].get(iname)
+    @memoize_method
+    def _starting_loops(self, name: str) -> frozenset[str]:
+        """A loop that also holds the statement which starts a sum carries nothing."""
+        writers = (insn for insn in self.flow.writers[name] if isinstance(insn, lp.Assignment))
+        return frozenset().union(*(insn.within_inames for insn in writers if not self._builds_on(insn, name)))
+
+    def _builds_on(self, insn: lp.Assignment, name: str) -> bool:
+        """Whether the variable that `insn` writes flows into its value."""
+        return not self.flow.cycles[name].isdisjoint(names_in(insn.expression))
+
+    @memoize_method
+    def _extent(self, iname: str, sizes: _Sizes) -> int | None:
+        with contextlib.suppress(Error):  # Its bounds may be read from an array.
+            return max(1, self._at(sizes).extent(iname))
+        return None
+
+    @memoize_method
+    def _at(self, sizes: _Sizes) -> Schedule:
+        return Schedule(self._unit, sizes=dict(sizes))
 
     def _kind(self, name: str) -> str:
         return getattr(declared_dtype(self._variables.get(name)), "kind", "")

@@ -1,1 +1,0 @@
-"""`autotuned`: tuned Programs behind loopy's executor interface."""
