@@ -86,6 +86,10 @@ def cuda_synchronises(source: str) -> bool:
     return bool(re.search(r"__syncthreads|__shfl|cp\.async", source)) or has_warp_instructions(source)
 
 
+def uses_tf32(program: Program) -> bool:
+    return ".tf32.tf32." in program.source
+
+
 def has_warp_instructions(source: str) -> bool:
     return bool(re.search(r"(mma|ldmatrix)\.sync", source))
 

@@ -7,6 +7,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+TF32: Mapping[str, Any] = {"name": "tf32"}
+"""``tolerance="tf32"``, as it is stored."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Conditions:
@@ -17,7 +20,7 @@ class Conditions:
     fixed: Mapping[str, Any] = field(default_factory=dict, hash=False)
     """The arguments that became constants, with their values."""
     tolerance: Mapping[str, Any] | None = field(default=None, hash=False)
-    """The user's, which it was checked with: ``relative`` and ``absolute``, or a ``function`` and its ``digest``."""
+    """The user's, which it was checked with: ``relative`` and ``absolute``, ``function`` and ``digest``, or `TF32`."""
 
     def __bool__(self) -> bool:
         return bool(self.independent or self.fixed or self.tolerance)
@@ -39,7 +42,8 @@ class Conditions:
         if self.fixed:
             said.append(f"Right only at {', '.join(f'{name}={value}' for name, value in self.fixed.items())}.")
         if self.tolerance:
-            said.append(f"Checked only to the user's {spell_tolerance(self.tolerance)}.")
+            meaning = ": products may round float32 factors to 10 bits of fraction" * (self.tolerance == TF32)
+            said.append(f"Checked only to the user's {spell_tolerance(self.tolerance)}{meaning}.")
         return said
 
     def to_dict(self) -> dict[str, Any]:
@@ -60,7 +64,7 @@ class Conditions:
     def from_dict(cls, stored: Mapping[str, Any]) -> Conditions:
         """Raises `ValueError`, `TypeError` or `LookupError` for what `to_dict` cannot have given."""
         tolerance = None if stored["tolerance"] is None else dict(stored["tolerance"])
-        if tolerance is not None and "function" not in tolerance:
+        if tolerance is not None and tolerance != TF32 and "function" not in tolerance:
             tolerance = {name: float(tolerance[name]) for name in ("relative", "absolute")}
         return cls(independent=tuple(map(str, stored["independent"])), fixed=dict(stored["fixed"]), tolerance=tolerance)
 
@@ -91,6 +95,8 @@ def spell_promise(arrays: Iterable[str]) -> str:
 
 def spell_tolerance(tolerance: Mapping[str, Any]) -> str:
     """As it is typed: ``tolerance=(0.001, 0)``."""
+    if tolerance == TF32:
+        return 'tolerance="tf32"'
     if "function" in tolerance:
         return f"tolerance={tolerance['function']}"
     return f"tolerance=({tolerance['relative']:g}, {tolerance['absolute']:g})"

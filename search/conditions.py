@@ -11,7 +11,7 @@ import numpy as np
 
 from loopwright.backends.portfolio import Variant
 from loopwright.backends.program import Program
-from loopwright.common.conditions import Conditions, spell_promise, spell_tolerance
+from loopwright.common.conditions import TF32, Conditions, spell_promise, spell_tolerance
 from loopwright.common.errors import Error
 from loopwright.search.checks.own_tolerance import OwnTolerance
 from loopwright.search.task import Task
@@ -104,6 +104,8 @@ def _may_or_may_not_meet(line: Timeline, name: str, sizes: Mapping[str, int]) ->
 
 def _is_within(checked: Mapping[str, Any] | None, allowed: Mapping[str, Any] | None, program: Program) -> bool:
     """None is the built-in tolerance, a few roundings. It counts as within figures that ask for half the digits."""
+    if TF32 in (checked, allowed):
+        return checked == allowed or (checked != TF32 and _is_within(checked, None, program))
     if any(digests := [each and each.get("digest") for each in (checked, allowed)]):
         return digests[0] == digests[1]
     if checked is None:

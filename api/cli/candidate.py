@@ -12,6 +12,7 @@ from loopwright.cli import subject as subjects
 from loopwright.cli import values
 from loopwright.cli.subject import Subject
 from loopwright.common.errors import Error, InputError, Rejected, unknown
+from loopwright.search.checks.own_tolerance import as_tolerance
 from loopwright.search.trial import BASELINE, plain
 from loopwright.transforms.recipe import Recipe
 from loopwright.transforms.schedule import Schedule
@@ -43,6 +44,7 @@ def load(args: argparse.Namespace, named: str | None) -> Candidate:
     overrides = values.pairs(args.set, "wg=64")
     is_plain = args.recipe == BASELINE
     subject = subjects.as_typed(args.kernel, args.settings)
+    subject.tolerance = as_tolerance(args.tolerance)
     device = Device() if named is None else resolve(named)
     if not is_plain:
         subject.choose(args.recipe, args.space, device)

@@ -11,13 +11,13 @@ from loopwright.common.errors import InputError
 def add_subject(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("kernel", metavar="KERNEL", help="a name from `loopwright list`, or file.py:name")
     parser.add_argument("settings", nargs="*", default=[], metavar="size=value", help="such as elements=1e5")
-    parser.add_argument("--recipe", metavar="R", help="one of the kernel's own recipes, or file.py:name")
+    parser.add_argument("--recipe", metavar="R", help="one of the kernel's own recipes, auto, or file.py:name")
     parser.add_argument("--space", metavar="S", help="the recipe's space, as file.py:name")
 
 
 def add_tolerance(parser: argparse.ArgumentParser, what: str) -> None:
     add = parser.add_argument_group(what).add_argument
-    add("--tolerance", metavar="T", help="RTOL,ATOL such as 1e-3,1e-6, RTOL alone, or a function as file.py:name")
+    add("--tolerance", metavar="T", help="RTOL,ATOL such as 1e-3,1e-6, RTOL alone, tf32, or a function as file.py:name")
     add("--rtol", type=values.figure, metavar="R", help="the relative figure")
     add("--atol", type=values.figure, metavar="A", help="the absolute figure")
 
@@ -40,6 +40,7 @@ def tolerance(args: argparse.Namespace) -> Any:
 
 def add_candidate(parser: argparse.ArgumentParser) -> None:
     add_subject(parser)
+    parser.add_argument("--tolerance", choices=["tf32"], help="let recipes offer TF32, as `tune` would")
     parser.add_argument(
         "--set", nargs="+", action="extend", default=[], metavar="param=value", help="override the recipe's first start"
     )

@@ -15,10 +15,14 @@ from loopwright.ir.interface import size_names
 from loopwright.ir.prepare import Kernel
 from loopwright.kernels.planning.derived import derive
 from loopwright.kernels.problem import Problem
+from loopwright.search.checks.own_tolerance import OwnTolerance
 from loopwright.search.task import make_task
 from loopwright.transforms.recipe import Recipe, as_recipe
 from loopwright.transforms.schedule import Schedule
 from loopwright.transforms.space import Space
+
+AUTO = "auto"
+"""As `--recipe`: the plans that are derived from the kernel's structure."""
 
 
 @dataclass(kw_only=True)
@@ -38,8 +42,13 @@ class Subject:
     """The settings that are known to be no counts."""
     recipe: Recipe | None = None
     space: Space | None = None
+    tolerance: OwnTolerance | None = None
 
     def schedule(self, device: Device) -> Schedule:
+        plain = self._as_written(device)
+        return self.tolerance.granted(plain) if self.tolerance else plain
+
+    def _as_written(self, device: Device) -> Schedule:
         if self.problem:
             return self.problem.schedule(device)
         if self.scalars.keys() & self.untyped:
@@ -144,15 +153,19 @@ def _call(function: Callable[..., Any], spec: str, settings: dict[str, Any]) -> 
     return function(**{name: value for name, value in settings.items() if name in takes}), takes
 
 
-def _recipe(spec: str, subject: Subject, device: Device | None) -> Recipe:
+def _recipe(spec: str, subject: Subject, device: Device | None) -> Recipe | None:
+    """None leaves the choice to `tune`."""
     if files.is_file_spec(spec):
         return as_recipe(files.load(spec, "recipe", lambda value: isinstance(value, Recipe)))
     own = {recipe.name: recipe for recipe in subject.problem.recipes()} if subject.problem else {}
-    if device and not own:
+    if device and (not own or spec == AUTO):
         subject.check_sized()
         schedule = subject.schedule(device)
         schedule.program()  # Says so if a dtype is missing.
-        own = {recipe.name: recipe for recipe in derive(schedule)}
+        derived = derive(schedule)
+        own = {recipe.name: recipe for recipe in derived} | ({AUTO: derived[0]} if derived else {}) | own
+    if spec == AUTO and not own:
+        return None
     if not (own or device):
         raise InputError(f"{subject.spec} has no recipe of its own. Give one as file.py:name, or leave out --recipe.")
     if spec not in own:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from loopwright import wording
 from loopwright.cli import files, options, values
 from loopwright.cli.report import INTERRUPTED, Report
+from loopwright.common.conditions import TF32
 from loopwright.common.errors import Error
 from loopwright.wording import printable
 
@@ -117,6 +118,7 @@ def _source_command(args: argparse.Namespace, subject: Subject, result: Result) 
     words += ["--recipe", args.recipe if is_from_file else best.recipe]
     if best.params:
         words += ["--space", args.space] if args.space else []
+        words += ["--tolerance", "tf32"] * (best.conditions.tolerance == TF32)
         words += ["--set", *(f"{name}={_spelt(value)}" for name, value in best.params.items())]
     return shlex.join(["loopwright", "dump", *words])
 

@@ -18,9 +18,12 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
+from loopwright.common.conditions import TF32
 from loopwright.common.errors import InputError, unknown
+from loopwright.ir.tags import AllowsTf32
 from loopwright.search.workers.cases import Expected
 from loopwright.search.workers.pickling import ship
+from loopwright.transforms.schedule import Schedule
 
 _NAMES = {"rtol": "relative", "atol": "absolute", "relative": "relative", "absolute": "absolute"}
 
@@ -46,6 +49,10 @@ class OwnTolerance:
             if self.function
             else {"relative": self.relative, "absolute": self.absolute}
         )
+
+    def granted(self, untransformed: Schedule) -> Schedule:
+        """With a mark for recipes, if this allows them something."""
+        return untransformed
 
     def in_place_of(self, expected: Expected, own: np.ndarray | None) -> Expected:
         """For the inputs that are timed. `own` is the baseline's output, if `expected` holds it in double precision."""
@@ -85,8 +92,49 @@ class OwnTolerance:
         return dataclasses.replace(expected, tolerance=np.clip(bound, usual, np.finfo(bound.dtype).max))
 
 
+@dataclass(frozen=True)
+class Tf32(OwnTolerance):
+    """Products may round their float32 factors to 10 bits of fraction. `Tolerances` knows each element's terms, and
+    makes room for that. What must be exact stays so."""
+
+    relative: float = 2.0**-10
+    """Of a term, since each factor errs by up to half as much."""
+
+    def __str__(self) -> str:
+        return "tf32"
+
+    def to_dict(self) -> dict[str, Any]:
+        return dict(TF32)
+
+    def granted(self, untransformed: Schedule) -> Schedule:
+        unit = untransformed.kernel
+        marked = unit.with_kernel(unit.default_entrypoint.tagged(AllowsTf32()))
+        return Schedule(marked, untransformed.sizes, untransformed.device)
+
+    def in_place_of(self, expected: Expected, own: np.ndarray | None) -> Expected:
+        return expected
+
+    @property
+    def roundoff(self) -> float:
+        """Its range is that of float32."""
+        return 0.0
+
+    def applies_at(self, roundoff: float) -> bool:
+        return roundoff == np.finfo(np.float32).eps / 2
+
+    def beside(self, expected: Expected, roundoff: float, timed: np.ndarray) -> Expected:
+        """On edge inputs the usual tolerance is about a thousand roundings of the terms, which gives their size."""
+        if expected.tolerance is None or not self.applies_at(roundoff):
+            return expected
+        most = 4 * self.relative * float(np.abs(_finite(expected.values)).max(initial=0))
+        bound = 256 * np.minimum(expected.tolerance, most / 256)
+        return dataclasses.replace(expected, tolerance=np.maximum(expected.tolerance, bound))
+
+
 def as_tolerance(value: Any) -> OwnTolerance | None:
-    """From ``(rtol, atol)``, a dict with those keys, a relative figure alone, or ``function(got, expected)``."""
+    """From ``(rtol, atol)``, a dict with those keys, a relative figure, ``function(got, expected)`` or ``"tf32"``."""
+    if isinstance(value, str) and value.lower() == "tf32":
+        return Tf32()
     if value is None or isinstance(value, OwnTolerance):
         return value
     if callable(value):
@@ -104,7 +152,7 @@ def as_tolerance(value: Any) -> OwnTolerance | None:
     else:
         raise InputError(
             "tolerance must be a pair (rtol, atol), a dict such as {'rtol': 1e-3, 'atol': 1e-6}, "
-            f"or a function of (got, expected), not {value!r}"
+            f"a function of (got, expected), or 'tf32', not {value!r}"
         )
     for kind, figure in figures.items():
         if isinstance(figure, bool) or not isinstance(figure, numbers.Real) or not 0 <= float(figure) < math.inf:

@@ -11,6 +11,7 @@ from collections.abc import Callable
 import numpy as np
 
 from loopwright.search.checks.inputs import random_floats, varied, whole_numbers
+from loopwright.search.checks.own_tolerance import Tf32
 from loopwright.search.task import Task
 from loopwright.search.workers.cases import Case, Expected, is_poison, poison
 
@@ -36,9 +37,17 @@ class Tolerances:
         self._floats = [name for name in case.members.outputs if case.members.layouts[name].dtype.kind in "fc"]
         self._terms = {name: sum_length(task, case, name) for name in self._floats}
         self._roundoff = {name: float(np.finfo(task.analysis.precision(name)).eps) / 2 for name in self._floats}
+        self._term_error = {
+            name: task.tolerance.relative
+            for name, roundoff in self._roundoff.items()
+            if isinstance(task.tolerance, Tf32) and task.tolerance.applies_at(roundoff)
+        }
+        """For the outputs whose terms may be products of rounded factors."""
         self.is_coarse = False
         """Set when the oracle could not be run again, so that one scale serves a whole output."""
-        is_long = any(self._terms[name] ** 1.5 * self._roundoff[name] > 2.5e-4 for name in self._floats)
+        is_long = bool(self._term_error) or any(
+            self._terms[name] ** 1.5 * self._roundoff[name] > 2.5e-4 for name in self._floats
+        )
         self.whole_case = self._on_whole_numbers() if is_long or task.has_own_arrays else None
         self._is_magnitude = self._analysis.is_additive and (self.whole_case is not None or not is_long)
 
@@ -105,14 +114,19 @@ class Tolerances:
         roundoff, terms = self._roundoff[name], self._terms[name]
         root = math.sqrt(terms)
         drift = terms if roundoff < 1e-10 else 0  # No oracle is finer than double, so allow it the worst case.
+        error = self._term_error.get(name, 0)
         if scale is None:
-            return roundoff * ((32 + 16 * root) * typical + (32 + 3 * root + drift) * size)
+            return roundoff * ((32 + 16 * root) * typical + (32 + 3 * root + drift) * size) + 4 * error * (
+                typical + size
+            )
         scale = _finite(scale).astype(size.dtype, copy=False)
         if self._is_magnitude:
-            return roundoff * (8 + 4 * root + drift) * np.maximum(scale, size)
+            return (roundoff * (8 + 4 * root + drift) + error) * np.maximum(scale, size)
         # Among many elements, some get only small changes from every perturbation.
         bad_luck = 0.5 * (4e4 * size.size) ** (1 / _PERTURBATIONS)
-        return roundoff * ((32 + bad_luck * root) * scale + (32 + 3 * root + drift) * size)
+        return (roundoff * (32 + bad_luck * root) + error * bad_luck) * scale + roundoff * (
+            32 + 3 * root + drift
+        ) * size
 
     def _magnitudes(self) -> Outputs | None:
         """For each element, the sum of the absolute values of its terms."""

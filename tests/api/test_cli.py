@@ -11,6 +11,7 @@ import pytest
 import loopwright as lw
 from loopwright.backends.device import Device
 from loopwright.cli import main
+from loopwright.cli.subject import load
 from loopwright.kernels.planning.derived import derive
 from loopwright.search import driver
 from loopwright.search.result import Progress, Result
@@ -126,6 +127,15 @@ def test_dump_takes_kernels_and_recipes_from_a_file(cli):
     assert "double" in source and "reqd_work_group_size(24," in source and "noise" not in source
     assert cli("dump my.py --recipe my.py:grouped --space my.py --json")["params"] == {"wg": 16, "mode": "[/red]"}
     assert cli("dump my.py:knl --json")["recipe"] == BASELINE
+
+
+def test_dump_writes_the_first_derived_plan_for_a_gpu_that_is_not_there(cli):
+    dumped = cli("dump my.py:knl n=100000 --recipe auto --arch sm_90 --tolerance tf32 --json")
+    s = lw.Schedule(load("my.py:knl", {}).kernel, {"n": 100000}, "sm_90")
+    first = derive(s)[0]
+    assert dumped["recipe"] == first.name
+    assert dumped["source"] == first.schedule(s, **first.starts(s)[0]).code("cuda")
+    assert "blockIdx" in dumped["source"]
 
 
 def test_dump_writes_a_folder(cli, tmp_path):
