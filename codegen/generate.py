@@ -13,7 +13,9 @@ from loopwright.backends.c_flags import options_for
 from loopwright.backends.device import Target
 from loopwright.backends.program import Program
 from loopwright.codegen.lower.launches import Lowering
+from loopwright.codegen.passes.async_copies import asynchronous_loops, with_ring_buffers
 from loopwright.codegen.passes.pipelines import with_pipelines
+from loopwright.codegen.passes.tensor_cores import with_narrow_blocks
 from loopwright.codegen.printers.base import Printer
 from loopwright.codegen.printers.c import C
 from loopwright.codegen.printers.cuda import Cuda
@@ -38,9 +40,13 @@ def generate(knl: Kernel, target: str = "opencl", is_for_gpu: bool = False) -> P
         check_fields(unit, target)
         prepared = prepare(unit)
         totals = accumulators(prepared, unit)
-        prepared = prepared.with_kernel(with_pipelines(prepared.default_entrypoint))
         printer = OpenCLForGpu if is_for_gpu and target == "opencl" else _PRINTERS[target]
-        return _program(prepared, totals, cast(Target, target), printer)
+        knl = prepared.default_entrypoint
+        if printer.features.has_warp_operations:
+            knl = with_pipelines(with_ring_buffers(with_narrow_blocks(knl)), but=asynchronous_loops(knl))
+        else:
+            knl = with_pipelines(knl)
+        return _program(prepared.with_kernel(knl), totals, cast(Target, target), printer)
 
 
 def _program(

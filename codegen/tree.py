@@ -39,6 +39,8 @@ class Features:
     """Whether dividing an integer by zero ends the process."""
     loops_over_items: bool = False
     """Whether one thread runs all the work-items of a group."""
+    has_warp_operations: bool = False
+    """Whether it has tensor cores, and copies to local memory that go on in the background."""
     local_alignment: int = 1
     """Each local variable takes a multiple of this many bytes."""
 
@@ -297,6 +299,70 @@ class Assume(Node):
 
 class Barrier(Node):
     fences_global: bool
+
+
+class Registers(Node):
+    """Declares a short array of zeros, to be indexed only by what is constant once loops are unrolled."""
+
+    type: Type
+    name: str
+    count: int
+
+
+class Register(Node):
+    array: str
+    at: Index
+
+
+class WarpOperation(Node):
+    """One that only a target with `has_warp_operations` spells."""
+
+
+class Packed(WarpOperation):
+    """A register of an operand: two float32 values rounded to the halves `dtype`, or one rounded to TF32."""
+
+    dtype: np.dtype
+    values: tuple[Expression, ...]
+
+
+class Mma(WarpOperation):
+    """The warp adds a product of 16 rows by 8 columns to `totals`. `ir.mma.fragments` says who holds what."""
+
+    dtype: np.dtype
+    depth: int
+    totals: tuple[Expression, ...]
+    left: tuple[Expression, ...]
+    right: tuple[Expression, ...]
+
+
+class LoadMatrices(WarpOperation):
+    """The warp fills each register with a matrix of 8 by 8 halves. Lane 8m + r points at row r of matrix m."""
+
+    variable: str
+    at: Index
+    registers: tuple[Register, ...]
+    is_transposed: bool
+
+
+class CopyAsync(WarpOperation):
+    """Starts to copy `width` adjacent reals from a global array to a local one."""
+
+    variable: str
+    at: Index
+    source: str
+    source_at: Index
+    width: int
+    mask: Expression | None
+
+
+class CommitCopies(WarpOperation):
+    """Makes a group of the copies that this item has started since the last."""
+
+
+class AwaitCopies(WarpOperation):
+    """Waits until only the latest `pending` of this item's groups are under way."""
+
+    pending: int
 
 
 @dataclass(frozen=True)

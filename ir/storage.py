@@ -19,7 +19,7 @@ from loopwright.ir.loops import Kind, is_fresh, kind_of, private_along
 from loopwright.ir.nest import Loop, Node, instructions, walk
 from loopwright.ir.polyhedra import Region
 from loopwright.ir.statements import Instruction, array_name
-from loopwright.ir.tags import Uncached
+from loopwright.ir.tags import Narrow, Uncached
 from loopwright.ir.variables import dtype_of
 
 Space = Literal["value", "global", "constant", "local", "private"]
@@ -117,7 +117,7 @@ def describe(knl: lp.LoopKernel, name: str) -> Storage:
         )
     last = storage.address([length.constant - 1 for length in lengths]).constant
     storage = replace(storage, count=max(last + 1, 1), initial=initial, alignment=variable.alignment or 0)
-    return replace(storage, dtype=np.dtype("f4")) if dtype == "f2" else storage
+    return replace(storage, dtype=np.dtype("f4")) if dtype == "f2" and Narrow() not in variable.tags else storage
 
 
 def offset_of(variable: ArrayBase) -> Linear:

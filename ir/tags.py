@@ -57,9 +57,10 @@ class Pipelined(UniqueTag):
 
 @tag_dataclass
 class Alternating(UniqueTag):
-    """Marks a local temporary with two copies, for the even and the odd iterations of a loop."""
+    """Marks a local temporary with several copies, which the iterations of a loop take in turn."""
 
     iname: str
+    buffers: int = 2
 
 
 @tag_dataclass
@@ -78,3 +79,17 @@ class AllowsTf32(Tag):
 
 def allows_tf32(knl: lp.LoopKernel) -> bool:
     return AllowsTf32() in knl.tags
+
+
+@tag_dataclass
+class TensorCores(UniqueTag):
+    """Marks the loop of a sum of products that each warp hands to its tensor cores."""
+
+    depth: int
+    """The terms that one instruction takes, or 0 for the number that pads the loop least."""
+    tf32: bool
+
+
+@tag_dataclass
+class Narrow(Tag):
+    """Marks a local temporary of 16-bit floats that is stored as such, and not as float32."""

@@ -9,6 +9,8 @@ import numpy as np
 
 from loopwright.backends.device import Device
 from loopwright.common.errors import InputError
+from loopwright.ir.mma.fragments import has_instruction
+from loopwright.ir.variables import dtype_of
 from loopwright.transforms.recipe import Recipe
 from loopwright.transforms.schedule import Schedule
 
@@ -31,6 +33,8 @@ class Problem:
     """The maths in NumPy. It is handed the inputs in double precision."""
     cpu_recipes: tuple[Recipe, ...] = ()
     gpu_recipes: tuple[Recipe, ...] = ()
+    tensor_recipes: tuple[Recipe, ...] = ()
+    """For GPUs whose tensor cores take the narrowest of the kernel's types."""
 
     def inputs(self, seed: int = 0) -> dict[str, Any]:
         """Random input arguments by name."""
@@ -40,11 +44,19 @@ class Problem:
         """The outputs by name, computed by NumPy in double precision."""
         return self.compute(**{name: _widened(value) for name, value in inputs.items() if name not in self.sizes})
 
-    def recipes(self, device: Device | None = None) -> tuple[Recipe, ...]:
-        """The recipes that suit `device`, the most promising first. With no device, all of them."""
+    def recipes(self, device: Device | None = None, *, tf32: bool = False) -> tuple[Recipe, ...]:
+        """The recipes that suit `device`, the most promising first. With no device, all of them.
+
+        Tensor cores take float32 only with `tf32`, which allows them to round it.
+        """
         if device is None:
-            return tuple(dict.fromkeys(self.cpu_recipes + self.gpu_recipes))
-        return self.cpu_recipes if device.kind == "cpu" else self.gpu_recipes
+            return tuple(dict.fromkeys(self.cpu_recipes + self.gpu_recipes + self.tensor_recipes))
+        if device.kind == "cpu" or not self.tensor_recipes:
+            return self.cpu_recipes if device.kind == "cpu" else self.gpu_recipes
+        arrays = (arg for arg in self.kernel.default_entrypoint.args if isinstance(arg, lp.ArrayArg))
+        dtype = min(map(dtype_of, arrays), key=lambda each: each.itemsize)
+        is_offered = has_instruction(device, dtype) and (tf32 or dtype != np.float32)
+        return self.tensor_recipes * is_offered + self.gpu_recipes
 
     def schedule(self, device: Device | None = None) -> Schedule:
         """The untransformed Schedule, for a recipe to start from."""

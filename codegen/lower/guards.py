@@ -52,7 +52,7 @@ def guard_of(
     return Guard(region & grid.leaders(insn), tuple(predicates), tuple(filter(None, map(affine, choices))))
 
 
-def _divides_integers(expr: Expr) -> bool:
+def divides_integers(expr: Expr) -> bool:
     is_cut = isinstance(expr, TypeCast) and expr.type.is_integral() and isinstance(expr.child, p.Quotient)
     return is_cut or isinstance(expr, p.FloorDiv | p.Remainder)
 
@@ -71,7 +71,7 @@ def _widened(knl: lp.LoopKernel, insn: lp.Assignment, region: Region, domains: D
         or not {Kind.TILE, Kind.LANES} & set(kinds.values())
     ):
         return region
-    if insn.predicates or any(map(_divides_integers, subexpressions(insn.expression))):
+    if insn.predicates or any(map(divides_integers, subexpressions(insn.expression))):
         return region
     users = [other.within_inames for other in knl.instructions if storage.name in other.dependency_names()]
     lifetime = frozenset.intersection(*users)

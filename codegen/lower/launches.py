@@ -17,10 +17,13 @@ from loopwright.codegen.lower.item_loops import Items
 from loopwright.codegen.lower.structs import with_member_views
 from loopwright.codegen.lower.symbols import Symbols
 from loopwright.codegen.lower.values import literal
+from loopwright.codegen.lower.warps import WarpControl
+from loopwright.codegen.passes.async_copies import Refill, with_refills
 from loopwright.codegen.passes.barriers import with_barriers
 from loopwright.codegen.passes.index_width import reaches_far
-from loopwright.codegen.passes.pipelines import with_fewer_barriers, with_second_buffers
+from loopwright.codegen.passes.pipelines import with_fewer_barriers, with_further_buffers
 from loopwright.codegen.passes.shuffles import with_shuffles, with_views
+from loopwright.codegen.passes.tensor_cores import grid_of_warps, matrix_sums, with_meetings
 from loopwright.codegen.passes.tiles import with_thrifty_tiles
 from loopwright.common.errors import BuildError
 from loopwright.ir import interface
@@ -29,7 +32,7 @@ from loopwright.ir.grid import Axis, Grid, id_name
 from loopwright.ir.linear import Expr, Linear
 from loopwright.ir.loops import Kind
 from loopwright.ir.names import identifier
-from loopwright.ir.nest import Loop, Node, has_barrier, instructions, nest, with_tiles
+from loopwright.ir.nest import Loop, Node, has_barrier, instructions, nest, walk, with_tiles
 from loopwright.ir.storage import Storage, describe, lay_out, mentioned_in
 from loopwright.ir.tags import loaded_ahead, resident_groups
 from loopwright.ir.value_types import INT32, INT64, Types
@@ -77,12 +80,15 @@ class Lowering:
 
     def _launch(self, nodes: Sequence[Node], counters: tuple[str, ...]) -> Launch:
         knl, domains, features, make = self.knl, self.domains, self.features, t.Nodes()
-        insns = instructions(nodes)
-        grid = Grid(knl, domains, insns)
+        insns, types = instructions(nodes), Types(knl, self.callables)
+        sums = matrix_sums(types, domains, nodes) if features.has_warp_operations else {}
+        grid = grid_of_warps(knl, insns, sums) if sums else Grid(knl, domains, insns)
+        nodes = with_refills(knl, domains, nodes) if features.has_warp_operations else nodes
         nodes = with_tiles(with_fewer_barriers(knl, with_barriers(knl, domains, grid, nodes)))
         if features.has_vector_registers:  # NVIDIA's compiler schedules a tile by itself.
             nodes = with_thrifty_tiles(knl, domains, nodes)
-        storage = with_second_buffers(knl, lay_out(knl, domains, nodes))
+        copies = [copy for node in walk(nodes) if isinstance(node, Refill) for copy in node.copies]
+        storage = with_further_buffers(knl, lay_out(knl, domains, [*nodes, *copies]))
         is_far = reaches_far(domains, grid, insns)
         self.reaches_far |= is_far
         symbols = Symbols(
@@ -91,16 +97,18 @@ class Lowering:
             storage=with_member_views(with_views(storage, self.views)),
             indices=domains.inames | self.sizes | set(map(id_name, grid.axes.values())),
             index_dtype=INT64 if is_far else knl.index_dtype.numpy_dtype,
-            types=Types(knl, self.callables),
+            types=types,
             has_wide_loops=is_far and reaches_far(domains, grid, [insn.copy(predicates=frozenset()) for insn in insns]),
         )
         guards = {insn.id: guard_of(knl, insn, domains, grid, symbols, self.accumulators) for insn in insns}
         control = Control(knl, domains, grid, symbols, guards)
+        control = WarpControl(control, sums) if sums or copies else control
         inner = [v for name, v in storage.items() if name not in knl.arg_dict and v.space != "global"]
         own = {variable.name: variable for variable in inner if variable.space != "constant"}
         # loopy gives initial values only to read-only temporaries, and those are tables.
         items = Items(symbols, grid.items, own, nodes, self._uses) if features.loops_over_items else None
-        body = control.body(nodes, frozenset(counters), partial(self._for_each_item, control, items) if items else None)
+        frame = partial(self._for_each_item, control, items) if items else None
+        body = control.body(with_meetings(knl, nodes, sums) if sums else nodes, frozenset(counters), frame)
         kinds = [Kind.GROUP] if items else [Kind.GROUP, Kind.ITEM]
         opening = self._limits(control) + self._positions(control, body, kinds)
         tables = [self._declared(make, variable) for variable in inner if variable.space == "constant"]

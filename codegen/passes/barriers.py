@@ -10,6 +10,7 @@ import loopy as lp
 import pymbolic.primitives as p
 from loopy.kernel.instruction import AtomicUpdate
 
+from loopwright.codegen.passes.tensor_cores import is_on_tensor_cores
 from loopwright.common.errors import BuildError
 from loopwright.ir.domains import Domains
 from loopwright.ir.grid import Grid, id_name
@@ -63,6 +64,8 @@ class _Sharing:
 
     def _touched(self, insn: Instruction, access: Access) -> Region:
         region = self._domains.region(insn.within_inames) & self._grid.positions(insn) & self._domains.assumptions
+        if is_on_tensor_cores(self._knl, insn):  # Its lanes read for each other.
+            region = region.without([id_name(axis) for axis in self._grid.axes.values() if axis[0] is Kind.ITEM])
         ties = [p.Comparison(p.Variable(f"<axis {at}>"), "==", index) for at, index in enumerate(access.index)]
         for fact in map(Region.where, [*(ties if access.is_exact else ()), *access.guards]):
             if fact and fact.all_names <= self._integers | {f"<axis {at}>" for at in range(len(ties))}:

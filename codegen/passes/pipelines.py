@@ -23,11 +23,11 @@ from loopwright.ir.storage import Storage
 from loopwright.ir.tags import Alternating, LoadedAhead, Pipelined
 
 
-def with_pipelines(knl: lp.LoopKernel) -> lp.LoopKernel:
-    """Rewrite the pipelined loops of a kernel whose reductions are statements already."""
-    for iname in sorted(knl.all_inames()):
+def with_pipelines(knl: lp.LoopKernel, but: Collection[str] = ()) -> lp.LoopKernel:
+    """Rewrite the pipelined loops of a kernel whose reductions are statements already. Two buffers are all it needs."""
+    for iname in sorted(knl.all_inames().difference(but)):
         for tag in knl.iname_tags_of_type(iname, Pipelined):
-            knl = _Pipeline(knl, iname).kernel(tag.buffers)
+            knl = _Pipeline(knl, iname).kernel(min(tag.buffers, 2))
     return knl
 
 
@@ -36,7 +36,7 @@ def _as_written(test: Expr) -> Expr:
     return p.CommonSubexpression(test, None, p.cse_scope.EVALUATION)
 
 
-def _throughout(test: Expr, own: Mapping[str, Interval]) -> Linear | None:
+def throughout(test: Expr, own: Mapping[str, Interval]) -> Linear | None:
     """A form, free of the loops `own`, that is at least zero only if `test` holds in all their iterations."""
     if not isinstance(test, p.Comparison) or test.operator not in ("<", "<=", ">", ">="):
         return None
@@ -96,7 +96,7 @@ class _Pipeline:
         whole, always, at_edges = [], [], []
         known = self.domains.region(copy.insn.within_inames) & self.domains.assumptions
         for test in sorted(copy.insn.predicates, key=str):
-            least = _throughout(test, copy.own)
+            least = throughout(test, copy.own)
             sufficient = test if least is None else p.Comparison(least.expr, ">=", 0)
             if (region := Region.where(sufficient)) and known <= region:
                 continue
@@ -144,20 +144,20 @@ class _Pipeline:
         return insn.copy(within_inames=inames, depends_on=frozenset(after), depends_on_is_final=True)
 
 
-def _alternation(knl: lp.LoopKernel, name: str) -> str | None:
+def _alternation(knl: lp.LoopKernel, name: str) -> Alternating | None:
     variable = knl.temporary_variables.get(name)
-    return next((tag.iname for tag in variable.tags_of_type(Alternating)), None) if variable else None
+    return next(iter(variable.tags_of_type(Alternating)), None) if variable else None
 
 
-def with_second_buffers(knl: lp.LoopKernel, variables: Mapping[str, Storage]) -> dict[str, Storage]:
-    doubled = dict(variables)
+def with_further_buffers(knl: lp.LoopKernel, variables: Mapping[str, Storage]) -> dict[str, Storage]:
+    widened = dict(variables)
     for name, variable in variables.items():
-        if iname := _alternation(knl, name):
+        if turns := _alternation(knl, name):
             unit = max(1, WIDEST_ACCESS // variable.dtype.itemsize)
             count = -(-variable.count // unit) * unit
-            offset = variable.offset + Linear.of(p.Remainder(p.Variable(iname), 2)) * count
-            doubled[name] = replace(variable, offset=offset, count=2 * count)
-    return doubled
+            offset = variable.offset + Linear.of(p.Remainder(p.Variable(turns.iname), turns.buffers)) * count
+            widened[name] = replace(variable, offset=offset, count=turns.buffers * count)
+    return widened
 
 
 def with_fewer_barriers(knl: lp.LoopKernel, nodes: Sequence[Node]) -> list[Node]:
@@ -174,7 +174,7 @@ def with_fewer_barriers(knl: lp.LoopKernel, nodes: Sequence[Node]) -> list[Node]
             shared = {name for name in written if knl.get_var_descriptor(name).address_space != lp.AddressSpace.PRIVATE}
             first, *rest = node.body
             is_implied = isinstance(first, Barrier) and first.insn is None and any(isinstance(n, Barrier) for n in rest)
-            if is_implied and {_alternation(knl, name) for name in shared} == {node.iname}:
+            if is_implied and {_alternation(knl, name) for name in shared} == {Alternating(node.iname)}:
                 done.append(first)
                 node = Loop(node.iname, rest)
         done.append(node)

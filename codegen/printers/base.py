@@ -3,7 +3,7 @@
 import math
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -215,6 +215,12 @@ class Printer(ABC):
                 return f"__builtin_assume({text(test)});"
             case t.Barrier(fences_global):
                 return self.barrier(fences_global)
+            case t.Registers(kind, name, count):
+                return f"{text(kind)} {name}[{count}] = {{0}};"
+            case t.Register(array, at):
+                return f"{array}[{text(at)}]"
+            case t.WarpOperation():
+                return self.warp_operation(node, variables)
         raise TypeError(f"{type(node).__name__} is no node of the tree")
 
     def _literal(self, node: t.Integer | t.Real) -> str:
@@ -290,6 +296,9 @@ class Printer(ABC):
 
     def item_copy(self, storage: Storage, slot: str, use: str) -> str:
         raise NotImplementedError("only a target that loops over work-items has these")
+
+    def warp_operation(self, node: t.WarpOperation, variables: Mapping[str, Storage]) -> str:
+        raise NotImplementedError("only a target with warps has these")
 
     def swap_loop(self, bits: str, swap: Callable[[str, str], str], body: Sequence[str], new: str) -> list[str]:
         """An `AtomicUpdate`, from a call `swap(expected, new)` that gives the bits it found."""

@@ -1,13 +1,13 @@
 """CUDA C++. The source includes no header, and compiles under both nvcc and NVRTC."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from loopwright.backends.program import C_TYPES, SIZE_MACRO, STATIC_SHARED_BYTES, WIDEST_ACCESS
 from loopwright.codegen import tree as t
-from loopwright.codegen.printers import cuda_prelude, dialects
+from loopwright.codegen.printers import cuda_prelude, cuda_warps, dialects
 from loopwright.codegen.printers.alignment import AligningPrinter
 from loopwright.codegen.printers.base import declarator, short_name
 from loopwright.ir.loops import Kind
@@ -32,6 +32,7 @@ class Cuda(AligningPrinter):
         has_vector_registers=False,
         has_float_atomics=True,
         takes_launch_bounds=True,
+        has_warp_operations=True,
         local_alignment=WIDEST_ACCESS,
     )
     inline = "__device__ inline"
@@ -158,6 +159,32 @@ class Cuda(AligningPrinter):
             return f"{element} = {text};"
         function = self._use("lw_piece", "lw_store")
         return f"{function}<{kind}, {self._alignment(storage, at, width)}>(&{element}, {text});"
+
+    def warp_operation(self, node: t.WarpOperation, variables: Mapping[str, Storage]) -> str:
+        def listed(*nodes: t.Expression) -> str:
+            return ", ".join(map(self.text, nodes))
+
+        def address(variable: str, at: t.Index) -> str:
+            return f"{variables[variable].name} + ({self.text(at)})"
+
+        match node:
+            case t.Packed(dtype, (value,)):
+                return f"{self.helper('lw_round_to_tf32', cuda_warps.TF32)}({listed(value)})"
+            case t.Packed(dtype, values):
+                return f"{self.helper('lw_pack_halves', cuda_warps.HALVES)}<{self.type(dtype)}>({listed(*values)})"
+            case t.Mma(dtype, depth, totals, left, right):
+                return f"{self.helper(*cuda_warps.mma(dtype, depth))}({listed(*totals, *left, *right)});"
+            case t.LoadMatrices(variable, at, registers, is_transposed):
+                function = self.helper(*cuda_warps.load_matrices(len(registers), is_transposed))
+                return f"{function}({address(variable, at)}, {listed(*registers)});"
+            case t.CopyAsync(block, at, array, source, width, mask):
+                to, of = self._alignment(variables[block], at, width), self._alignment(variables[array], source, width)
+                function = self.helper("lw_start_copy", cuda_warps.COPY)
+                function = self.helper("lw_start_copy_of_some", cuda_warps.COPY_SOME) if mask else function
+                arguments = ", ".join([address(block, at), address(array, source), *([listed(mask)] if mask else [])])
+                return f"{function}<{width}, ({of} < {to} ? {of} : {to})>({arguments});"
+        pending = node.pending if isinstance(node, t.AwaitCopies) else None
+        return f"{self.helper(*cuda_warps.copy_group(pending))}();"
 
     def _bits(self, storage: Storage) -> tuple[str, str, str]:
         """The integer type in which a value is swapped, and the functions that convert to it and from it."""

@@ -8,7 +8,7 @@ from loopwright.kernels.problem import Problem
 from loopwright.kernels.registry import library
 
 
-@library("gemm", layout=("nn", "nt", "tn", "tt"), dtype=REALS)
+@library("gemm", layout=("nn", "nt", "tn", "tt"), dtype=(*REALS, "float16"))
 def gemm(*, m: int = 1024, n: int = 1024, k: int = 1024, layout: str = "nn", dtype: str = "float32") -> Problem:
     """Matrix product: c = op(a) op(b)"""
     sizes = {"m": m, "n": n, "k": k}
@@ -24,4 +24,5 @@ def gemm(*, m: int = 1024, n: int = 1024, k: int = 1024, layout: str = "nn", dty
         compute=lambda a, b: {"c": (a if flip_a == 1 else a.T) @ (b if flip_b == 1 else b.T)},
         cpu_recipes=(gemm_cpu.packed,),
         gpu_recipes=(gemm_gpu.staged,),
+        tensor_recipes=(gemm_gpu.tensor,),
     )

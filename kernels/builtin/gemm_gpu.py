@@ -1,9 +1,12 @@
-"""Matrix multiplication on GPUs: a register tile for each work-item, with slabs staged in local memory."""
+"""Matrix multiplication on GPUs: a register tile for each work-item or each warp, with slabs staged in local memory."""
 
 from __future__ import annotations
 
+from typing import Any
+
 from loopwright.kernels.common import up_to
 from loopwright.kernels.planning.blocks import Knobs, blocks_of, tunable
+from loopwright.kernels.planning.tensor_cores import WarpTiling, on_warps, rounds_to_tf32
 from loopwright.kernels.planning.tiles import runs_along
 from loopwright.transforms.schedule import Schedule
 from loopwright.transforms.space import Space
@@ -18,7 +21,7 @@ _SMALL_SHAPES = [(16, 16, 2, 1, 16, 2, 2), (16, 16, 2, 2, 16, 2, 2), (16, 16, 1,
 
 def _knobs(s: Schedule) -> Knobs:
     m, n, k = (s.extent(iname) for iname in "ijl")
-    itemsize, device = s.dtype("c").itemsize, s.device
+    itemsize, device = max(s.dtype("c").itemsize, 4), s.device
     width = min(4, device.vector_width(s.dtype("c")))
     space = Space(
         width=[width],
@@ -53,6 +56,8 @@ def _knobs(s: Schedule) -> Knobs:
 
     is_large = m * n * itemsize >= 1.5 * device.compute_units * 128 * _TILE_BYTES and itemsize == 4
     shapes = _LARGE_SHAPES + _SMALL_SHAPES if is_large else _SMALL_SHAPES + _LARGE_SHAPES
+    if device.warp_size > 32:  # The largest tiles take over 300 registers there, and a SIMD then holds one wavefront.
+        shapes.sort(key=lambda shape: shape[2] * shape[3] > 4)
     return space, [wish(shape) for shape in shapes]
 
 
@@ -101,3 +106,21 @@ def staged(
             s = s.prefetch(array, f"{sweep},step", transpose=flip, pad=width * flip, loader=side_by_side, width=width)
     s = s.tag(step="unr" if unroll >= depth else f"unr_hint.{unroll}")
     return (s.pipeline(slab, buffers) if buffers else s).resident_groups(resident)
+
+
+def _tensor_knobs(s: Schedule) -> Knobs:
+    m, n, k = (s.extent(iname) for iname in "ijl")
+    tiling, tf32 = WarpTiling(m=m, n=n, k=k, dtype=s.dtype("a"), device=s.device), rounds_to_tf32(s, "a")
+    space = Space(**tiling.axes(), tf32=[tf32]).where(tiling.allows)
+    return space, [wish | {"tf32": tf32} for wish in tiling.wishes()]
+
+
+@tunable(_tensor_knobs)
+def tensor(s: Schedule, *, buffers: int, split_k: int, **block: Any) -> Schedule:
+    """On tensor cores, in the blocks that `planning.tensor_cores` describes. `split_k` groups share each sum."""
+    s, (down, across, slab, step) = on_warps(s, ("i", "j", "l"), **block)
+    s = s.tag(**{across: "g.0", down: "g.1"})
+    if split_k > 1:
+        s = s.split(slab, blocks_of(s.extent(slab), split_k), names="part,slab").reduce_across_groups("part", axis=2)
+    s = s.prefetch("a", step).prefetch("b", step)
+    return s.pipeline("slab" if split_k > 1 else slab, buffers) if buffers > 1 else s

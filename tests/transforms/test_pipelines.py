@@ -42,8 +42,8 @@ def test_loops_with_nothing_to_load_ahead_are_refused():
     for iname in ("i_outer", "step", "j_outer"):
         with pytest.raises(lw.IllegalStep, match=f"nothing can be loaded ahead in loop {iname}"):
             product().pipeline(iname)
-    with pytest.raises(lw.Error, match="buffers is 1 or 2, not 3"):
-        product().pipeline("slab", 3)
+    with pytest.raises(lw.Error, match="buffers is from 1 to 8, not 9"):
+        product().pipeline("slab", 9)
 
 
 def test_an_array_that_the_loop_changes_is_not_loaded_ahead():

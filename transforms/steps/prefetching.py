@@ -12,11 +12,14 @@ import numpy as np
 import pymbolic.primitives as p
 from loopy.symbolic import TypeCast
 
+from loopwright.backends.program import WIDEST_ACCESS
 from loopwright.common.errors import IllegalStep, StepError
 from loopwright.ir.arithmetic import explicit
 from loopwright.ir.copies import copies_in
 from loopwright.ir.linear import Expr, Linear, in_bounds, rewritten
 from loopwright.ir.loops import Kind, axis_of, kind_of
+from loopwright.ir.mma.fragments import INSTRUCTIONS, bank_conflicts
+from loopwright.ir.mma.products import tag_of, warp_loops
 from loopwright.ir.polyhedra import Region
 from loopwright.ir.statements import (
     Access,
@@ -44,6 +47,7 @@ if TYPE_CHECKING:
 _Read = tuple[Instruction, Access]
 
 MAX_UNROLLED_PASSES = 8
+MAX_BUFFERS = 8
 
 
 @dataclass(frozen=True)
@@ -65,7 +69,7 @@ def prefetch(
     *,
     name: str | None = None,
     transpose: bool = False,
-    pad: int = 0,
+    pad: int | None = None,
     loader: int | None = None,
     width: int | None = None,
 ) -> Schedule:
@@ -78,10 +82,17 @@ def prefetch(
     The block is in local memory, and the work-items load it together, unless each reads a block of its own: so tag
     the work-items first. `transpose` reverses the block's axes, and `pad` lengthens its rows against bank conflicts.
     `loader` is how many work-items load one row side by side, and `width` makes each load a vector.
+
+    The loop of a sum on tensor cores sweeps the warps and their tiles with it. By default the loads are then as wide
+    as they can be, and the padding is what avoids bank conflicts.
     """
     variable, swept = array_of(s._flat, array), loops_of(s._knl, sweep)
     reads = [(insn, a) for insn in s._flat.instructions for a in accesses(insn) if a.name == array and not a.is_write]
     uses = [(insn, a) for insn, a in reads if not swept or a.inames.intersection(swept)]
+    if any(tag_of(s._knl, iname) for iname in swept):
+        around = sorted(frozenset.intersection(*(a.inames for _, a in uses)).difference(swept)) if uses else []
+        swept += tuple(iname for iname in around if kind_of(s._knl, iname) in (Kind.ITEM, Kind.TILE))
+        width = width or _widest(s, variable, transpose)
     if not uses:
         raise StepError(f"{array} is not read{' inside ' * bool(swept)}{', '.join(swept)}")
     if not all(access.is_exact for _, access in uses) or known_shape(variable) is None:
@@ -107,7 +118,9 @@ def prefetch(
             )
         temporary = new_name(s._flat, None if number else name, name or f"{array}_fetch")
         spans = [_span(s, start, [access.index[axis] for _, access in group]) for axis, start in enumerate(outer)]
-        how = _Options(temporary, bool(transpose), count_of("pad", pad, 0), shared, loader, width)
+        how = _Options(
+            temporary, bool(transpose), pad if pad is None else count_of("pad", pad, 0), shared, loader, width
+        )
         s = s._with(_fetched(s, variable, group, swept, spans, how))
     return s
 
@@ -116,10 +129,35 @@ def prefetch(
 class _Options:
     name: str
     transpose: bool
-    pad: int
+    pad: int | None
     shared: bool
     loader: int | None
     width: int | None
+
+
+def _widest(s: Schedule, variable: Variable, transpose: bool) -> int:
+    dtype = declared_dtype(variable)
+    return 1 if transpose or dtype is None or dtype.names else max(1, WIDEST_ACCESS // dtype.itemsize)
+
+
+def _pad_for_fragments(
+    s: Schedule, use: Access, swept: Sequence[str], forms: Sequence[Linear], shape: list[int]
+) -> int:
+    """The least that gives a block's fragments the fewest bank conflicts. `forms` are its subscript."""
+    k = next((iname for iname in swept if iname in use.summed and tag_of(s._knl, iname)), None)
+    dtype = declared_dtype(s._flat.get_var_descriptor(use.name))
+    if k is None or dtype is None or dtype.name not in INSTRUCTIONS:
+        return 0
+    _, rows, columns = warp_loops(s._knl, use.inames, k)
+
+    def conflicts(pad: int) -> int:
+        address = Linear()
+        for form, length in zip(forms, [*shape[:-1], shape[-1] + pad], strict=True):
+            address = address * length + form
+        return bank_conflicts(dtype, address.weight(rows) or address.weight(columns), address.weight(k))
+
+    unit = WIDEST_ACCESS // dtype.itemsize
+    return min(range(-shape[-1] % unit, 8 * unit, unit), key=conflicts)
 
 
 def _items(s: Schedule, users: Sequence[Instruction]) -> tuple[int, ...]:
@@ -167,7 +205,9 @@ def _fetched(
     tests = [*in_bounds(index, needed_shape(variable)), *walk.tests]
 
     stored = axes[::-1] if how.transpose else axes
-    shape = [spans[axis].length + how.pad * (axis == stored[-1]) for axis in stored]
+    shape, use = [spans[axis].length for axis in stored], uses[0][1]
+    forms = [Linear.of(spans[axis].position(use.index[axis])) for axis in stored]
+    shape[-1] += _pad_for_fragments(s, use, swept, forms, shape) if how.pad is None else how.pad
     space = lp.AddressSpace.LOCAL if how.shared else lp.AddressSpace.PRIVATE
     temporary = lp.TemporaryVariable(how.name, variable.dtype, shape=tuple(shape), address_space=space)
 
@@ -242,7 +282,9 @@ def _divided(form: Linear, by: int) -> tuple[Linear, Linear]:
     )
 
 
-def prefetch_halo(s: Schedule, array: str, sweep: Names, *, pad: int = 0, loader: int | None = None) -> lp.LoopKernel:
+def prefetch_halo(
+    s: Schedule, array: str, sweep: Names, *, pad: int | None = None, loader: int | None = None
+) -> lp.LoopKernel:
     """`prefetch` an array that is read as ``a[i] if <i is inside a> else 0``, and put the zeros in the block.
 
         for i_outer:                                    for i_outer:
@@ -332,11 +374,12 @@ def pipeline(s: Schedule, iname: str, buffers: int = 2) -> lp.LoopKernel:
             barrier                         barrier
                                             f(block[k % 2])
 
-    Two `buffers` take twice the local memory, and save one of the two barriers. Apply it once the loops stand.
+    Two `buffers` take twice the local memory, and save one of the two barriers. Apply it once the loops stand. On
+    CUDA, with more than two or around tensor cores, `cp.async` fills all but the one in use, and takes no registers.
     """
     knl, iname = s._knl, loop_of(s._knl, iname)
-    if isinstance(buffers, bool) or buffers not in (1, 2):
-        raise StepError(f"buffers is 1 or 2, not {buffers!r}")
+    if isinstance(buffers, bool) or buffers not in range(1, MAX_BUFFERS + 1):
+        raise StepError(f"buffers is from 1 to {MAX_BUFFERS}, not {buffers!r}")
     if not (copies := copies_in(s._flat, s._domains, iname)):
         raise IllegalStep(
             f"nothing can be loaded ahead in loop {iname}. It must be the innermost sequential loop around a "

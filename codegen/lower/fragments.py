@@ -1,0 +1,307 @@
+"""Lower a sum on tensor cores: load the fragments of its operands, and multiply them.
+
+    for step:                                       # `depth` terms at a time
+        for i_tile: left[i_tile] = a[row, terms of this lane]
+        for j_tile: right[j_tile] = b[terms of this lane, column]
+        for i_tile in pairs, j_tile: mma(acc, left, right)
+
+No test may enclose an `mma`, so the edges are dealt with in the operands. Past the end of the sum both are zero. Past
+the last row or column they are anything that is safe to read, since those totals are never used.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+import pymbolic.primitives as p
+from loopy.symbolic import TypeCast
+
+from loopwright.codegen import tree as t
+from loopwright.codegen.lower.expressions import Translator
+from loopwright.codegen.lower.guards import divides_integers
+from loopwright.codegen.lower.symbols import Symbols
+from loopwright.codegen.lower.values import Arithmetic, Value, literal
+from loopwright.ir.domains import Domains
+from loopwright.ir.linear import Expr, Interval, Linear, names_in, substituted
+from loopwright.ir.mma.fragments import PAIR, QUAD, QUADS, per_register, term_held
+from loopwright.ir.mma.products import MatrixSum, Operand, Product
+from loopwright.ir.polyhedra import Condition, Region
+from loopwright.ir.statements import Instruction, accesses, array_name, assignment, index_of, subexpressions
+from loopwright.ir.value_types import FLOAT32, FLOAT64
+
+_UINT32 = np.dtype(np.uint32)
+
+_SCALES = {"float16": (2.0**6, 2.0**17), "bfloat16": (1.0, 2.0**8, 2.0**16)}
+"""A float32 is split into halves that stand for its leading bits, its next bits and so on, each times its scale."""
+
+_LEAST_SPLIT = {"float16": 2.0**-20}
+"""Smaller numbers would lose bits. They go in as NaN, and so are left to ordinary arithmetic."""
+
+_MATRICES = 4
+"""Of 8 by 8 halves, in one `ldmatrix`."""
+
+_Values = Mapping[str, Linear | int]
+
+
+class Fragments:
+    def __init__(
+        self, symbols: Symbols, domains: Domains, found: MatrixSum, insn: Instruction, context: Region
+    ) -> None:
+        self._sum, self._make, self._total = found, symbols.make, insn.assignee
+        fresh = symbols.types.knl.get_var_name_generator()
+        self._step, self._twos = fresh(f"{found.iname}_step"), fresh("row_pair")
+        self._symbols = replace(symbols, indices=symbols.indices | {found.column, self._step, self._twos})
+        self._tiles = {iname: domains.interval(iname) or (0, 0) for iname in found.tiles}
+        self._context = context & Region.box({**self._tiles, found.column: (0, QUADS - 1)})
+        self._index = Translator(self._symbols, self._context).index
+        self._scales = sorted({scale for product in found.products for scale in _scales(product)})
+
+    def products(self) -> t.Block:
+        """The whole loop of the sum."""
+        column = self._index(p.Remainder(p.Variable(self._sum.rows), QUADS))
+        body: list[t.Statement] = [self._symbols.let_index(self._symbols.name(self._sum.column), column)]
+        for product in self._sum.products:
+            first, last = product.terms
+            whole, steps = (last - first + 1) // product.depth, math.ceil((last - first + 1) / product.depth)
+            tests = self._inside(product)
+            inside = Region.all_of([self._context, *(test.region for test in tests)])
+            fast = [self._steps(product, ends, inside) for ends in ((0, whole), (whole, steps)) if ends[0] < ends[1]]
+            if tests:
+                slow = replace(self._steps(product, (0, steps), self._context), unroll=[1])
+                test = Translator(self._symbols, self._context).condition(p.LogicalAnd(tuple(c.expr for c in tests)))
+                body.append(slow if inside.is_empty else t.If(test.node, fast, [slow]))
+            else:
+                body += fast
+        return t.Block(body)
+
+    def _inside(self, product: Product) -> list[Condition]:
+        """Tests, which all lanes make alike, under which the sum does not end within this loop."""
+        found, k = [], self._sum.iname
+        context, own = self._context & Region.box({k: product.terms}), {self._sum.rows, self._sum.column, *self._tiles}
+        for operand in (product.left, product.right):
+            for slack in (c.slack for c in self._zeroing(operand, context) if c.slack and not c.names & own):
+                if slack.is_affine and slack.weight(k):
+                    found.append(Condition.at_least_zero(slack.substituted({k: product.terms[slack.weight(k) < 0]})))
+        return list(dict.fromkeys(found))
+
+    def _zeroing(self, operand: Operand, context: Region) -> list[Condition]:
+        """The conditions without which a wrong value would reach a total that is used."""
+        used = context & self._sum.stored
+        return [c for c in operand.region.conditions(context) if operand.is_zeroed and not used <= c.region]
+
+    def _steps(self, product: Product, ends: tuple[int, int], context: Region) -> t.For:
+        first = Linear.of(self._step) * product.depth + product.terms[0]
+        terms = product.terms[0] + ends[0] * product.depth, product.terms[0] + ends[1] * product.depth - 1
+        context &= Region.box({self._step: (ends[0], ends[1] - 1)})
+        body: list[t.Statement] = []
+        for operand in (product.left, product.right):
+            kind = self._make(t.Type, FLOAT64 if product.dtype == FLOAT64 else _UINT32, 1)
+            count = self._count(operand.tiles) * _registers(product) * _parts(product, operand)
+            body.append(self._make(t.Registers, kind, self._array(operand), count))
+            body += self._as_matrices(product, operand, first, terms, context) or self._as_elements(
+                product, operand, first, terms, context
+            )
+        return self._loop(self._step, (ends[0], ends[1] - 1), [*body, *self._multiplied(product)])
+
+    def _array(self, operand: Operand) -> str:
+        return "lw_left" if operand.line == self._sum.rows else "lw_right"
+
+    def _count(self, tiles: Sequence[str]) -> int:
+        return math.prod(self._tiles[iname][1] - self._tiles[iname][0] + 1 for iname in tiles)
+
+    def _register(self, array: str, tiles: Sequence[str], values: _Values, each: int, number: int) -> t.Register:
+        """In an array with `each` registers for every iteration of `tiles`."""
+        at = Linear()
+        for iname in tiles:
+            at = at * self._count([iname]) + iname - self._tiles[iname][0]
+        return self._make(t.Register, array, self._index((at * each + number).substituted(values)))
+
+    def _held(self, product: Product, operand: Operand, values: _Values, number: int, part: int = 0) -> t.Register:
+        each = _registers(product)
+        array, parts = self._array(operand), _parts(product, operand)
+        return self._register(array, operand.tiles, values, each * parts, part * each + number)
+
+    def _loop(self, iname: str, ends: Interval, body: Sequence[t.Statement]) -> t.For:
+        return t.For(self._symbols.name(iname), self._index(ends[0]), self._index(ends[1] + 1), body, [None])
+
+    def _within(self, tiles: Sequence[str], body: list[t.Statement]) -> list[t.Statement]:
+        for iname in reversed(tiles):
+            body = [self._loop(iname, self._tiles[iname], body)]
+        return body
+
+    def _is_harmless(self, value: Expr, region: Region) -> bool:
+        reads = (access for access in accesses(assignment(p.Variable(self._step), value, ())) if access.index)
+        is_inside = all(a.is_exact and self._symbols.storage[a.name].holds(a.index, region) for a in reads)
+        return is_inside and not any(map(divides_integers, subexpressions(value)))
+
+    def _as_elements(
+        self, product: Product, operand: Operand, first: Linear, terms: Interval, context: Region
+    ) -> list[t.Statement]:
+        """Each lane works out the elements that it holds."""
+        found, make = self._sum, self._make
+        spanned = context & Region.box({found.iname: terms})
+        tests = self._zeroing(operand, spanned)
+        if not self._is_harmless(operand.value, Region.all_of([spanned, *(test.region for test in tests)])):
+            tests = operand.region.conditions(spanned)
+        # Minus zero times zero leaves even a total of minus zero as it is.
+        zero = found.dtype.type(-0.0 if operand.line == found.rows else 0.0)
+        value = p.If(p.LogicalAnd(tuple(c.expr for c in tests)), operand.value, zero) if tests else operand.value
+        code = Translator(self._symbols, context, None, found.dtype)
+        for number in range(_registers(product)):
+            held = (first + term_held(product.dtype, found.lane, number, e) for e in range(per_register(product.dtype)))
+            values = [code.reals.cast(code.real(substituted(value, {found.iname: k.expr})), found.dtype) for k in held]
+            pieces = [_split(code.reals, each, product.dtype) if operand.is_split else [each] for each in values]
+            for part, together in enumerate(zip(*pieces, strict=True)):
+                nodes = tuple(each.node for each in together)
+                packed = nodes[0] if product.dtype == FLOAT64 else make(t.Packed, product.dtype, nodes)
+                code.reals.body.append(make(t.Assign, self._held(product, operand, {}, number, part), packed))
+        return self._within(operand.tiles, code.reals.body) if operand.tiles else [t.Block(code.reals.body)]
+
+    def _as_matrices(
+        self, product: Product, operand: Operand, first: Linear, terms: Interval, context: Region
+    ) -> list[t.Statement]:
+        """The warp loads whole matrices of 8 by 8, if the operand is halves that lie in local memory as those need."""
+        found, element, k = self._sum, operand.value, self._sum.iname
+        while isinstance(element, TypeCast) and element.type.numpy_dtype == FLOAT32:
+            element = element.child
+        if not isinstance(element, p.Subscript) or per_register(product.dtype) == 1:
+            return []
+        storage = self._symbols.storage[array_name(element)]
+        if storage.space != "local" or storage.dtype != product.dtype:
+            return []
+        address = storage.address(element.index_tuple)
+        is_transposed = address.weight(k) != 1
+        adjacent = operand.line if is_transposed else k
+        rest = address.without(adjacent) + (0 if is_transposed else product.terms[0])
+        tangled = names_in(tuple(term for term, _ in rest.terms if not isinstance(term, p.Variable)))
+        if address.weight(adjacent) != 1 or math.gcd(rest.constant, *(weight for _, weight in rest.terms)) % QUADS:
+            return []
+        # Where each lane points at one term, those past the end can point at the last.
+        last = min(terms[1], product.terms[1]) if is_transposed else terms[1]
+        if tangled & {k, operand.line, *operand.tiles} or self._zeroing(operand, context & Region.box({k: terms})):
+            return []
+        if not storage.holds(element.index_tuple, context & Region.box({k: (terms[0], last)})):
+            return []
+
+        lane = Linear.of(found.column) * QUAD + found.lane
+        row, first_line = Linear.of(p.Remainder(lane.expr, QUADS)), Linear.of(operand.line) - found.column
+        *outer, inner = operand.tiles or [None]
+        each, (tile, end) = _registers(product), self._tiles[inner] if inner else (0, 0)
+        body: list[t.Statement] = []
+        while tile <= end:
+            count = min(_MATRICES, 1 << ((end - tile + 1) * each).bit_length() - 1)
+            matrix = p.Remainder(p.FloorDiv(lane.expr, QUADS), count)
+            term = first + Linear.of(p.Remainder(matrix, each)) * QUADS + (row if is_transposed else 0)
+            values = {
+                k: Linear.of(p.Min((term.expr, last))) if last < terms[1] else term,
+                operand.line: first_line + (0 if is_transposed else row),
+                **({inner: Linear.of(p.FloorDiv(matrix, each)) + tile} if inner else {}),
+            }
+            at = sum(((value - name) * address.weight(name) for name, value in values.items()), address)
+            places = ({inner: tile + number // each} if inner else {} for number in range(count))
+            into = tuple(self._held(product, operand, place, number % each) for number, place in enumerate(places))
+            body.append(self._make(t.LoadMatrices, storage.name, self._index(at), into, is_transposed))
+            tile += count // each
+        return self._within([iname for iname in outer if iname], body)
+
+    def _multiplied(self, product: Product) -> list[t.Statement]:
+        """An instruction has two rows for each lane, so it takes two iterations of a tile loop, or one and zeros."""
+        make, own = self._make, self._symbols.storage[self._total_name].offset.names
+        shared = (iname for iname in self._tiles if iname not in product.right.tiles and iname in own)
+        down = max(shared, key=lambda iname: (self._count([iname]) % 2 == 0, self._count([iname])), default=None)
+        first, last = self._tiles[down] if down else (0, 0)
+        spare = [make(t.Register, "lw_spare", self._index(number)) for number in range(PAIR)]
+        zero = literal(0, FLOAT64 if product.dtype == FLOAT64 else _UINT32)
+
+        def instructions(*rows: Linear | int) -> list[t.Statement]:
+            places, numbers = [{down: row} if down else {} for row in rows], range(_registers(product))
+            body: list[t.Statement] = []
+            for part, scale in enumerate(_scales(product)):
+                totals = [self._running(place, number, scale) for place in places for number in range(PAIR)]
+                lefts, rights = (part * operand.is_split for operand in (product.left, product.right))
+                left = (
+                    [*(self._held(product, product.left, at, n, lefts) for at in places), zero][:2] for n in numbers
+                )
+                right = tuple(self._held(product, product.right, {}, n, rights) for n in numbers)
+                lined_up = tuple(register for both in left for register in both)
+                body.append(make(t.Mma, product.dtype, product.depth, (*totals, *spare)[:4], lined_up, right))
+            return self._within([iname for iname in self._tiles if iname != down], body)
+
+        pairs, is_odd = divmod(last - first + 1, 2)
+        upper = Linear.of(self._twos) * 2 + first
+        body = [self._loop(self._twos, (0, pairs - 1), instructions(upper, upper + 1))] if pairs else []
+        unused = make(t.Registers, make(t.Type, self._sum.dtype, 1), "lw_spare", PAIR)
+        return [*body, unused, *instructions(last)] if is_odd else list(body)
+
+    @property
+    def _total_name(self) -> str:
+        return array_name(self._total) if isinstance(self._total, p.Subscript) else self._total.name
+
+    def _accumulator(self, values: _Values, number: int) -> t.Lane:
+        storage = self._symbols.storage[self._total_name]
+        at = self._index(storage.address(index_of(self._total)).substituted(values))
+        vector = self._make(t.Load, storage.name, at, 1, None) if storage.is_array else self._symbols.name(storage.name)
+        return self._make(t.Lane, vector, number)
+
+    def _running(self, values: _Values, number: int, scale: float) -> t.Expression:
+        """What an instruction adds to. Products that are not exact have totals of their own, one for each scale."""
+        if self._sum.is_exact:
+            return self._accumulator(values, number)
+        each = PAIR * len(self._scales)
+        return self._register("lw_totals", [*self._tiles], values, each, PAIR * self._scales.index(scale) + number)
+
+    def checked(self, products: Sequence[t.Statement], plain: Sequence[t.Statement]) -> t.Block:
+        """Add what `products` come to if it is all finite, and else run `plain`, which each lane decides for itself."""
+        make, dtype, tiles = self._make, self._sum.dtype, list(self._tiles)
+        kind, witness = make(t.Type, dtype, 1), make(t.Name, "lw_witness")
+
+        def added(target: t.Expression, number: int) -> t.Assign:
+            total = target
+            for scale in reversed(self._scales):
+                part = self._running({}, number, scale)
+                total = make(
+                    t.Binary, "+", total, part if scale == 1 else make(t.Binary, "*", part, literal(1 / scale, dtype))
+                )
+            return make(t.Assign, target, total)
+
+        is_finite = make(t.Compare, "==", make(t.Binary, "-", witness, witness), literal(0, dtype))
+        kept = self._within(tiles, [added(self._accumulator({}, number), number) for number in range(PAIR)])
+        return t.Block(
+            [
+                make(t.Registers, kind, "lw_totals", self._count(tiles) * PAIR * len(self._scales)),
+                *products,
+                make(t.Let, kind, witness, literal(0, dtype), is_constant=False),
+                *self._within(tiles, [added(witness, number) for number in range(PAIR)]),
+                t.If(is_finite, kept, plain),
+            ]
+        )
+
+
+def _registers(product: Product) -> int:
+    """That a lane has for one row of the left operand, or one column of the right."""
+    return product.depth // (QUAD * per_register(product.dtype))
+
+
+def _scales(product: Product) -> tuple[float, ...]:
+    return _SCALES[product.dtype.name] if product.left.is_split or product.right.is_split else (1.0,)
+
+
+def _parts(product: Product, operand: Operand) -> int:
+    return len(_scales(product)) if operand.is_split else 1
+
+
+def _split(reals: Arithmetic, value: Value, dtype: np.dtype) -> list[Value]:
+    """Numbers that, rounded to `dtype` and divided by their scales, add up to a float32."""
+    rest, parts, before = reals.bind(value), [], 1.0
+    if least := _LEAST_SPLIT.get(dtype.name):
+        is_tiny = reals.logical(
+            "&&", reals.compare("<", reals.call("abs", [rest]), Value.plain(least)), reals.truth(rest)
+        )
+        rest = reals.select(is_tiny, Value.plain(math.nan), rest)
+    for scale in _SCALES[dtype.name]:
+        parts.append(part := reals.bind(reals.binary("*", rest, Value.plain(scale / before))))
+        rest, before = reals.binary("-", part, reals.cast(reals.cast(part, dtype), FLOAT32)), scale
+    return parts

@@ -1,0 +1,1 @@
+"""Sums of products that a warp hands to its tensor cores."""
