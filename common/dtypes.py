@@ -18,7 +18,7 @@ def is_half(dtype: np.dtype | None) -> bool:
     return dtype is not None and dtype.type.__name__ in HALVES
 
 
-def kind_of(dtype: np.dtype) -> str:
+def number_kind(dtype: np.dtype) -> str:
     """As `dtype.kind`, but ``f`` for bfloat16."""
     return "f" if dtype.type.__name__ == "bfloat16" else dtype.kind
 
