@@ -53,6 +53,7 @@ from loopwright.transforms.steps import (
     nests,
     prefetching,
     tables,
+    tensor_cores,
     updates,
 )
 from loopwright.transforms.two_stage import in_two_stages, loops_across_groups
@@ -108,6 +109,7 @@ class Schedule(Displayed):
     fix = as_method(domains.fix)
     decouple = as_method(domains.decouple)
     pipeline = as_method(prefetching.pipeline)
+    mma = as_method(tensor_cores.mma)
     resident_groups = as_method(launches.resident_groups)
     apply = as_method(foreign.apply)
 
@@ -172,7 +174,8 @@ class Schedule(Displayed):
         target = target or self.device.target
         programs = self.__dict__.setdefault("_programs", {})
         if target not in programs:
-            program = generate(self._finished, target)
+            # A store finds a kernel by its untransformed source, which must not depend on the device.
+            program = generate(self._finished, target, is_for_gpu=self.device.kind == "gpu" and bool(self._steps))
             arguments = tuple(_as_declared(argument, self._origin) for argument in program.arguments)
             assumptions = tuple(dict.fromkeys([*program.assumptions, *self._bounds_needed(program)]))
             programs[target] = dataclasses.replace(program, arguments=arguments, assumptions=assumptions)
