@@ -151,7 +151,7 @@ def flat_index(knl: lp.LoopKernel, parameters: Sequence[Expr], *, in_vectors: bo
 
 def mentioned_in(knl: lp.LoopKernel, domains: Domains, insn: Instruction) -> frozenset[str]:
     """The names that a statement uses, with the temporaries that bound its loops."""
-    has_bounds = not domains.parameters.isdisjoint(knl.temporary_variables)
+    has_bounds = any(name in knl.temporary_variables for name in domains.parameters)
     return frozenset(insn.dependency_names() | (domains.region(insn.within_inames).names if has_bounds else set()))
 
 
@@ -165,7 +165,8 @@ def lay_out(knl: lp.LoopKernel, domains: Domains, nodes: Sequence[Node]) -> dict
                 entries[name, loop.iname] += 1
     written = {name for insn in insns for name in insn.assignee_var_names()}
     inames = frozenset().union(*(insn.within_inames for insn in insns))
-    used = frozenset().union(*(insn.dependency_names() for insn in insns)) | domains.region(inames).names
+    used = frozenset().union(*(insn.dependency_names() for insn in insns))
+    used |= domains.region(domains.bounded_by(knl.temporary_variables.keys(), inames)).names
 
     table = {name: describe(knl, name) for name in knl.arg_dict}
     for name in sorted(used & knl.temporary_variables.keys()):

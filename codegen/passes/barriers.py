@@ -41,6 +41,10 @@ class _Sharing:
         self._uses = {insn.id: [a for a in accesses(insn) if a.name in self._space] for insn in knl.instructions}
         self._known: dict[tuple[frozenset[str], Kind], list[str]] = {}
 
+    def users(self, insns: Sequence[Instruction]) -> list[Instruction]:
+        """Those that touch a written array which is not private."""
+        return [insn for insn in insns if self._uses[insn.id]]
+
     def is_global(self, name: str) -> bool:
         return self._space[name] == lp.AddressSpace.GLOBAL
 
@@ -92,12 +96,13 @@ def with_barriers(knl: lp.LoopKernel, domains: Domains, grid: Grid, nodes: Seque
     """Add barriers to the tree of one launch. Raises if groups would have to wait for each other."""
     sharing = _Sharing(knl, domains, grid, nodes)
     if any(kind is Kind.GROUP for kind, _ in grid.axes.values()):
-        _check_groups(knl, sharing, instructions(nodes))
+        _check_groups(knl, sharing, sharing.users(instructions(nodes)))
     if math.prod(grid.items) == 1:
         return list(nodes)
 
     def needed(earlier: list[Instruction], later: list[Instruction]) -> Barrier | None:
-        names = [name for a in earlier for b in later for name in sharing.arrays(a, b, Kind.ITEM)]
+        pairs = [(a, b) for b in sharing.users(later) for a in sharing.users(earlier)]
+        names = [name for a, b in pairs for name in sharing.arrays(a, b, Kind.ITEM)]
         return Barrier(fences_global=any(map(sharing.is_global, names))) if names else None
 
     def arrange(body: Sequence[Node], repeats: bool) -> list[Node]:
@@ -139,7 +144,7 @@ def _exposed(nodes: Sequence[Node], backwards: bool = False) -> tuple[list[Instr
 
 
 def _check_groups(knl: lp.LoopKernel, sharing: _Sharing, insns: list[Instruction]) -> None:
-    if knl.options.disable_global_barriers:
+    if knl.options.disable_global_barriers or len(insns) < 2:
         return
     needs = knl.recursive_insn_dep_map()
     for first, second in itertools.combinations(insns, 2):
