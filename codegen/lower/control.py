@@ -125,7 +125,7 @@ class Control:
         if len(tests) == 1 and tests[0].slack is not None:
             outside = outside.given([Condition.at_least_zero(tests[0].slack * -1 - 1)])
         fast, slow = self._copies(run, inside.given(tests)), self._copies(run, outside)
-        return fast if fast == slow else [t.If(self._test(tests, inside), fast, slow)]
+        return fast if fast == slow else [self._branch(tests, inside, fast, slow)]
 
     def _bulk(self, iname: str, run: list[Node], scope: Scope) -> list[Condition]:
         """Tests for the iterations of a loop that lie between its slabs."""
@@ -179,7 +179,7 @@ class Control:
                 shared, stop = fewer, stop + 1
             if shared:
                 inner = self._hoisted(run[start:stop], scope.given(shared))
-                done.append(t.If(self._test(shared, scope), inner))
+                done.append(self._branch(shared, scope, inner))
             elif isinstance(node, Loop):
                 done += self._loop(node, scope)
             elif isinstance(node, Statement):
@@ -192,7 +192,7 @@ class Control:
     def _per_lane(self, condition: Condition) -> bool:
         return any(self.symbols.storage[name].width > 1 for name in condition.names & self.symbols.storage.keys())
 
-    def _test(self, conditions: Sequence[Condition], scope: Scope) -> t.All:
+    def _branch(self, conditions: Sequence[Condition], scope: Scope, *bodies: list[t.Statement]) -> t.Statement:
         code, make = Translator(self.symbols, scope.context), self.symbols.make
 
         def lowered(condition: Condition) -> t.Expression:
@@ -202,7 +202,8 @@ class Control:
             node = code.condition(condition.expr).node
             return make(t.Group, node) if isinstance(node, t.Compare) and not condition.slack else node
 
-        return make(t.All, tuple(map(lowered, conditions)))
+        branch = t.If(make(t.All, tuple(map(lowered, conditions))), *bodies)
+        return t.Block([*code.reals.body, branch]) if code.reals.body else branch
 
     def _loop(self, loop: Loop, scope: Scope) -> list[t.Statement]:
         iname, kind, name = loop.iname, self.kinds[loop.iname], self.symbols.name(loop.iname)

@@ -37,7 +37,7 @@ class WarpControl(Control):
         lower, upper = self._sides(loop, scope)
         ahead = replace(scope, open=scope.open | {loop.iname}, copy_for=()).given(lower)
         copies = self._either(first.whole, first.copies, exists := ahead.given(upper), exists)
-        started = [self._asynchronous(t.If(self._test(upper, ahead), copies))] if upper else []
+        started = [self._asynchronous(self._branch(upper, ahead, copies))] if upper else []
         self._refills[loop.iname] = fill = [*started, self.symbols.make(t.CommitCopies)]
         code, start = Translator(self.symbols, scope.context), Linear.of(limit(lower, loop.iname) if lower else 0)
         ends = code.index(start), code.index(start + (first.buffers - 1))
