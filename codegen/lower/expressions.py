@@ -46,12 +46,11 @@ class Translator:
         self._lane: int | None = None
         self._repeated: set[Expr] = set()
         self._is_statement = result is not None
-        sizes = (symbols.storage[name].dtype for name in symbols.indices if name in symbols.storage)
-        self.counter_dtype = INT64 if any(dtype.itemsize == 8 for dtype in sizes) else symbols.index_dtype
+        self.counter_dtype = INT64 if symbols.has_wide_sizes else symbols.index_dtype
         self._index_dtype = self.counter_dtype
         if result is not None:
             self._compute(result)
-        self._varying = {name for name, storage in symbols.storage.items() if storage.width > 1}
+        self._varying = symbols.vectors
         if lanes:
             copied = (name for name, storage in symbols.storage.items() if lanes.iname in storage.offset.names)
             self._varying |= {lanes.iname, *copied}

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -32,6 +33,15 @@ class Symbols:
     types: Types
     has_wide_loops: bool
     """Whether the loops themselves need 64 bits, and not only a condition with a large number in it."""
+
+    @cached_property
+    def has_wide_sizes(self) -> bool:
+        return any(storage.dtype.itemsize == 8 for name, storage in self.storage.items() if name in self.indices)
+
+    @cached_property
+    def vectors(self) -> frozenset[str]:
+        """The variables that hold a copy for each lane."""
+        return frozenset(name for name, storage in self.storage.items() if storage.width > 1)
 
     def name(self, name: str) -> t.Name:
         return self.make(t.Name, identifier(name))
