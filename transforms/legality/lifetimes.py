@@ -7,7 +7,7 @@ from loopwright.ir.loops import is_fresh
 from loopwright.ir.polyhedra import Region, is_quasi_affine
 from loopwright.ir.variables import shape_of
 from loopwright.transforms.legality.events import Event, compared, precedes, same_copy, where
-from loopwright.transforms.legality.timeline import PRIVATE, Timeline
+from loopwright.transforms.legality.timeline import PRIVATE, Timeline, Touch
 
 
 def lifetime(line: Timeline, name: str) -> frozenset[str]:
@@ -20,16 +20,16 @@ def lifetime(line: Timeline, name: str) -> frozenset[str]:
     path = [iname for iname in line.places[line.touches[name][0].insn.id].path if iname in around]
     rest = around.difference(path)
     for loops in (*(rest.union(path[:depth]) for depth in range(len(path), 0, -1)), rest):
-        if loops and _is_filled_within(line, name, loops):
+        if loops and is_filled_within(line, name, loops, line.touches[name]):
             return loops
     return frozenset()
 
 
-def _is_filled_within(line: Timeline, name: str, loops: frozenset[str]) -> bool:
-    """Whether each element that is read is sure to have been written earlier in the same iteration of `loops`."""
+def is_filled_within(line: Timeline, name: str, loops: frozenset[str], touches: list[Touch]) -> bool:
+    """Whether `touches` are sure to write each element that they read earlier in the same iteration of `loops`."""
     shape = shape_of(line.knl, name) or ()
-    writes = [Event(line, touch, "w") for touch in line.touches[name] if touch.access.is_write]
-    for read in (Event(line, touch, "r") for touch in line.touches[name] if not touch.access.is_write):
+    writes = [Event(line, touch, "w") for touch in touches if touch.access.is_write]
+    for read in (Event(line, touch, "r") for touch in touches if not touch.access.is_write):
         element = [p.Variable(f"<axis {at}>") for at in range(len(shape))]
         known = [p.Comparison(at, "==", read.element[n,]) for n, at in enumerate(element) if (n,) in read.element]
         for at, length in zip(element, shape, strict=True):
