@@ -24,6 +24,7 @@ from loopwright.codegen.lower.expressions import Translator
 from loopwright.codegen.lower.guards import divides_integers
 from loopwright.codegen.lower.symbols import Symbols
 from loopwright.codegen.lower.values import Arithmetic, Value, literal
+from loopwright.codegen.passes.pipelines import throughout
 from loopwright.ir.domains import Domains
 from loopwright.ir.linear import Expr, Interval, Linear, names_in, substituted
 from loopwright.ir.mma.fragments import PAIR, QUAD, QUADS, per_register, term_held
@@ -70,7 +71,7 @@ class Fragments:
             inside = Region.all_of([self._context, *(test.region for test in tests)])
             fast = [self._steps(product, ends, inside) for ends in ((0, whole), (whole, steps)) if ends[0] < ends[1]]
             if tests:
-                slow = replace(self._steps(product, (0, steps), self._context), unroll=[1])
+                slow = replace(self._steps(product, (0, steps), self._context), unroll=[2])
                 test = Translator(self._symbols, self._context).condition(p.LogicalAnd(tuple(c.expr for c in tests)))
                 body.append(slow if inside.is_empty else t.If(test.node, fast, [slow]))
             else:
@@ -78,14 +79,18 @@ class Fragments:
         return t.Block(body)
 
     def _inside(self, product: Product) -> list[Condition]:
-        """Tests, which all lanes make alike, under which the sum does not end within this loop."""
-        found, k = [], self._sum.iname
-        context, own = self._context & Region.box({k: product.terms}), {self._sum.rows, self._sum.column, *self._tiles}
-        for operand in (product.left, product.right):
-            for slack in (c.slack for c in self._zeroing(operand, context) if c.slack and not c.names & own):
-                if slack.is_affine and slack.weight(k):
-                    found.append(Condition.at_least_zero(slack.substituted({k: product.terms[slack.weight(k) < 0]})))
-        return list(dict.fromkeys(found))
+        """Tests, which all lanes make alike, under which the operands need few or none of their own."""
+        found = self._sum
+        own = {**self._tiles, **found.lanes(), found.column: (0, QUADS - 1), found.iname: product.terms}
+        context = self._context & Region.box(own)
+        tests = (test for operand in (product.left, product.right) for test in self._tests(operand, context))
+        worst = (Condition.at_least_zero(slack) for test in tests if (slack := throughout(test.expr, own)))
+        return [test for test in dict.fromkeys(worst) if not (context & test.region).is_empty]
+
+    def _tests(self, operand: Operand, context: Region) -> list[Condition]:
+        tests = self._zeroing(operand, context)
+        is_harmless = self._is_harmless(operand.value, Region.all_of([context, *(test.region for test in tests)]))
+        return tests if is_harmless else operand.region.conditions(context)
 
     def _zeroing(self, operand: Operand, context: Region) -> list[Condition]:
         """The conditions without which a wrong value would reach a total that is used."""
@@ -142,10 +147,7 @@ class Fragments:
     ) -> list[t.Statement]:
         """Each lane works out the elements that it holds."""
         found, make = self._sum, self._make
-        spanned = context & Region.box({found.iname: terms})
-        tests = self._zeroing(operand, spanned)
-        if not self._is_harmless(operand.value, Region.all_of([spanned, *(test.region for test in tests)])):
-            tests = operand.region.conditions(spanned)
+        tests = self._tests(operand, context & Region.box({found.iname: terms}))
         # Minus zero times zero leaves even a total of minus zero as it is.
         zero = found.dtype.type(-0.0 if operand.line == found.rows else 0.0)
         value = p.If(p.LogicalAnd(tuple(c.expr for c in tests)), operand.value, zero) if tests else operand.value

@@ -11,12 +11,13 @@ from dataclasses import dataclass
 
 import loopy as lp
 
+from loopwright.common.dtypes import is_half
 from loopwright.common.errors import BuildError
 from loopwright.ir.domains import Domains
 from loopwright.ir.grid import Grid
 from loopwright.ir.linear import Interval
 from loopwright.ir.loops import Kind, kind_of
-from loopwright.ir.mma.fragments import QUAD, QUADS, is_half
+from loopwright.ir.mma.fragments import QUAD, QUADS
 from loopwright.ir.mma.products import MatrixSum, tag_of
 from loopwright.ir.nest import Barrier, Loop, Node, has_barrier, instructions, walk
 from loopwright.ir.statements import Instruction, accumulation

@@ -9,7 +9,8 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from loopwright.ir.mma.fragments import INSTRUCTIONS, is_half
+from loopwright.common.dtypes import is_half
+from loopwright.ir.mma.fragments import INSTRUCTIONS
 
 _INLINE = "__device__ __forceinline__"
 

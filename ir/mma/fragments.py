@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from loopwright.backends.device import Device
+from loopwright.common.dtypes import is_half
 from loopwright.ir.linear import Linear
 
 QUAD, QUADS, PAIR = 4, 8, 2
@@ -33,10 +34,6 @@ INSTRUCTIONS = {
     "bfloat16": Instruction("bf16", (16, 8), 80),
 }
 """By the name of the operands' dtype."""
-
-
-def is_half(dtype: np.dtype) -> bool:
-    return dtype.name in INSTRUCTIONS and dtype.itemsize == 2
 
 
 def has_instruction(device: Device, dtype: np.dtype) -> bool:

@@ -14,12 +14,13 @@ import numpy as np
 import pymbolic.primitives as p
 from loopy.symbolic import Reduction, TypeCast
 
+from loopwright.common.dtypes import is_half
 from loopwright.common.errors import BuildError
 from loopwright.ir.domains import Domains
 from loopwright.ir.interface import size_names
 from loopwright.ir.linear import Expr, Interval, Linear, arithmetic, names_in, rewritten
 from loopwright.ir.loops import Kind, axis_of, kind_of, private_along
-from loopwright.ir.mma.fragments import INSTRUCTIONS, PAIR, QUAD, QUADS, is_half
+from loopwright.ir.mma.fragments import INSTRUCTIONS, PAIR, QUAD, QUADS
 from loopwright.ir.polyhedra import Region
 from loopwright.ir.statements import operands, subexpressions
 from loopwright.ir.tags import TensorCores

@@ -13,6 +13,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from loopwright.common.errors import InputError
 from loopwright.kernels.builtin import depthwise_recipes as recipes
+from loopwright.kernels.builtin.depthwise_tensor import banded
 from loopwright.kernels.common import REALS, maths, normal
 from loopwright.kernels.problem import Problem
 from loopwright.kernels.registry import library
@@ -169,6 +170,7 @@ def fprop(shape: _Convolution) -> Problem:
         compute=functools.partial(_fprop, shape.rows, shape.columns),
         cpu_recipes=(recipes.vector,),
         gpu_recipes=(recipes.direct, recipes.tiled),
+        tensor_recipes=(banded,),
     )
 
 
@@ -188,6 +190,7 @@ def bprop(shape: _Convolution) -> Problem:
         compute=functools.partial(_bprop, shape.rows, shape.columns),
         cpu_recipes=(recipes.vector,),
         gpu_recipes=(recipes.direct, recipes.tiled),
+        tensor_recipes=(banded,),
     )
 
 

@@ -40,22 +40,22 @@ _MOST_UNROLLED_VECTORS = 8
 _UNROLLED_TAPS = 25
 
 
-def _phases(s: Schedule) -> list[str]:
+def phases_of(s: Schedule) -> list[str]:
     return [iname for iname in ("p_phase", "q_phase") if iname in s._knl.all_inames()]
 
 
-def _source(s: Schedule) -> str:
+def source_of(s: Schedule) -> str:
     """The array that is read through the filter's window."""
-    return "d_out" if _phases(s) else "image"
+    return "d_out" if phases_of(s) else "image"
 
 
 def _output(s: Schedule) -> str:
-    return "d_image" if _phases(s) else "out"
+    return "d_image" if phases_of(s) else "out"
 
 
-def _halo_bytes(s: Schedule) -> Callable[[int, int, int], int]:
+def halo_bytes(s: Schedule) -> Callable[[int, int, int], int]:
     """The size of the staged block under so many rows, columns and images of the output."""
-    source, taps = _source(s), (s.extent("r"), s.extent("s"))
+    source, taps = source_of(s), (s.extent("r"), s.extent("s"))
     read = next(access for access in accesses(s._knl.instructions[0]) if access.name == source)
     stride, itemsize = Linear.of(read.index[1]).weight("p"), max(s.dtype(source).itemsize, 4)
     return lambda rows, columns, images: (
@@ -76,14 +76,14 @@ def _staged(s: Schedule, array: str, sweep: str) -> Schedule:
 
 
 def _block_space(s: Schedule, **tile: Sequence[int]) -> Space:
-    halo, images = _halo_bytes(s), min(s.extent("n"), _BATCH_BLOCK)
+    halo, images = halo_bytes(s), min(s.extent("n"), _BATCH_BLOCK)
     down, across = up_to([8, 16, 32, 64], s.extent("p")), up_to([16, 32, 64], s.extent("q"))
 
     def fits(down: int, across: int) -> bool:
         return halo(down, across, images) <= s.device.private_bytes // 2
 
     must_stage = _taps(s) > _MOST_TESTED_TAPS and fits(down[0], across[0])
-    width, stage = widths(s, _source(s), "n")[-1:], [True] if must_stage else [False, True]
+    width, stage = widths(s, source_of(s), "n")[-1:], [True] if must_stage else [False, True]
     space = Space(width=width, **tile, down=down, across=across, stage=stage)
     return space.where(lambda down, across, stage: not stage or fits(down, across))
 
@@ -104,7 +104,9 @@ def _parts(s: Schedule) -> int:
 
 def _vector_knobs(s: Schedule) -> Knobs:
     output = _output(s)
-    is_large = is_far(s.device, math.prod(map(s.extent, ["c", "p", "q", "n", *_phases(s)])) * s.dtype(output).itemsize)
+    is_large = is_far(
+        s.device, math.prod(map(s.extent, ["c", "p", "q", "n", *phases_of(s)])) * s.dtype(output).itemsize
+    )
     tile = {"rows": up_to([1, 2], s.extent("p")), "columns": up_to([4, 8, 16], s.extent("q"))}
     space = _block_space(s, **tile, bypass=[False, True][: 1 + is_large])
     space = space.where(lambda rows, columns: rows * columns <= registers(s.device) // 2)
@@ -124,7 +126,7 @@ def vector(
     A group takes blocks of `down` by `across` outputs. `stage` first copies what one reads, with its border of zeros.
     The output may `bypass` the caches.
     """
-    source, phases = _source(s), _phases(s)
+    source, phases = source_of(s), phases_of(s)
     s = in_tiles(_batch_in_vectors(s, width), "p", rows, blocks_of(down, rows))
     s = in_tiles(s, "q", columns, blocks_of(across, columns))
     s = s.reorder("q_block", "n_block", "p_step", *phases[:1], "q_step", "n_step", *phases[1:], "r", "s")
@@ -162,7 +164,7 @@ def vector_taps(s: Schedule, *, width: int, rows: int, columns: int, down: int, 
 
 
 def _tile_space(s: Schedule, **axes: list[int]) -> Space:
-    halo, limit = _halo_bytes(s), s.device.local_bytes
+    halo, limit = halo_bytes(s), s.device.local_bytes
     lengths = [2, 4, 8, 16] if halo(2, 2, 2) <= 0.75 * limit else [1, 2]
     space = Space(
         images=up_to([2, 4, 8, 16, 32], s.extent("n")),
@@ -192,7 +194,7 @@ def tiled(
 
     Its items lie along the images, `warps` of them along the rows, and `sharers` along the sum over the filter.
     """
-    source, phases = _source(s), _phases(s)
+    source, phases = source_of(s), phases_of(s)
     s = s.split("n", images, names="n_block,n_item", inner="l.0").split("q", columns, outer="g.0", inner="ilp")
     s = s.split("p", rows // warps, names="p_tiles,p_tile", inner="ilp")
     s = s.split("p_tiles", warps, names="p_block,p_item", outer="g.1", inner="l.1").tag(c="g.2")
@@ -241,7 +243,7 @@ def tiled_taps(
 
 
 def _direct_space(s: Schedule, **axes: list[int]) -> Space:
-    widths = up_to([1, 2, 4], min(s.extent("n"), s.device.vector_width(s.dtype(_source(s)))))
+    widths = up_to([1, 2, 4], min(s.extent("n"), s.device.vector_width(s.dtype(source_of(s)))))
     space = Space(
         width=widths[-2:],
         images=up_to([1, 2, 4, 8, 16, 32], blocks_of(s.extent("n"), widths[-1])),
@@ -278,8 +280,8 @@ def direct(s: Schedule, *, width: int, images: int, across: int, columns: int, r
     """
     s = _along_batch_and_columns(s, width, images, across, columns, "ilp")
     s = s.split("p", rows, outer="g.1", inner="ilp").tag(q_block="g.0", c="g.2")
-    unrolled = [*_phases(s), "s", *["r"] * (s.extent("r") * s.extent("s") <= _UNROLLED_TAPS)]
-    return s.reorder("n_block", *_phases(s), "r", "s").tag(**dict.fromkeys(unrolled, "unr")).resident_groups(resident)
+    unrolled = [*phases_of(s), "s", *["r"] * (s.extent("r") * s.extent("s") <= _UNROLLED_TAPS)]
+    return s.reorder("n_block", *phases_of(s), "r", "s").tag(**dict.fromkeys(unrolled, "unr")).resident_groups(resident)
 
 
 def _direct_taps_knobs(s: Schedule) -> Knobs:

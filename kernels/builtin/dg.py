@@ -122,4 +122,5 @@ def _operator(
         compute=lambda **given: {"result": swapped("result", compute(**{k: swapped(k, v) for k, v in given.items()}))},
         cpu_recipes=cpu,
         gpu_recipes=gpu,
+        tensor_recipes=(dg_gpu.tensor,),
     )

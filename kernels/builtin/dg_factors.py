@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 from loopwright.transforms.schedule import Schedule
@@ -21,6 +22,10 @@ class Operator:
     @staticmethod
     def of(s: Schedule) -> Operator:
         return _OPERATORS[s._knl.name]
+
+    def terms(self, s: Schedule) -> int:
+        """The elements of `mat` that go into one node of the result."""
+        return self.copies * math.prod(map(s.extent, self.summed.split(",")))
 
     def hoisted(self, s: Schedule) -> Schedule:
         """With the sums nested as the factored form has them."""

@@ -1,7 +1,12 @@
-"""DG operators on work-groups: each work-item takes its own elements."""
+"""DG operators on work-groups: each work-item, or each warp, takes its own elements."""
 
+from loopwright.ir.mma.fragments import QUADS
+from loopwright.ir.mma.products import tag_of
+from loopwright.ir.storage import WARP
 from loopwright.kernels.builtin.dg_factors import Operator
+from loopwright.kernels.common import up_to
 from loopwright.kernels.planning.blocks import Knobs, blocks_of, group_sizes, tunable
+from loopwright.kernels.planning.tensor_cores import MOST_TOTAL_BYTES, rounds_to_tf32
 from loopwright.kernels.planning.tiles import runs_along
 from loopwright.transforms.schedule import Schedule
 from loopwright.transforms.space import Space
@@ -16,6 +21,10 @@ def _classic_knobs(s: Schedule) -> Knobs:
         rows_on_items=[False, True],
         stage_mat=[False, True],
     ).where(lambda wg, rows_on_items: not rows_on_items or wg * rows <= limit)
+    terms, room = s.extent("j"), s.device.local_bytes // s.dtype("vec").itemsize
+    space = space.where(
+        lambda wg, stage, stage_mat: (stage != "none") * wg * (terms + 1) + stage_mat * rows * terms <= room
+    )
     wg = 256 if "nvidia" in s.device.vendor.lower() else 32
     usual = {"wg": wg, "stage": "plain", "unroll": True, "rows_on_items": False, "stage_mat": False}
     return space, [usual | {"stage": "none", "rows_on_items": True} if s.device.kind == "cpu" else usual]
@@ -40,8 +49,11 @@ def _tiled_knobs(s: Schedule) -> Knobs:
     operator, nodes = Operator.of(s), s.extent("i")
     itemsize = s.dtype("vec").itemsize
     heights = sorted({blocks_of(nodes, teams) for teams in (1, 2, 3, 4, 5, 6, 8, 12, 16, 24)})
+    terms, room = operator.terms(s), s.device.local_bytes // itemsize
+    staged = terms // operator.copies
+    least = min(16, 1 << max(room // staged, 1).bit_length() - 1) if operator.before else 16
     space = Space(
-        wg=group_sizes(s, [16, 32, 64, 128], s.extent(operator.element)),
+        wg=group_sizes(s, [least, 32, 64, 128], s.extent(operator.element)),
         width=[1, 2, 4][: 3 if itemsize == 4 else 2],
         rows=heights,
         stage=[True] if operator.before else [False, True],
@@ -50,6 +62,11 @@ def _tiled_knobs(s: Schedule) -> Knobs:
     )
     space = space.where(lambda wg, rows: wg * blocks_of(nodes, rows) <= s.device.max_group_size)
     space = space.where(lambda width, rows: operator.copies * rows * width * itemsize <= 320 or rows == heights[0])
+    space = space.where(
+        lambda wg, width, rows, stage, stage_mat: (
+            stage * staged * wg * width + (stage_mat != "none") * terms * blocks_of(nodes, rows) * rows <= room
+        )
+    )
     is_last = runs_along(s, "vec", operator.element)
     width = 16 // itemsize if is_last and operator.copies == 1 else 2
     wish = {"wg": 32, "width": width, "rows": 5, "stage": True, "stage_mat": "transposed", "unroll": 4}
@@ -74,3 +91,58 @@ def tiled(s: Schedule, *, wg: int, width: int, rows: int, stage: bool, stage_mat
     elif stage:
         s = s.prefetch("vec", "j,item,lane", width=width)
     return operator.shared(s).tag(j=f"unr_hint.{unroll}")
+
+
+def _tensor_knobs(s: Schedule) -> Knobs:
+    operator, device, itemsize = Operator.of(s), s.device, s.dtype("vec").itemsize
+    tiles, elements, tf32 = blocks_of(s.extent("i"), QUADS), s.extent(operator.element), rounds_to_tf32(s, "vec")
+    row_bytes = operator.terms(s) // s.extent("j") * (s.extent("j") + 7) * itemsize
+
+    def total_bytes(elements: int, nodes: int) -> int:
+        return operator.copies * elements * nodes * itemsize // WARP
+
+    def staged_bytes(nodes: int, stage_mat: bool) -> int:
+        return stage_mat * row_bytes * blocks_of(tiles * QUADS, nodes) * nodes
+
+    space = Space(
+        elements=up_to([16, 32, 64], elements),
+        nodes=sorted({QUADS * min(blocks_of(tiles, passes), 16) for passes in (1, 2, 3, 4, tiles)}),
+        warps=up_to([1, 2, 4, 8], blocks_of(elements, 16)),
+        turns=up_to([1, 2, 3, 4, 8], blocks_of(elements, 16 * device.compute_units)),
+        stage_mat=[False, True],
+        resident=[1, 2, 3, 4, 6, 8] if device.target == "cuda" else [0],
+        tf32=[tf32],
+    )
+    space = space.where(lambda elements, nodes: total_bytes(elements, nodes) <= MOST_TOTAL_BYTES)
+    space = space.where(
+        lambda nodes, stage_mat, resident: (
+            (staged_bytes(nodes, stage_mat) + 1024) * max(resident, 1) <= device.local_bytes
+        )
+    )
+    # The gradient's operand is a plain load, so it costs little to take it again for each few nodes.
+    nodes = QUADS if operator.copies > 1 else space.axes["nodes"][-1]
+    stage_mat = 2 * staged_bytes(nodes, True) <= device.local_bytes
+    resident = 4 if total_bytes(16, nodes) + 4 * s.extent("j") * (operator.copies > 1) <= 256 else 2
+    usual = {"elements": 16, "nodes": nodes, "warps": 4, "turns": blocks_of(elements, 4 * 64 * device.compute_units)}
+    usual |= {"stage_mat": stage_mat, "resident": resident, "tf32": tf32}
+    others = [{"elements": 32, "turns": 1, "resident": 2}, {"warps": 8, "turns": 1, "resident": resident // 2}]
+    return space, [usual, *others, {"stage_mat": not stage_mat, "turns": 1}]
+
+
+@tunable(_tensor_knobs)
+def tensor(
+    s: Schedule, *, elements: int, nodes: int, warps: int, turns: int, stage_mat: bool, resident: int, tf32: bool
+) -> Schedule:
+    """On tensor cores. Each of `warps` warps takes `elements` straight from memory, for `nodes` results at a time.
+
+    A group goes through `turns` sets of elements with the same copy of `mat`.
+    """
+    operator = Operator.of(s)
+    s = operator.hoisted(s).split(operator.element, elements * warps, names="set,element")
+    s = s.split("set", turns, names="group,turn", outer="g.0").split("i", nodes, names="pass,node")
+    s = operator.shared(s.reorder("turn", "pass", "element", "node"))
+    s = s.mma("element", "node", "j", warps=(warps, 1), tf32=tf32)
+    outer = operator.summed.split(",")[:-1]
+    step = next(iname for iname in s._order if tag_of(s._knl, iname))
+    s = s.prefetch("mat", ["pass", *outer, *["j_outer"] * (step != "j"), step]) if stage_mat else s
+    return s.tag(**dict.fromkeys(outer, "unr")).resident_groups(resident)

@@ -119,8 +119,9 @@ def _tensor_knobs(s: Schedule) -> Knobs:
 def tensor(s: Schedule, *, buffers: int, split_k: int, **block: Any) -> Schedule:
     """On tensor cores, in the blocks that `planning.tensor_cores` describes. `split_k` groups share each sum."""
     s, (down, across, slab, step) = on_warps(s, ("i", "j", "l"), **block)
-    s = s.tag(**{across: "g.0", down: "g.1"})
-    if split_k > 1:
+    s = s.tag(**{iname: f"g.{axis}" for axis, iname in enumerate((across, down)) if iname})
+    if slab and split_k > 1:
         s = s.split(slab, blocks_of(s.extent(slab), split_k), names="part,slab").reduce_across_groups("part", axis=2)
+        slab = "slab"
     s = s.prefetch("a", step).prefetch("b", step)
-    return s.pipeline("slab" if split_k > 1 else slab, buffers) if buffers > 1 else s
+    return s.pipeline(slab, buffers) if slab and buffers > 1 else s

@@ -19,6 +19,7 @@ from loopwright.kernels.common import up_to
 from loopwright.kernels.planning.blocks import blocks_of
 from loopwright.transforms.kernel import new_name
 from loopwright.transforms.schedule import Schedule
+from loopwright.transforms.steps.tensor_cores import sum_over
 
 MOST_TOTAL_BYTES = 512
 """Of one lane's accumulators: half of the 255 registers that it can have."""
@@ -42,7 +43,8 @@ class WarpTiling:
     """How many such products there are."""
     copies: int = 1
     """Accumulators for each result."""
-    can_split: bool = True
+    blocks: int = 1
+    """How many times over the two operands' blocks are staged."""
 
     limited = ("down", "across", "rows", "columns", "depth", "buffers", "terms")
     """The parameters that `allows` takes."""
@@ -57,11 +59,11 @@ class WarpTiling:
             * (size if device.target == "cuda" else max(size, 4))
         )
         has_registers = totals <= MOST_TOTAL_BYTES and items * (totals + 256) <= 4 * (device.unit_registers or 1 << 16)
-        has_room = buffers * staged <= device.local_bytes and items <= device.max_group_size
-        return has_registers and has_room and (terms <= depth or terms == min(self._terms))
+        has_room = buffers * self.blocks * staged <= device.local_bytes and items <= device.max_group_size
+        return has_registers and has_room and (terms <= depth or terms == min(self.terms))
 
     @property
-    def _terms(self) -> tuple[int, ...]:
+    def terms(self) -> tuple[int, ...]:
         return INSTRUCTIONS[self.dtype.name].depths
 
     def wishes(self) -> list[dict[str, Any]]:
@@ -87,17 +89,17 @@ class WarpTiling:
             _fitted(self.m, down, rows, 2 * QUADS),
             _fitted(self.n, across, columns, QUADS),
         )
-        least = min(self._terms)
+        least = min(self.terms)
         depth = min(_ROW_BYTES[self.dtype.itemsize] // self.dtype.itemsize, blocks_of(max(self.k, 1), least) * least)
         wish = {"down": down, "across": across, "rows": rows, "columns": columns, "depth": depth}
         wish |= {
             "buffers": min(buffers, max(blocks_of(self.k, depth), 1)),
-            "terms": min(self._terms, key=lambda n: depth % n),
+            "terms": min(self.terms, key=lambda n: depth % n),
         }
         for name, floor in (("buffers", 2), ("columns", 16), ("rows", 16), ("buffers", 1), ("across", 1), ("down", 1)):
             while wish[name] > floor and not self.allows(**wish):
                 wish[name] = wish[name] - 1 if name == "buffers" else blocks_of(wish[name], 2 * floor) * floor
-        parts = min(self.device.compute_units // max(self._groups(wish), 1), self.k // 256) if self.can_split else 1
+        parts = min(self.device.compute_units // max(self._groups(wish), 1), self.k // 256)
         return wish | {"split_k": 1 << max(parts, 1).bit_length() - 1}
 
     def axes(self) -> dict[str, list[Any]]:
@@ -110,8 +112,8 @@ class WarpTiling:
             "columns": up_to([16, 32, 64], self.n),
             "depth": up_to([slab // 2, slab, 2 * slab], self.k),
             "buffers": up_to([1, 2, 3, 4, 5], blocks_of(self.k, slab)),
-            "terms": list(self._terms),
-            "split_k": up_to([1, 2, 4, 16, 64], blocks_of(self.k, 256) if self.can_split else 1),
+            "terms": list(self.terms),
+            "split_k": up_to([1, 2, 4, 16, 64], blocks_of(self.k, 256)),
         }
         return {name: sorted({*values, *(wish[name] for wish in wishes)}) for name, values in usual.items()}
 
@@ -129,26 +131,38 @@ def rounds_to_tf32(s: Schedule, *arrays: str) -> bool:
 
 
 class Blocks(NamedTuple):
-    """The loops that `on_warps` leaves outside a group's work, and the loop within a slab."""
+    """The loops that `on_warps` leaves outside a group's work, unless one block covers all, and that within a slab."""
 
-    down: str
-    across: str
-    slab: str
+    down: str | None
+    across: str | None
+    slab: str | None
     step: str
 
 
 def on_warps(
-    s: Schedule, loops: tuple[str, str, str], *, down: int, across: int, rows: int, columns: int, depth: int, **how: Any
+    s: Schedule,
+    loops: tuple[str, str, str],
+    *,
+    down: int,
+    across: int,
+    rows: int,
+    columns: int,
+    depth: int,
+    terms: int,
+    tf32: bool,
 ) -> tuple[Schedule, Blocks]:
-    """Cut the loops of a product into blocks, and do one block on tensor cores. `how` has `terms` and `tf32`."""
-    outer, inner = [], []
-    for iname, length, part in zip(
-        loops, (down * rows, across * columns, depth), ("block", "block", "slab"), strict=True
-    ):
-        outer.append(new_name(s._knl, None, f"{iname}_{part}"))
-        inner.append(new_name(s._knl, None, f"{iname}_in"))
-        s = s.split(iname, length, names=f"{outer[-1]},{inner[-1]}")
-    allowed = {"tf32": True} if how["tf32"] else {}
-    return s.mma(inner[0], inner[1], inner[2], warps=(down, across), depth=how["terms"], **allowed), Blocks(
-        *outer, inner[2]
-    )
+    """Cut the loops of a product into blocks, and do one block on tensor cores."""
+
+    def cut(s: Schedule, iname: str, length: int, part: str) -> tuple[Schedule, str | None, str]:
+        if (s._domains.length(iname) or length + 1) <= length and not (s._domains.interval(iname) or (0,))[0]:
+            return s, None, iname
+        outer, inner = (new_name(s._knl, None, f"{iname}_{suffix}") for suffix in (part, "in"))
+        return s.split(iname, length, names=f"{outer},{inner}"), outer, inner
+
+    s, below, i = cut(s, loops[0], down * rows, "block")
+    s, beside, j = cut(s, loops[1], across * columns, "block")
+    s, slab, k = cut(s, loops[2], depth, "slab")
+    if others := [iname for iname in sum_over(s._flat, k)[1].inames if iname not in (slab, k)]:
+        others.sort(key=s._order.index)
+        s, slab = s.reorder(*others, *filter(None, (slab, k))), slab or others[-1]
+    return s.mma(i, j, k, warps=(down, across), depth=terms, tf32=tf32), Blocks(below, beside, slab, k)

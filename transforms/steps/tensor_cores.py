@@ -66,7 +66,7 @@ def mma(
     if down * across > _MOST_WARPS:
         raise IllegalStep(f"a work-group holds at most {_MOST_WARPS} warps, not {down * across}")
     tag = TensorCores(0 if depth is None else count_of("the depth", depth), tf32)
-    insn, reduction = _sum_over(s._flat, k)
+    insn, reduction = sum_over(s._flat, k)
     for iname in (i, j, k):
         if kind_of(s._knl, iname) is not Kind.PLAIN or s._knl.iname_tags_of_type(iname, TensorCores):
             raise StepError(f"loop {iname} is tagged already. Split it first, and use the inner part.")
@@ -80,7 +80,7 @@ def mma(
     s, i_block = _block(s, i, down)
     s, j_block = _block(s, j, across)
     s, k = _block(s, k, 2)
-    if others := [iname for iname in _sum_over(s._flat, k)[1].inames if s._order.index(iname) > s._order.index(k)]:
+    if others := [iname for iname in sum_over(s._flat, k)[1].inames if s._order.index(iname) > s._order.index(k)]:
         s = s.reorder(*sorted(others, key=s._order.index), k)
     s = _cut(s, i_block, QUADS * down, (f"{i}_tile", "ilp"), (f"{i}_lane", "l.1"))[0]
     if across > 1:
@@ -94,7 +94,7 @@ def mma(
     return s
 
 
-def _sum_over(knl: lp.LoopKernel, k: str) -> tuple[Instruction, Reduction]:
+def sum_over(knl: lp.LoopKernel, k: str) -> tuple[Instruction, Reduction]:
     parts = ((insn, part) for insn in knl.instructions for part in subexpressions(value_of(insn)))
     found = [(insn, part) for insn, part in parts if isinstance(part, Reduction) and k in part.inames]
     if not found:
@@ -121,7 +121,7 @@ def _cut(s: Schedule, iname: str, length: int, *parts: tuple[str, str | None]) -
 
 def _with_short_sums_written_out(s: Schedule, types: Types, k: str) -> Schedule:
     """An operand is one expression, so ``sum(x, g[x,i] * v[x,i,k])`` over three components becomes three terms."""
-    insn, outer = _sum_over(s._flat, k)
+    insn, outer = sum_over(s._flat, k)
     gone: set[str] = set()
 
     def change(expr: Expr) -> Expr | None:
@@ -148,7 +148,7 @@ def _with_short_sums_written_out(s: Schedule, types: Types, k: str) -> Schedule:
 
 
 def _check(s: Schedule, types: Types, k: str) -> None:
-    insn, reduction = _sum_over(s._flat, k)
+    insn, reduction = sum_over(s._flat, k)
     inside = [access for access in accesses(insn) if k in access.summed]
     if not inside:
         raise IllegalStep(f"the sum over {k} reads nothing")

@@ -21,7 +21,7 @@ _RESIDENT = 1024
 """Work-items that keep one multiprocessor busy."""
 
 
-class _Grid(Scheme):
+class GridScheme(Scheme):
     limited = ("items", "down")
 
     def allows(self, **params: Any) -> bool:
@@ -32,7 +32,7 @@ class _Grid(Scheme):
         wanted = min(self.device.compute_units * _RESIDENT // max(items, 1), depth // least, 1024)
         return 1 << max(wanted, 1).bit_length() - 1
 
-    def _on_groups(self, attempt: Attempt, loops: Sequence[str | None], part: str | None) -> None:
+    def on_groups(self, attempt: Attempt, loops: Sequence[str | None], part: str | None) -> None:
         """A grid has three axes, of which only the first is long."""
         named = [iname for iname in loops if iname][: 2 if part else 3] + ([part] if part else [])
         named.sort(key=lambda iname: attempt.extent(iname) < 1 << 14)
@@ -41,7 +41,7 @@ class _Grid(Scheme):
             axis += attempt.grouped(iname, axis)
 
 
-class Items(_Grid):
+class Items(GridScheme):
     """An item for each result, or for a tile of `rows` by `columns`. `stage` copies shared blocks to local memory."""
 
     def __init__(self, s: Schedule, nest: Nest, lane: str, cost: float) -> None:
@@ -102,7 +102,7 @@ class Items(_Grid):
         part = None
         if params["parts"] > 1:
             part, _ = attempt.cut(slab, blocks_of(attempt.extent(slab), params["parts"]), (f"{k}_part", f"{k}_turn"))
-        self._on_groups(attempt, [across, down, *self.others], part)
+        self.on_groups(attempt, [across, down, *self.others], part)
         sweep = ",".join(filter(None, (x, column, y, line, step, *self.short, *self.components.loops)))
         for array in self.staged if params["stage"] else ():
             options: dict[str, Any] = {"pad": 1} if array in self.crossed else {}
@@ -114,7 +114,7 @@ def _reduced(insn: Instruction) -> list[str]:
     return [result.name for result in insn.assignees if isinstance(result, p.Variable) and insn.reduction_inames()]
 
 
-class Across(_Grid):
+class Across(GridScheme):
     """The items of a group share the inner loops of `down` results, and `parts` groups share one reduction."""
 
     def __init__(self, s: Schedule, nest: Nest, lanes: tuple[str, ...], cost: float) -> None:
@@ -153,6 +153,6 @@ class Across(_Grid):
         part = None
         if k := self.sum:
             rest[k], part = attempt.cut(rest[k], params["parts"], (f"{k}_turn", f"{k}_part"))
-        self._on_groups(attempt, [rest[iname] for iname in self.band], part)
+        self.on_groups(attempt, [rest[iname] for iname in self.band], part)
         if params["unroll"] > 1 and (loop := rest[self.lane]):
             attempt.tried("", lambda s: s.tag(**{loop: f"unr_hint.{params['unroll']}"}))
