@@ -17,6 +17,7 @@ from loopwright.backends.open_arrays import check_reach, reach_names
 from loopwright.backends.parts import put_together, taken_apart, wholes_of
 from loopwright.backends.program import Array, Program, Reach
 from loopwright.backends.sizes import check_assumptions, check_values, infer_sizes
+from loopwright.backends.source_text import uses_tf32
 from loopwright.common.errors import DeviceError, InputError, Rejected, UnknownSize, unknown
 from loopwright.ir.intake.callees import has_callees
 from loopwright.ir.intake.separate_axes import separated
@@ -52,6 +53,10 @@ class Task:
     cold_cache: bool = False
     tolerance: OwnTolerance | None = None
 
+    def __post_init__(self) -> None:
+        if self.tolerance:
+            object.__setattr__(self, "schedule", self.tolerance.granted(self.schedule))
+
     @property
     def reaches(self) -> dict[str, Reach]:
         """What a winner must know of the arrays that have no shape, to tell which calls it covers."""
@@ -64,6 +69,8 @@ class Task:
             check_assumptions(program, self.sizes)
             if difference := self.interface_change(program, self.sizes):
                 raise Rejected(difference)
+            if uses_tf32(program) and not (self.tolerance or uses_tf32(self.program)):
+                raise Rejected('it rounds factors to TF32. To allow that, pass tolerance="tf32"')
             check_limits(program, self.device, self.sizes)
             check_memory(program, self.device, self.sizes)
         except (InputError, DeviceError) as error:
