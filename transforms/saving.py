@@ -17,7 +17,7 @@ from loopwright.common.errors import Error, InputError, unknown
 from loopwright.transforms import allowed
 from loopwright.transforms.idle import silently
 from loopwright.transforms.plain_values import decoded, encoded, source
-from loopwright.transforms.step import STEPS, USER_STEPS, Step
+from loopwright.transforms.step import STEPS, USER_STEPS, Step, Steps
 
 if TYPE_CHECKING:
     from loopwright.transforms.schedule import Schedule
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 FORMAT, VERSION = "loopwright-recipe", 1
 MAX_LENGTH = 1 << 20
 MAX_STEPS = 1000
+_MORE_FIELDS = {"apply": {"function"}, "in_parts": {"recipes"}}
 
 
 @contextlib.contextmanager
@@ -37,7 +38,13 @@ def _prefixed(words: str) -> Iterator[None]:
 
 def to_json(steps: Sequence[Step]) -> str:
     """One step a line. Whatever this writes, `replay` reads."""
-    lines = []
+    lines = [f"\n  {json.dumps(entry)}" for entry in _as_entries(steps)]
+    text = f'{{"format": "{FORMAT}", "version": {VERSION}, "steps": [{",".join(lines)}\n]}}\n'
+    _entries(text)
+    return text
+
+
+def _as_entries(steps: Sequence[Step]) -> Iterator[dict[str, Any]]:
     for number, step in enumerate(steps, 1):
         with _prefixed(f"step {number}, {step}, cannot be saved as JSON"):
             entry: dict[str, Any] = {"step": step.name}
@@ -48,12 +55,11 @@ def to_json(steps: Sequence[Step]) -> str:
                     raise InputError(
                         "a saved recipe calls only loopy's own transformations. Use `@lw.step` or to_python."
                     )
+            elif step.name == "in_parts":
+                entry["recipes"], args = [list(_as_entries(part[0].steps)) for part in args], tuple(p[1:] for p in args)
             entry |= {"args": list(map(encoded, args)), "kwargs": {key: encoded(value) for key, value in step.kwargs}}
             _step_of(entry)
-        lines.append(f"\n  {json.dumps(entry)}")
-    text = f'{{"format": "{FORMAT}", "version": {VERSION}, "steps": [{",".join(lines)}\n]}}\n'
-    _entries(text)
-    return text
+        yield entry
 
 
 def replay(s: Schedule, text: str | bytes) -> Schedule:
@@ -109,7 +115,7 @@ def _step_of(entry: Any) -> Step:
         raise InputError('expected an object with a "step", which is a name')
     if name not in STEPS:
         raise InputError(f"{unknown('step', name[:80], STEPS)} Import your own steps before loading.")
-    fields = {"step", "args", "kwargs"} | ({"function"} if name == "apply" else set())
+    fields = {"step", "args", "kwargs"} | _MORE_FIELDS.get(name, set())
     if strays := sorted(entry.keys() - fields):
         raise InputError(unknown("field", strays[0][:80], fields))
     if not isinstance(entry.get("args", []), list) or not isinstance(entry.get("kwargs", {}), dict):
@@ -122,6 +128,8 @@ def _step_of(entry: Any) -> Step:
             raise InputError(unknown("loopy transformation", str(function)[:80], allowed.TRANSFORMATIONS))
         allowed.check_call(function, args, kwargs)
         args = (allowed.TRANSFORMATIONS[function], *args)
+    elif name == "in_parts":
+        args = _parts(entry.get("recipes", []), args)
     try:
         inspect.signature(STEPS[name]).bind(None, *args, **kwargs)
     except TypeError as error:
@@ -129,24 +137,51 @@ def _step_of(entry: Any) -> Step:
     return Step(name, args, tuple(kwargs.items()))
 
 
+def _parts(recipes: Any, regions: tuple[Any, ...]) -> tuple[tuple[Any, ...], ...]:
+    """The arguments of `in_parts`."""
+    if not isinstance(recipes, list) or len(recipes) != len(regions):
+        raise InputError('"recipes" is a list with an entry for each of "args"')
+    for steps, names in zip(recipes, regions, strict=True):
+        if not isinstance(steps, list) or len(steps) > MAX_STEPS or not isinstance(names, tuple):
+            raise InputError(f"a part has a list of at most {MAX_STEPS} steps, and a list of regions")
+        if any(isinstance(entry, dict) and entry.get("step") == "in_parts" for entry in steps):
+            raise InputError("a part cannot be cut into parts again")
+    return tuple((Steps(tuple(map(_step_of, steps))), *names) for steps, names in zip(recipes, regions, strict=True))
+
+
 def to_python(steps: Sequence[Step]) -> str:
     modules: set[str] = set()
-    body = []
+    body: list[str] = []
+    body += _function(["@lw.recipe", "def tuned(s):"], steps, modules, body)
+    used = set(re.findall(r"\b(lp|np)\.", "\n".join(body)))
+    imports = [f"import {module} as {short}" for module, short in (("loopy", "lp"), ("numpy", "np")) if short in used]
+    imports += ["import loopwright as lw", *(f"import {module}" for module in sorted(modules))]
+    return "\n".join([*imports, *body, ""])
+
+
+def _function(head: list[str], steps: Sequence[Step], modules: set[str], helpers: list[str]) -> list[str]:
+    """The lines of a recipe. Those of its parts' recipes are added to `helpers`."""
+    lines = ["", "", *head]
     for number, step in enumerate(steps, 1):
         with _prefixed(f"step {number}, {step}, cannot be written as Python"):
+            if step.name == "in_parts":
+                lines.append("    s = s.in_parts(")
+                for recipe, *regions in step.args:
+                    name = f"part_{1 + sum(line.startswith('def ') for line in helpers)}"
+                    helpers += _function([f"def {name}(s):"], recipe.steps, modules, [])
+                    lines.append(f"        ({', '.join([name, *(source(','.join(ids)) for ids in regions)])}),")
+                lines.append("    )")
+                continue
             listed = [_argument(value, modules) for value in step.args]
             for key, value in step.kwargs:
                 text = _argument(value, modules)
                 is_word = key.isidentifier() and not keyword.iskeyword(key)
                 listed.append(f"{key}={text}" if is_word else f"**{{{source(key)}: {text}}}")
             if step.name in USER_STEPS:
-                body.append(f"    s = {_imported(USER_STEPS[step.name], modules)}({', '.join(['s', *listed])})")
+                lines.append(f"    s = {_imported(USER_STEPS[step.name], modules)}({', '.join(['s', *listed])})")
             else:
-                body.append(f"    s = s.{step.name}({', '.join(listed)})")
-    used = set(re.findall(r"\b(lp|np)\.", "\n".join(body)))
-    imports = [f"import {module} as {short}" for module, short in (("loopy", "lp"), ("numpy", "np")) if short in used]
-    imports += ["import loopwright as lw", *(f"import {module}" for module in sorted(modules))]
-    return "\n".join([*imports, "", "", "@lw.recipe", "def tuned(s):", *body, "    return s", ""])
+                lines.append(f"    s = s.{step.name}({', '.join(listed)})")
+    return [*lines, "    return s"]
 
 
 def _argument(value: object, modules: set[str]) -> str:

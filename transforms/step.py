@@ -46,11 +46,26 @@ class Step:
 
 
 @dataclass(frozen=True)
+class Steps:
+    """A recipe that repeats some steps. It is how the recipe of a part is recorded."""
+
+    steps: tuple[Step, ...]
+
+    def __call__(self, s: Schedule) -> Schedule:
+        return functools.reduce(lambda done, step: step.on(done), self.steps, s)
+
+    def __repr__(self) -> str:
+        return "lambda s: s" + "".join(f".{step}" for step in self.steps)
+
+
+@dataclass(frozen=True)
 class Chosen:
     """A step's result, with the arguments that it chose from the device or the sizes. They are recorded too."""
 
     result: Schedule
     arguments: dict[str, int]
+    args: tuple[Any, ...] | None = None
+    """To record in place of the positional arguments that it was given."""
 
 
 def as_method(
@@ -75,7 +90,7 @@ def as_method(
                 if isinstance(result, Chosen):
                     given = signature.bind(s, *values, **named).arguments
                     named |= {key: value for key, value in result.arguments.items() if given.get(key) is None}
-                    result = result.result
+                    result, values = result.result, values if result.args is None else result.args
                 step = Step(function.__name__, values, tuple(named.items()))
                 done = reviewed(start, result)._started()._noting(_steps=(*s.steps, step))
         except StepError as error:

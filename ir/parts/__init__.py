@@ -1,0 +1,1 @@
+"""A large kernel as smaller ones that run one after another."""

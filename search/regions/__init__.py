@@ -1,0 +1,1 @@
+"""Search a large program one region at a time."""
