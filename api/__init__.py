@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from loopwright import moved as _moved
 from loopwright.common import caches as _caches
+from loopwright.common import domain_texts as _domain_texts
 from loopwright.common import views as _views
 
 if TYPE_CHECKING:
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from loopwright.search.dispatch.dispatcher import Dispatcher as Dispatcher
     from loopwright.search.dispatch.tuning import tune_sizes as tune_sizes
     from loopwright.search.driver import tune as tune
+    from loopwright.search.executor.target import autotuned as autotuned
     from loopwright.search.exporting import export as export
     from loopwright.search.lookup import NotTuned as NotTuned
     from loopwright.search.lookup import lookup as lookup
@@ -46,6 +48,7 @@ _HOMES = {
     "NotTuned": "search.lookup",
     "Schedule": "transforms.schedule",
     "Space": "transforms.space",
+    "autotuned": "search.executor.target",
     "check": "search.checks.races",
     "compare": "display.schedules",
     "decouple_domain": "transforms.plain",
@@ -69,6 +72,7 @@ __all__ = ["kernels", "plot"]
 __all__ += list(_HOMES)
 
 _caches.protect_pytools()
+_domain_texts.keep_domain_texts()
 _moved.install()
 _views.provide(lambda: importlib.import_module("loopwright.display.hooks"))
 

@@ -107,6 +107,9 @@ class Caller(ABC):
     driver: str | None = None
     """The one that it gives work to, as `use_driver` names it."""
 
+    fetches = True
+    """Whether new outputs are NumPy's in a call that has no array which it `holds`."""
+
     keeps_gaps = False
     """Whether an array that it `holds` is read with its gaps where the kernel declares no axes, as under loopy."""
 
@@ -237,7 +240,7 @@ class Caller(ABC):
 
         # Outputs are NumPy's, and so start at zero, unless an argument is a device array.
         new, is_on_host = [name for name in layouts if name not in args], self.array_type is np.ndarray
-        are_fetched = not (resident or is_on_host)
+        are_fetched = self.fetches and not (resident or is_on_host)
         allocator = _host_allocator if are_fetched else self.allocator
         has_empty = any(0 in layout.shape for layout in layouts.values())
         reaches = {name: layout.reach for name, layout in resident.items() if 0 not in layout.shape}

@@ -69,9 +69,8 @@ def lookup(
     if isinstance(knl, str):
         knl, sizes = kernels.get(knl, **as_dict("sizes", sizes, "{'n': 1000}")), None
     described = resolve(device)
-    tolerance, given = as_tolerance(tolerance), options.get("recipe")
+    tolerance, recipes = as_tolerance(tolerance), recipes_among(options.get("recipe"))
     check_workers(options.get("workers"))
-    recipes = [each for each in (given if isinstance(given, list | tuple) else [given]) if isinstance(each, Recipe)]
     try:
         tuned, variant, plain = find(knl, sizes, inputs, described, store, _CURE, tolerance, recipes)
         if tune and tuned.is_provisional:
@@ -95,6 +94,11 @@ def lookup(
         _make_schedule=functools.partial(_replayed, plain, steps) if steps or variant.recipe == BASELINE else None,
         _compile=functools.partial(Compiled, device=home_of(device, described), sizes=tuned.sizes),
     )
+
+
+def recipes_among(given: Any) -> list[Recipe]:
+    """Of `tune`'s argument `recipe`."""
+    return [each for each in (given if isinstance(given, list | tuple) else [given]) if isinstance(each, Recipe)]
 
 
 def find(

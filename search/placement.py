@@ -54,7 +54,7 @@ class LocalPlacement:
     def __init__(self, device: Any, timeout: float, most: int | None = None) -> None:
         with contextlib.ExitStack() as stack:
             scratch = Path(stack.enter_context(scratch_folder()))
-            builders = min(len(usable_cpus()), _MOST_BUILDERS, most or _MOST_BUILDERS)
+            builders = min(len(usable_cpus()), _MOST_BUILDERS, _MOST_BUILDERS if most is None else most)
             self.pool = stack.enter_context(contextlib.closing(BuildPool(builders, scratch, timeout)))
             self.device = resolve(device)
             check_can_time(self.device)

@@ -1,4 +1,4 @@
-"""Stored winners, checked again: their driver has been found to get wide vectors wrong, or their code is made anew."""
+"""Checks with no search: of first plans, and of stored winners whose driver is in doubt or whose code is made anew."""
 
 import contextlib
 import dataclasses
@@ -15,24 +15,27 @@ from loopwright.search.placement import LocalPlacement
 from loopwright.search.plan import DEFAULT_TIMEOUT
 from loopwright.search.store.archive import Archive, Tuned
 from loopwright.search.task import Task
-from loopwright.search.trial import Trial, as_finalist, measured, plain
+from loopwright.search.trial import PROVISIONAL, Trial, as_finalist, measured, plain
 
 
-def first_right(task: Task, variants: Sequence[Variant], archive: Archive) -> tuple[Tuned, Variant] | str:
+def first_right(
+    task: Task, variants: Sequence[Variant], archive: Archive, *, is_provisional: bool = False
+) -> tuple[Tuned, Variant] | str:
     """The first of these winners that passes a search's checks on the task's device, or else why the first failed.
 
-    The outcome is stored as a task of its own, if the store can be written. What was there stays.
+    The outcome is stored as a task of its own, if the store can be written. What was there stays. One that
+    `is_provisional` does not keep ``lookup(tune=True)`` from searching.
     """
-    with contextlib.closing(LocalPlacement(task.device, DEFAULT_TIMEOUT, 1)) as placement:
+    with contextlib.closing(LocalPlacement(task.device, DEFAULT_TIMEOUT, 0)) as placement:
         try:
-            return _first_right(task, variants, placement, archive)
+            return _first_right(task, variants, placement, archive, is_provisional)
         except StoreError:
             with contextlib.closing(Archive(False)) as scratch:
-                return _first_right(task, variants, placement, scratch)
+                return _first_right(task, variants, placement, scratch, is_provisional)
 
 
 def _first_right(
-    task: Task, variants: Sequence[Variant], placement: LocalPlacement, store: Archive
+    task: Task, variants: Sequence[Variant], placement: LocalPlacement, store: Archive, is_provisional: bool
 ) -> tuple[Tuned, Variant] | str:
     placement.client.clock = clock = Clock(None, DEFAULT_TIMEOUT)
     measurer, reasons = Measurer(task, placement.client, store, clock), []
@@ -43,7 +46,8 @@ def _first_right(
         store.add_program(variant.program)
         store.add_trial(measurer.key, trial, variant.program.digest(), variant.steps)
         if trial.status == "ok":
-            store.add_ranking(measurer.key, [entry := as_finalist(trial, variant.program.digest())], is_complete=True)
+            entry = as_finalist(trial, variant.program.digest()) | (PROVISIONAL if is_provisional else {})
+            store.add_ranking(measurer.key, [entry], is_complete=True)
             tuned = next(tuned for tuned in store.tuned(task.name) if tuned.key == measurer.key)
             return dataclasses.replace(tuned, leaders=(plain(entry),)), dataclasses.replace(
                 variant, conditions=conditions

@@ -31,7 +31,9 @@ from loopwright.search.checks.own_tolerance import OwnTolerance
 from loopwright.search.workers.cases import Case
 from loopwright.transforms.schedule import Schedule
 
-Tunable = Kernel | Schedule | Problem
+
+class NoWork(InputError):
+    """Every output is empty."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -121,7 +123,15 @@ class Task:
         return outputs
 
 
+Tunable = Kernel | Schedule | Problem | Task
+
+
 def make_task(knl: Tunable, sizes: Any, inputs: Any, reference: Any, device: Device, cold_cache: bool = False) -> Task:
+    """A Task is taken as it is, so that one reading of a large kernel serves both `lookup` and `tune`."""
+    if isinstance(knl, Task):
+        if knl.device == device:
+            return knl
+        knl, sizes, inputs = knl.schedule, knl.sizes, knl.given
     problem = knl if isinstance(knl, Problem) else None
     sizes, inputs = as_dict("sizes", sizes, "{'n': 1000}"), as_dict("inputs", inputs, "{'x': x}")
     if reference is not None and not callable(reference):
@@ -142,7 +152,8 @@ def make_task(knl: Tunable, sizes: Any, inputs: Any, reference: Any, device: Dev
     inputs, hosted, schedule = typed_by_inputs(schedule, sizes, inputs)
     kernel, named = schedule.kernel, with_named_strides(schedule.kernel.default_entrypoint)
     kernel = kernel if named is kernel.default_entrypoint else kernel.with_kernel(named)
-    program = Schedule(kernel, device=device).program(device.target)
+    unsized = Schedule(kernel, device=device)
+    program = unsized.program(device.target)
     if not any(array.is_output for array in program.arrays):
         raise InputError(f"{program.name} writes to no argument, so there is nothing to check or to tune")
 
@@ -169,7 +180,7 @@ def make_task(knl: Tunable, sizes: Any, inputs: Any, reference: Any, device: Dev
     if problem:
         given = {**{name: value for name, value in problem.inputs().items() if name not in sizes}, **given}
 
-    schedule = Schedule(kernel, sizes=sizes, device=device)
+    schedule = unsized._noting(_sizes=dict(sizes))  # The code does not depend on them, so it is not generated again.
     analysis = Analysis(as_analysed(schedule.kernel))
     if asked := [name for name in needed_inputs(program) if name in analysis.indices and name not in given]:
         raise InputError(
@@ -184,7 +195,7 @@ def make_task(knl: Tunable, sizes: Any, inputs: Any, reference: Any, device: Dev
     return Task(
         name=problem.name if problem else program.name,
         schedule=schedule,
-        program=schedule.program(device.target),
+        program=program,
         sizes=sizes,
         device=device,
         analysis=analysis,
@@ -278,7 +289,7 @@ def _check_has_work(program: Program, sizes: dict[str, int], given: dict[str, An
     layouts = layouts_at(program, sizes, given)
     if not any(layouts[array.name].count for array in program.arrays if array.is_output):
         at = ", ".join(f"{name}={value}" for name, value in sizes.items())
-        raise InputError(f"every output is empty at {at}, so there is nothing to time. Use sizes of 1 or more.")
+        raise NoWork(f"every output is empty at {at}, so there is nothing to time. Use sizes of 1 or more.")
 
 
 def _accepted(function: Callable[..., Any], inputs: dict[str, Any], extras: dict[str, Any]) -> dict[str, Any]:

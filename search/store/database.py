@@ -47,6 +47,15 @@ def default_path() -> Path:
     return Path(os.environ.get("LOOPWRIGHT_DATA_DIR") or platformdirs.user_data_dir("loopwright")) / "store.sqlite"
 
 
+def path_of(location: Any) -> Path | None:
+    """See `Store`."""
+    if not (location is None or isinstance(location, bool | str | os.PathLike)) or location == "":
+        raise InputError(f"store must be the path of a file, or False for none, not {location!r}")
+    if location is False:
+        return None
+    return (default_path() if location in (None, True) else Path(location)).expanduser().absolute()
+
+
 def is_database(path: Path) -> bool:
     with contextlib.suppress(OSError):  # Whoever goes on to use the file says why it cannot be.
         if path.is_file():
@@ -59,11 +68,7 @@ class Store:
     """`location` is a path, None or True for the default one, or False for a store that lasts only while open."""
 
     def __init__(self, location: Any = None) -> None:
-        if not (location is None or isinstance(location, bool | str | os.PathLike)) or location == "":
-            raise InputError(f"store must be the path of a file, or False for none, not {location!r}")
-        self.path = None
-        if location is not False:
-            self.path = (default_path() if location in (None, True) else Path(location)).expanduser().absolute()
+        self.path = path_of(location)
         with self._guard():
             if self.path:
                 if self.path.is_dir():
@@ -74,7 +79,7 @@ class Store:
                 if self.path.exists() and 0 < self.path.stat().st_size < _SMALLEST_DATABASE:
                     raise sqlite3.DatabaseError("file is not a database")
                 self.path.parent.mkdir(parents=True, exist_ok=True)
-            # The rollback journal, unlike a write-ahead log, also works on a cluster's shared file system.
+            # A write-ahead log cannot work on a network file system. The rollback journal can, as far as its locks do.
             self._db = sqlite3.connect(self.path or "", timeout=_PATIENCE_SECONDS, isolation_level=None)
             self._db.row_factory = sqlite3.Row
             try:

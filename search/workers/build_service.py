@@ -13,7 +13,7 @@ import loopy as lp
 from loopy.tools import LoopyKeyBuilder
 
 from loopwright import backends, codegen, common, ir, transforms
-from loopwright.backends.devices import open_runtime
+from loopwright.backends.devices import open_builder
 from loopwright.backends.program import Program
 from loopwright.backends.resources import check_spills, resources_of
 from loopwright.common.errors import BuildError, Error, IllegalStep, InputError, Rejected, as_shortage
@@ -39,7 +39,7 @@ class Transformed(NamedTuple):
 class BuildService:
     def __init__(self, shipped: bytes) -> None:
         self.load(shipped)
-        self._runtime = open_runtime(self._base.device)
+        self._build = open_builder(self._base.device)
 
     def load(self, shipped: bytes) -> None:
         """Take another untransformed Schedule and its recipes, for the same device."""
@@ -82,7 +82,7 @@ class BuildService:
             raise origin from None  # The worker reports it as an `InternalError`.
 
     def compile(self, program: Program) -> bytes:
-        binary = self._runtime.build(program, self._base.sizes)
+        binary = self._build(program, self._base.sizes)
         check_spills(resources_of(binary))
         return binary
 

@@ -13,6 +13,7 @@ import numpy as np
 from loopwright.backends.arguments import temporary_bytes
 from loopwright.backends.device import Device
 from loopwright.backends.devices import open_runtime
+from loopwright.backends.limits import bytes_to_evict
 from loopwright.backends.program import Program
 from loopwright.backends.runtime import VIEW_ALIGNMENT, Buffer, Runtime
 from loopwright.search.measurement import Cause, Measurement
@@ -90,7 +91,7 @@ class _CaseMemory:
 
     @property
     def _filler_bytes(self) -> int:
-        return min(self._runtime.device.cache_bytes, self._runtime.device.max_array_bytes)
+        return bytes_to_evict(self._runtime.device)
 
     @functools.cached_property
     def _cache_fillers(self) -> tuple[Buffer, Buffer]:

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import loopwright as lw
+from loopwright.backends.devices import open_runtime
 from loopwright.common.errors import BuildError, DeviceError, DeviceLost, InternalError, OutOfMemory
 from loopwright.search.failures import as_failure
 from loopwright.search.measurement import Cause
@@ -41,7 +42,7 @@ def test_only_what_the_candidate_caused_is_worth_storing(error, status, is_lasti
 
 def test_a_failed_allocation_has_its_own_class(native):
     with pytest.raises(OutOfMemory):
-        build_service.open_runtime(native).allocate(1 << 60)
+        open_runtime(native).allocate(1 << 60)
 
 
 def test_only_a_number_outside_its_tolerance_is_inexact():

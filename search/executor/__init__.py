@@ -1,0 +1,1 @@
+"""`autotuned`: tuned Programs behind loopy's executor interface."""

@@ -1,0 +1,253 @@
+"""`autotuned` kernels under loopy's executor interface."""
+
+import os
+import pickle
+import subprocess
+import sys
+import textwrap
+
+import loopy as lp
+import numpy as np
+import pytest
+from loopy.tools import LoopyKeyBuilder
+
+import loopwright as lw
+from loopwright.backends.opencl import queued
+from loopwright.backends.portfolio import Portfolio, Variant
+from loopwright.search import driver
+from loopwright.search.executor import tuning
+
+cl, cla = pytest.importorskip("pyopencl"), pytest.importorskip("pyopencl.array")
+
+pytestmark = pytest.mark.filterwarnings("ignore::loopy.diagnostic.DirectCallUncachedWarning")
+
+
+def kernel(instructions, *arguments, **options):
+    return lp.make_kernel("{[i]: 0<=i<n}", instructions, [*arguments, ...], lang_version=(2018, 2), **options)
+
+
+GATHER = kernel(
+    ["y[i] = y[i] + a*x[at[i]]", "twice[i] = 2*x[i]"],
+    lp.GlobalArg("x,y", np.float64, shape="n", offset=lp.auto),
+    lp.GlobalArg("at", np.int32, shape="n"),
+    lp.ValueArg("a", np.float64),
+    name="gather",
+)
+BLOCKS = lw.Schedule(GATHER).split("i", 16, outer="g.0")
+
+
+def arguments(n=100):
+    rng = np.random.default_rng(n)
+    return {"x": rng.random(n), "y": rng.random(n), "at": rng.permutation(n).astype(np.int32), "a": 0.5}
+
+
+def on_device(queue, args):
+    return {name: cla.to_device(queue, value) if np.ndim(value) else value for name, value in args.items()}
+
+
+def assert_right(outputs, args):
+    y, twice = (each.get() if hasattr(each, "get") else each for each in outputs)
+    np.testing.assert_allclose(y, args["y"] + args["a"] * args["x"][args["at"]], rtol=1e-15)
+    np.testing.assert_array_equal(twice, 2 * args["x"])
+
+
+@pytest.fixture(scope="module", params=["native", "queue"])
+def executor(request, queue):
+    return lw.autotuned(BLOCKS, device=queue if request.param == "queue" else "native").executor(queue.context)
+
+
+def test_outputs_come_from_the_allocator_or_are_the_arrays_passed(executor, queue):
+    asked, args = [], arguments()
+
+    def allocator(nbytes):
+        asked.append(nbytes)
+        return cl.Buffer(queue.context, cl.mem_flags.READ_WRITE, nbytes)
+
+    for _ in range(2):
+        given = on_device(queue, args)
+        event, outputs = executor(queue, allocator=allocator, **given)
+        event.wait()
+        assert outputs[0] is given["y"] and outputs[1].allocator is allocator and outputs[1].queue == queue
+        assert_right(outputs, args)
+    assert asked == [800, 800]
+
+
+def test_views_and_arrays_with_no_queue(executor, queue):
+    args = arguments()
+    shifted = {name: cla.to_device(queue, np.pad(args[name], (3, 2)))[3:-2] for name in ("x", "y", "at")}
+    _, outputs = executor(queue, a=0.5, **shifted | {"x": shifted["x"].with_queue(None)})
+    assert_right(outputs, args)
+
+
+@pytest.mark.parametrize(
+    ("are_numpy", "out_host", "kinds"),
+    [
+        ("x y at", None, [np.ndarray, np.ndarray]),
+        ("x y at", False, [np.ndarray, cla.Array]),
+        ("x", None, [cla.Array, cla.Array]),
+        ("y", None, [np.ndarray, cla.Array]),
+        ("", True, [np.ndarray, np.ndarray]),
+    ],
+)
+def test_numpy_arrays_come_and_go_as_under_loopy(executor, queue, are_numpy, out_host, kinds):
+    args = arguments()
+    given = on_device(queue, args) | {name: args[name].copy() for name in are_numpy.split()}
+    event, outputs = executor(queue, out_host=out_host, **given)
+    event.wait()
+    assert [type(each) for each in outputs] == kinds
+    assert_right(outputs, args)
+
+
+def test_a_call_returns_before_the_events_that_it_waits_for(executor, queue, monkeypatch):
+    monkeypatch.setattr(queued, "_PATIENCE", 0.01)
+    args, other = arguments(), cl.CommandQueue(queue.context)
+    given, gate = on_device(queue, args | {"x": np.zeros(100)}), cl.UserEvent(queue.context)
+    late = cla.to_device(other, args["x"])
+    executor(queue, **on_device(queue, args))[0].wait()
+    filled = cl.enqueue_copy(other, given["x"].data, late.data, wait_for=[gate])
+    try:
+        event, outputs = executor(queue, wait_for=[filled], **given)
+        assert event.command_execution_status != cl.command_execution_status.COMPLETE
+    finally:
+        gate.set_status(cl.command_execution_status.COMPLETE)
+    event.wait()
+    assert_right(outputs, args)
+
+
+def test_mistakes_in_a_call_are_named(executor, queue):
+    args = on_device(queue, arguments())
+    with pytest.raises(lp.LoopyError, match="missing required array input arguments: at"):
+        executor(queue, x=args["x"], y=args["y"], a=1)
+    with pytest.raises(lw.Error, match="'x' has dtype float32"):
+        executor(queue, **args | {"x": cla.to_device(queue, np.ones(100, np.float32))})
+    with pytest.raises(lw.Error, match="must be a pyopencl queue, not a Context"):
+        executor(queue.context, **args)
+
+
+def test_parts_and_types_follow_the_call(queue):
+    knl = lp.tag_array_axes(kernel(["out[0,i] = x[1,i]", "out[1,i] = 3*x[0,i]"]), "x,out", "sep,c")
+    executor = lw.autotuned(lw.Schedule(lp.set_options(knl, return_dict=True))).executor(queue.context)
+    for dtype in (np.float32, np.int64):
+        x = np.empty(2, object)
+        x[0], x[1] = (cla.to_device(queue, np.arange(5, dtype=dtype) + shift) for shift in (0, 10))
+        _, outputs = executor(queue, x=x)
+        assert {name: (each.dtype, each.get()[1]) for name, each in outputs.items()} == {
+            "out_s0": (dtype, 11),
+            "out_s1": (dtype, 3),
+        }
+
+
+def test_a_unit_hashes_compares_and_pickles_with_its_options():
+    recipe = lw.recipe(lambda s: s)
+    units = [
+        GATHER,
+        lw.autotuned(GATHER),
+        lw.autotuned(GATHER, budget=3),
+        lw.autotuned(GATHER, recipe=recipe),
+        lw.autotuned(lw.Schedule(GATHER)),
+        lw.autotuned(BLOCKS),
+    ]
+    assert len(set(units)) == len(set(map(LoopyKeyBuilder(), units))) == len(units)
+    assert lw.autotuned(GATHER, budget=3) == units[2] == lw.autotuned(units[1], budget=3)
+    for unit in units:
+        again = pickle.loads(pickle.dumps(unit))
+        assert again == unit and hash(again) == hash(unit) and isinstance(again.target, lp.PyOpenCLTarget)
+    assert lp.generate_code_v2(units[1]).device_code() == lp.generate_code_v2(GATHER).device_code()
+
+
+@pytest.mark.parametrize(
+    ("x", "options", "message"),
+    [
+        ("gemm", {}, "takes a loopy kernel, a Schedule"),
+        (GATHER, {"bugdet": 3}, "Did you mean 'budget'"),
+        (GATHER, {"budget": 0}, "budget must be"),
+        (GATHER, {"strategy": "best"}, "no strategy name 'best'"),
+        (GATHER, {"store": 3}, "store must be"),
+        (GATHER, {"inputs": {}}, "those of the kernel's first call"),
+        (BLOCKS, {"budget": 3}, "runs as it is"),
+    ],
+)
+def test_mistakes_in_the_options_show_at_once(x, options, message):
+    with pytest.raises(lw.Error, match=message):
+        lw.autotuned(x, **options)
+
+
+def test_code_that_was_given_cannot_be_transformed_afterwards():
+    unit = lw.autotuned(lw.Schedule(GATHER))
+    lp.set_options(unit, return_dict=True).executor()
+    with pytest.raises(lw.Error, match="was transformed after"):
+        lp.fix_parameters(unit, a=2.0).executor()
+
+
+def no_search(*args, **options):
+    raise AssertionError("it searched")
+
+
+def test_a_cheap_kernel_gets_its_first_plan_once(queue, tmp_path, monkeypatch):
+    monkeypatch.setattr(driver, "tune", no_search)
+    monkeypatch.setattr(tuning, "_CALLS_TO_REPAY", 1)  # However busy the machine is.
+    store, args = tmp_path / "store", arguments()
+    unit = lp.set_options(lw.autotuned(GATHER, store=store), return_dict=True)
+    given = on_device(queue, args)
+    assert_right(unit(queue, **given)[1].values(), args)
+    np.testing.assert_array_equal(given["x"].get(), args["x"])
+    assert lw.lookup(GATHER, inputs=args, device="native", store=store).recipe != "untransformed"
+
+    monkeypatch.setattr(tuning, "first_plan", no_search)
+    assert_right(unit(queue, **on_device(queue, arguments(37)))[1].values(), arguments(37))
+    assert_right(pickle.loads(pickle.dumps(unit))(queue, **on_device(queue, args))[1].values(), args)
+    with pytest.raises(AssertionError, match="it searched"):
+        unit(queue, **on_device(queue, arguments(5000)))
+
+
+def test_a_first_plan_that_is_wrong_does_not_run_even_where_the_first_call_hides_that(native, monkeypatch):
+    knl = kernel("out[i] = x[i]/(2 + w[i]*w[i])", lp.GlobalArg("x,w", np.float64, shape=3000))
+    knl = lp.fix_parameters(knl, n=3000).copy(target=lp.ExecutableCTarget())
+    wrong = lw.Schedule(lp.add_dtypes(kernel("out[i] = x[i]/2 + 0*w[i]"), {"x,w": np.float64})).fix(n=3000)
+    plan = Variant(program=wrong.program("c"), recipe="wrong", params={}, sizes={})
+    monkeypatch.setattr("loopwright.search.executor.first_plan._planned", lambda task: [plan])
+    monkeypatch.setattr(tuning, "_CALLS_TO_REPAY", 1)
+    executor, x = lw.autotuned(knl, store=False).executor(), np.arange(3000.0)
+    executor(x=x, w=np.zeros(3000))
+    event, (out,) = executor(x=x, w=np.ones(3000))
+    assert event is None
+    np.testing.assert_allclose(out, x / 3, rtol=1e-15)
+
+
+def test_what_cannot_be_tuned_runs_under_loopy(queue):
+    executor = lw.autotuned(kernel("out[i] = log(-x[i])"), store=False).executor(queue.context)
+    assert executor(queue, x=cla.empty(queue, 0, np.float32))[1][0].shape == (0,)
+    with pytest.warns(UserWarning, match="runs under loopy, untuned: .*every output is NaN"):
+        _, (out,) = executor(queue, x=np.arange(1, 5, dtype=np.float32))
+    assert np.isnan(out).all()
+
+
+def test_a_dispatcher_runs_as_it_is(native, queue):
+    variant = Variant(program=BLOCKS.program("c"), recipe="blocks", params={}, sizes={"n": 100})
+    unit = pickle.loads(pickle.dumps(lw.autotuned(lw.Dispatcher([Portfolio.of_one("gather", native, variant)], []))))
+    for n in (100, 7):
+        assert_right(unit(queue, **on_device(queue, arguments(n)))[1], arguments(n))
+
+
+RANK = """
+    import sys
+    import loopy as lp, numpy as np, loopwright as lw
+
+    knl = lp.make_kernel("{[i]: 0<=i<n}", "y[i] = y[i] + x[i]", lang_version=(2018, 2), target=lp.ExecutableCTarget())
+    options = {"recipe": lw.recipe(lambda s: s.split("i", 8)), "reference": lambda x, y: x + y, "store": sys.argv[1]}
+    x, y = np.arange(50.0), np.ones(50)
+    lw.autotuned(knl, progress=lambda progress: print("trial"), **options).executor()(x=x, y=y)
+    print(np.array_equal(y, x + 1))
+"""
+
+
+def test_of_processes_that_share_a_store_one_searches(native, queue, tmp_path):
+    command = [sys.executable, "-c", textwrap.dedent(RANK), str(tmp_path / "store")]
+    ranks = [subprocess.Popen(command, stdout=subprocess.PIPE, text=True) for _ in range(2)]
+    assert sorted(rank.communicate()[0].split() for rank in ranks) == [["True"], ["trial", "trial", "True"]]
+    assert os.listdir(tmp_path) == ["store"]
+
+    x, y = np.arange(50.0), cla.to_device(queue, np.ones(50))
+    winner = lw.lookup(kernel("y[i] = y[i] + x[i]"), inputs={"x": x, "y": x}, device=native, store=tmp_path / "store")
+    assert lw.autotuned(winner)(queue, x=x, y=y)[1][0] is y
+    np.testing.assert_array_equal(y.get(), x + 1)
