@@ -6,6 +6,8 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 GPU_SITE := .venv-gpu
 GPU_PYTHON := PYTHONPATH=$(CURDIR)/$(GPU_SITE)$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON)
+TENSOR_TESTS := $(wildcard tests/backends/cuda/test_inline_ptx.py tests/backends/cuda/test_tensor*.py)
+GPU_SECONDS ?= 570
 GPU_TESTS := tests/backends/cuda tests/backends/test_contract.py $(wildcard tests/backends/export/test_cuda*.py)
 
 # The install is a tree of links to these files, which lets mypy and editors resolve `loopwright`.
@@ -28,15 +30,18 @@ test-lowest: build/lowest.txt
 
 build/lowest.txt: pyproject.toml
 	@mkdir -p build
-	grep -oE '"[A-Za-z0-9_-]+>=[0-9.]+' $< | sed 's/"//; s/>=/==/' | sort -u > $@
+	grep -v '^cuda12 ' $< | grep -oE '"[A-Za-z0-9_-]+>=[0-9.]+' | sed 's/"//; s/>=/==/' | sort -u > $@
 
 # Uses the PyTorch and CuPy that $(PYTHON) has, if any, and installs neither pyopencl nor PoCL.
+# The benchmark has what the tests leave of GPU_SECONDS.
 gpu-check: $(GPU_SITE)/dependencies.stamp
 	@rm -rf build/lib $(GPU_SITE)/loopwright*
 	@$(GPU_PYTHON) -m pip install --quiet --disable-pip-version-check --no-deps --no-build-isolation --upgrade --target $(GPU_SITE) .
 	@$(GPU_PYTHON) -m loopwright dump axpy --device cuda:0 >/dev/null  # Says what is missing, where tests would skip.
-	$(GPU_PYTHON) -m pytest -q -n 8 -m gpu $(GPU_TESTS)
-	$(GPU_PYTHON) benchmarks/gpu.py $(GPU_ARGS)
+	end=$$(($$(date +%s) + $(GPU_SECONDS))) && \
+	$(GPU_PYTHON) -m pytest -q -n 8 -m gpu $(TENSOR_TESTS) && \
+	$(GPU_PYTHON) -m pytest -q -n 8 -m gpu $(addprefix --ignore=,$(TENSOR_TESTS)) $(GPU_TESTS) && \
+	$(GPU_PYTHON) benchmarks/gpu.py --within $$((end - $$(date +%s))) $(GPU_ARGS)
 
 $(GPU_SITE)/dependencies.stamp: pyproject.toml constraints.txt
 	@$(PYTHON) .ci/gpu_packages.py $(GPU_SITE)

@@ -22,6 +22,7 @@ from loopwright.backends.sizes import (
     traced_sizes,
     walk,
 )
+from loopwright.common.dtypes import number_kind
 from loopwright.common.errors import InputError, unknown
 
 
@@ -129,7 +130,7 @@ def call_sizes(
     arrays = {array.name: array for array in program.arrays}
     for name, layout in given.items():
         if layout.dtype != (dtype := arrays[name].numpy_dtype):
-            cure = f" Convert it with {name}.astype('{dtype}')." * (dtype.kind != "V")
+            cure = f" Convert it with {name}.astype('{dtype}')." * (number_kind(dtype) != "V")
             raise InputError(f"{name!r} has dtype {layout.dtype}, but {program.name} needs {dtype}.{cure}")
         if arrays[name].is_output and layout.folds:
             raise InputError(f"{name!r} is written to, but its strides put several elements in one place.")
@@ -213,7 +214,7 @@ def to_scalar(argument: Scalar, value: Any) -> np.generic:
     dtype, low, high = _scalar_type(argument.dtype)
     if type(value) is dtype.type:
         return value
-    if type(value) is float and dtype.kind == "f":  # The commonest case, on the path of every call.
+    if type(value) is float and number_kind(dtype) == "f":  # The commonest case, on the path of every call.
         return dtype.type(value)
     if isinstance(value, (np.ndarray, np.generic)) and value.ndim == 0:
         value = value.item()

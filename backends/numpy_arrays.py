@@ -9,6 +9,7 @@ import numpy as np
 
 from loopwright.backends.arguments import ArrayLayout, layout_of
 from loopwright.backends.program import WIDEST_VECTOR, Array
+from loopwright.common.dtypes import number_kind
 from loopwright.common.errors import InputError
 
 
@@ -31,13 +32,13 @@ def as_host_array(array: Array, value: Any) -> np.ndarray:
         raise InputError(f"{array.name!r} must be an array, and this {type(value).__name__} is not: {error}") from None
     if array.members and host.dtype.names:
         return host
-    if array.members or host.dtype.kind not in "biufc":
+    if array.members or number_kind(host.dtype) not in "biufc":
         raise InputError(
             f"{array.name!r} must be an array of {array.type_name}, not a {type(value).__name__} of {host.dtype}."
         )
     if isinstance(value, list | tuple | int | float | complex) and not isinstance(value, np.generic):
         # Python's numbers have no dtype of their own, so they take the kernel's where that only rounds them.
-        kind = np.dtype(array.dtype).kind
+        kind = number_kind(np.dtype(array.dtype))
         if kind == "c" or host.dtype.kind != "c":
             with np.errstate(invalid="ignore"):
                 converted = host.astype(array.dtype)
@@ -67,10 +68,25 @@ def check_no_gradient(array: Array, tensor: Any) -> None:
         raise InputError(f"{array.name!r} is written to, which autograd cannot follow. Pass {array.name}.detach().")
 
 
+def as_numpy(tensor: Any) -> np.ndarray:
+    """A tensor on the CPU, in the same memory. PyTorch passes bfloat16 to NumPy only as bits."""
+    torch = sys.modules["torch"]
+    return tensor.view(torch.int16).numpy().view("bfloat16") if tensor.dtype == torch.bfloat16 else tensor.numpy()
+
+
+def as_tensor(host: np.ndarray) -> Any:
+    torch = sys.modules["torch"]
+    return (
+        torch.from_numpy(host.view(np.int16)).view(torch.bfloat16)
+        if host.dtype.name == "bfloat16"
+        else torch.from_numpy(host)
+    )
+
+
 def _tensor_in_place(array: Array, tensor: Any) -> np.ndarray:
     check_no_gradient(array, tensor)
     try:
-        return (tensor if array.is_output else tensor.detach().resolve_conj().resolve_neg()).numpy()
+        return as_numpy(tensor if array.is_output else tensor.detach().resolve_conj().resolve_neg())
     except (TypeError, RuntimeError) as error:
         raise InputError(f"{array.name!r} must be a dense tensor of {array.dtype} on the CPU: {error}") from None
 
@@ -85,8 +101,7 @@ def like_tensors(outputs: dict[str, Any], args: Mapping[str, Any]) -> dict[str, 
     """`outputs`, with the new ones as tensors if any argument is one. Tensors cannot hold structs."""
     if not any(map(is_tensor, args.values())):
         return outputs
-    to_tensor = sys.modules["torch"].from_numpy
-    return {name: each if name in args or each.dtype.names else to_tensor(each) for name, each in outputs.items()}
+    return {name: each if name in args or each.dtype.names else as_tensor(each) for name, each in outputs.items()}
 
 
 def zeros(nbytes: int) -> np.ndarray:

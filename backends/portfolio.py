@@ -20,7 +20,7 @@ from loopwright.common.conditions import NO_CONDITIONS, Conditions
 from loopwright.common.errors import DeviceError, InputError, Rejected
 
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
-_DTYPE = re.compile(r"bool|u?int(8|16|32|64)|float(16|32|64)|complex(64|128)")
+_DTYPE = re.compile(r"bool|u?int(8|16|32|64)|bfloat16|float(16|32|64)|complex(64|128)")
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

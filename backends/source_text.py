@@ -97,6 +97,8 @@ def has_warp_instructions(source: str) -> bool:
 def cuda_for_host(source: str) -> str:
     """CUDA source as the emulator builds it, but for its PTX: with a function `lw_enter_NAME` for each kernel."""
     source = re.sub(r"extern (__shared__ .*)\[\];", r"\1[LW_DYNAMIC_BYTES];", source)
+    # Without an initializer, g++ would construct an array of halves at its first use.
+    source = re.sub(r"(__shared__ [^;=]*\]);", r"\1 = {};", source)
     for name in re.findall(r"__global__\s[^;{]*?void\s+(\w+)\(", source):
         source += f'\nextern "C" void lw_enter_{name}(void **arguments) {{ lw_call({name}, arguments); }}'
     return source

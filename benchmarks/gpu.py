@@ -1,63 +1,45 @@
-"""Tune the library's kernels on an NVIDIA GPU, and time them beside cuBLAS, cuDNN and PyTorch.
+"""Tune the library's kernels on an NVIDIA GPU, and time them beside cuBLAS, cuDNN, PyTorch and torch.compile.
 
     python benchmarks/gpu.py                      # every row
     python benchmarks/gpu.py gemm --time-limit 60
 
 Each contender is checked against the double-precision reference, captured in a CUDA graph and replayed, so the times
-hold no Python. Arrays that fit in the L2 cache stay there. TF32 is off. It needs PyTorch built for CUDA.
+hold no Python. Arrays that fit in the L2 cache stay there. TF32 is off for all, but in the rows that name it. The
+roofline is set by the bandwidth of a copy and by the rate of cuBLAS on a large product. It needs PyTorch for CUDA.
 """
 
 from __future__ import annotations
 
 import argparse
+import functools
 import json
+import math
 import statistics
 import sys
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
+from gpu_rows import COPY, LEADING, PLAIN, ROOFLINE, ROWS, Row, cells, search_seconds
 
 import loopwright as lw
 from loopwright.backends.devices import resolve
+from loopwright.backends.numpy_arrays import as_tensor
+from loopwright.backends.source_text import has_warp_instructions
 
 try:
     import gpu_peers
     import torch
+    from library_peers import Peer
 except ModuleNotFoundError:
     sys.exit("error: this benchmark needs PyTorch. Install it with: pip install torch")
 
 RECORD_VERSION = 1
-OURS, COPY = "Loopwright", "copy"
+OURS = "Loopwright"
 _GRAPH_SECONDS = 0.005
 _COPY_BYTES = 256 << 20
-
-
-class Row(NamedTuple):
-    kernel: str
-    settings: Mapping[str, Any]
-    target: tuple[str, float] | None = None
-    """A peer, and the least fraction of its speed."""
-    seconds: float = 16
-    """Of search."""
-
-    @property
-    def label(self) -> str:
-        return " ".join([self.kernel, *(f"{name}={value}" for name, value in self.settings.items())])
-
-
-_VECTOR, _MATRIX = {"n": 1 << 25}, {"m": 4096, "n": 8192}
-ROWS = [
-    *(Row("gemm", dict.fromkeys("mnk", n), ("cuBLAS", 0.9), s) for n, s in ((1024, 25), (2048, 30), (4096, 40))),
-    *(Row(name, _VECTOR, (COPY, 0.9), 22) for name in ("axpy", "dot")),
-    *(Row(name, _MATRIX, (COPY, 0.9), 22) for name in ("matrix-add", "ger")),
-    *(Row("gemv", {"m": 8192, "n": 8192, "layout": layout}, (COPY, 0.9), 22) for layout in "nt"),
-    Row("dg-diff", {}, ("cuBLAS", 1.0)),
-    *(Row(name, {}) for name in ("dg-grad", "dg-div", "dg-lift", "cauchy-sym", "cauchy-sym-backward")),
-    *(Row(f"depthwise-{name}", {}) for name in ("fprop", "bprop", "update")),
-]
 
 
 def _timer(call: Callable[[], Any], repeats: int) -> Callable[[], float]:
@@ -93,6 +75,14 @@ def copy_bandwidth() -> float:
     return 2 * _COPY_BYTES / alternate({COPY: lambda: destination.copy_(source)})[COPY]
 
 
+@functools.cache
+def product_rate(dtype: str, n: int = 4096) -> float:
+    """Operations a second of cuBLAS, which uses tensor cores for float64."""
+    a = torch.randn(n, n, dtype=getattr(torch, dtype), device="cuda")
+    a @ a  # cuBLAS cannot start up while a graph is captured.
+    return 2 * n**3 / alternate({"cuBLAS": lambda: a @ a})["cuBLAS"]
+
+
 def call_seconds(calls: int = 1000) -> float:
     """From a call on a tiny problem to its return, with the output passed in."""
     problem = lw.kernels.get("matrix-add", m=4, n=4)
@@ -105,26 +95,33 @@ def call_seconds(calls: int = 1000) -> float:
     return statistics.median(times)
 
 
-def verify(name: str, outputs: list[Any], reference: Mapping[str, np.ndarray]) -> None:
+def verify(name: str, outputs: list[Any], reference: Mapping[str, np.ndarray], is_tf32: bool) -> None:
     for found, (key, values) in zip(outputs, reference.items(), strict=True):
         exact = torch.as_tensor(values).cuda()
         error = float((found - exact).abs().max() / exact.abs().max())
-        if found.shape != exact.shape or not error < 1000 * torch.finfo(found.dtype).eps:
+        eps = 2.0**-10 if is_tf32 else torch.finfo(found.dtype).eps
+        if found.shape != exact.shape or not error < eps * (4 if eps > 1e-4 else 1000):
             raise lw.Error(f"{name} is wrong in {key}, by {error:.1e} of its largest value")
 
 
-def measure(row: Row, bandwidth: float, time_limit: float | None) -> dict[str, Any]:
-    problem = lw.kernels.get(row.kernel, **row.settings)
-    result = lw.tune(problem, device="cuda:0", time_limit=time_limit or row.seconds, store=False)
+def measure(row: Row, bandwidth: float, time_limit: float) -> dict[str, Any]:
+    problem, is_tf32 = lw.kernels.get(row.kernel, **row.settings), row.tolerance == "tf32"
+    tune = functools.partial(lw.tune, problem, device="cuda:0", time_limit=time_limit, store=False)
+    result = tune(tolerance=row.tolerance)
     inputs = problem.inputs(seed=1)
     reference = problem.reference(**inputs)
-    tensors = {name: torch.from_numpy(x).cuda() if np.ndim(x) else x for name, x in inputs.items()}
-    outputs = result.best(**tensors)
-    verify(OURS, [outputs[name] for name in reference], reference)
+    tensors = {name: as_tensor(x).cuda() if np.ndim(x) else x for name, x in inputs.items()}
+    winners = {OURS: result.best} | ({PLAIN: tune(problem.gpu_recipes).best} if PLAIN in row.targets else {})
+    gpu_peers.allow_tf32(is_tf32)
     peers = list(gpu_peers.peers_of(problem, tensors))
+    peers += [gpu_peers.compiled(peers[-1])] if row in LEADING else []
+    for name, winner in winners.items():
+        peers.append(Peer(name, functools.partial(winner, **tensors), lambda found: [found[key] for key in reference]))
     for peer in peers:
-        verify(peer.name, peer.outputs(peer.call()), reference)
-    times = alternate({OURS: lambda: result.best(**tensors)} | {peer.name: peer.call for peer in peers})
+        verify(peer.name, peer.outputs(peer.call()), reference, is_tf32)
+    times = alternate({peer.name: peer.call for peer in peers})
+    if ROOFLINE in row.targets:
+        times[ROOFLINE] = max(problem.bytes / bandwidth, problem.flops / product_rate(problem.settings["dtype"]))
     seconds = times.pop(OURS)
     return {
         "version": RECORD_VERSION,
@@ -135,26 +132,17 @@ def measure(row: Row, bandwidth: float, time_limit: float | None) -> dict[str, A
         "metric": problem.metric,
         "peers": times | {COPY: problem.bytes / bandwidth},
         "winner": result.best.label,
+        "uses_tensor_cores": has_warp_instructions(result.best.program.source),
         "candidates": len(result.trials),
         "failures": result.failures,
     }
 
 
-def cells(row: Row, record: Mapping[str, Any]) -> list[str]:
-    ratios = {name: seconds / record["seconds"] for name, seconds in record["peers"].items()}
-    verdict = ""
-    if row.target:
-        peer, least = row.target
-        verdict = f"{least} of {peer}: {'met' if ratios[peer] >= least else 'MISSED'}"
-    speeds = ", ".join(f"{ratio:.2f} {name}" for name, ratio in ratios.items() if ratio >= 0.1 or name != COPY)
-    rate = f"{record['rate']:.0f} {record['metric']}"
-    return [f"`{row.label}`", f"{1e6 * record['seconds']:.1f}", rate, speeds, verdict, str(record["candidates"])]
-
-
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("rows", nargs="*", help="run only the rows whose label holds one of these")
-    parser.add_argument("--time-limit", type=float, metavar="S", help="seconds of search for each row (16 to 40)")
+    parser.add_argument("--time-limit", type=float, metavar="S", help="seconds of search for each row (14 to 40)")
+    parser.add_argument("--within", type=float, metavar="S", help="shorten searches and leave out rows to end in time")
     parser.add_argument("--out", type=Path, help="a file that gets one line of JSON as each row ends")
     args = parser.parse_args()
     rows = [row for row in ROWS if not args.rows or any(part in row.label for part in args.rows)]
@@ -163,14 +151,17 @@ def main() -> int:
     device, began, failed = resolve("cuda:0"), time.monotonic(), 0
     if not torch.cuda.is_available():
         raise lw.Error("this PyTorch is built without CUDA. Install one that has it: see https://pytorch.org.")
-    gpu_peers.use_full_precision()
     bandwidth = copy_bandwidth()
     print(f"{device.name} ({device.driver}), PyTorch {torch.__version__}. A copy moves {bandwidth / 1e9:.0f} GB/s.\n")
     print("| Kernel | µs | Rate | Speed over | Target | Candidates |\n|---|---|---|---|---|---|", flush=True)
-    for row in rows:
+    deadline, left_out = began + (math.inf if args.within is None else args.within), []
+    for number, row in enumerate(rows):
+        if (seconds := search_seconds(rows[number:], deadline - time.monotonic())) is None:
+            left_out.append(row.label)
+            continue
         try:
-            record = measure(row, bandwidth, args.time_limit)
-        except lw.Error as error:
+            record = measure(row, bandwidth, args.time_limit or seconds)
+        except (lw.Error, RuntimeError) as error:  # PyTorch's errors too, such as that of a missing Triton.
             failed += 1
             print(f"{row.label} failed: {error}", file=sys.stderr)
             continue
@@ -178,6 +169,8 @@ def main() -> int:
         if args.out:
             with args.out.open("a", encoding="utf-8") as out:
                 print(json.dumps(record), file=out)
+    if left_out:
+        print(f"\nThere was no time for: {'; '.join(left_out)}.")
     print(f"\nA call on tensors takes {1e6 * call_seconds():.1f} µs of the host's time.")
     print(f"It took {time.monotonic() - began:.0f} s.")
     return int(failed > 0)

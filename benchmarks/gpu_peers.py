@@ -8,14 +8,21 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
+import library_peers
 import torch
-from library_peers import Peer, depthwise
+from library_peers import Peer
 
 
-def use_full_precision() -> None:
-    """TF32 would round the operands to 10 bits."""
-    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
+def allow_tf32(is_allowed: bool) -> None:
+    """TF32 rounds the operands to 10 bits."""
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = is_allowed
     torch.backends.cudnn.benchmark = True
+
+
+def compiled(peer: Peer) -> Peer:
+    """In its default mode. To tune its own products would take it longer than the whole row has."""
+    torch.compiler.reset()
+    return peer._replace(name="torch.compile", call=torch.compile(peer.call, dynamic=False, fullgraph=True))
 
 
 def gemm(problem: Any, a: Any, b: Any) -> Iterator[Peer]:
@@ -78,6 +85,12 @@ def cauchy(problem: Any, v: Any, z: Any, w: Any, g: Any = None) -> Iterator[Peer
         return [dv, v.conj() * dw]
 
     yield Peer("PyTorch", call, list)
+
+
+def depthwise(problem: Any, **inputs: Any) -> Iterator[Peer]:
+    """cuDNN takes filters only in the type of the images."""
+    dtype = getattr(torch, problem.settings["dtype"])
+    return library_peers.depthwise(problem, **{name: tensor.to(dtype) for name, tensor in inputs.items()})
 
 
 def peers_of(problem: Any, inputs: dict[str, Any]) -> Iterator[Peer]:

@@ -15,6 +15,7 @@ from loopy.target.opencl import VECTOR_LITERAL_FUNCS
 from loopy.translation_unit import CallablesInferenceContext, CallablesTable, resolve_callables
 from loopy.types import LoopyType, NumpyType
 
+from loopwright.common.dtypes import number_kind
 from loopwright.common.errors import BuildError, unknown
 from loopwright.ir.linear import Expr
 from loopwright.ir.statements import Instruction, subexpressions, value_of
@@ -61,7 +62,7 @@ class _Maths(lp.ScalarCallable):
         if any(given.get(at) is None for at in range(arity)):
             return self.copy(arg_id_to_dtype=given), clbl_inf_ctx
         dtypes = [given[at].numpy_dtype for at in range(arity)]
-        floats = [dtype for dtype in dtypes if dtype.kind in "fc"]
+        floats = [dtype for dtype in dtypes if number_kind(dtype) in "fc"]
         dtype = NumpyType(np.result_type(*(floats or (dtypes if self.name == "pow" else [np.dtype("f4")]))))
         types = constantdict(dict.fromkeys(range(-1, arity), dtype))
         return self.copy(name_in_target=self.name, arg_id_to_dtype=types), clbl_inf_ctx

@@ -16,8 +16,10 @@ from loopy.kernel.tools import assign_automatic_axes
 from loopy.library.function import get_loopy_callables
 from loopy.target.opencl import opencl_symbol_mangler
 
+from loopwright.common.dtypes import number_kind
 from loopwright.common.errors import BuildError, Error, InputError
 from loopwright.ir.arithmetic import with_explicit_arithmetic
+from loopwright.ir.bfloat16 import in_disguise
 from loopwright.ir.empty_sums import keep_empty_sums, with_written_rows
 from loopwright.ir.functions import with_maths
 from loopwright.ir.graph import reached
@@ -137,7 +139,7 @@ def typed(unit: lp.TranslationUnit) -> lp.TranslationUnit:
     if needed := [name for name in missing if name not in written]:
         raise _no_dtype(needed)
     try:
-        return lp.infer_unknown_types(with_maths(unit), expect_completion=True)
+        return in_disguise(functools.partial(lp.infer_unknown_types, expect_completion=True), with_maths(unit))
     except lp.LoopyError as error:
         raise (_no_dtype(missing) if missing else error) from None
 
@@ -226,7 +228,7 @@ def with_working_types(unit: lp.TranslationUnit, names: Collection[str]) -> lp.T
 def _widened(knl: lp.LoopKernel, names: Collection[str]) -> dict[str, lp.TemporaryVariable]:
     named = (t for name, t in knl.temporary_variables.items() if name in names)
     narrow = (t for t in named if dtype_of(t).itemsize < 4 and not dtype_of(t).names)
-    return {t.name: t.copy(dtype=np.float32 if dtype_of(t).kind == "f" else np.int32) for t in narrow}
+    return {t.name: t.copy(dtype=np.float32 if number_kind(dtype_of(t)) == "f" else np.int32) for t in narrow}
 
 
 def prepare(unit: lp.TranslationUnit) -> lp.TranslationUnit:

@@ -10,6 +10,7 @@ import pymbolic.primitives as p
 from loopy.symbolic import Reduction, SubstitutionMapper, TypeCast, UncachedIdentityMapper
 
 from loopwright.common.errors import BuildError
+from loopwright.ir.bfloat16 import in_disguise
 from loopwright.ir.domains import Domains
 from loopwright.ir.functions import CONSTANTS
 from loopwright.ir.linear import Expr, Interval, Linear, names_in, substituted
@@ -34,6 +35,10 @@ def preprocessed(unit: lp.TranslationUnit) -> lp.TranslationUnit:
     loopy takes the items' loops to start at zero. And it works out their lengths as functions of every outer loop,
     which can take minutes once a triangle has been split a few times. So it is shown plain boxes in their place.
     """
+    return in_disguise(_with_boxes_for_items, unit)
+
+
+def _with_boxes_for_items(unit: lp.TranslationUnit) -> lp.TranslationUnit:
     unit = _with_wide_extremes(unit)
     knl = unit.default_entrypoint
     if not any(kind_of(knl, iname) is Kind.ITEM for insn in knl.instructions for iname in insn.reduction_inames()):

@@ -12,6 +12,7 @@ from loopy.kernel.array import ArrayBase, VectorArrayDimTag
 from loopy.symbolic import parse
 
 from loopwright.backends.device import MAX_LANES
+from loopwright.common.dtypes import is_half
 from loopwright.common.errors import BuildError
 from loopwright.ir.domains import Domains
 from loopwright.ir.linear import Expr, Linear, arithmetic, in_bounds
@@ -117,7 +118,7 @@ def describe(knl: lp.LoopKernel, name: str) -> Storage:
         )
     last = storage.address([length.constant - 1 for length in lengths]).constant
     storage = replace(storage, count=max(last + 1, 1), initial=initial, alignment=variable.alignment or 0)
-    return replace(storage, dtype=np.dtype("f4")) if dtype == "f2" and Narrow() not in variable.tags else storage
+    return replace(storage, dtype=np.dtype("f4")) if is_half(dtype) and Narrow() not in variable.tags else storage
 
 
 def offset_of(variable: ArrayBase) -> Linear:

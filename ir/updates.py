@@ -11,6 +11,7 @@ import pymbolic.primitives as p
 from loopy.library import reduction
 from loopy.symbolic import LinearSubscript, TypeCast
 
+from loopwright.common.dtypes import BFLOAT16, number_kind
 from loopwright.ir.linear import Expr, rewritten
 from loopwright.ir.statements import Instruction, array_name, value_of
 from loopwright.ir.value_types import BOOL, FLOAT64, INT32, KEEP_INTEGERS, operands_of
@@ -21,11 +22,12 @@ _TESTS = (p.Comparison, p.LogicalAnd, p.LogicalOr, p.LogicalNot)
 
 def identity(operation: str, dtype: np.dtype) -> Expr:
     """What changes no total. For floats that is -0 in a sum, and NaN in a minimum or maximum, which pass over NaNs."""
+    dtype = np.dtype(np.float32) if dtype == BFLOAT16 else dtype  # loopy has no numbers of that type.
     if operation == "product":
         return dtype.type(1)
     if operation == "sum":
-        return -dtype.type(0) if dtype.kind in "fc" else dtype.type(0)
-    if dtype.kind == "f":
+        return -dtype.type(0) if number_kind(dtype) in "fc" else dtype.type(0)
+    if number_kind(dtype) == "f":
         return p.NaN(dtype.type)
     return dtype.type(np.iinfo(dtype).max if operation == "min" else np.iinfo(dtype).min)
 
@@ -54,7 +56,7 @@ class MaxOfUpdates(_FromIdentity, reduction.MaxReductionOperation):
 
 def reduction_of(operation: str, dtype: np.dtype) -> reduction.ReductionOperation:
     """The reduction that starts from the `identity`."""
-    own = {"sum": SumOfUpdates(), "min": MinOfUpdates(), "max": MaxOfUpdates()} if dtype.kind in "fc" else {}
+    own = {"sum": SumOfUpdates(), "min": MinOfUpdates(), "max": MaxOfUpdates()} if number_kind(dtype) in "fc" else {}
     found = own.get(operation) or reduction.parse_reduction_op(operation)
     assert found is not None, operation
     return found
@@ -87,14 +89,14 @@ def commutes(knl: lp.LoopKernel, insn: Instruction, operation: str, term: Expr) 
         return all(each.kind in "biu" for each in types)
     if not isinstance(term, p.Variable | p.Subscript | TypeCast):  # Arithmetic takes 32 bits at least.
         types = {INT32 if each.itemsize < 4 else each for each in types} or {INT32}
-    return all(each.kind == "f" or np.can_cast(each, dtype) for each in types)
+    return all(number_kind(each) == "f" or np.can_cast(each, dtype) for each in types)
 
 
 def keeps_its_rounding(knl: lp.LoopKernel, operation: str, value: Expr) -> bool:
     """Whether `value` is a sum or a product of floats, in a kernel whose option `allow_fp_reordering` is off."""
     if knl.options.allow_fp_reordering or operation not in ("sum", "product"):
         return False
-    return any(each.kind in "fc" for each in _types_in(knl, value, set()))
+    return any(number_kind(each) in "fc" for each in _types_in(knl, value, set()))
 
 
 def _types_in(knl: lp.LoopKernel, expr: Expr, seen: set[str]) -> Iterator[np.dtype]:

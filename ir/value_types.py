@@ -9,6 +9,7 @@ from loopy.symbolic import LinearSubscript, Reduction, SubArrayRef, TypeCast
 from loopy.target.opencl import vec
 from loopy.translation_unit import CallablesTable
 
+from loopwright.common.dtypes import finfo, number_kind
 from loopwright.ir.functions import CONSTANTS, built_in_name
 from loopwright.ir.linear import Expr
 from loopwright.ir.statements import children
@@ -26,14 +27,14 @@ def is_whole(dtype: np.dtype) -> bool:
 
 def working(dtype: np.dtype) -> np.dtype:
     """The type in which values of `dtype` are computed and summed."""
-    return dtype if dtype.itemsize >= 4 or dtype.names else FLOAT32 if dtype.kind == "f" else INT32
+    return dtype if dtype.itemsize >= 4 or dtype.names else FLOAT32 if number_kind(dtype) == "f" else INT32
 
 
 def precision_of(dtype: np.dtype) -> np.dtype | None:
     """The type in which fractions are computed for a result of `dtype`. None for an integer or a struct."""
     if dtype.names:
         return precision_of(dtype[0]) if is_vector_type(dtype) else None
-    return None if dtype.kind not in "fc" else np.result_type(np.finfo(dtype).dtype, FLOAT32)
+    return None if number_kind(dtype) not in "fc" else np.result_type(finfo(dtype).dtype, FLOAT32)
 
 
 VECTOR_TYPES: Mapping[np.dtype, tuple[np.dtype, int]] = vars(vec)["type_to_scalar_and_count"]
@@ -125,7 +126,7 @@ class Types:
         if name == "isnan":
             return INT32
         if name in ("abs", "imag", "real") and dtype.kind == "c":
-            return np.finfo(dtype).dtype
+            return finfo(dtype).dtype
         return FLOAT32 if is_whole(dtype) and name not in KEEP_INTEGERS else dtype
 
 

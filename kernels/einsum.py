@@ -14,6 +14,7 @@ import pymbolic.primitives as p
 from loopy.symbolic import Reduction, TypeCast
 from numpy.typing import DTypeLike
 
+from loopwright.common.dtypes import is_half, number_kind
 from loopwright.common.errors import InputError
 from loopwright.ir.linear import Arithmetic
 from loopwright.kernels.common import normal
@@ -127,7 +128,7 @@ def _cast(values: Any, dtype: np.dtype) -> np.ndarray:
     """As ``astype``, but real and complex numbers are kept in double precision."""
     array = np.asarray(values)
     array = array if dtype.kind in "cb" else array.real
-    return array.astype(np.result_type(dtype, np.float64) if dtype.kind in "fc" else dtype)
+    return array.astype(np.result_type(dtype, np.float64) if number_kind(dtype) in "fc" else dtype)
 
 
 def _distinct(labels: Iterable[str]) -> list[str]:
@@ -157,7 +158,7 @@ def _described(name: str, operand: Any) -> tuple[tuple[int, ...], np.dtype | Non
 
 
 def _check_type(what: str, dtype: np.dtype) -> None:
-    if dtype.kind not in "biufc" or dtype.itemsize > (16 if dtype.kind == "c" else 8):
+    if number_kind(dtype) not in "biufc" or dtype.itemsize > (16 if dtype.kind == "c" else 8):
         raise InputError(
             f"{what} is of type {dtype}. einsum takes bools, integers, and numbers of up to double precision."
         )
@@ -209,7 +210,7 @@ def _factored(whole: _Tensor, lengths: Mapping[str, int], optimize: Any) -> _Ten
         _, *path = np.einsum_path(f"{','.join(labels)}->{kept}", *dummies, optimize=choice)[0]
     except (TypeError, ValueError, LookupError, RuntimeError) as error:
         raise InputError(f"optimize={optimize!r} gives no order of contraction: {error}") from None
-    dtype = np.dtype(np.float32) if whole.dtype == np.float16 else whole.dtype
+    dtype = np.dtype(np.float32) if is_half(whole.dtype) else whole.dtype
     for number, positions in enumerate(path[:-1], 1):
         taken = [pending.pop(at) for at in sorted(positions, reverse=True)]
         needed = whole.labels + "".join(tensor.labels for tensor in pending)

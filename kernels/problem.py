@@ -8,6 +8,7 @@ import loopy as lp
 import numpy as np
 
 from loopwright.backends.device import Device
+from loopwright.common.dtypes import number_kind
 from loopwright.common.errors import InputError
 from loopwright.ir.mma.fragments import has_instruction
 from loopwright.ir.variables import dtype_of
@@ -65,6 +66,8 @@ class Problem:
 
 def _widened(value: Any) -> Any:
     array = np.asarray(value)
-    if array.dtype.kind not in "biufc":
+    if number_kind(array.dtype) not in "biufc":
         raise InputError(f"a reference takes NumPy arrays and numbers, not {type(value).__name__}")
-    return array.astype(np.result_type(array.dtype, np.float64), copy=False) if array.dtype.kind in "fc" else value
+    return (
+        array.astype(np.result_type(array.dtype, np.float64), copy=False) if number_kind(array.dtype) in "fc" else value
+    )

@@ -12,6 +12,7 @@ import numpy as np
 from loopwright.backends.portfolio import Variant
 from loopwright.backends.program import Program
 from loopwright.common.conditions import TF32, Conditions, spell_promise, spell_tolerance
+from loopwright.common.dtypes import finfo
 from loopwright.common.errors import Error
 from loopwright.search.checks.own_tolerance import OwnTolerance
 from loopwright.search.task import Task
@@ -109,7 +110,7 @@ def _is_within(checked: Mapping[str, Any] | None, allowed: Mapping[str, Any] | N
     if any(digests := [each and each.get("digest") for each in (checked, allowed)]):
         return digests[0] == digests[1]
     if checked is None:
-        inexact = [array.dtype for array in program.arrays if array.dtype.startswith(("float", "complex"))]
-        half_the_digits = max((float(np.finfo(dtype).eps) ** 0.5 for dtype in inexact), default=0.0)
+        inexact = [array.dtype for array in program.arrays if array.dtype.startswith(("float", "bfloat", "complex"))]
+        half_the_digits = max((float(finfo(dtype).eps) ** 0.5 for dtype in inexact), default=0.0)
         return allowed is None or max(allowed.values()) >= half_the_digits
     return all(figure <= (allowed or {}).get(name, 0) for name, figure in checked.items())

@@ -18,6 +18,7 @@ from loopwright.backends.parts import put_together, taken_apart, wholes_of
 from loopwright.backends.program import Array, Program, Reach
 from loopwright.backends.sizes import check_assumptions, check_values, infer_sizes
 from loopwright.backends.source_text import uses_tf32
+from loopwright.common.dtypes import finfo, number_kind
 from loopwright.common.errors import DeviceError, InputError, Rejected, UnknownSize, unknown
 from loopwright.ir.intake.callees import has_callees
 from loopwright.ir.intake.separate_axes import separated
@@ -171,7 +172,9 @@ def make_task(knl: Tunable, sizes: Any, inputs: Any, reference: Any, device: Dev
                 sizes[name] = _whole(name, value)
             else:
                 given[name] = value
-    has_own_arrays = any(leaf.dtype.kind in "fc" for value in given.values() if value.ndim for _, leaf in leaves(value))
+    has_own_arrays = any(
+        number_kind(leaf.dtype) in "fc" for value in given.values() if value.ndim for _, leaf in leaves(value)
+    )
     sizes = _all_sizes(program, sizes, given)
     if not problem:  # An einsum may be empty, as in NumPy. Its candidates are checked at other sizes.
         _check_has_work(program, sizes, given)
@@ -250,7 +253,7 @@ def _missing_dtypes(declared: Mapping[str, Any], values: Mapping[str, Any]) -> d
     """Python's own floats follow the arrays, as in NumPy: `alpha=0.5` does not turn a float32 kernel to double."""
     typed = [getattr(argument.dtype, "numpy_dtype", None) for argument in declared.values()]
     typed += [value.dtype for value in values.values() if hasattr(value, "dtype")]
-    reals = [np.finfo(dtype).dtype for dtype in typed if dtype is not None and dtype.kind in "fc"]
+    reals = [finfo(dtype).dtype for dtype in typed if dtype is not None and number_kind(dtype) in "fc"]
     real = np.result_type(np.float32, *reals) if reals else np.dtype(np.float64)
     dtypes = {}
     for name, value in values.items():

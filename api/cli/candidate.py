@@ -8,8 +8,10 @@ from typing import Any
 
 from loopwright.backends.device import Device
 from loopwright.backends.devices import resolve
+from loopwright.backends.profiles import PROFILES
 from loopwright.cli import subject as subjects
 from loopwright.cli import values
+from loopwright.cli.options import ARCH
 from loopwright.cli.subject import Subject
 from loopwright.common.errors import Error, InputError, Rejected, unknown
 from loopwright.search.checks.own_tolerance import as_tolerance
@@ -53,6 +55,7 @@ def load(args: argparse.Namespace, named: str | None) -> Candidate:
         raise InputError("--set needs a recipe: add --recipe file.py:name")
     if named is None and subject.problem and recipe not in subject.problem.recipes(device):
         device = _GENERIC_GPU if recipe in subject.problem.gpu_recipes else device
+        device = PROFILES[ARCH] if recipe in subject.problem.tensor_recipes else device
 
     schedule = subject.schedule(device)
     params: dict[str, Any] = {}
@@ -65,7 +68,9 @@ def _pick(subject: Subject, device: Device, overrides: dict[str, str]) -> Recipe
     """The recipe asked for, or else the first that takes every parameter of `--set`."""
     if subject.recipe or not subject.problem:
         return subject.recipe
-    recipes = list(dict.fromkeys(subject.problem.recipes(device) + subject.problem.recipes()))
+    recipes = list(
+        dict.fromkeys(subject.problem.recipes(device, tf32=bool(subject.tolerance)) + subject.problem.recipes())
+    )
     hint = " Sizes go before --set." if overrides.keys() & subject.problem.settings.keys() else ""
     complaint = f"no recipe takes {' with '.join(overrides)}."
     return subjects.first_taking(overrides, recipes, complaint, hint) if recipes else None

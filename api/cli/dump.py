@@ -10,15 +10,15 @@ from loopwright.common.errors import Error, InputError
 from loopwright.common.files import as_path, write_text
 from loopwright.wording import printable
 
-_ARCH = "sm_90"
-
 
 def configure(parser: argparse.ArgumentParser) -> None:
     options.add_candidate(parser)
     parser.add_argument("--target", choices=["opencl", "cuda", "c"], help="default: the device's, or else opencl")
     where = parser.add_mutually_exclusive_group()
     where.add_argument("--device", metavar="D", help="write for this device, not for a generic one")
-    where.add_argument("--arch", choices=list(PROFILES), help=f"write for such a GPU; for CUDA by default {_ARCH}")
+    where.add_argument(
+        "--arch", choices=list(PROFILES), help=f"write for such a GPU; for CUDA by default {options.ARCH}"
+    )
     parser.add_argument("--out", metavar="DIR", help="write the source, launches and schedule there; for CUDA, PTX too")
     parser.add_argument("--steps", action="store_true", help="with --out: also write the source after each step")
     parser.add_argument("--all", action="store_true", help="with --out: also write every candidate that --set leaves")
@@ -31,7 +31,7 @@ def run(args: argparse.Namespace) -> Report:
     from loopwright.backends.export.formats import SOURCE_SUFFIXES
     from loopwright.cli import candidate, dump_cuda, dump_series
 
-    chosen = candidate.load(args, args.device or args.arch or (_ARCH if args.target == "cuda" else None))
+    chosen = candidate.load(args, args.device or args.arch or (options.ARCH if args.target == "cuda" else None))
     schedule = chosen.schedule
     target = args.target or schedule.device.target
     program, suffix = schedule.program(target), SOURCE_SUFFIXES[target]

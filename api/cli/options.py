@@ -7,6 +7,9 @@ from typing import Any
 from loopwright.cli import files, values
 from loopwright.common.errors import InputError
 
+ARCH = "sm_90"
+"""The GPU to write CUDA for, where none is named."""
+
 
 def add_subject(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("kernel", metavar="KERNEL", help="a name from `loopwright list`, or file.py:name")

@@ -13,7 +13,7 @@ from loopwright.backends.caller import Allocator, Values
 from loopwright.backends.cuda import driver, nvrtc
 from loopwright.backends.cuda.call import CudaCaller
 from loopwright.backends.limits import only
-from loopwright.backends.numpy_arrays import check_no_gradient, is_tensor
+from loopwright.backends.numpy_arrays import as_numpy, as_tensor, check_no_gradient, is_tensor
 from loopwright.backends.program import Array, Program
 from loopwright.backends.sizes import Sizes
 from loopwright.common.errors import InputError
@@ -76,7 +76,7 @@ class TorchCaller(LibraryCaller):
         """The values of a conjugate or negative view differ from what is in its memory."""
         check_no_gradient(array, value)
         name, kind = array.name, str(value.dtype).removeprefix("torch.")
-        if kind not in np.sctypeDict:
+        if kind not in np.sctypeDict or kind.startswith(("float8", "float4", "complex32")):
             raise InputError(f"{name!r} has dtype {kind}, which no kernel takes. Convert it with {name}.float().")
         strides = tuple(stride * value.element_size() for stride in value.stride())
         return ArrayLayout(tuple(value.shape), strides, np.dtype(kind)), not (value.is_conj() or value.is_neg())
@@ -94,9 +94,9 @@ class TorchCaller(LibraryCaller):
 
     def assign(self, destination: Any, source: Any) -> None:
         if isinstance(destination, np.ndarray):
-            destination[...] = source.cpu().numpy()
+            destination[...] = as_numpy(source.cpu())
         elif isinstance(source, np.ndarray):
-            destination.copy_(self._torch.from_numpy(source.astype(source.dtype.newbyteorder("="), order="C")))
+            destination.copy_(as_tensor(source.astype(source.dtype.newbyteorder("="), order="C")))
         elif isinstance(source, int):
             destination.fill_(source)
         else:

@@ -54,7 +54,9 @@ def _interface_signature(value: Any) -> tuple[ArrayLayout, bool]:
     """How it lies, and whether its memory holds its values, which in a tensor's conjugate view it does not."""
     described = value.__cuda_array_interface__
     shape, dtype = tuple(described["shape"]), np.dtype(described["typestr"])
-    dtype = getattr(value, "dtype", dtype) if dtype.kind == "V" else dtype  # The interface names only a struct's size.
+    if dtype.kind == "V":  # Of a struct or a bfloat16, the interface names only the size.
+        own = getattr(value, "dtype", dtype)
+        dtype = np.dtype(str(own).removeprefix("torch.")) if is_tensor(value) else own
     strides = tuple(described.get("strides") or (step * dtype.itemsize for step in row_major(shape)))
     is_lazy = getattr(value, "is_conj", bool)() or getattr(value, "is_neg", bool)()
     return ArrayLayout(shape, strides, dtype), not is_lazy

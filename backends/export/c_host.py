@@ -14,9 +14,10 @@ from loopwright.backends.export.outline import nbytes, outline, solid_bytes
 from loopwright.backends.portfolio import Portfolio
 from loopwright.backends.program import Array, Scalar
 from loopwright.backends.sizes import names
+from loopwright.common.dtypes import HALVES, number_kind
 from loopwright.common.errors import InputError
 
-_TYPES = {"bool": "signed char", "float16": "uint16_t", "float32": "float", "float64": "double"}
+_TYPES = {"bool": "signed char", **dict.fromkeys(HALVES, "uint16_t"), "float32": "float", "float64": "double"}
 
 
 def indented(lines: Iterable[str]) -> list[str]:
@@ -85,7 +86,7 @@ class HostCode(ABC):
     def _type(self, argument: Array | Scalar) -> str:
         if isinstance(argument, Array):
             return self._array_type(argument)
-        if argument.dtype == "float16" and self._interface.target != "cuda":
+        if argument.dtype in HALVES and self._interface.target != "cuda":
             return "float"
         return "const void *" if argument.members else self._number_type(argument.dtype)
 
@@ -187,7 +188,7 @@ class HostCode(ABC):
         for assumption in dict.fromkeys(each for program in programs for each in program.value_assumptions):
             if not (used := names(assumption)) <= scalars.keys():
                 continue
-            reals = sorted(name for name in used if scalars[name].numpy_dtype.kind in "fc")
+            reals = sorted(name for name in used if number_kind(scalars[name].numpy_dtype) in "fc")
             if odd := [name for name in reals if self._type(scalars[name]) not in ("float", "double")]:
                 raise InputError(f"exported C cannot check what is assumed of {odd[0]!r}: it is no float or double.")
             sides = [[f"{self._name}_whole({name}_, {is_up})" for is_up in (0, 1)] for name in reals]

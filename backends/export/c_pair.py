@@ -12,6 +12,7 @@ from loopwright.backends.export.c_host import HostCode, indented
 from loopwright.backends.export.outline import preface
 from loopwright.backends.portfolio import Portfolio
 from loopwright.backends.program import C_ARGUMENTS, C_ENTRY, C_SCRATCH_BYTES, WIDEST_ACCESS, Array, Program, Scalar
+from loopwright.common.dtypes import HALVES
 from loopwright.common.errors import InputError
 
 _TAKEN = ("lw", "lw_size")
@@ -122,7 +123,7 @@ def _struct_copies(program: Program) -> Iterator[str]:
     end = 0
     for each in program.arguments:
         size, alignment = (8, 8) if isinstance(each, Array) else (each.numpy_dtype.itemsize, each.alignment)
-        size, alignment = (4, 4) if isinstance(each, Scalar) and each.dtype == "float16" else (size, alignment)
+        size, alignment = (4, 4) if isinstance(each, Scalar) and each.dtype in HALVES else (size, alignment)
         start = end + -end % min(alignment, WIDEST_ACCESS)
         end = start + size
         if isinstance(each, Scalar) and each.members:

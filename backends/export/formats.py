@@ -55,6 +55,8 @@ def module(portfolio: Portfolio) -> str:
     untuned = (array for array in interface.arrays if array.reach and array.reach.tuned_count is None)
     doubted = {name for array in untuned for name in sizes_bearing_on(interface, array)}
     imports, code = bundle(f"loopwright.backends.{'native' if target == 'c' else target}.standalone")
+    if any(each.dtype == "bfloat16" for program in programs for each in (*program.arguments, *program.temporaries)):
+        imports += "\nimport ml_dtypes  # It makes bfloat16 known to NumPy."
     data = {
         "name": portfolio.name,
         "device": portfolio.device.name,

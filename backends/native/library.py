@@ -13,6 +13,7 @@ import numpy as np
 
 from loopwright.backends.cpu import thread_count, usable_cpus
 from loopwright.backends.program import C_ENTRY, C_SCRATCH_BYTES, WIDEST_ACCESS, Array, Program
+from loopwright.common.dtypes import HALVES
 from loopwright.common.errors import OutOfMemory
 
 _HUGE_PAGE = 2 << 20
@@ -51,7 +52,9 @@ def packer(program: Program) -> struct.Struct:
         elif each.members:
             codes += f"{-struct.calcsize(codes) % min(each.alignment, WIDEST_ACCESS)}x{each.numpy_dtype.itemsize}s"
         else:
-            codes += {"float16": "f", "complex64": "ff", "complex128": "dd"}.get(each.dtype) or each.numpy_dtype.char
+            codes += {**dict.fromkeys(HALVES, "f"), "complex64": "ff", "complex128": "dd"}.get(
+                each.dtype
+            ) or each.numpy_dtype.char
     return struct.Struct(codes + "Pl")
 
 

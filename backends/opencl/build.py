@@ -19,6 +19,7 @@ from loopwright.backends.opencl.width_probe import made_safe
 from loopwright.backends.program import NARROW_INDEX_MACRO, Launch, Program, Scalar
 from loopwright.backends.sizes import Sizes, Step, walk
 from loopwright.backends.source_text import alignment_options, has_opencl_barrier, with_additions
+from loopwright.common.dtypes import is_half
 from loopwright.common.errors import BuildError
 
 OPTIONS = opencl_options()
@@ -106,7 +107,7 @@ def _launch_idly(queue: cl.CommandQueue, built: cl.Program, program: Program, st
 
 def _as_passed(value: np.generic) -> np.generic:
     """Without an extension, OpenCL has halves only in memory."""
-    return np.float32(value) if type(value) is np.float16 else value
+    return np.float32(value) if is_half(value.dtype) else value
 
 
 def _pointer_names(program: Program) -> set[str]:

@@ -10,6 +10,7 @@ import numpy as np
 from loopwright.codegen import tree as t
 from loopwright.codegen.lower.complex_numbers import ZERO, Complex, Number, parts, whole
 from loopwright.codegen.lower.values import Arithmetic, Value
+from loopwright.common.dtypes import is_half
 from loopwright.common.errors import BuildError
 from loopwright.ir.names import identifier
 from loopwright.ir.storage import Storage
@@ -36,7 +37,7 @@ class Place:
     @property
     def dtype(self) -> np.dtype:
         """The type of one part once it is loaded."""
-        return FLOAT32 if self.storage.real == np.float16 else self.storage.real
+        return FLOAT32 if is_half(self.storage.real) else self.storage.real
 
 
 class Memory:
@@ -49,7 +50,7 @@ class Memory:
             raise BuildError(
                 f"a complex value cannot be stored in the real variable {storage.name}: use real() or abs()"
             )
-        dtype = FLOAT32 if storage.real == np.float16 else storage.real
+        dtype = FLOAT32 if is_half(storage.real) else storage.real
         values = parts(number, storage.parts)
         return [self.reals.cast(self.reals.truth(v) if storage.dtype == BOOL else v, dtype) for v in values]
 
@@ -61,6 +62,8 @@ class Memory:
                 self.make(t.Load, place.variable, place.at(lane, part), 1, None), place.dtype, storage.width > 1
             )
         node = self.make(t.Part, name, part) if storage.parts == 2 else self.make(t.Name, name)
+        if is_half(storage.real) and self.reals.width > 1 and not self.reals.features.has_vector_registers:
+            node = self.make(t.Cast, self.make(t.Type, FLOAT32, 1), node)  # C++ makes only one conversion by itself.
         return Value(node, place.dtype, storage.width > 1)
 
     def _vector(self, place: Place, at: t.Index, mask: t.Expression | None = None) -> Value:

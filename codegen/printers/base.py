@@ -11,6 +11,7 @@ import numpy as np
 from loopwright.backends.program import NARROW_INDEX_MACRO
 from loopwright.codegen import tree as t
 from loopwright.codegen.printers import dialects, structs
+from loopwright.common.dtypes import BFLOAT16, number_kind
 from loopwright.ir.linear import signed_sum
 from loopwright.ir.loops import Kind
 from loopwright.ir.names import file_scope_identifier, identifier
@@ -29,7 +30,7 @@ _ON_INDICES = {
     "floor_mod": "a % b + (a % b != 0 && (a < 0) != (b < 0) ? b : 0)",
 }
 _OURS = re.compile(
-    r"""index|floor_(div|mod)|half|shared|old|seen|load|store|convert|select|any|(item|group)\d|position|barrier|assume
+    r"""index|floor_(div|mod)|half|bfloat16|shared|old|seen|load|store|convert|select|any|(item|group)\d|position|barrier|assume
     |aligned|bits|lane|shuffle_xor|(given|own|offset|unaligned|struct|load|store)_.*|\w+_(u?(int|long)|float|double)\d*""",
     re.VERBOSE,
 )
@@ -40,6 +41,8 @@ _FLOATS = {2: "half", 4: "float", 8: "double"}
 
 def short_name(dtype: np.dtype, width: int = 1) -> str:
     """OpenCL's name for a type, such as ``uint4``."""
+    if dtype == BFLOAT16:
+        return "bfloat" if width == 1 else f"bfloat{width}"
     name = _FLOATS[dtype.itemsize] if dtype.kind == "f" else "u" * (dtype.kind == "u") + _INTEGERS[dtype.itemsize]
     return name if width == 1 else f"{name}{width}"
 
@@ -306,7 +309,7 @@ class Printer(ABC):
         return [start, "do {", "  lw_old = lw_seen;", *body, again, "} while (lw_seen != lw_old);"]
 
     def type(self, dtype: np.dtype, width: int = 1) -> str:
-        return self.struct(dtype) if dtype.kind in "cV" else self.number_type(dtype, width)
+        return self.struct(dtype) if number_kind(dtype) in "cV" else self.number_type(dtype, width)
 
     @abstractmethod
     def number_type(self, dtype: np.dtype, width: int) -> str: ...

@@ -14,6 +14,7 @@ from loopwright.backends.program import C_TYPES
 from loopwright.codegen import tree as t
 from loopwright.codegen.printers import c_entry, c_maths, c_prelude, c_vectors, dialects
 from loopwright.codegen.printers.base import INDEX, Printer, declarator, indented, short_name
+from loopwright.common.dtypes import BFLOAT16, is_half
 from loopwright.ir.loops import Kind
 from loopwright.ir.names import identifier
 from loopwright.ir.storage import Storage
@@ -61,7 +62,9 @@ class C(Printer):
         return [f"#pragma GCC unroll {min(count, _MOST_UNROLLED)}"] if count else []
 
     def number_type(self, dtype: np.dtype, width: int) -> str:
-        if dtype == np.float16:
+        if dtype == BFLOAT16:
+            return self.helper("lw_bfloat16", c_prelude.BFLOAT16)
+        if is_half(dtype):
             return self.helper("lw_half", c_prelude.HALF)
         return C_TYPES[dtype.name] if width == 1 else self._vector_type("lw_", dtype, width, "")
 
@@ -112,7 +115,7 @@ class C(Printer):
         element = f"{storage.name}[{self.text(at)}]"
         if mask:
             return f"{c_vectors.masked(self, storage.real, width, False)}({storage.name} + ({self.text(at)}), {mask})"
-        if width == 1 and storage.real != np.float16:
+        if width == 1 and not is_half(storage.real):
             return element
         return c_vectors.read(self, storage.real, f"&{element}", width)
 
@@ -120,9 +123,9 @@ class C(Printer):
         real, element = storage.real, f"{storage.name}[{self.text(at)}]"
         if mask:
             return f"{c_vectors.masked(self, real, width, True)}({storage.name} + ({self.text(at)}), {text}, {mask});"
-        if width == 1 and real != np.float16:
+        if width == 1 and not is_half(real):
             return f"{element} = {text};"
-        if storage.is_uncached and real != np.float16 and width * real.itemsize >= 16:
+        if storage.is_uncached and not is_half(real) and width * real.itemsize >= 16:
             self.writes_uncached = True
             return f"{c_vectors.uncached(self, real, width)}(&{element}, {text});"
         return c_vectors.write(self, real, f"&{element}", text, width)
@@ -159,7 +162,7 @@ class C(Printer):
 
     def value_type(self, storage: Storage) -> str:
         """A scalar argument of half precision is passed as a float."""
-        kind = "float" if storage.real == np.float16 else self.type(storage.real)
+        kind = "float" if is_half(storage.real) else self.type(storage.real)
         return f"lw_complex_{kind}" if storage.parts == 2 else kind
 
     def parameter(self, storage: Storage, name: str, is_written: bool) -> str:

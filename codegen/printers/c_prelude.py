@@ -85,6 +85,23 @@ LW_INLINE lw_half lw_to_half(float value)
 }
 """
 
+BFLOAT16 = """
+// The upper half of a float, for storage only. Stores round to the nearest, and ties to even.
+typedef unsigned short lw_bfloat16;
+
+LW_INLINE float lw_from_bfloat16(lw_bfloat16 bits)
+{
+  union { unsigned bits; float value; } wide = {(unsigned) bits << 16};
+  return wide.value;
+}
+
+LW_INLINE lw_bfloat16 lw_to_bfloat16(float value)
+{
+  union { float value; unsigned bits; } wide = {value};
+  return (lw_bfloat16) (value != value ? 0x7fffu : (wide.bits + 0x7fffu + (wide.bits >> 16 & 1)) >> 16);
+}
+"""
+
 FINISH_STORES = """
 #ifdef __x86_64__
 #define LW_FINISH_STORES() __asm__ volatile("sfence" ::: "memory")

@@ -9,11 +9,12 @@ import numpy as np
 
 from loopwright.codegen.printers import c_prelude
 from loopwright.codegen.printers.base import short_name
+from loopwright.common.dtypes import BFLOAT16, is_half
 
 if TYPE_CHECKING:
     from loopwright.codegen.printers.c import C
 
-_INT32, _INT64, _HALF, _FLOAT = map(np.dtype, ("i4", "i8", "f2", "f4"))
+_INT32, _INT64, _UINT16, _UINT32, _HALF, _FLOAT = map(np.dtype, ("i4", "i8", "u2", "u4", "f2", "f4"))
 
 _MASKED = {
     16: (
@@ -49,10 +50,15 @@ def in_halves(c: C, name: str, dtype: np.dtype, width: int) -> str:
 
 
 def _computed(stored: np.dtype) -> np.dtype:
-    return _FLOAT if stored == _HALF else stored
+    return _FLOAT if is_half(stored) else stored
 
 
 def read(c: C, stored: np.dtype, pointer: str, width: int) -> str:
+    if stored == BFLOAT16:
+        c.type(stored)
+        if width == 1:
+            return f"lw_from_bfloat16(*({pointer}))"
+        return f"(({c.type(_FLOAT, width)}) ({c.convert(read(c, _UINT16, pointer, width), _UINT32, width)} << 16))"
     if stored != _HALF:
         if width == 1:
             return f"*({pointer})"
@@ -72,7 +78,20 @@ def read(c: C, stored: np.dtype, pointer: str, width: int) -> str:
     return f"{c.function(f'lw_load_half{width}', vector, 'const lw_half *at', *body)}({pointer})"
 
 
+def _write_bfloat16(c: C, pointer: str, text: str, width: int) -> str:
+    kind = c.type(BFLOAT16)
+    if width == 1:
+        return f"*({pointer}) = lw_to_bfloat16({text});"
+    bits = c.type(_UINT32, width)
+    rounded = c.convert("((wide + 0x7fff + (wide >> 16 & 1)) >> 16 & ~is_nan) | (0x7fff & is_nan)", _UINT16, width)
+    body = f"const {bits} wide = ({bits}) a, is_nan = ({bits}) (a != a);", write(c, _UINT16, "at", rounded, width)
+    name = c.function(f"lw_store_bfloat{width}", "void", f"{kind} *at, {c.type(_FLOAT, width)} a", *body)
+    return f"{name}({pointer}, {text});"
+
+
 def write(c: C, stored: np.dtype, pointer: str, text: str, width: int) -> str:
+    if stored == BFLOAT16:
+        return _write_bfloat16(c, pointer, text, width)
     if stored != _HALF:
         return f"*({c.unaligned(stored, width)} *) ({pointer}) = {text};" if width > 1 else f"*({pointer}) = {text};"
     c.type(stored)

@@ -77,7 +77,7 @@ class Cuda(AligningPrinter):
         return [self.helper(name, cuda_prelude.NAMED[name]) for name in names][-1]
 
     def number_type(self, dtype: np.dtype, width: int) -> str:
-        scalar = self._use("lw_half") if dtype == np.float16 else _TYPES[dtype.name]
+        scalar = self._use(cuda_prelude.HALF_TYPES[dtype.name]) if is_half(dtype) else _TYPES[dtype.name]
         if width == 1:
             return scalar
         self._has_integer_vectors |= dtype.kind != "f"
@@ -140,7 +140,7 @@ class Cuda(AligningPrinter):
         )
 
     def _loaded(self, storage: Storage, width: int) -> str:
-        return self.type(np.dtype(np.float32) if storage.real == np.float16 else storage.real, width)
+        return self.type(np.dtype(np.float32) if is_half(storage.real) else storage.real, width)
 
     def load(self, storage: Storage, at: t.Index, width: int, mask: str | None) -> str:
         kind, element = self._loaded(storage, width), f"{storage.name}[{self.text(at)}]"
@@ -149,7 +149,7 @@ class Cuda(AligningPrinter):
         if mask:
             return f"{self._use('lw_load_some')}<{kind}>({storage.name} + ({self.text(at)}), {mask})"
         if width == 1:
-            return f"float({element})" if storage.real == np.float16 else element
+            return f"float({element})" if is_half(storage.real) else element
         return f"{self._use('lw_piece', 'lw_load')}<{kind}, {self._alignment(storage, at, width)}>(&{element})"
 
     def store(self, storage: Storage, at: t.Index, text: str, width: int, mask: str | None) -> str:

@@ -38,7 +38,27 @@ NON_FINITE = """
 #endif
 """
 
+HALF_TYPES = {"float16": "lw_half", "bfloat16": "lw_bfloat16"}
+
 NAMED = {
+    "lw_bfloat16": """
+// The upper half of a float, for storage only. Stores round to the nearest, and ties to even.
+struct lw_bfloat16
+{
+  unsigned short bits;
+  lw_bfloat16() = default;
+  __device__ lw_bfloat16(float value)
+  {
+#if __CUDA_ARCH__ >= 800
+    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+#else
+    const unsigned wide = __float_as_uint(value);
+    bits = value != value ? 0x7fff : (wide + 0x7fff + (wide >> 16 & 1)) >> 16;
+#endif
+  }
+  __device__ operator float() const { return __uint_as_float((unsigned) bits << 16); }
+};
+""",
     "lw_half": """
 // Half precision, for storage only.
 struct lw_half

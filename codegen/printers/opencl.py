@@ -1,6 +1,7 @@
 """OpenCL C."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -8,9 +9,12 @@ from loopwright.codegen import tree as t
 from loopwright.codegen.printers import dialects
 from loopwright.codegen.printers.base import Printer, declarator, short_name
 from loopwright.codegen.printers.opencl_inline import any_lane, written_out
+from loopwright.common.dtypes import BFLOAT16, is_half
 from loopwright.ir.loops import Kind
 from loopwright.ir.storage import Storage
 from loopwright.ir.value_types import VECTOR_TYPES, is_vector_type
+
+_BFLOAT16_BITS = np.dtype(np.uint16)
 
 _ACCESS = """
 // On CPUs a cast to an unaligned vector type is up to twice as fast as vloadn.
@@ -74,7 +78,7 @@ class OpenCL(Printer):
     def number_type(self, dtype: np.dtype, width: int) -> str:
         if dtype == np.float64:
             self._enable("cl_khr_fp64")
-        return short_name(dtype, width)
+        return short_name(_BFLOAT16_BITS if dtype == BFLOAT16 else dtype, width)
 
     def _enable(self, extension: str) -> None:
         self.helper(extension, f"#pragma OPENCL EXTENSION {extension} : enable")
@@ -124,16 +128,33 @@ class OpenCL(Printer):
         return f"__{storage.space}, {kind}, {width}"
 
     def _read(self, storage: Storage, pointer: str, width: int) -> str:
-        if storage.real == np.float16:
+        if storage.real == BFLOAT16:
+            lanes, bits = width if width > 1 else "", self._read(replace(storage, dtype=_BFLOAT16_BITS), pointer, width)
+            return f"as_float{lanes}(convert_uint{lanes}({bits}) << 16)"
+        if is_half(storage.real):
             return f"vload_half{width if width > 1 else ''}(0, {pointer})"
         return f"LW_LOAD({self._vector_access(storage, width)}, {pointer})" if width > 1 else f"*({pointer})"
 
     def _write(self, storage: Storage, pointer: str, text: str, width: int) -> str:
-        if storage.real == np.float16:
+        if storage.real == BFLOAT16:
+            return self._write(replace(storage, dtype=_BFLOAT16_BITS), pointer, self._rounded(text, width), width)
+        if is_half(storage.real):
             return f"vstore_half{width if width > 1 else ''}({text}, 0, {pointer});"
         if width == 1:
             return f"*({pointer}) = {text};"
         return f"LW_STORE({self._vector_access(storage, width)}, {pointer}, {text});"
+
+    def _rounded(self, text: str, width: int) -> str:
+        """The bits of the nearest bfloat16, with ties to even."""
+        lanes = width if width > 1 else ""
+        name = self.function(
+            f"lw_to_bfloat16_float{lanes}",
+            f"ushort{lanes}",
+            f"float{lanes} a",
+            f"const uint{lanes} wide = as_uint{lanes}(a), near = (wide + 0x7fffu + (wide >> 16 & 1u)) >> 16;",
+            f"return convert_ushort{lanes}((wide & 0x7fffffffu) > 0x7f800000u ? (uint{lanes}) 0x7fffu : near);",
+        )
+        return f"{name}({text})"
 
     def _uncached(self, storage: Storage, width: int) -> str:
         """A function that writes a vector past the caches.
@@ -160,7 +181,7 @@ class OpenCL(Printer):
     def _masked(self, storage: Storage, width: int, is_store: bool) -> str:
         """A function that reads or writes some lanes: one instruction on x86, and elsewhere a loop."""
         kind = self.type(storage.real)
-        computed = "float" if kind == "half" else kind
+        computed = "float" if is_half(storage.real) else kind
         vector, pointer = f"{computed}{width}", f"__{storage.space} {kind} *at"
         lanes = f"union {{ {vector} whole; {computed} lane[{width}]; }} value"
         loop = [
@@ -183,22 +204,24 @@ class OpenCL(Printer):
             native = f"{store};" if is_store else f"return as_{vector}({load});"
             body = [f"#if defined({feature}) && defined(__clang__)", native.format(mask=mask), "#else", *body, "#endif"]
         return self.function(
-            f"lw_{'store' if is_store else 'load'}_some_{storage.space}_{kind}{width}", *signature, *body
+            f"lw_{'store' if is_store else 'load'}_some_{storage.space}_{short_name(storage.real, width)}",
+            *signature,
+            *body,
         )
 
     def load(self, storage: Storage, at: t.Index, width: int, mask: str | None) -> str:
         if mask:
             return f"{self._masked(storage, width, False)}({self._pointer(storage, at)}, {mask})"
-        if width == 1 and storage.real != np.float16:
+        if width == 1 and not is_half(storage.real):
             return f"{storage.name}[{self.text(at)}]"
         return self._read(storage, self._pointer(storage, at), width)
 
     def store(self, storage: Storage, at: t.Index, text: str, width: int, mask: str | None) -> str:
         if mask:
             return f"{self._masked(storage, width, True)}({self._pointer(storage, at)}, {text}, {mask});"
-        if width == 1 and storage.real != np.float16:
+        if width == 1 and not is_half(storage.real):
             return f"{storage.name}[{self.text(at)}] = {text};"
-        if storage.is_uncached and storage.real != np.float16 and width * storage.real.itemsize >= 16:
+        if storage.is_uncached and not is_half(storage.real) and width * storage.real.itemsize >= 16:
             self.writes_uncached = True
             return f"{self._uncached(storage, width)}({self._pointer(storage, at)}, {text});"
         return self._write(storage, self._pointer(storage, at), text, width)
@@ -232,7 +255,7 @@ class OpenCL(Printer):
 
     def parameter(self, storage: Storage, name: str, is_written: bool) -> str:
         if storage.space == "value":
-            return f"const {'float' if storage.real == np.float16 else self.type(storage.real, storage.parts)} {name}"
+            return f"const {'float' if is_half(storage.real) else self.type(storage.real, storage.parts)} {name}"
         return f"__{storage.space} {'' if is_written else 'const '}{self.type(storage.real)} *restrict {name}"
 
     def declare(self, storage: Storage, initial: str | None) -> str:

@@ -9,6 +9,7 @@ import pymbolic.primitives as p
 from loopy.kernel.array import SeparateArrayArrayDimTag
 from loopy.target.c import CWithGNULibcTarget, ExecutableCWithGNULibcTarget
 
+from loopwright.common.dtypes import number_kind
 from loopwright.common.errors import BuildError
 from loopwright.ir.interface import size_names
 from loopwright.ir.statements import subexpressions, value_of
@@ -99,7 +100,7 @@ def _refusals(knl: lp.LoopKernel, target: str, is_entry: bool) -> Iterator[str]:
         if getattr(arg, "address_space", lp.AddressSpace.GLOBAL) != lp.AddressSpace.GLOBAL:
             yield f"argument {arg.name} has an address_space other than global, in which no caller has memory"
     for variable in variables_of(knl):
-        if (dtype := declared_dtype(variable)) is not None and dtype.kind not in "biufc" and not dtype.names:
+        if (dtype := declared_dtype(variable)) is not None and number_kind(dtype) not in "biufc" and not dtype.names:
             yield f"{variable.name} has the dtype {dtype}, which is neither a number nor a struct"
     for name, temporary in knl.temporary_variables.items():
         if any(isinstance(tag, SeparateArrayArrayDimTag) for tag in temporary.dim_tags or ()):

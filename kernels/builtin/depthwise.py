@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from loopwright.common.dtypes import HALVES
 from loopwright.common.errors import InputError
 from loopwright.kernels.builtin import depthwise_recipes as recipes
 from loopwright.kernels.builtin.depthwise_tensor import banded
@@ -79,7 +80,7 @@ class _Convolution:
     @property
     def exact(self) -> str:
         """The type of filters and sums."""
-        return "float32" if self.dtype == "float16" else self.dtype
+        return "float32" if self.dtype in HALVES else self.dtype
 
     @property
     def zero(self) -> str:
@@ -153,7 +154,7 @@ def _depthwise(name: str) -> Callable[[Callable[[_Convolution], Problem]], objec
 
         sized.__doc__ = build.__doc__
         filters = dict.fromkeys(("filter", "filter_height", "filter_width"), _FILTERS)
-        return library(name, **filters, padding=("same", "valid"), dtype=(*REALS, "float16"))(sized)
+        return library(name, **filters, padding=("same", "valid"), dtype=(*REALS, *HALVES))(sized)
 
     return register
 

@@ -2,13 +2,14 @@
 
 import numpy as np
 
+from loopwright.common.dtypes import HALVES
 from loopwright.kernels.builtin import gemm_cpu, gemm_gpu
 from loopwright.kernels.common import REALS, maths, normal
 from loopwright.kernels.problem import Problem
 from loopwright.kernels.registry import library
 
 
-@library("gemm", layout=("nn", "nt", "tn", "tt"), dtype=(*REALS, "float16"))
+@library("gemm", layout=("nn", "nt", "tn", "tt"), dtype=(*REALS, *HALVES))
 def gemm(*, m: int = 1024, n: int = 1024, k: int = 1024, layout: str = "nn", dtype: str = "float32") -> Problem:
     """Matrix product: c = op(a) op(b)"""
     sizes = {"m": m, "n": n, "k": k}

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 
+from loopwright.common.dtypes import finfo, number_kind
 from loopwright.search.checks.branches import GREATER, LESS, UNORDERED, Side
 
 Point = Mapping[str, float]
@@ -117,20 +118,20 @@ class _Scale:
 
     def __init__(self, dtype: np.dtype) -> None:
         self._dtype, self._bits = dtype, np.dtype(f"i{dtype.itemsize}")
-        if dtype.kind == "f":
-            self.last = int(np.finfo(dtype).max.view(self._bits))
+        if number_kind(dtype) == "f":
+            self.last = int(finfo(dtype).max.view(self._bits))
             self.first = -self.last
         else:
             self.first, self.last = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
 
     def value(self, rank: int) -> float:
-        if self._dtype.kind != "f":
+        if number_kind(self._dtype) != "f":
             return rank
         size = float(np.array(abs(rank), self._bits).view(self._dtype))
-        return math.copysign(size, rank) if size >= np.finfo(self._dtype).tiny else 0.0  # Devices may flush to zero.
+        return math.copysign(size, rank) if size >= finfo(self._dtype).tiny else 0.0  # Devices may flush to zero.
 
     def rank(self, value: float) -> int:
-        if self._dtype.kind == "f":
+        if number_kind(self._dtype) == "f":
             with np.errstate(over="ignore"):
                 value = int(np.array(abs(value), self._dtype).view(self._bits)) * (-1 if value < 0 else 1)
         return min(max(int(value), self.first), self.last)
@@ -139,12 +140,12 @@ class _Scale:
         """Moderate values first: at those, one term does not hide the others."""
         values = (sign * 1.5 * 2.0**exponent for exponent in _EXPONENTS for sign in (1, -1))
         ranks = (*map(self.rank, values), 0)
-        return iter(dict.fromkeys(r for r in ranks if self._dtype.kind != "f" or self.first < r < self.last))
+        return iter(dict.fromkeys(r for r in ranks if number_kind(self._dtype) != "f" or self.first < r < self.last))
 
     def around(self, rank: int) -> Iterator[int]:
         """Values near a crossing: round ones, which may tie exactly, and those just clear of its rounding."""
-        if self._dtype.kind == "f":
-            digits = np.finfo(self._dtype).nmant
+        if number_kind(self._dtype) == "f":
+            digits = finfo(self._dtype).nmant
             for dropped in range(digits - 2, 0, -4):
                 yield (rank + (1 << (dropped - 1))) >> dropped << dropped
             yield from (

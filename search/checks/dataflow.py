@@ -11,6 +11,7 @@ import numpy as np
 import pymbolic.primitives as p
 from loopy.symbolic import LinearSubscript, SubArrayRef, TypeCast
 
+from loopwright.common.dtypes import number_kind
 from loopwright.ir import value_types
 from loopwright.ir.functions import library_name
 from loopwright.ir.interface import size_names
@@ -100,7 +101,7 @@ class Dataflow:
         return INT32 if is_narrow and not isinstance(expr, Read | p.Lookup | TypeCast | Condition) else dtype
 
     def kind(self, expr: Expr) -> str:
-        return self.dtype(expr).kind
+        return number_kind(self.dtype(expr))
 
     def is_exact_operation(self, expr: Expr) -> bool:
         """Whether it adds no rounding to that of its operands."""

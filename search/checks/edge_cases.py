@@ -15,6 +15,7 @@ from loopy.symbolic import TypeCast
 from loopwright.backends.numpy_arrays import leaves
 from loopwright.backends.program import Program
 from loopwright.backends.sizes import names
+from loopwright.common.dtypes import finfo, number_kind
 from loopwright.common.errors import BuildError
 from loopwright.ir.prepare import prepare, quiet_loopy
 from loopwright.search.checks import edge_inputs as kinds
@@ -49,7 +50,7 @@ class EdgeCases:
             self._flow = flow = Dataflow(prepare(task.schedule.kernel))
             casts = [node.type.numpy_dtype for node in flow.nodes if isinstance(node, TypeCast)]
             types = [task.analysis.precision(array.name) for array in task.program.arrays if array.is_output]
-            self._roundoff = max(float(np.finfo(each).eps) / 2 for each in (*types, *casts) if each.kind in "fc")
+            self._roundoff = max(float(finfo(each).eps) / 2 for each in (*types, *casts) if number_kind(each) in "fc")
             branches = branches_of(flow, task.sizes)
             # Those that keep the inputs safe are never left out.
             self._branches = [b for at, b in enumerate(branches) if at < _MOST_BRANCHES or b.is_bounds_test]
@@ -132,7 +133,7 @@ class EdgeCases:
             return case
         expected = dict(case.expected)
         for name, each in case.expected.items():
-            if each.values.dtype.kind not in "fc":
+            if number_kind(each.values.dtype) not in "fc":
                 expected[name] = dataclasses.replace(each, undefined=_differs(rest[name], [t[name] for t in turned]))
             elif each.tolerance is not None:
                 # Smooth changes cancel between the two turns of a pair, and jumps do not.
@@ -301,9 +302,9 @@ class EdgeCases:
 
     def _expect(self, own: np.ndarray, others: list[np.ndarray], terms: int, kind: str) -> Expected:
         unwritten = is_poison(own)
-        if own.dtype.kind not in "fc":
+        if number_kind(own.dtype) not in "fc":
             return Expected(own, undefined=_differs(own, others))
-        info, work = np.finfo(own.dtype), np.promote_types(own.dtype, np.float32)
+        info, work = finfo(own.dtype), np.promote_types(own.dtype, np.float32)
         is_finite = np.isfinite(own)
         # A NaN or an infinity that the kernel makes of ordinary numbers says that they lie outside its domain.
         is_passed_on = {kinds.NAN: np.isnan(own), kinds.INFINITE: np.isinf(own)}.get(kind, False)
@@ -338,6 +339,6 @@ class _Shaker:
 
     def __call__(self, flat: np.ndarray) -> np.ndarray:
         self.turn += TURNS
-        step = max(self.step, 2 * float(np.finfo(flat.dtype).eps))
+        step = max(self.step, 2 * float(finfo(flat.dtype).eps))
         with np.errstate(over="ignore"):
             return flat * (1 + step * moves(self.turn, flat.size))

@@ -9,6 +9,7 @@ import numpy as np
 import pymbolic.primitives as p
 
 from loopwright.backends.numpy_arrays import leaves
+from loopwright.common.dtypes import finfo, number_kind
 from loopwright.ir.domains import Domains
 from loopwright.ir.statements import accumulation, subexpressions
 from loopwright.search.checks.branches import Branch
@@ -59,7 +60,7 @@ class EdgeInputs:
             return [THRESHOLDS, WHOLE, POSITIVE, NEGATIVE]
         kinds = [WHOLE, WIDE] if is_plain else [*_FINITE[not self._has_branches :]]
         arrays = {name for name in self.free if np.size(self.case.values[name]) > 1}
-        members = [(name, leaf.dtype.kind) for name in arrays for _, leaf in leaves(self.case.values[name])]
+        members = [(name, number_kind(leaf.dtype)) for name in arrays for _, leaf in leaves(self.case.values[name])]
         reals = {name for name, kind in members if kind == "f"}
         # These outdo any wrong value that a maximum may start from, and fill an integer that holds a sum.
         kinds += [HIGHEST, LOWEST] * (self._has_extremum or any(kind in "iu" for _, kind in members))
@@ -118,8 +119,8 @@ class EdgeInputs:
             return rng.choice(self._pool(old.dtype, self._constants), 1)
         if kind not in (WHOLE, POSITIVE, NEGATIVE):
             return old
-        size = rng.choice([2, 3, 4] if old.dtype.kind != "f" else [0.5, 1.5, 2, 3])
-        return _as(old.dtype, [-size if kind == NEGATIVE and old.dtype.kind in "fi" else size])
+        size = rng.choice([2, 3, 4] if number_kind(old.dtype) != "f" else [0.5, 1.5, 2, 3])
+        return _as(old.dtype, [-size if kind == NEGATIVE and number_kind(old.dtype) in "fi" else size])
 
     def _array(self, kind: str, name: str, old: np.ndarray, marks: list[float], rng: np.random.Generator) -> np.ndarray:
         count, dtype = old.size, old.dtype
@@ -132,19 +133,21 @@ class EdgeInputs:
             return np.where(rng.random(count) < 0.8, rng.choice(self._pool(dtype, marks), count), old)
         if kind == WHOLE:
             whole = rng.integers(0, 9, count) - 4 * (dtype.kind != "u")
-            return _as(dtype, np.where(whole == 0, rng.choice([0.0, -0.0], count), whole / (1 + (dtype.kind == "f"))))
+            return _as(
+                dtype, np.where(whole == 0, rng.choice([0.0, -0.0], count), whole / (1 + (number_kind(dtype) == "f")))
+            )
         if kind in (INFINITE, NAN) and self._has_branches:  # Two sides that agree at a tie may not on a NaN.
             old = self._sprinkled(old, self._pool(dtype, marks), rng, 3)
-        if kind in (INFINITE, NAN) and (dtype.kind != "f" or name in self._always_finite):
+        if kind in (INFINITE, NAN) and (number_kind(dtype) != "f" or name in self._always_finite):
             return old
         if kind in (INFINITE, NAN):
             return self._sprinkled(old, _as(dtype, [np.nan] if kind == NAN else [np.inf, -np.inf]), rng)
         if kind == ZERO_SCALARS:
             return old
-        return self._floats(kind, old, rng) if dtype.kind == "f" else self._integers(kind, old, rng)
+        return self._floats(kind, old, rng) if number_kind(dtype) == "f" else self._integers(kind, old, rng)
 
     def _floats(self, kind: str, old: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        reach = min(self._reach, np.finfo(old.dtype).maxexp - 3)
+        reach = min(self._reach, finfo(old.dtype).maxexp - 3)
         if kind == EXTREME:
             sizes = 2.0 ** (np.array([-1, -0.75, -0.5, 0.5, 0.75, 1]) * reach)
             return self._sprinkled(old, _as(old.dtype, [*sizes, *-sizes, 0.0, -0.0]), rng)
@@ -185,7 +188,7 @@ class EdgeInputs:
     def _pool(self, dtype: np.dtype, marks: list[float]) -> np.ndarray:
         """The `marks` and zero, their neighbours, and what gives them when it is doubled, halved or squared."""
         exact = np.array([0.0, 1.0, *(mark for mark in marks if math.isfinite(mark))])
-        if dtype.kind != "f":
+        if number_kind(dtype) != "f":
             near = np.concatenate([exact, exact, exact - 1, exact + 1, exact // 2, 2 * exact])
             return _as(dtype, np.concatenate([near, -near]))
         exact = _as(dtype, exact)
@@ -201,8 +204,8 @@ def _as(dtype: np.dtype, values: Any) -> np.ndarray:
     """The nearest finite values of that type, unless they are not finite to begin with."""
     if dtype.kind == "b":
         return np.asarray(values) > 0
-    if dtype.kind == "f":
-        top = float(np.finfo(dtype).max)
+    if number_kind(dtype) == "f":
+        top = float(finfo(dtype).max)
         return np.where(np.isfinite(values), np.clip(values, -top, top), values).astype(dtype)
     limits = np.iinfo(dtype)
     if isinstance(values, list):

@@ -10,9 +10,10 @@ import numpy as np
 
 from loopwright.backends.arguments import layout_of, open_strides
 from loopwright.backends.forks import use_driver
-from loopwright.backends.numpy_arrays import leaves
+from loopwright.backends.numpy_arrays import as_numpy, is_tensor, leaves
 from loopwright.backends.program import Array, Formula, Program
 from loopwright.backends.sizes import broken_assumption, names, outcomes, shape_of, strides_of
+from loopwright.common.dtypes import finfo, number_kind
 from loopwright.common.errors import InputError
 from loopwright.search.workers.cases import Case, Layout
 
@@ -38,7 +39,7 @@ def whole_numbers(largest: int) -> Draw:
 
 
 def random_floats(dtype: np.dtype, count: int, draw: Draw, rng: np.random.Generator) -> np.ndarray:
-    real = np.finfo(dtype).dtype
+    real = finfo(dtype).dtype
     return draw(rng, count * dtype.itemsize // real.itemsize).astype(real).view(dtype)
 
 
@@ -52,13 +53,13 @@ def to_host(name: str, value: Any, dtype: np.dtype | None = None) -> Any:
         use_driver("OpenCL")
     try:
         if hasattr(value, "detach"):
-            value = value.detach().cpu()
+            value = as_numpy(value.detach().cpu()) if is_tensor(value) else value.detach().cpu()
         elif hasattr(value, "get") and hasattr(value, "dtype"):
             value = value.get()
         array = np.asarray(value, dtype)
     except Exception as error:
         raise InputError(f"input {name!r} cannot be read as an array: {error}") from None
-    if any(leaf.dtype.kind not in "biufc" for _, leaf in leaves(array)):
+    if any(number_kind(leaf.dtype) not in "biufc" for _, leaf in leaves(array)):
         raise InputError(f"input {name!r} must be an array or a number, not {type(value).__name__} of {array.dtype}")
     return array
 
@@ -95,7 +96,7 @@ def make_case(
         elif layout:
             values[name] = random_array(dtype, layout.count, draw, zeros, rng)
         else:
-            is_drawn = dtype.kind in "fcV"
+            is_drawn = number_kind(dtype) in "fcV"
             values[name] = (random_array(dtype, 1, draw, False, rng) if is_drawn else np.full(1, 3).astype(dtype))[0]
     outputs = tuple(array.name for array in program.arrays if array.is_output)
     case = Case(sizes=dict(sizes), layouts=layouts, values=values, outputs=outputs, label=label)
@@ -104,9 +105,9 @@ def make_case(
 
 def random_array(dtype: np.dtype, count: int, draw: Draw, zeros: bool, rng: np.random.Generator) -> np.ndarray:
     """Structs are filled member by member, with zeros between."""
-    if dtype.kind in "fc":
+    if number_kind(dtype) in "fc":
         return random_floats(dtype, count, draw, rng)
-    if dtype.kind != "V":
+    if number_kind(dtype) != "V":
         return _random_integers(dtype, count, zeros, rng)
     structs = np.zeros(count, dtype)
     for _, leaf in leaves(structs):
@@ -177,12 +178,12 @@ def varied(case: Case, change: Callable[[np.ndarray], np.ndarray], kinds: str, k
     """`case` with `change` applied to each input or member whose dtype is of one of `kinds`, except those to `keep`."""
     values = dict(case.values)
     for name, value in case.values.items():
-        if name not in keep and value.dtype.kind in kinds:
+        if name not in keep and number_kind(value.dtype) in kinds:
             flat = change(np.atleast_1d(value)).astype(value.dtype, copy=False)
             values[name] = flat if name in case.layouts else flat[0]
-        elif name not in keep and value.dtype.kind == "V":
+        elif name not in keep and number_kind(value.dtype) == "V":
             flat = np.frombuffer(bytearray(np.atleast_1d(value).view(np.uint8)), value.dtype)
-            for leaf in (leaf for _, leaf in leaves(flat) if leaf.dtype.kind in kinds):
+            for leaf in (leaf for _, leaf in leaves(flat) if number_kind(leaf.dtype) in kinds):
                 leaf[...] = change(leaf.ravel()).reshape(leaf.shape)
             values[name] = flat if name in case.layouts else flat[0]
     return Case(sizes=case.sizes, layouts=case.layouts, values=values, outputs=case.outputs, label=case.label)

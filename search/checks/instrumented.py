@@ -25,6 +25,7 @@ from loopy.symbolic import TypeCast
 
 from loopwright.backends.program import Program
 from loopwright.codegen.generate import generate
+from loopwright.common.dtypes import number_kind
 from loopwright.ir.linear import Expr, arithmetic, names_in
 from loopwright.ir.statements import Instruction, accumulation, subexpressions, tests_in_order, value_of
 from loopwright.ir.tags import Independent
@@ -101,7 +102,7 @@ class Instrumented:
                 self._rounding = case, [row for (_, cause), row in self._rows.items() if not exactness.span(cause)]
             knobs[self._rounding[1]] += shaken[self._rounding[1]]
         if turn is not None and not only_rounding:
-            reals = [value for value in case.members.values.values() if value.dtype.kind in "fc"]
+            reals = [value for value in case.members.values.values() if number_kind(value.dtype) in "fc"]
             if not any(np.isnan(value).any() for value in reals):  # Otherwise a NaN is data, and no sign of trouble.
                 limit = self._limit if all(np.isfinite(value).all() for value in reals) else np.inf
                 knobs[0, [_CEILING, (_FLOOR_FIRST, _FLOOR_LAST)[turn % 2]]] = limit, -limit
@@ -132,7 +133,7 @@ class Instrumented:
 
     def _spans(self, case: Case, terms: int) -> dict[str, Span]:
         longest = max(terms, *map(abs, case.sizes.values()), *(layout.count for layout in case.layouts.values()))
-        numbers = {name: np.atleast_1d(value) for name, value in case.values.items() if value.dtype.kind != "V"}
+        numbers = {name: np.atleast_1d(value) for name, value in case.values.items() if number_kind(value.dtype) != "V"}
         spans = {name: Span.of(flat[:: 1 + flat.size // _SAMPLE]) for name, flat in numbers.items()}
         return dict.fromkeys(self._flow.counters, Span(longest, 1)) | spans
 

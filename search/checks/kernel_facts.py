@@ -16,6 +16,7 @@ from loopy.symbolic import LinearSubscript, Reduction, SubArrayRef, get_dependen
 from pytools import memoize_method
 
 from loopwright.backends.numpy_arrays import leaves
+from loopwright.common.dtypes import finfo, is_half, number_kind
 from loopwright.common.errors import Error
 from loopwright.ir.graph import Flow
 from loopwright.ir.linear import Expr, names_in
@@ -147,8 +148,8 @@ class Analysis:
         for name in self._sources_of_output(output):
             dtype = declared_dtype(self._variables.get(name))
             members = () if dtype is None else leaves(np.zeros(1, dtype))
-            for real in (np.finfo(leaf.dtype).dtype for _, leaf in members if leaf.dtype.kind in "fc"):
-                is_storage = real == np.float16 and name in self._arguments and not self._holds_sum(name)
+            for real in (finfo(leaf.dtype).dtype for _, leaf in members if number_kind(leaf.dtype) in "fc"):
+                is_storage = is_half(real) and name in self._arguments and not self._holds_sum(name)
                 types.append(np.dtype(np.float32) if is_storage else real)
         return min(types, key=lambda dtype: dtype.itemsize)
 

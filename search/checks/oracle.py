@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from loopwright.backends.program import Program
+from loopwright.common.dtypes import finfo, number_kind
 from loopwright.common.errors import Error, InputError, InternalError
 from loopwright.search.checks.edge_cases import EdgeCases
 from loopwright.search.checks.inputs import DRAWS, Draw, kept_assumptions, make_case, needed_inputs
@@ -266,7 +267,7 @@ class Oracle:
             return case
         expected = {}
         for name, each in case.expected.items():
-            roundoff = float(np.finfo(self._task.analysis.precision(name)).eps) / 2
+            roundoff = float(finfo(self._task.analysis.precision(name)).eps) / 2
             expected[name] = tolerance.beside(each, roundoff, self._timed.get(name, np.ones(1)))
         return dataclasses.replace(case, expected=expected)
 
@@ -282,7 +283,7 @@ class Oracle:
     def _informative(self, evaluate: Callable[[Case], Outputs]) -> tuple[Case, Outputs]:
         """The case, among the ways of drawing inputs, whose outputs say the most."""
         task = self._task
-        floats = {argument.name for argument in task.program.arguments if argument.numpy_dtype.kind in "fc"}
+        floats = {argument.name for argument in task.program.arguments if number_kind(argument.numpy_dtype) in "fc"}
         draws = DRAWS if floats & {*needed_inputs(task.program)} - task.given.keys() else DRAWS[:1]
         best: tuple[float, Case, Outputs] | None = None
         for draw in draws:
@@ -352,7 +353,7 @@ class Oracle:
         names = [
             name
             for name in case.outputs
-            if case.layouts[name].dtype.kind in "fc"
+            if number_kind(case.layouts[name].dtype) in "fc"
             and task.analysis.precision(name) != np.float64
             and sum_length(task, case, name) > LONG_SUM
         ]
@@ -376,7 +377,7 @@ class Oracle:
 
 def _uninformative(flat: np.ndarray) -> float:
     """The share of an output that any wrong kernel might match. All zeros is bad, but better than all NaN."""
-    if flat.dtype.kind not in "fc" or not flat.size:
+    if number_kind(flat.dtype) not in "fc" or not flat.size:
         return 0.0
     finite = np.isfinite(flat)
     if not finite.all():

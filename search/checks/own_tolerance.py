@@ -19,6 +19,7 @@ import cloudpickle
 import numpy as np
 
 from loopwright.common.conditions import TF32
+from loopwright.common.dtypes import number_kind
 from loopwright.common.errors import InputError, unknown
 from loopwright.ir.tags import AllowsTf32
 from loopwright.search.workers.cases import Expected
@@ -60,7 +61,7 @@ class OwnTolerance:
             expected, own = dataclasses.replace(expected, values=expected.values if own is None else own), None
         if self.function:
             return dataclasses.replace(expected, judge=self.function, has_only_judge=True)
-        if expected.values.dtype.kind not in "fc":
+        if number_kind(expected.values.dtype) not in "fc":
             return expected
         drift = 0 if own is None else np.abs(_finite(own) - _finite(expected.values))
         with np.errstate(over="ignore"):
@@ -77,7 +78,7 @@ class OwnTolerance:
 
         An element is judged by the size of its terms, and as if that were no larger than the largest timed value.
         """
-        if expected.values.dtype.kind not in "fc":
+        if number_kind(expected.values.dtype) not in "fc":
             return dataclasses.replace(expected, judge=self.function)
         size = np.abs(_finite(expected.values)).astype(np.float64)
         usual = np.zeros_like(size) if expected.tolerance is None else expected.tolerance

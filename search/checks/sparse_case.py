@@ -9,6 +9,7 @@ import itertools
 
 import numpy as np
 
+from loopwright.common.dtypes import finfo, number_kind
 from loopwright.search.checks.tolerance import Outputs, Rerun, sum_length
 from loopwright.search.task import Task
 from loopwright.search.workers.cases import Case, Expected, is_poison
@@ -23,17 +24,19 @@ _TOLERANCE = 2.0**-11  # Far above the rounding of so few terms, and well below 
 def sparse_case(task: Task, case: Case, exact: Outputs, rerun: Rerun) -> Case | None:
     """None where no sum is that long, or no input switches its terms off. `exact` holds the outputs for `case`."""
     analysis = task.analysis
-    names = [name for name in exact if exact[name].dtype.kind in "fc" and _hides_a_term(task, case, name)]
+    names = [name for name in exact if number_kind(exact[name].dtype) in "fc" and _hides_a_term(task, case, name)]
     if not names or analysis.is_opaque or analysis.computes_with_counters:
         return None
     sources = frozenset().union(*map(analysis.inputs_of, names)) - analysis.indices
     switches = [
         name
         for name, layout in case.layouts.items()
-        if name in sources & case.values.keys() and layout.dtype.kind in "fc" and max((0, *layout.shape)) > _LONG_AXIS
+        if name in sources & case.values.keys()
+        and number_kind(layout.dtype) in "fc"
+        and max((0, *layout.shape)) > _LONG_AXIS
     ]
     for fill, switch in itertools.islice(itertools.product(_FILLS, switches), _MOST_TRIES):
-        if abs(fill) > np.finfo(case.layouts[switch].dtype).max.item():
+        if abs(fill) > finfo(case.layouts[switch].dtype).max.item():
             continue
         off = rerun(_with(case, switch, np.full_like(case.values[switch], fill)))
         if off is None:
@@ -47,7 +50,7 @@ def sparse_case(task: Task, case: Case, exact: Outputs, rerun: Rerun) -> Case | 
 
 
 def _hides_a_term(task: Task, case: Case, output: str) -> bool:
-    return sum_length(task, case, output) ** 1.5 * float(np.finfo(task.analysis.precision(output)).eps) > 0.06
+    return sum_length(task, case, output) ** 1.5 * float(finfo(task.analysis.precision(output)).eps) > 0.06
 
 
 def _with(case: Case, name: str, flat: np.ndarray) -> Case:
@@ -72,7 +75,7 @@ def _typical(flat: np.ndarray) -> float:
 
 
 def _tolerance(flat: np.ndarray) -> np.ndarray:
-    info = np.finfo(flat.dtype)
+    info = finfo(flat.dtype)
     with np.errstate(all="ignore"):
         size = np.nan_to_num(np.abs(flat).astype(np.float64), nan=0, posinf=0)
     typical = size[size > 0].mean() if size.any() else 0.0

@@ -10,6 +10,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from loopwright.common.dtypes import finfo, number_kind
 from loopwright.search.checks.inputs import random_floats, varied, whole_numbers
 from loopwright.search.checks.own_tolerance import Tf32
 from loopwright.search.task import Task
@@ -34,9 +35,9 @@ class Tolerances:
     def __init__(self, task: Task, case: Case, rerun: Rerun) -> None:
         self._task, self._case, self._rerun = task, case, rerun
         self._analysis = task.analysis
-        self._floats = [name for name in case.members.outputs if case.members.layouts[name].dtype.kind in "fc"]
+        self._floats = [name for name in case.members.outputs if number_kind(case.members.layouts[name].dtype) in "fc"]
         self._terms = {name: sum_length(task, case, name) for name in self._floats}
-        self._roundoff = {name: float(np.finfo(task.analysis.precision(name)).eps) / 2 for name in self._floats}
+        self._roundoff = {name: float(finfo(task.analysis.precision(name)).eps) / 2 for name in self._floats}
         self._term_error = {
             name: task.tolerance.relative
             for name, roundoff in self._roundoff.items()
@@ -85,7 +86,7 @@ class Tolerances:
             expected = Expected(values, zeros_may_be_unwritten=own is None)
             return expected, expected
 
-        info = np.finfo(layout.dtype)
+        info = finfo(layout.dtype)
         work = np.promote_types(info.dtype, np.float32)
         size = _finite(np.abs(values).astype(work))
         typical = float(size.mean(dtype=np.float64)) if size.size else 0.0
@@ -138,10 +139,10 @@ class Tolerances:
         rng = np.random.default_rng(1)
 
         def shaken(flat: np.ndarray) -> np.ndarray:
-            step = _step(float(np.finfo(flat.dtype).eps) / 2)
+            step = _step(float(finfo(flat.dtype).eps) / 2)
             return flat + flat * (step * math.sqrt(12) * (rng.random(flat.size, np.float32) - 0.5))
 
-        kinds = [value.dtype for value in self._case.members.values.values() if value.dtype.kind in "fc"]
+        kinds = [value.dtype for value in self._case.members.values.values() if number_kind(value.dtype) in "fc"]
         if not kinds:
             return None
         # Each input moves by about 512 of its own roundings, which is comparable between precisions.
@@ -159,13 +160,13 @@ class Tolerances:
     def _coarsest_input(self, output: str) -> float:
         inputs, values = self._analysis.inputs_of(output), self._case.members.values
         dtypes = [value.dtype for name, value in values.items() if name.partition(".")[0] in inputs]
-        return max((float(np.finfo(dtype).eps) / 2 for dtype in dtypes if dtype.kind in "fc"), default=1.0)
+        return max((float(finfo(dtype).eps) / 2 for dtype in dtypes if number_kind(dtype) in "fc"), default=1.0)
 
     def _on_whole_numbers(self) -> Case | None:
         """A case whose sums are exact in any order. One term lost from millions shows in it."""
         if not self._floats or not self._analysis.is_exact_on_integers:
             return None
-        stored = [float(np.finfo(self._case.members.layouts[name].dtype).eps) / 2 for name in self._floats]
+        stored = [float(finfo(self._case.members.layouts[name].dtype).eps) / 2 for name in self._floats]
         capacity = 1 / max(*self._roundoff.values(), *stored)
         terms = max(self._terms.values())
         for largest, margin in ((3, 8.0), (1, 1.05)):
@@ -205,7 +206,7 @@ def _finite(array: np.ndarray) -> np.ndarray:
 def _fits(values: np.ndarray, capacity: float) -> bool:
     """Whether all written `values` are multiples of some power of two, fewer than `capacity` of it."""
     written = values[~is_poison(values)]
-    parts = written.view(np.finfo(values.dtype).dtype).astype(np.promote_types(written.real.dtype, np.float32))
+    parts = written.view(finfo(values.dtype).dtype).astype(np.promote_types(written.real.dtype, np.float32))
     largest = float(np.abs(parts).max(initial=0))
     for _ in range(16):
         if not largest < capacity:

@@ -19,6 +19,7 @@ from loopwright.backends.opencl.width_probe import is_in_doubt, probe_path
 from loopwright.backends.portfolio import Portfolio, Variant
 from loopwright.backends.program import Program
 from loopwright.backends.sizes import check_assumptions
+from loopwright.common.dtypes import finfo, number_kind
 from loopwright.common.errors import Error, InputError, InternalError
 from loopwright.search.checks.inputs import DRAWS, layouts_at, make_case
 from loopwright.search.measurement import Measurement
@@ -109,8 +110,8 @@ def _cases(program: Program, sizes: dict[str, int]) -> Iterator[Case]:
 def _difference(name: str, got: np.ndarray, trusted: np.ndarray, case: Case) -> Measurement | None:
     """Variants add in different orders, so half the digits of the coarsest type must agree."""
     tolerance = None
-    if got.dtype.kind in "fc":
-        epsilon = max(float(np.finfo(each.dtype).eps) for each in case.layouts.values() if each.dtype.kind in "fc")
+    if number_kind(got.dtype) in "fc":
+        epsilon = max(float(finfo(each.dtype).eps) for each in case.layouts.values() if number_kind(each.dtype) in "fc")
         size = np.nan_to_num(np.abs(trusted), posinf=0).astype(np.float64)
         tolerance = 4 * epsilon**0.5 * (size + size.sum() / max(size.size, 1))
     return compare(name, got, Expected(trusted, tolerance), case.layouts[name])

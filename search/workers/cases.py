@@ -14,11 +14,12 @@ import numpy as np
 
 from loopwright.backends.numpy_arrays import leaves
 from loopwright.backends.sizes import row_major, span
+from loopwright.common.dtypes import finfo, number_kind
 from loopwright.common.errors import InputError
 from loopwright.search.measurement import Cause, Measurement
 
 _CHUNK = 1 << 16  # Elements. The temporaries of one chunk stay in cache.
-_POISON_NANS = {2: 0x7EA5, 4: 0x7FE5A5A5, 8: 0x7FFDA5A5A5A5A5A5}
+_POISON_NANS = {"float16": 0x7EA5, "bfloat16": 0x7FE5, "float32": 0x7FE5A5A5, "float64": 0x7FFDA5A5A5A5A5A5}
 _POISON_BYTE = 0xA5
 
 
@@ -125,10 +126,10 @@ def poison(dtype: np.dtype, count: int) -> np.ndarray:
         for _, leaf in leaves(structs):
             leaf[...] = poison(leaf.dtype, 1)[0]
         return structs
-    if dtype.kind not in "fc":
+    if number_kind(dtype) not in "fc":
         return np.full(count * dtype.itemsize, _POISON_BYTE, np.uint8).view(dtype)
-    width = np.finfo(dtype).dtype.itemsize
-    return np.full(count * dtype.itemsize // width, _POISON_NANS[width], f"u{width}").view(dtype)
+    real = finfo(dtype).dtype
+    return np.full(count * dtype.itemsize // real.itemsize, _POISON_NANS[real.name], f"u{real.itemsize}").view(dtype)
 
 
 def is_poison(array: np.ndarray) -> np.ndarray:
@@ -239,9 +240,9 @@ def _wrong_elements(got: np.ndarray, expected: Expected, part: slice) -> np.ndar
     got, want = got[doubtful], want[doubtful]
     unwritten = is_poison(got)
     right = np.zeros(doubtful.size, bool)
-    if got.dtype.kind in "fc":
+    if number_kind(got.dtype) in "fc":
         # Complex arithmetic has no one rule for which parts overflow to inf and which to NaN.
-        lost = np.isnan if got.dtype.kind == "f" else lambda array: ~np.isfinite(array)
+        lost = np.isnan if number_kind(got.dtype) == "f" else lambda array: ~np.isfinite(array)
         right = (got == want) | (lost(got) & lost(want) & (unwritten == is_poison(want)))
     if expected.zeros_may_be_unwritten:
         right |= unwritten & ((want == 0) | (want != want))

@@ -6,9 +6,9 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import loopy as lp
-import numpy as np
 import pymbolic.primitives as p
 
+from loopwright.common.dtypes import is_half
 from loopwright.common.errors import IllegalStep, StepError
 from loopwright.ir.linear import Expr, in_bounds, names_in, rewritten, substituted
 from loopwright.ir.loops import kind_of, loop_order
@@ -99,7 +99,7 @@ def _users(knl: lp.LoopKernel, array: str, named: Sequence[str]) -> tuple[tuple[
         if any(access.index != index or not access.is_exact for access in uses[insn.id]):
             raise IllegalStep(f"statement {insn.id} uses {array} with two subscripts, and would miss buffered values")
         is_reader = array in insn.read_dependency_names() and not accumulation(insn) and len(users) > 1
-        if is_reader and declared_dtype(knl.get_var_descriptor(array)) == np.float16:
+        if is_reader and is_half(declared_dtype(knl.get_var_descriptor(array))):
             raise IllegalStep(f"statement {insn.id} reads {array} rounded to half precision, which a buffer is not")
     return index, users
 

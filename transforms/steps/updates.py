@@ -12,6 +12,7 @@ from loopy.kernel.instruction import AtomicUpdate
 from loopy.library.reduction import SumReductionOperation
 from loopy.symbolic import Reduction, TypeCast
 
+from loopwright.common.dtypes import is_half, number_kind
 from loopwright.common.errors import IllegalStep, InputError, StepError
 from loopwright.ir.linear import Expr, Linear, arithmetic, names_in, rewritten
 from loopwright.ir.loops import Kind, is_fresh, kind_of, loop_order, members
@@ -129,7 +130,7 @@ def _needed_types(s: Schedule) -> Types:
 def _total_type(types: Types, insn: Instruction) -> np.dtype:
     """The type of an update's total. Refuses an update whose order matters."""
     name, total = insn.assignee_name, types(insn.assignee)
-    if total.kind == "b" or total == np.float16 or not commutes(types.knl, insn, *(update_of(insn) or ("sum", 0))):
+    if total.kind == "b" or is_half(total) or not commutes(types.knl, insn, *(update_of(insn) or ("sum", 0))):
         raise IllegalStep(f"each update of {name} is rounded to {total}, so their order matters")
     return total
 
@@ -349,15 +350,15 @@ def _narrower_sum(types: Types, insn: Instruction, total: Reduction, others: lis
     """The type of the sum, if the result is wider and has to be held to that. Refuses a result that cannot hold it."""
     name, result = insn.assignee_name, types(insn.assignee)
     # A plain constant makes loopy sum in double precision. That is no more than rounding.
-    data = rewritten(insn.expression, lambda part: 1 if type(part) is float and result.kind in "fc" else None)
+    data = rewritten(insn.expression, lambda part: 1 if type(part) is float and number_kind(result) in "fc" else None)
     whole, summed = working(types(data)), working(types(total))
     if result.kind in "iu":
         fits = whole.kind in "iu" and summed.kind in "iub"
     else:
-        fits = result.itemsize > 2 and summed.kind in "fc" and np.can_cast(whole, result)
+        fits = result.itemsize > 2 and number_kind(summed) in "fc" and np.can_cast(whole, result)
     if not fits or result.kind == "b":
         raise IllegalStep(f"partial results would be rounded to {result}, the type of {name}")
-    if summed.itemsize >= result.itemsize or result.kind == "c" or (others and result.kind == "f"):
+    if summed.itemsize >= result.itemsize or result.kind == "c" or (others and number_kind(result) == "f"):
         return None
     if others and (whole != summed or name in names_in(tuple(others))):
         raise IllegalStep(f"the sum wraps around as {summed}, which it would no longer do inside {name}, a {result}")

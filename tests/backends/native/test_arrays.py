@@ -102,7 +102,7 @@ def test_tensors_that_cannot_be_used(axpy, torch):
         ({"out": torch.zeros_like(x, requires_grad=True)}, r"autograd cannot follow\. Pass out\.detach\(\)"),
         ({"out": torch.zeros(1).expand(len(x))}, "several elements in one place"),
         ({"y": x.double()}, "'y' has dtype float64"),
-        ({"y": x.bfloat16()}, "'y' must be a dense tensor of float32 on the CPU"),
+        ({"y": x.bfloat16()}, "'y' has dtype bfloat16"),
         ({"y": x.to_sparse()}, "'y' must be a dense tensor"),
         ({"y": x.to("meta")}, "'y' must be a dense tensor"),
     ]:
