@@ -18,7 +18,7 @@ _PAGE = 4096
 
 def sections(c: C) -> list[str]:
     most = max((function.scratch_bytes for function in c.module.functions), default=1)
-    tasks: list[str] = []
+    tasks: dict[str, str] = {}
     entry = [
         f"LW_ENTRY const long LW_NAME({C_SCRATCH_BYTES}) = {-(-most // _PAGE) * _PAGE};",
         "",
@@ -27,7 +27,7 @@ def sections(c: C) -> list[str]:
         *indented(list(_calls(c, c.module.launches, (), tasks))),
         "}",
     ]
-    return [_arguments(c), *tasks, "\n".join(entry)]
+    return [_arguments(c), *tasks.values(), "\n".join(entry)]
 
 
 def _arguments(c: C) -> str:
@@ -41,7 +41,7 @@ def _arguments(c: C) -> str:
     return "\n".join(["typedef struct {", *indented(fields), f"}} LW_NAME({C_ARGUMENTS});"])
 
 
-def _calls(c: C, body: Sequence[Launch | HostLoop], counters: tuple[str, ...], tasks: list[str]) -> Iterator[str]:
+def _calls(c: C, body: Sequence[Launch | HostLoop], counters: tuple[str, ...], tasks: dict[str, str]) -> Iterator[str]:
     """The lines of the entry. It adds to `tasks` the function through which each launch is called."""
 
     def value(name: str) -> str:
@@ -57,24 +57,26 @@ def _calls(c: C, body: Sequence[Launch | HostLoop], counters: tuple[str, ...], t
             yield from indented(list(_calls(c, node.body, (*counters, node.counter), tasks)))
             yield "}"
             continue
-        tasks.append(_task(c, node, counters))
+        # A function may be launched again, on other arrays.
+        task = f"{node.name}_task{len(tasks)}" if f"{node.name}_task" in tasks else f"{node.name}_task"
+        tasks[task] = _task(c, task, node, counters)
         values = f"(const int[]){{{', '.join(map(value, counters))}}}" if counters else "0"
-        yield f"lw_launch(LW_NAME({node.name}_task), lw, {values},"
+        yield f"lw_launch(LW_NAME({task}), lw, {values},"
         yield f"          {', '.join(map(number, [*node.groups, '1', '1'][:3]))},"
         yield f"          lw->lw_scratch, LW_NAME({C_SCRATCH_BYTES}), lw->lw_threads);"
 
 
-def _task(c: C, launch: Launch, counters: tuple[str, ...]) -> str:
+def _task(c: C, task: str, launch: Launch, counters: tuple[str, ...]) -> str:
     values = [
         f"counters[{counters.index(name)}]" if name in counters else f"lw->{identifier(name)}"
         for name in launch.arguments
     ]
-    (slots,) = (function.slots for function in c.module.functions if function.launch is launch)
+    (slots,) = (function.slots for function in c.module.functions if function.launch.name == launch.name)
     values += [f"({c.type(dtype, width)} *) (scratch + {offset})" for _, dtype, width, offset in slots]
     parameters = "const void *arguments, const int *counters, lw_groups groups, char *scratch"
     return "\n".join(
         [
-            f"static void LW_NAME({launch.name}_task)({parameters})",
+            f"static void LW_NAME({task})({parameters})",
             "{",
             f"  const LW_NAME({C_ARGUMENTS}) *lw = arguments;",
             f"  LW_NAME({launch.name})({', '.join([*values, 'groups'])});",
