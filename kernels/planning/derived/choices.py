@@ -5,6 +5,7 @@ from loopwright.kernels.planning.blocks import near_bytes
 from loopwright.kernels.planning.derived import cpu, estimate, gpu
 from loopwright.kernels.planning.derived.attempt import Attempt
 from loopwright.kernels.planning.derived.cpu_product import Product
+from loopwright.kernels.planning.derived.gpu_product import with_tensor_cores
 from loopwright.kernels.planning.derived.scheme import Scheme
 from loopwright.kernels.planning.derived.structure import Nest
 from loopwright.transforms.recipe import Params
@@ -58,11 +59,12 @@ def _on_gpu(s: Schedule, nest: Nest) -> list[Scheme]:
     if nest.is_shared_out:
         return []
     choices = estimate.lane_choices(nest, max(s.device.warp_size, 32), can_pack=not nest.computed)
-    return [
+    plain: list[Scheme] = [
         gpu.Items(s, nest, lanes[0], cost) if lanes[0] in nest.band else gpu.Across(s, nest, lanes, cost)
         for cost, lanes in choices
         if lanes
     ]
+    return with_tensor_cores(s, nest, plain)
 
 
 class Plain(Scheme):
