@@ -6,33 +6,35 @@ from typing import TYPE_CHECKING
 
 import loopy as lp
 
-from loopwright.common.errors import IllegalStep, StepError, unknown
+from loopwright.common.errors import IllegalStep, StepError
 from loopwright.ir.loops import kind_of
 from loopwright.ir.nest import Loop, nest, walk
 from loopwright.ir.statements import Instruction, all_loops
 from loopwright.ir.tags import Resident
-from loopwright.transforms.kernel import barrier_after, count_of
+from loopwright.transforms.fusion.selection import statements_named
+from loopwright.transforms.kernel import barrier_after, count_of, names_of
 
 if TYPE_CHECKING:
     from loopwright.transforms.schedule import Schedule
 
 
 def new_launch(s: Schedule, statement: str) -> lp.LoopKernel:
-    """Finish all earlier statements on the whole device before `statement`, named by its id, begins.
+    """Finish all earlier statements on the whole device before `statement` begins.
 
         for i: t[i] = f(i)              for i: t[i] = f(i)
         for j: y[j] = g(t, j)    ->     ... second launch ...
                                         for j: y[j] = g(t, j)
 
-    Each launch has its own groups and items. Temporaries that both sides use move to global memory, and the
-    sequential loops that both sides share run on the host.
+    It is named by its id, by the variable that it writes or by one of loopy's match expressions, and of several the
+    first counts. Each launch has its own groups and items. Temporaries that both sides use move to global memory, and
+    the sequential loops that both sides share run on the host.
     """
     knl = s._flat
     placed = [node.insn for node in walk(nest(knl, s._order)) if not isinstance(node, Loop) and node.insn]
     ids = [insn.id for insn in placed]
-    if statement not in ids:
-        raise StepError(unknown("statement", statement, ids))
-    at = ids.index(statement)
+    if len(names_of(statement)) != 1:
+        raise StepError(f"expected the name of one statement, not {statement!r}")
+    at = ids.index(statement if statement in ids else statements_named(knl, statement, placed)[0].id)
     if not at:
         raise StepError(f"{statement} is the first statement, so no launch ends before it")
 

@@ -7,13 +7,14 @@ from typing import TYPE_CHECKING
 import loopy as lp
 import pymbolic.primitives as p
 
-from loopwright.common.errors import BuildError, IllegalStep, StepError, unknown
+from loopwright.common.errors import BuildError, IllegalStep, StepError
 from loopwright.ir.domains import Domains, conditions_of
 from loopwright.ir.loops import Kind, kind_of, members
 from loopwright.ir.nest import nest
 from loopwright.ir.polyhedra import Domain, Region, domain_inames, domain_parameters
 from loopwright.ir.statements import all_loops
-from loopwright.transforms.kernel import Names, loop_of, names_of, new_name, retagged, summed_loops
+from loopwright.transforms.fusion.selection import statements_named
+from loopwright.transforms.kernel import Names, loop_of, new_name, retagged, summed_loops
 from loopwright.transforms.twins import in_loops, with_twins
 
 if TYPE_CHECKING:
@@ -118,18 +119,16 @@ def fission(s: Schedule, iname: str, statements: Names) -> lp.LoopKernel:
         for i:                  for i: f(i)
             f(i); g(i)  ->      for i_second: g(i_second)
 
-    A statement is named by its id or by the variable that it writes. Inner loops that both parts use are doubled too.
+    A statement is named by its id, by the variable that it writes or by one of loopy's match expressions. Inner loops
+    that both parts use are doubled too.
     """
     knl = s._flat
     iname = loop_of(knl, iname)
     if iname in summed_loops(knl):
         raise StepError(f"{iname} is the loop of a reduction. Name a loop around the statements.")
     body = [insn for insn in knl.instructions if iname in insn.within_inames]
-    labels = {insn.id: {insn.id, *insn.assignee_var_names()} for insn in body}
-    known, named = set().union(*labels.values()), set(names_of(statements))
-    if strangers := sorted(named - known):
-        raise StepError(f"in loop {iname} there is {unknown('statement', strangers[0], known)}")
-    chosen, needs = {id_ for id_ in labels if labels[id_] & named}, knl.recursive_insn_dep_map()
+    chosen = {insn.id for insn in statements_named(knl, statements, body, f"in loop {iname} ")}
+    needs = knl.recursive_insn_dep_map()
     chosen |= {insn.id for insn in body if chosen & needs[insn.id]}
     if not chosen or len(chosen) == len(body):
         raise StepError(f"that leaves one of the two loops over {iname} empty")

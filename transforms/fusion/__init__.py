@@ -1,0 +1,1 @@
+"""How nests that follow each other line up, for the steps that fuse them and the recipes that plan to."""
