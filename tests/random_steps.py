@@ -232,7 +232,7 @@ def precompute(d):
 
 @drawn(3)
 def inline(d):
-    d.do("inline", d.among(name for name, each in d.s._knl.temporary_variables.items() if each.shape == ()))
+    d.do("inline", d.among(d.s._knl.temporary_variables))
 
 
 @drawn(2)

@@ -46,12 +46,15 @@ from loopwright.transforms.steps import (
     domains,
     factors,
     foreign,
+    fusion,
     inlining,
     launches,
     loops,
     mapping,
     nests,
     prefetching,
+    specializing,
+    storage,
     tables,
     tensor_cores,
     updates,
@@ -82,6 +85,9 @@ class Schedule(Displayed):
     unroll = as_method(nests.unroll)
     fuse = as_method(nests.fuse)
     fission = as_method(nests.fission)
+    fuse_nests = as_method(fusion.fuse_nests)
+    reuse_storage = as_method(storage.reuse_storage)
+    specialize = as_method(specializing.specialize)
     vectorize = as_method(loops.vectorize)
     register_tile = as_method(loops.register_tile)
     partial_sums = as_method(loops.partial_sums)
