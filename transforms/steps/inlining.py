@@ -1,4 +1,4 @@
-"""The step that does away with a scalar temporary."""
+"""The step that does away with a temporary."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from loopwright.ir.prepare import with_wide_indices
 from loopwright.ir.statements import Instruction, subexpressions
 from loopwright.ir.value_types import Types
 from loopwright.ir.variables import dtype_of
+from loopwright.transforms.fusion.recomputing import recomputed
 from loopwright.transforms.moved_values import (
     anchored,
     converted,
@@ -29,14 +30,17 @@ if TYPE_CHECKING:
 
 
 def inline(s: Schedule, name: str) -> lp.LoopKernel:
-    """Write the value of a scalar temporary wherever it is used. It still wraps and rounds as the temporary did.
+    """Write the value of a temporary wherever it is used. It still wraps and rounds as the temporary did.
 
         for k:                              for k:
             t = a[k] + b[k]         ->          y = y + (a[k] + b[k])*(a[k] + b[k])
             y = y + t*t
 
-    One statement must set the temporary, from values that stay as they are until it is used.
+    One statement must set the temporary, from values that stay as they are until it is used. An array is computed
+    anew at each read, from the loops that its subscript gives.
     """
+    if getattr(s._flat.temporary_variables.get(name), "shape", ()):
+        return recomputed(s, name)
     s, types = settled(s)
     knl = s._flat
     definition = _definition(s, name)
