@@ -1,10 +1,11 @@
 """Calls on a queue that the caller names, as under loopy's executor: of OpenCL code, or of the native device's."""
 
 import concurrent.futures
+import contextlib
 import os
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -59,23 +60,17 @@ class MappedCaller(AllocatingCaller):
         self._host = host
 
     def launcher(self, program: Program, sizes: Sizes) -> Launcher:
-        queue, run = self._queue, self._host.launcher(program, sizes)
+        queue, run, mapper = self._queue, self._host.launcher(program, sizes), _Mapper(self._queue)
 
         def launch(values: Values, addresses: dict[str, int]) -> None:
             arrays = {name: values[name] for name in addresses if values[name].size}
-            earlier = [event for array in arrays.values() for event in array.events]
-            written = {_identity(arrays[name].base_data) for name in self._outputs if name in arrays}
-            buffers = {_identity(array.base_data): array.base_data for array in arrays.values()}
-            cl.enqueue_barrier(queue, earlier)
-            maps = {key: _mapped(queue, buffer, key in written) for key, buffer in buffers.items()}
-            at = dict.fromkeys(addresses, 0)
-            for name, array in arrays.items():
-                at[name] = maps[_identity(array.base_data)][0] + (0 if name in self._from_base else array.offset)
-            try:
-                _run_after(queue, cl.enqueue_marker(queue), lambda: run(values, at))
-            finally:
-                for _, mapping in maps.values():
-                    mapping.release(queue)
+            if earlier := [event for array in arrays.values() for event in array.events if _is_pending(event)]:
+                cl.enqueue_barrier(queue, earlier)
+            elif not self._is_in_order:
+                cl.enqueue_barrier(queue)
+            with mapper.mapped({name: array.base_data for name, array in arrays.items()}, self._outputs) as starts:
+                at = {name: starts[name] + (name not in self._from_base) * each.offset for name, each in arrays.items()}
+                _run_after(queue, cl.enqueue_marker(queue), lambda: run(values, dict.fromkeys(addresses, 0) | at))
             done = cl.enqueue_marker(queue)
             for name in self._outputs:
                 values[name].events[:] = [done]
@@ -83,26 +78,73 @@ class MappedCaller(AllocatingCaller):
         return launch
 
 
-def _identity(buffer: Any) -> int:
-    return buffer.svm_ptr if isinstance(buffer, cl.SVMPointer) else buffer.int_ptr
+class _Mapper:
+    """Gives the host's addresses of buffers.
+
+    To map one is a command, which costs PoCL 20 to 100 us, and generated kernels have dozens of constant arrays. So
+    where buffers are seen to be the host's own memory, one that comes in successive calls is mapped no more.
+    """
+
+    def __init__(self, queue: cl.CommandQueue) -> None:
+        self._queue, self._is_shared = queue, _shares_memory(queue)
+        self._seen: Collection[int] = ()
+        self._kept: dict[int, tuple[int, cl.Buffer]] = {}
+        """By handle. Each is held until a call goes without it, so that no other buffer can get its handle."""
+
+    @contextlib.contextmanager
+    def mapped(self, buffers: Mapping[str, Any], written: Collection[str]) -> Iterator[dict[str, int]]:
+        """The addresses hold once the queue has done what is now in it."""
+        handles = {name: each.svm_ptr if _is_svm(each) else each.int_ptr for name, each in buffers.items()}
+        changed, before, kept, starts = {handles.get(name) for name in written}, self._kept, {}, {}
+        with contextlib.ExitStack() as stack:
+            for handle, buffer in {handles[name]: buffer for name, buffer in buffers.items()}.items():
+                if handle in before:
+                    starts[handle], _ = kept[handle] = before[handle]
+                elif self._is_shared and _is_svm(buffer):
+                    starts[handle] = handle
+                else:
+                    starts[handle] = self._map(buffer, handle in changed, stack)
+                    if self._is_shared and handle in self._seen and not buffer.flags & cl.mem_flags.USE_HOST_PTR:
+                        kept[handle] = starts[handle], cl.Buffer.from_int_ptr(handle)
+            self._seen, self._kept = starts, kept
+            yield {name: starts[handle] for name, handle in handles.items()}
+
+    def _map(self, buffer: Any, is_written: bool, stack: contextlib.ExitStack) -> int:
+        queue, flags = self._queue, cl.map_flags.READ | (cl.map_flags.WRITE if is_written else 0)
+        if _is_svm(buffer):
+            stack.callback(buffer.map(queue, flags=flags, is_blocking=False).release, queue)
+            return buffer.svm_ptr
+        host, _ = cl.enqueue_map_buffer(queue, buffer, flags, 0, (buffer.size,), np.uint8, is_blocking=False)
+        stack.callback(host.base.release, queue)
+        return host.ctypes.data
 
 
-def _mapped(queue: cl.CommandQueue, buffer: Any, is_written: bool) -> tuple[int, Any]:
-    """Where the buffer will be once the queue gets there, and the mapping to release."""
-    flags = cl.map_flags.READ | (cl.map_flags.WRITE if is_written else 0)
-    if isinstance(buffer, cl.SVMPointer):
-        return buffer.svm_ptr, buffer.map(queue, flags=flags, is_blocking=False)
-    host, _ = cl.enqueue_map_buffer(queue, buffer, flags, 0, (buffer.size,), np.uint8, is_blocking=False)
-    return host.ctypes.data, host.base
+def _is_svm(buffer: Any) -> bool:
+    return isinstance(buffer, cl.SVMPointer)
+
+
+def _shares_memory(queue: cl.CommandQueue) -> bool:
+    """Whether a mapping is the buffer itself: it shows what the device writes, with no copy back."""
+    if not queue.device.type & cl.device_type.CPU or len(queue.context.devices) > 1:
+        return False
+    own, buffer = cl.CommandQueue(queue.context), cl.Buffer(queue.context, cl.mem_flags.READ_WRITE, 4096)
+    host, _ = cl.enqueue_map_buffer(own, buffer, cl.map_flags.READ, 0, (buffer.size,), np.uint8)
+    with host.base:
+        cl.enqueue_copy(own, buffer, other := ~host)
+        return np.array_equal(host, other)
+
+
+def _is_pending(event: cl.Event) -> bool:
+    return event.command_execution_status > _STATUS.COMPLETE
 
 
 def _run_after(queue: cl.CommandQueue, ready: cl.Event, run: Callable[[], None]) -> None:
     """Hold the queue while `run` runs: in this thread if `ready` comes soon, and else in another."""
     queue.flush()
     began = time.monotonic()
-    while ready.command_execution_status > _STATUS.COMPLETE and (waited := time.monotonic() - began) < _PATIENCE:
+    while _is_pending(ready) and (waited := time.monotonic() - began) < _PATIENCE:
         time.sleep(waited / 16) if waited > _SPIN else os.sched_yield()
-    if ready.command_execution_status <= _STATUS.COMPLETE:
+    if not _is_pending(ready):
         ready.wait()  # Raises if an earlier command failed.
         run()
         return

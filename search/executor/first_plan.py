@@ -31,7 +31,7 @@ def may_run_within(task: Task, seconds: float) -> bool:
             with contextlib.suppress(StepError):
                 extents[iname] = task.schedule.extent(iname)
         work += sum(math.prod(extents[iname] for iname in nest) for nest in nests)
-        if work > seconds * _STATEMENTS_A_SECOND:
+        if work >= seconds * _STATEMENTS_A_SECOND:
             return False
     return True
 

@@ -138,9 +138,9 @@ class Tuner(Chooser):
         with turn_to_search(store, (task.program.digest(), sorted(task.sizes.items()), device.name)) as waited:
             if variant := self._stored(task):
                 return task, variant
-            if not self._is_own_search and may_run_within(task, self._cheap_seconds):
+            if may_run_within(task, cheap := self._cheap_seconds(device)):
                 variant, seconds = first_plan(task, options)
-                if seconds < self._cheap_seconds:
+                if seconds < cheap:
                     return task, variant
             time_limit = self._limits[1]
             left = time_limit and max(time_limit - (time.monotonic() - began - waited), time_limit / 2)
@@ -153,15 +153,16 @@ class Tuner(Chooser):
             tuned, variant, _ = find(task, None, task.given, task.device, store, "", task.tolerance, recipes)
         except NotTuned:
             return None
-        is_enough = not tuned.is_provisional or (tuned.seconds < self._cheap_seconds and not self._is_own_search)
-        return variant if is_enough else None
+        return variant if not tuned.is_provisional or tuned.seconds < self._cheap_seconds(task.device) else None
 
     @property
     def _limits(self) -> tuple[int | None, float | None, float]:
         return check_limits(*map(self._options.get, ("budget", "time_limit", "timeout", "strategy")))
 
-    @property
-    def _cheap_seconds(self) -> float:
+    def _cheap_seconds(self, device: Device) -> float:
+        """A first plan that takes less gets no search. A simulator's times say nothing."""
+        if self._is_own_search or device.kind == "simulator":
+            return 0.0 if self._is_own_search else math.inf
         budget, time_limit, _ = self._limits
         lengths = [time_limit, budget and budget * _SECONDS_FOR_A_CANDIDATE]
         return min(filter(None, lengths), default=DEFAULT_TIME_LIMIT) / _CALLS_TO_REPAY

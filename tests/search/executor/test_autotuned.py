@@ -72,6 +72,20 @@ def test_outputs_come_from_the_allocator_or_are_the_arrays_passed(executor, queu
     assert asked == [800, 800]
 
 
+@pytest.mark.parametrize("memory", ["Immediate", "SVM"])
+def test_arrays_that_come_again_are_read_as_they_are_now(executor, queue, memory):
+    if memory == "SVM" and not pytest.importorskip("pyopencl.characterize").has_coarse_grain_buffer_svm(queue.device):
+        pytest.skip("needs shared virtual memory")
+    tools = pytest.importorskip("pyopencl.tools")
+    allocator = tools.SVMAllocator(queue.context, queue=queue) if memory == "SVM" else tools.ImmediateAllocator(queue)
+    args = arguments()
+    x, at = (cla.to_device(queue, args[name], allocator) for name in ("x", "at"))
+    for turn in range(5):
+        x.set(args["x"] + turn)
+        _, outputs = executor(queue, allocator=allocator, x=x, at=at, a=0.5, y=cla.to_device(queue, args["y"]))
+        assert_right(outputs, args | {"x": args["x"] + turn})
+
+
 def test_views_and_arrays_with_no_queue(executor, queue):
     args = arguments()
     shifted = {name: cla.to_device(queue, np.pad(args[name], (3, 2)))[3:-2] for name in ("x", "y", "at")}
