@@ -9,6 +9,7 @@ from stepping import numbers, schedule
 
 import loopwright as lw
 from loopwright.backends.call import Compiled
+from loopwright.common.dtypes import BFLOAT16
 
 pytestmark = pytest.mark.gpu
 IS_STAND_IN = "STAND_IN_FOLDER" in os.environ
@@ -99,6 +100,15 @@ def test_a_call_can_be_captured_in_a_pytorch_graph(scale):
     a.fill_(5)
     graph.replay()
     assert out.unique().tolist() == [11]
+
+
+def test_pytorchs_bfloat16_is_taken_and_autograd_hears_of_writes(gpu):
+    torch, scale = torch_on_gpu(), scaling(BFLOAT16).compile(gpu)
+    a, b, out = (torch.randn(*shape, device="cuda").bfloat16() for shape in ((3, 40), (40,), (3, 40)))
+    loss = (torch.ones_like(out, requires_grad=True) * out).sum()
+    assert torch.equal(scale(alpha=2, a=a, b=b, out=out)["out"], 2 * a + b)
+    with pytest.raises(RuntimeError, match="inplace"):
+        loss.backward()
 
 
 def test_pytorchs_lazy_views_gradients_and_types(gpu):
