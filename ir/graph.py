@@ -3,14 +3,17 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Set
 from functools import cached_property
+from typing import TypeVar
 
 import loopy as lp
 from pytools.graph import compute_sccs, reverse_graph
 
 from loopwright.ir.statements import Instruction
 
+Node = TypeVar("Node")
 
-def reached(edges: Mapping[str, Set[str]], starts: Iterable[str]) -> frozenset[str]:
+
+def reached(edges: Mapping[Node, Set[Node]], starts: Iterable[Node]) -> frozenset[Node]:
     """`starts`, and all that `edges` lead to from them."""
     found = set(starts)
     pending = list(found)

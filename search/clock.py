@@ -32,6 +32,11 @@ class Clock:
     def left_to_search(self) -> float:
         return self.left - self.finals_seconds
 
+    @property
+    def edge_seconds(self) -> float:
+        """For finding the inputs that reach the kernel's branches."""
+        return min(max((self.time_limit or math.inf) / 4, 3.0), 60.0)
+
     def grace(self, limit: float) -> float:
         """The most seconds by which a busy machine may stretch a request's `limit`."""
         return max(0.0, min(10 * limit, self.left_to_search / 4 - limit))

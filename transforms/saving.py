@@ -62,13 +62,17 @@ def _as_entries(steps: Sequence[Step]) -> Iterator[dict[str, Any]]:
         yield entry
 
 
-def replay(s: Schedule, text: str | bytes) -> Schedule:
-    """The whole recipe is checked before its first step runs."""
+def steps_in(text: str | bytes) -> tuple[Step, ...]:
     steps = []
     for number, entry in enumerate(_entries(text), 1):
         with _prefixed(f"step {number} of the recipe"):
             steps.append(_step_of(entry))
-    for number, step in enumerate(steps, 1):
+    return tuple(steps)
+
+
+def replay(s: Schedule, text: str | bytes) -> Schedule:
+    """The whole recipe is checked before its first step runs."""
+    for number, step in enumerate(steps_in(text), 1):
         try:
             with silently():
                 s = step.on(s)

@@ -41,6 +41,31 @@ _MOST_FOUND, _MOST_LARGE = 24, 4
 _MOST_BYTES = 1 << 29
 _ENOUGH_ELEMENTS = 600
 _MOST_NOTES = 5
+_INSTRUMENTED = 3
+"""So many times as long as the kernel, its instrumented copy takes to build."""
+_ALWAYS_SECONDS = 8.0
+
+
+def edge_cases(
+    task: Task, make: Callable[[dict[str, int]], Case], run: Run, seconds: float
+) -> "EdgeCases | NoEdgeCases":
+    """There are none if getting ready would take more than the `seconds` that finding them may."""
+    cost = task.analysis.build_seconds * (1 if task.analysis.is_additive else _INSTRUMENTED)
+    return EdgeCases(task, make, run) if cost <= max(seconds, _ALWAYS_SECONDS) else NoEdgeCases()
+
+
+class NoEdgeCases:
+    is_cut_short = True
+
+    @property
+    def notes(self) -> list[str]:
+        return ["As a whole, the kernel is too long to be checked on inputs chosen from its branches in this time."]
+
+    def cases(self, program: Program, seconds: float, one_run: float | None) -> list[Case]:
+        return []
+
+    def with_jumps(self, case: Case) -> Case:
+        return case
 
 
 class EdgeCases:

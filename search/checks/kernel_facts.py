@@ -24,6 +24,8 @@ from loopwright.ir.statements import array_name, subexpressions, value_of
 from loopwright.ir.variables import Variable, declared_dtype, dtype_of, variables_of
 from loopwright.transforms.schedule import Schedule
 
+_NODES_A_SECOND, _LOOPS_IN_A_SECOND = 2000, 300
+
 _Sizes = tuple[tuple[str, int], ...]
 
 
@@ -102,6 +104,12 @@ class Analysis:
     def computes_with_counters(self) -> bool:
         """Whether loop counters enter its values, as in ``cos(0.1*i*j)``, whose rounding may be of any size."""
         return any(isinstance(node, p.Variable) and node.name in self._knl.all_inames() for node in self._value_nodes())
+
+    @functools.cached_property
+    def build_seconds(self) -> float:
+        """About how long it takes to generate and compile as one function. Compilers slow down with its loops."""
+        nodes = sum(1 for _ in self._value_nodes())
+        return nodes / _NODES_A_SECOND + (len(self._knl.all_inames()) / _LOOPS_IN_A_SECOND) ** 2
 
     def inputs_of(self, output: str) -> frozenset[str]:
         return self._sources_of_output(output) & self._arguments

@@ -36,6 +36,8 @@ from loopwright.search.workers.process import WorkerLost
 
 _CPU_SECONDS = {"C": 4, "OpenCL": 10}
 """For loopy, the compiler and the runs. OpenCL's include the start of a process."""
+_LOOPY_SLOWER = 10
+"""So many times as long as ours, its generator may take."""
 _BASELINE_SECONDS = 20.0
 _SMALL_WORK, _MOST_WORK = 3_000_000, 2_000_000_000
 _SMALL_BYTES, _MOST_BYTES = 4 << 20, 256 << 20
@@ -92,7 +94,8 @@ class LoopyOracle:
 class _Inquiry:
     def __init__(self, task: Task, pool: BuildPool, client: DeviceClient) -> None:
         self._task, self._pool, self._client = task, pool, client
-        self._cases = _cases(task)
+        is_too_long = task.analysis.build_seconds > _CPU_SECONDS["C"]
+        self._cases = [] if is_too_long else _cases(task)
         self._answers: dict[_Attempt, _Answer | None] = {}
         self._own: dict[Case, Outputs | None] = {}
         self._bounds: dict[Case, dict[str, Expected]] = {}
@@ -101,7 +104,12 @@ class _Inquiry:
         if self._cases:
             self._submit(_ATTEMPTS[0])
         else:
-            self._verdict = _unchecked(Failure("it has no small sizes, and is too large at these"))
+            why = (
+                "loopy would take too long over it"
+                if is_too_long
+                else "it has no small sizes, and is too large at these"
+            )
+            self._verdict = _unchecked(Failure(why))
 
     def verdict(self, baseline: Code) -> Measurement:
         self._verdict = self._verdict or self._decide(baseline)
@@ -147,10 +155,12 @@ class _Inquiry:
         run = functools.partial(_attempt, attempt, unit, task.device, loopy_runs.struct_names(unit), self._cases, types)
         seconds = _CPU_SECONDS[attempt.language]
 
+        is_long = task.analysis.build_seconds > seconds / _LOOPY_SLOWER
+
         def job() -> Job:
             try:
                 ended = yield "run_apart", ship(run, ()), seconds, attempt.language == "OpenCL"
-                self._answers[attempt] = _read(ended, seconds)
+                self._answers[attempt] = _read(ended, seconds, is_long)
             except Error as error:
                 self._answers[attempt] = _Answer([], [], Failure(str(error).partition("\n")[0], is_lasting=False))
 
@@ -292,12 +302,13 @@ def _with_types(unit: lp.TranslationUnit, case: Case, size_types: Mapping[str, n
     return unit.with_kernel(lp.add_dtypes(unit.default_entrypoint, {n: types[n] for n in untyped if n in types}))
 
 
-def _read(ended: Ended, seconds: int) -> _Answer:
+def _read(ended: Ended, seconds: int, is_long: bool) -> _Answer:
+    """Where the time goes on generating a long kernel, another language would do no better."""
     outputs = [by_member(value) for value in ended.values if isinstance(value, dict)]
     corrections = next((value for value in ended.values if isinstance(value, list)), [])
     failure = next((value for value in ended.values if isinstance(value, Failure)), None)
     if ended.code == -signal.SIGXCPU:
-        failure = Failure(f"it took over {seconds} s")
+        failure = Failure(f"it took over {seconds} s", is_final=is_long)
     elif ended.code:
         how = signal.Signals(-ended.code).name if ended.code < 0 else f"exit code {ended.code}"
         failure = Failure(f"it died with {how}", is_lasting=ended.code < 0 and ended.code != -signal.SIGKILL)
