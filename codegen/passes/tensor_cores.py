@@ -46,9 +46,10 @@ def matrix_sums(types: Types, domains: Domains, nodes: Sequence[Node]) -> dict[s
     for loop in (node for node in walk(nodes) if isinstance(node, Loop) and tag_of(knl, node.iname)):
         insn, *others = instructions(loop.body)
         inner = (kind_of(knl, node.iname) for node in walk(loop.body) if isinstance(node, Loop))
-        update, total = accumulation(insn), knl.temporary_variables.get(getattr(insn, "assignee_name", ""))
+        update = accumulation(insn)
+        total = update and knl.temporary_variables.get(insn.assignee_name)
         is_alone = not others and all(kind in (Kind.TILE, Kind.LANES) for kind in inner)
-        if not (is_alone and update and total and kind_of(knl, loop.iname).is_ordered):
+        if not (is_alone and update and total):
             raise BuildError(f"loop {loop.iname} is on tensor cores, so it can hold only its sum and register tiles")
         uses = (other.within_inames for other in knl.instructions if total.name in other.dependency_names())
         loops, summed = insn.within_inames, insn.within_inames - frozenset.intersection(*uses)

@@ -228,10 +228,6 @@ class Cuda(AligningPrinter):
         if storage.space != "local":  # Here INFINITY and NAN are no constant expressions.
             is_static = storage.space == "constant" and np.isfinite(np.asarray(storage.initial, storage.dtype)).all()
             return f"static {text}" if is_static else text
-        if not self._is_dynamic and is_half(storage.real):  # To g++, a static array of structs needs constructing.
-            bits, length = f"lw_bits_of_{storage.name}", f"[{storage.count}]"
-            array = f"__shared__ __align__({WIDEST_ACCESS}) unsigned short {bits}{length};"
-            return f"{array} {kind} (&{storage.name}){length} = *({kind} (*){length}) {bits};"
         if not self._is_dynamic:
             return f"__shared__ __align__({WIDEST_ACCESS}) {text}"
         self.helper("lw_shared", f"extern __shared__ __align__({WIDEST_ACCESS}) unsigned char lw_shared[];")

@@ -56,7 +56,9 @@ class Product:
 
 
 def tag_of(knl: lp.LoopKernel, iname: str) -> TensorCores | None:
-    return next(iter(knl.iname_tags_of_type(iname, TensorCores)), None)
+    """None also where a later step has given the loop another way to run."""
+    tag = next(iter(knl.iname_tags_of_type(iname, TensorCores)), None)
+    return tag if tag and kind_of(knl, iname) is Kind.UNROLLED else None
 
 
 def warp_loops(knl: lp.LoopKernel, loops: frozenset[str], iname: str) -> tuple[str, str, str]:

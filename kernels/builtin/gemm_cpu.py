@@ -1,5 +1,6 @@
 """Matrix multiplication on CPUs: a register tile inside cache blocks, with packed operands."""
 
+from loopwright.common.dtypes import is_half
 from loopwright.kernels.planning.blocks import Knobs, blocks_of, tunable, widths
 from loopwright.kernels.planning.products import WHOLE_LINES, Blocking
 from loopwright.kernels.planning.tiles import runs_along
@@ -13,12 +14,13 @@ def _knobs(s: Schedule) -> Knobs:
         m=s.extent("i"),
         n=s.extent("j"),
         k=s.extent("l"),
-        itemsize=s.dtype("c").itemsize,
+        itemsize=max(s.dtype("c").itemsize, 4),
         width=width,
         device=s.device,
         cores=s.device.compute_units,
         plain_a=runs_along(s, "a", "l"),
         plain_b=runs_along(s, "b", "j"),
+        in_place=not is_half(s.dtype("c")),
     )
     space = Space(width=[width], **blocking.axes()).where(blocking.allows)
     return space, [{"width": width, **wish} for wish in blocking.wishes()]
@@ -49,17 +51,26 @@ def packed(
     plain_a, plain_b = runs_along(s, "a", "l"), runs_along(s, "b", "j")
     tiles = blocks_of(block_rows, rows)
     s = s.split("l", depth, names="slab,step")
-    s = s.reduce_across_groups("slab", axis=2) if split_k else s.accumulate("slab")
+    is_held = is_half(s.dtype("c")) and not split_k  # Halves would round after each slab, so a block's sums stay apart.
+    s = (
+        s.reduce_across_groups("slab", axis=2)
+        if split_k
+        else s.partial_sums("slab")
+        if is_held
+        else s.accumulate("slab")
+    )
     s = s.split("j", width, names="vector,lane").vectorize("lane")
     s = s.split("vector", vectors, names="strips,column", inner="ilp")
     s = s.split("strips", blocks_of(block_columns, vectors * width), names="right,strip", outer="g.0")
     s = s.split("i", rows, names="tiles,row", inner="ilp")
     s = s.split("tiles", tiles, names="down,tile", outer="g.1")
-    s = s.reorder("slab", "tile", "strip")
+    s = s if is_held else s.reorder("slab", "tile", "strip")
     layers = ["layer"] if stack > 1 or (pack_a and not plain_a) else []
     if layers:
         s = s.split("tile", min(stack if stack > 1 else WHOLE_LINES, tiles), names="stack,layer")
         s = s.reorder("strip", "layer") if stack > 1 else s
+    if is_held:
+        s = s.reorder("slab", *(["stack", "layer"] if layers else ["tile"]), "strip")
 
     if pack_b and plain_b:
         s = s.pack("b", "strip,step,column,lane", name="bp", order="step,strip,column,lane", trim=True)

@@ -22,7 +22,7 @@ from loopwright.ir.statements import Instruction, accesses, subexpressions, valu
 from loopwright.ir.tags import TensorCores
 from loopwright.ir.updates import keeps_its_rounding
 from loopwright.ir.value_types import Types, working
-from loopwright.transforms.kernel import count_of, loop_of, loops_of, new_name
+from loopwright.transforms.kernel import count_of, loop_of, loops_of, new_name, retagged
 from loopwright.transforms.moved_values import settled
 
 if TYPE_CHECKING:
@@ -68,7 +68,7 @@ def mma(
     tag = TensorCores(0 if depth is None else count_of("the depth", depth), tf32)
     insn, reduction = sum_over(s._flat, k)
     for iname in (i, j, k):
-        if kind_of(s._knl, iname) is not Kind.PLAIN or s._knl.iname_tags_of_type(iname, TensorCores):
+        if kind_of(s._knl, iname) is not Kind.PLAIN:
             raise StepError(f"loop {iname} is tagged already. Split it first, and use the inner part.")
         if iname != k and iname not in insn.within_inames:
             raise StepError(f"{iname} is not one of the loops around the statement that sums over {k}")
@@ -79,7 +79,7 @@ def mma(
     s = _with_short_sums_written_out(s, types, k) if types else s
     s, i_block = _block(s, i, down)
     s, j_block = _block(s, j, across)
-    s, k = _block(s, k, 2)
+    s, k = _block(s, k, 1)
     if others := [iname for iname in sum_over(s._flat, k)[1].inames if s._order.index(iname) > s._order.index(k)]:
         s = s.reorder(*sorted(others, key=s._order.index), k)
     s = _cut(s, i_block, QUADS * down, (f"{i}_tile", "ilp"), (f"{i}_lane", "l.1"))[0]
@@ -88,7 +88,9 @@ def mma(
         s, j_block = _cut(s, j_block, each, (f"{j}_warp", "l.2"), (f"{j}_columns", None))
     s, j_block = _cut(s, j_block, QUADS, (f"{j}_tile", "ilp"), (f"{j}_fragment", None))
     s = _cut(s, j_block, PAIR, (f"{j}_lane", "l.0"), (f"{j}_pair", "vec"))[0]
-    s = s._with(s._knl.copy(inames={**s._knl.inames, k: s._knl.inames[k].tagged(tag)}))
+    loop = s._knl.inames[k]
+    knl = s._knl.copy(inames={**s._knl.inames, k: loop.without_tags(loop.tags_of_type(TensorCores))})
+    s = s._with(retagged(knl, k, "unr", tag))
     if types:
         _check(s, Types(s._flat, types.callables), k)
     return s
