@@ -19,10 +19,10 @@ from loopy.target.opencl import opencl_symbol_mangler
 from loopwright.common.dtypes import number_kind
 from loopwright.common.errors import BuildError, Error, InputError
 from loopwright.ir.arithmetic import with_explicit_arithmetic
-from loopwright.ir.bfloat16 import in_disguise
 from loopwright.ir.empty_sums import keep_empty_sums, with_written_rows
 from loopwright.ir.functions import with_maths
 from loopwright.ir.graph import reached
+from loopwright.ir.intake.bfloat16 import in_disguise
 from loopwright.ir.intake.callees import has_callees, inlined
 from loopwright.ir.intake.open_groups import open_item_loops, with_groups_for_items
 from loopwright.ir.intake.ordering import (

@@ -10,9 +10,9 @@ import pymbolic.primitives as p
 from loopy.symbolic import Reduction, SubstitutionMapper, TypeCast, UncachedIdentityMapper
 
 from loopwright.common.errors import BuildError
-from loopwright.ir.bfloat16 import in_disguise
 from loopwright.ir.domains import Domains
 from loopwright.ir.functions import CONSTANTS
+from loopwright.ir.intake.bfloat16 import in_disguise
 from loopwright.ir.linear import Expr, Interval, Linear, names_in, substituted
 from loopwright.ir.loops import Kind, kind_of
 from loopwright.ir.polyhedra import Domain, Region, domain_inames
