@@ -2,7 +2,6 @@
 
 import concurrent.futures
 import contextlib
-import os
 import threading
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
@@ -22,7 +21,6 @@ from loopwright.backends.sizes import Sizes
 
 _PATIENCE = 1.0
 """Seconds to wait for the queue. After that it may be waiting for an event that our caller has yet to set."""
-_SPIN = 1e-3
 _STATUS = cl.command_execution_status
 
 _later = concurrent.futures.ThreadPoolExecutor(thread_name_prefix="loopwright")
@@ -143,7 +141,7 @@ def _run_after(queue: cl.CommandQueue, ready: cl.Event, run: Callable[[], None])
     queue.flush()
     began = time.monotonic()
     while _is_pending(ready) and (waited := time.monotonic() - began) < _PATIENCE:
-        time.sleep(waited / 16) if waited > _SPIN else os.sched_yield()
+        time.sleep(waited / 16)
     if not _is_pending(ready):
         ready.wait()  # Raises if an earlier command failed.
         run()
