@@ -1,4 +1,4 @@
-"""NumPy arrays, and PyTorch's tensors on the CPU, on their way to and from a device."""
+"""NumPy's arrays, and other libraries' on the host, on their way to and from a device."""
 
 import contextlib
 import sys
@@ -17,6 +17,7 @@ def as_host_array(array: Array, value: Any) -> np.ndarray:
     """What the caller gave for `array`, as a NumPy array. An input may be a list or anything else array-like."""
     if is_tensor(value):
         value = _tensor_in_place(array, value)
+    value = in_place(array.name, value)
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
         raise InputError(
             f"{array.name!r} has masked values, which a kernel cannot skip. Pass {array.name}.filled(...)."
@@ -45,6 +46,22 @@ def as_host_array(array: Array, value: Any) -> np.ndarray:
             if kind in "fc" or np.array_equal(converted, host):
                 return converted
     return host
+
+
+def in_place(name: str, value: Any) -> Any:
+    """A NumPy view of what shares host memory by a buffer, the array interface or DLPack. Else `value` itself."""
+    if isinstance(value, np.ndarray | np.generic | bytes | type):
+        return value
+    with contextlib.suppress(TypeError, ValueError, BufferError):
+        return np.asarray(memoryview(value))
+    if hasattr(value, "__array_interface__"):
+        return np.asarray(value)
+    try:
+        return np.from_dlpack(value) if hasattr(value, "__dlpack__") else value
+    except (TypeError, ValueError, RuntimeError, BufferError) as error:
+        if hasattr(value, "__array__"):  # It may yet give a copy.
+            return value
+        raise InputError(f"{name!r} must be an array in the host's memory: {error}") from None
 
 
 def leaves(array: np.ndarray, path: str = "") -> Iterator[tuple[str, np.ndarray]]:

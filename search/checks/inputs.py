@@ -10,7 +10,7 @@ import numpy as np
 
 from loopwright.backends.arguments import layout_of, open_strides
 from loopwright.backends.forks import use_driver
-from loopwright.backends.numpy_arrays import as_numpy, is_tensor, leaves
+from loopwright.backends.numpy_arrays import as_numpy, in_place, is_tensor, leaves
 from loopwright.backends.program import Array, Formula, Program
 from loopwright.backends.sizes import broken_assumption, names, outcomes, shape_of, strides_of
 from loopwright.common.dtypes import finfo, number_kind
@@ -56,7 +56,7 @@ def to_host(name: str, value: Any, dtype: np.dtype | None = None) -> Any:
             value = as_numpy(value.detach().cpu()) if is_tensor(value) else value.detach().cpu()
         elif hasattr(value, "get") and hasattr(value, "dtype"):
             value = value.get()
-        array = np.asarray(value, dtype)
+        array = np.asarray(in_place(name, value), dtype)
     except Exception as error:
         raise InputError(f"input {name!r} cannot be read as an array: {error}") from None
     if any(number_kind(leaf.dtype) not in "biufc" for _, leaf in leaves(array)):

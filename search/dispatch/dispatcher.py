@@ -17,6 +17,7 @@ from loopwright.backends.arguments import check_names, dense_strides, to_scalar
 from loopwright.backends.call import Compiled
 from loopwright.backends.device import NATIVE, Device
 from loopwright.backends.devices import resolve
+from loopwright.backends.numpy_arrays import in_place
 from loopwright.backends.parts import taken_apart, wholes_of
 from loopwright.backends.portfolio import Portfolio, Variant, is_alike, spell_device
 from loopwright.backends.program import Array, Scalar
@@ -259,7 +260,7 @@ def _dtype_name(dtype: Any) -> str:
 
 def _shape(name: str, value: Any) -> tuple[int, ...]:
     try:
-        return tuple(value.shape if hasattr(value, "shape") else np.shape(value))
+        return tuple(value.shape if hasattr(value, "shape") else np.shape(in_place(name, value)))
     except ValueError as error:
         raise InputError(f"{name!r} must be an array, and this {type(value).__name__} is not: {error}") from None
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from loopwright.backends.device import NATIVE, Device
 from loopwright.backends.devices import native_device, resolve
+from loopwright.backends.numpy_arrays import in_place
 from loopwright.backends.parts import Wholes, wholes_of
 from loopwright.backends.program import Array, Program
 from loopwright.common.errors import DeviceError, InputError
@@ -26,12 +27,14 @@ Args = Mapping[str, Any]
 
 def signature_of(args: Args) -> tuple[Any, ...]:
     """The names, shapes and types."""
-    return tuple(
-        [
-            (name, value.shape, value.dtype) if hasattr(value, "dtype") else (name, np.shape(value), type(value))
-            for name, value in args.items()
-        ]
-    )
+    return tuple([(name, *_shape_and_type(name, value)) for name, value in args.items()])
+
+
+def _shape_and_type(name: str, value: Any) -> tuple[Any, Any]:
+    if isinstance(value, int | float | complex) and not isinstance(value, np.generic):
+        return (), type(value)
+    array = value if hasattr(value, "dtype") else in_place(name, value)
+    return (array.shape, array.dtype) if hasattr(array, "dtype") else (np.shape(array), type(array))
 
 
 @dataclasses.dataclass(kw_only=True, eq=False)
