@@ -1,7 +1,6 @@
 """The Measurer's requests to the device worker: build some code, check it on cases, and time it."""
 
 import dataclasses
-import math
 import time
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -67,8 +66,7 @@ class CodeRunner:
 
     @property
     def edge_seconds(self) -> float:
-        """For finding the inputs that reach the kernel's branches."""
-        return min(max((self._clock.time_limit or math.inf) / 4, 3.0), _PATIENCE)
+        return self._clock.edge_seconds
 
     def check_sides_if_cheap(self, code: Code) -> Measurement:
         """For any candidate. The first does not count: it pays for making the cases, which the leader needs anyway."""

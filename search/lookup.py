@@ -22,6 +22,7 @@ from loopwright.search.conditions import Terms
 from loopwright.search.dispatch.learning import distance
 from loopwright.search.plan import check_workers
 from loopwright.search.rechecking import first_right
+from loopwright.search.regions.baselines import baseline_of
 from loopwright.search.result import home_of
 from loopwright.search.store.archive import Archive, Tuned, exists
 from loopwright.search.store.database import default_path
@@ -133,7 +134,7 @@ def find(
 
     def is_current(tuned: Tuned) -> bool:
         try:
-            return tuned.baseline == plain.program(tuned.device.target).digest()
+            return tuned.baseline == baseline_of(plain, tuned.device.target).digest()
         except BuildError:  # This kernel has no code for that device.
             return False
 

@@ -29,6 +29,7 @@ from loopwright.kernels.problem import Problem
 from loopwright.search.checks.inputs import layouts_at, needed_inputs, to_host
 from loopwright.search.checks.kernel_facts import Analysis
 from loopwright.search.checks.own_tolerance import OwnTolerance
+from loopwright.search.regions.baselines import baseline_of, check_length
 from loopwright.search.workers.cases import Case
 from loopwright.transforms.schedule import Schedule
 
@@ -133,6 +134,7 @@ def make_task(knl: Tunable, sizes: Any, inputs: Any, reference: Any, device: Dev
         if knl.device == device:
             return knl
         knl, sizes, inputs = knl.schedule, knl.sizes, knl.given
+    check_length(knl)
     problem = knl if isinstance(knl, Problem) else None
     sizes, inputs = as_dict("sizes", sizes, "{'n': 1000}"), as_dict("inputs", inputs, "{'x': x}")
     if reference is not None and not callable(reference):
@@ -154,7 +156,7 @@ def make_task(knl: Tunable, sizes: Any, inputs: Any, reference: Any, device: Dev
     kernel, named = schedule.kernel, with_named_strides(schedule.kernel.default_entrypoint)
     kernel = kernel if named is kernel.default_entrypoint else kernel.with_kernel(named)
     unsized = Schedule(kernel, device=device)
-    program = unsized.program(device.target)
+    program = baseline_of(unsized, device.target)
     if not any(array.is_output for array in program.arrays):
         raise InputError(f"{program.name} writes to no argument, so there is nothing to check or to tune")
 

@@ -65,10 +65,11 @@ class TrialLog:
         )
         return self._put(BASELINE_NUMBER, Entry(trial, program.digest(), None))
 
-    def add(self, number: int, outcome: Outcome) -> Trial:
+    def add(self, number: int, outcome: Outcome, shipped: bytes | None = None) -> Trial:
+        """`shipped` is for a recipe that was made after the run began."""
         assert outcome.measurement is not None
         point, program = outcome.point, outcome.program
-        make_schedule = functools.partial(_replay, self._shipped, point.space, dict(point.params))
+        make_schedule = functools.partial(_replay, shipped or self._shipped, point.space, dict(point.params))
         trial = Trial(
             recipe=self._recipes[point.space].name,
             params=dict(point.params),

@@ -13,7 +13,7 @@ import numpy as np
 from loopwright.backends.program import Program
 from loopwright.common.dtypes import finfo, number_kind
 from loopwright.common.errors import Error, InputError, InternalError
-from loopwright.search.checks.edge_cases import EdgeCases
+from loopwright.search.checks.edge_cases import EdgeCases, NoEdgeCases, edge_cases
 from loopwright.search.checks.inputs import DRAWS, Draw, kept_assumptions, make_case, needed_inputs
 from loopwright.search.checks.other_sizes import is_small, other_sizes
 from loopwright.search.checks.sparse_case import sparse_case
@@ -178,11 +178,12 @@ class Oracle:
         return keys
 
     @functools.cached_property
-    def _edges(self) -> EdgeCases:
+    def _edges(self) -> EdgeCases | NoEdgeCases:
         def make(sizes: dict[str, int]) -> Case:
             return self.case if sizes == self._task.sizes else self._make(sizes, self._draw)
 
-        return EdgeCases(self._task, make, self._run_program)
+        clock = self._client.clock
+        return edge_cases(self._task, make, self._run_program, clock.edge_seconds if clock else math.inf)
 
     def _run_program(self, program: Program, case: Case) -> Outputs | None:
         """Of the baseline, or of its instrumented copy."""
