@@ -31,6 +31,7 @@ from loopwright.ir.intake.callees import has_callees
 from loopwright.ir.interface import formula, size_names
 from loopwright.ir.linear import is_integer
 from loopwright.ir.loops import loop_order
+from loopwright.ir.parts.joining import Part
 from loopwright.ir.polyhedra import Condition
 from loopwright.ir.prepare import Kernel, as_unit, flattened, is_plain, quiet_loopy
 from loopwright.ir.variables import declared_dtype, variables_of
@@ -52,6 +53,7 @@ from loopwright.transforms.steps import (
     loops,
     mapping,
     nests,
+    parts,
     prefetching,
     specializing,
     storage,
@@ -106,6 +108,7 @@ class Schedule(Displayed):
     from_zero = as_method(domains.from_zero)
     as_reduction = as_method(updates.as_reduction)
     private_copies = as_method(updates.private_copies)
+    in_parts = as_method(parts.in_parts)
     new_launch = as_method(launches.new_launch)
     accumulate = as_method(updates.accumulate)
     look_ahead = as_method(caches.look_ahead)
@@ -181,7 +184,8 @@ class Schedule(Displayed):
         programs = self.__dict__.setdefault("_programs", {})
         if target not in programs:
             # A store finds a kernel by its untransformed source, which must not depend on the device.
-            program = generate(self._finished, target, is_for_gpu=self.device.kind == "gpu" and bool(self._steps))
+            is_for_gpu = self.device.kind == "gpu" and bool(self._steps)
+            program = generate(self._finished, target, is_for_gpu, self._parts)
             arguments = tuple(_as_declared(argument, self._origin) for argument in program.arguments)
             assumptions = tuple(dict.fromkeys([*program.assumptions, *self._bounds_needed(program)]))
             programs[target] = dataclasses.replace(program, arguments=arguments, assumptions=assumptions)
@@ -231,6 +235,9 @@ class Schedule(Displayed):
     _legal: Any = None
     """What the legality check compares the next step's result with."""
 
+    _parts: tuple[Part, ...] = ()
+    """What `in_parts` has joined to make this very kernel."""
+
     _with_callees: lp.TranslationUnit | None = None
     """The kernel as it was before `_started` inlined its calls, for a first `apply`, which may name a callee."""
 
@@ -276,7 +283,7 @@ class Schedule(Displayed):
         """The same steps, with another `LoopKernel` or `TranslationUnit`."""
         changed = copy.copy(self)
         changed._unit = self._unit.with_kernel(knl) if isinstance(knl, lp.LoopKernel) else knl
-        changed._is_pinned = False
+        changed._is_pinned, changed._parts = False, ()
         return changed
 
     def _started(self) -> Schedule:
