@@ -235,6 +235,5 @@ class Kernels:
     def enqueue(self, stream: int) -> None:
         """The module's context must be current. The driver has copied the arguments when this returns."""
         for shape, arguments in self._steps:
-            (status,) = self._launch(*shape, stream, arguments, 0)
-            if status:
+            if status := self._launch(*shape, stream, arguments, 0)[0]:
                 raise failure("cuLaunchKernel", status)
