@@ -103,17 +103,22 @@ def _chained(knl: lp.LoopKernel, listed: Sequence[Instruction]) -> list[Instruct
     """Each statement waits for the last barrier, and for those before it with which it shares a written variable."""
     needs, done, since_barrier = knl.recursive_insn_dep_map(), list[Instruction](), set[str]()
     barrier, writer, readers = set[str](), defaultdict[str, set[str]](set), defaultdict[str, set[str]](set)
+    waits: dict[str, set[str]] = {}
     for insn in listed:
         if isinstance(insn, lp.BarrierInstruction):
             earlier, barrier, since_barrier = since_barrier | barrier, {insn.id}, set()
         else:
             earlier = barrier.union(*(writer[name] for name in insn.dependency_names()))
+            # Reductions that share a loop run through it together, so neither can wait for the other.
+            alongside = {id_ for id_ in earlier - barrier if _share_a_sum(insn, knl.id_to_insn[id_])}
+            earlier = (earlier - alongside).union(*(waits[id_] for id_ in alongside))
             for name in insn.read_dependency_names():
                 readers[name].add(insn.id)
             for name in insn.assignee_var_names():
-                earlier |= readers.pop(name, set()) - {insn.id}
-                writer[name] = {insn.id}
+                earlier |= readers.pop(name, set()) - alongside - {insn.id}
+                writer[name] = {insn.id} | writer[name] & alongside
             since_barrier.add(insn.id)
+        waits[insn.id] = earlier
         added = earlier - needs.get(insn.id, set())
         # An order that nobody asked for is no reason for work-groups to wait for each other.
         excused = insn.no_sync_with | {(id_, "global") for id_ in added}
@@ -122,3 +127,7 @@ def _chained(knl: lp.LoopKernel, listed: Sequence[Instruction]) -> list[Instruct
             insn.copy(depends_on=insn.depends_on | added, depends_on_is_final=True, no_sync_with=excused, **ranks)
         )
     return done
+
+
+def _share_a_sum(one: Instruction, other: Instruction) -> bool:
+    return not one.reduction_inames().isdisjoint(other.reduction_inames())
