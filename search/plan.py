@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from loopwright.common.errors import InputError, check_count, unknown
 from loopwright.ir.tags import allows_tf32
 from loopwright.kernels.planning.derived import derive
+from loopwright.search.regions.families import in_parts, is_searched_in_parts
 from loopwright.search.strategies import NAMES, Point, make_strategy
 from loopwright.search.task import Task
 from loopwright.transforms.recipe import Recipe, as_recipe
@@ -17,6 +18,8 @@ from loopwright.transforms.space import Space, grid_of
 
 DEFAULT_TIME_LIMIT = 60.0
 DEFAULT_TIMEOUT = 30.0
+_USUAL_STATEMENTS = 500
+"""Beyond these, the default timeout grows with the kernel."""
 
 
 class Plan(NamedTuple):
@@ -38,7 +41,15 @@ def make_plan(task: Task, recipe: Any, space: Any) -> Plan:
         )
         if space is not None and not functions:
             raise InputError("a space needs a recipe that takes its parameters: pass both")
-        functions = functions or list(derive(task.schedule))
+        functions = functions or ([in_parts] if is_searched_in_parts(task.schedule) else list(derive(task.schedule)))
+    return _plan_for(task, functions, space)
+
+
+def derived_plan(task: Task) -> Plan:
+    return _plan_for(task, list(derive(task.schedule)), None)
+
+
+def _plan_for(task: Task, functions: list[Any], space: Any) -> Plan:
     recipes = [as_recipe(function) for function in functions]
     given = list(space) if _is_one_each(space) else [space] * len(recipes)
     if len(given) != len(recipes):
@@ -54,7 +65,7 @@ def make_plan(task: Task, recipe: Any, space: Any) -> Plan:
     for _, point in starts:
         if given[point.space] is None and point.params not in spaces[point.space]:
             start = recipes[point.space].describe(point.params)
-            warnings.warn(f"the start {start} lies outside the recipe's own space, and is not tried", stacklevel=3)
+            warnings.warn(f"the start {start} lies outside the recipe's own space, and is not tried", stacklevel=4)
     return Plan(recipes, spaces, [point for _, point in sorted(starts, key=lambda pair: pair[0])], functions)
 
 
@@ -105,7 +116,9 @@ def at_most(*limits: int | None) -> int | None:
     return min((limit for limit in limits if limit is not None), default=None)
 
 
-def check_limits(budget: Any, time_limit: Any, timeout: Any, strategy: Any) -> tuple[int | None, float | None, float]:
+def check_limits(
+    budget: Any, time_limit: Any, timeout: Any, strategy: Any, statements: int = 0
+) -> tuple[int | None, float | None, float]:
     """`budget`, `time_limit` and `timeout`, with their defaults."""
     budget = None if budget is None else check_count("budget", budget, unit=" of candidates")
     for name, value in (("time_limit", time_limit), ("timeout", timeout)):
@@ -115,4 +128,5 @@ def check_limits(budget: Any, time_limit: Any, timeout: Any, strategy: Any) -> t
             raise InputError(f"{name} must be a number of seconds above 0, not {value!r}")
     if budget is None and time_limit is None and strategy != "exhaustive":
         time_limit = DEFAULT_TIME_LIMIT
-    return budget, None if time_limit in (None, math.inf) else float(time_limit), float(timeout or DEFAULT_TIMEOUT)
+    timeout = timeout or DEFAULT_TIMEOUT * max(1, statements / _USUAL_STATEMENTS)
+    return budget, None if time_limit in (None, math.inf) else float(time_limit), float(timeout)
