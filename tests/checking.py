@@ -21,7 +21,7 @@ UNBEATABLE = Measurement("ok", samples=(1e-12,))
 class InProcess:
     def __init__(self, device, too_slow):
         self.service, self.cases, self.candidates_run, self.too_slow = DeviceService(device), {}, 0, too_slow
-        self.cleared = set()
+        self.cleared, self.clock = set(), None
 
     def call(self, method, *arguments, cases=(), timeout, timed):
         if method in ("run", "stage") and self.too_slow(*arguments):
