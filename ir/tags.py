@@ -32,6 +32,11 @@ class Staged(Tag):
 
 
 @tag_dataclass
+class PerLane(Tag):
+    """Marks a temporary that starts afresh in each lane of a vector loop, so that an idle lane may hold anything."""
+
+
+@tag_dataclass
 class Independent(Tag):
     """On a kernel: the user's word that the iterations never depend on each other through the array `name`."""
 
