@@ -283,6 +283,16 @@ class _Statement:
             if is_group and dtype.kind in "iuf" and (widens or self._keeps_order):
                 pending += reversed(operands_of(child))  # loopy prints no brackets here, so the wider type reaches in.
                 continue
+            if (
+                isinstance(expr, p.Sum)
+                and is_negation(term.expr)
+                and term.dtype == _UINT32 != dtype
+                and is_whole(dtype)
+            ):
+                # It is subtracted in the total's type, where alone it would wrap around.
+                first, *others = factors = term.expr.children[1:]
+                wide = TypeCast(dtype, p.Product(factors) if others else first)
+                right = Typed(p.Product((-1, wide)), dtype)
             if is_negation(expr) and len(done) == 1 and done[0] is expr.children[0]:
                 is_widened = left is not total and not is_whole(left.dtype)
                 left, right = total, _cast(term, left.dtype) if is_widened else term

@@ -23,6 +23,7 @@ from loopwright.ir.linear import Expr, arithmetic, names_in, rewritten
 from loopwright.ir.polyhedra import Region
 from loopwright.ir.prepare import quiet_loopy, typed
 from loopwright.ir.statements import Instruction, children, is_negation, subexpressions, value_of
+from loopwright.ir.updates import identity
 from loopwright.ir.value_types import INT32, INT64, Types, is_whole, operands_of, precision_of, working
 from loopwright.ir.variables import declared_dtype, variables_of
 
@@ -94,8 +95,11 @@ def sealed(types: Types | None, value: Expr) -> Expr:
 
 
 def is_chained(reduction: Reduction) -> bool:
-    """Whether its term goes on with its own operation, as a sum of sums does."""
-    return isinstance(reduction.expr, {"sum": p.Sum, "product": p.Product}.get(str(reduction.operation), ()))
+    """Whether its term goes on with its own operation, as a sum of sums or of negatives does."""
+    term, operation = reduction.expr, str(reduction.operation)
+    return isinstance(term, {"sum": p.Sum, "product": p.Product}.get(operation, ())) or (
+        operation == "sum" and is_negation(term)
+    )
 
 
 def term_of(types: Types, reduction: Reduction) -> Expr:
@@ -103,14 +107,8 @@ def term_of(types: Types, reduction: Reduction) -> Expr:
     term, dtype = reduction.expr, working(types(reduction))
     if not is_chained(reduction) or not starts_narrow(types, term):
         return term
-
-    def widened(expr: Expr) -> Expr:
-        if type(expr) is not type(term):
-            return TypeCast(dtype, expr)
-        first, *others = operands_of(expr)
-        return (p.Sum if isinstance(term, p.Sum) else p.Product)(arithmetic(widened(first), *others))
-
-    return widened(term)
+    operation = str(reduction.operation)
+    return (p.Sum if operation == "sum" else p.Product)(arithmetic(identity(operation, dtype), term))
 
 
 def with_whole_terms(unit: lp.TranslationUnit) -> lp.TranslationUnit:

@@ -245,3 +245,24 @@ def test_a_table_keeps_the_other_branch_where_a_read_would_lie_outside(test, inn
     s = lw.Schedule(lp.set_options(s.kernel, enforce_array_accesses_within_bounds="no_check"))
     table = s.split("k", 2, inner=inner).precompute(choice, "k_inner")
     gives(table, [303, 309], a=[[1, 2, 3], [4, 5, 6]], u=[[0, 1, 1]] * 2)
+
+
+@pytest.mark.parametrize(
+    ("statement", "ways", "term"),
+    [
+        ("y[r] = y[r] - x[r,k]", ["lanes", "accumulated", "copies"], -5),
+        ("y[r] = y[r] - x[r,k] + w[r,k]", ["lanes", "reduction"], -4),
+        ("y[r] = -x[r,k] + y[r]", ["lanes", "reduction"], 2**32 - 5),
+        ("y[r] = y[r] + sum(k, -x[r,k])", ["items", "vectors"], -5),
+        ("y[r] = y[r] + sum(k, -x[r,k] + x[r,k]*x[r,k])", ["items"], 20),
+    ],
+)
+def test_an_unsigned_term_is_subtracted_in_the_type_of_the_total(statement, ways, term):
+    others = {"w": np.int64} if "w[" in statement else {}
+    steps = REGROUPINGS | {
+        "items": lambda s: s.split("k", 4, inner="l.0").reduce_across_groups("k_outer"),
+        "vectors": lambda s: s.vectorize("k", width=4),
+    }
+    plain, inputs = rows(statement, y=np.int64, x=np.uint32, **others), dict.fromkeys(others, np.ones((2, 7)))
+    for s in (plain, *(steps[how](plain) for how in ways)):
+        gives(s, [7 * term] * 2, y=[0, 0], x=np.full((2, 7), 5), **inputs)

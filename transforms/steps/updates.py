@@ -14,6 +14,7 @@ from loopy.symbolic import Reduction, TypeCast
 
 from loopwright.common.dtypes import is_half, number_kind
 from loopwright.common.errors import IllegalStep, InputError, StepError
+from loopwright.ir.arithmetic import starts_narrow
 from loopwright.ir.linear import Expr, Linear, arithmetic, names_in, rewritten
 from loopwright.ir.loops import Kind, is_fresh, kind_of, loop_order, members
 from loopwright.ir.polyhedra import NEVER, Region
@@ -165,7 +166,8 @@ def _reduced(types: Types, insn: Instruction, iname: str, operation: str, term: 
 def _in_type_of_total(types: Types, insn: Instruction, operation: str, term: Expr, total: np.dtype) -> Expr:
     """The term of an update, such that its reduction sums in the total's type and computes as the update did."""
     parts = [term] if operation in ("min", "max") else list(operands(term, p.Sum if operation == "sum" else p.Product))
-    if {types(term), *(types(part) for part in parts if not is_plain(part))} == {total}:
+    wraps = any(is_negation(part) and starts_narrow(types, part) for part in parts)
+    if not wraps and {types(term), *(types(part) for part in parts if not is_plain(part))} == {total}:
         return term
     if len(parts) > 1 or is_negation(term):
         term = from_identity(insn, operation, total)
