@@ -178,10 +178,10 @@ def _decoupled(knl: lp.LoopKernel, inames: Sequence[str], parents: Collection[st
     if not rest:
         return knl
     conditions = whole.conditions()
-    # Dropping the moved loops' bounds, where that leaves enough, lets the rest run even when those loops are empty.
-    outer = Region.all_of(c.region for c in conditions if c.names.isdisjoint(inames))
-    if not all(all(sides(outer, iname)) for iname in rest):
-        outer = whole.without(inames)
+    # The rest run even where a loop that is not tied to them is empty. One that is may imply a bound of theirs.
+    groups = tied_groups([*rest, *inames], [condition.names for condition in conditions])
+    apart = {iname for group in groups if group.isdisjoint(rest) for iname in group}
+    outer = Region.all_of(c.region for c in conditions if c.names.isdisjoint(apart)).without(inames)
 
     def inner(kept: Collection[str]) -> Region:
         tied = Region.all_of(c.region for c in conditions if not c.names.isdisjoint(inames))

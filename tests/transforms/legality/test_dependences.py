@@ -316,3 +316,9 @@ def test_partial_results_are_kept_apart_in_a_parallel_loop_around_a_barrier(nati
     s = schedule("{[i,k]: 0<=i,k<4}", statements, {"a": "4,4", "y,z": "4"}, seq_dependencies=True)
     s, a = s.fission("i", "wait").tag(i_second=tag).reduce_across_groups("k", 0), numbers(4, 4)
     agrees(s, native, ({"a": a}, {"y": a[:, 0], "z": a.sum(1)}))
+
+
+def test_decouple_keeps_a_bound_that_only_the_moved_loop_implies(native):
+    s = schedule("{[i,k]: 1<=i<n and 0<=k<i}", "y[i] = 1 + sum(k, x[k])", {"x,y": "n"}).split("i", 2)
+    s, x = s.decouple("k", "i_outer,i_inner"), numbers(5)
+    agrees(s, native, ({"x": x, "y": np.full(5, 9, np.float32)}, {"y": [9, *(1 + x.cumsum()[:-1])]}))
