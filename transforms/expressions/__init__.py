@@ -1,0 +1,1 @@
+"""Steps that rewrite what statements compute, so that it takes less work."""
