@@ -6,7 +6,7 @@ ties no iterations together, as long as their lifetimes do not come to overlap.
 """
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from functools import cached_property
 
 from loopwright.ir.linear import Expr, Linear
@@ -29,6 +29,7 @@ from loopwright.transforms.legality.events import (
 )
 from loopwright.transforms.legality.hazards import Hazard
 from loopwright.transforms.legality.lifetimes import lifetime
+from loopwright.transforms.legality.pairs import conflicting, description
 from loopwright.transforms.legality.races import has_races, lanes_in_conflict, races, stay_together
 from loopwright.transforms.legality.timeline import GLOBAL, PRIVATE, Timeline, Touch
 from loopwright.transforms.legality.tracing import Trace
@@ -55,7 +56,7 @@ class _Variable:
         return has_races(self.old, self.name)
 
     def hazards(self) -> Iterator[Hazard]:
-        pairs = [(a, b) for a, b in itertools.product(self.touches, repeat=2) if a.access.is_write or b.access.is_write]
+        pairs = conflicting(self.old, self.touches, self._fate)
         changed = [(a, b) for a, b in pairs if not self._is_unchanged(a, b)]
         for a, b in changed:
             if not self._is_plainly_kept(a, b):
@@ -63,6 +64,18 @@ class _Variable:
         if changed and self.name in self.old.knl.temporary_variables and not self._stay_apart():
             yield from self._overlaps()
         yield from self._new_races()
+
+    def _fate(self, touch: Touch) -> Hashable:
+        """What the step has made of an access. Unless all have kept their turns, no two count as alike."""
+        if not self._keep_turns:
+            return touch
+        return description(self.new, self.trace.stayed[touch]), frozenset(self.trace.loops[touch.insn.id].items())
+
+    @cached_property
+    def _keep_turns(self) -> bool:
+        after = [self.trace.stayed.get(touch) for touch in sorted(self.touches, key=self.old.rank)]
+        ranks = [self.new.rank(touch) for touch in after if touch]
+        return len(ranks) == len(after) and ranks == sorted(ranks)
 
     def _is_unchanged(self, a: Touch, b: Touch) -> bool:
         stayed = self.trace.stayed
@@ -235,7 +248,7 @@ class _Variable:
         known = {touch for touch in stayed if touch and not self.trace.is_repeated(touch.insn.id)}
         tags = getattr(self.new.knl.temporary_variables.get(self.name), "tags", ())
         is_ours = Staged() in tags and self.name not in self.old.touches
-        for one, other in itertools.product(touches, repeat=2):
+        for one, other in () if known.issuperset(touches) else conflicting(self.new, touches, known.__contains__):
             if one.access.is_write and not {one, other} <= known and not (is_ours and one is other):
                 for race in races(self.new, one, other):
                     if not self.raced_before:

@@ -126,6 +126,7 @@ class Timeline:
         """The hardware axes of its launch."""
         return list(self._launch_axes[self.places[touch.insn.id].launch])
 
+    @memoize_method
     def space(self, name: str) -> lp.AddressSpace:
         """Where a variable lives. A temporary that leaves it open is placed as loopy will place it."""
         declared: lp.AddressSpace = getattr(self.knl.temporary_variables.get(name), "address_space", GLOBAL)
@@ -159,6 +160,7 @@ class Timeline:
         results = [self.owners(name) for name in touch.insn.assignee_var_names()]
         return frozenset(axis for axis in unused if all(axis[0] in owners for owners in results))
 
+    @memoize_method
     def around(self, name: str) -> frozenset[str]:
         """The loops that hold every use of a variable."""
         return frozenset.intersection(*(frozenset(touch.insn.within_inames) for touch in self.touches[name]))

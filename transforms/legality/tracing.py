@@ -1,9 +1,11 @@
 """Follow a kernel's statements and accesses through a step."""
 
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 
 import pymbolic.primitives as p
+from pytools import memoize_method
 
 from loopwright.ir.linear import Expr, Linear, is_integer, names_in, substituted
 from loopwright.ir.loops import Kind
@@ -81,6 +83,7 @@ class Trace:
                     pairs += zip(map(Linear.of, access.index), map(Linear.of, twin.index), strict=True)
         return [(index, twin) for index, twin in pairs if index.is_affine]
 
+    @memoize_method
     def parts(self, id_: str, iname: str) -> frozenset[str]:
         """The loops that now stand for `iname` in a statement."""
         return names_in(self.loops[id_].get(iname, p.Variable(iname))) & self.new.domains.inames
@@ -95,13 +98,9 @@ class Trace:
         """The accesses that their statements still make."""
         found: dict[Touch, Touch] = {}
         for name, touches in self.old.touches.items():
-            for id_, is_write in dict.fromkeys(
-                (t.insn.id, t.access.is_write) for t in touches if t.insn.id in self.loops
-            ):
-                ours, theirs = (
-                    [t for t in line.touches.get(name, ()) if (t.insn.id, t.access.is_write) == (id_, is_write)]
-                    for line in (self.old, self.new)
-                )
+            after = _by_statement(self.new.touches.get(name, ()))
+            for (id_, is_write), ours in _by_statement(t for t in touches if t.insn.id in self.loops).items():
+                theirs = after[id_, is_write]
                 if len(ours) == len(theirs):
                     found.update(zip(ours, theirs, strict=True))
                     continue
@@ -151,6 +150,14 @@ class Trace:
         apart = self.new.of_kind(heir.access.inames, Kind.ITEM) if self.new.space(carrier) == LOCAL else []
         carried = Event(self.new, heir, mark, kept | dict.fromkeys(apart, f"{mark}'"))
         return carried, user, user.region & carried.region & where(*ties, same_element(event, carried))
+
+
+def _by_statement(touches: Iterable[Touch]) -> defaultdict[tuple[str, bool], list[Touch]]:
+    """The reads and the writes of each statement."""
+    found = defaultdict(list)
+    for touch in touches:
+        found[touch.insn.id, touch.access.is_write].append(touch)
+    return found
 
 
 def _twins(lost: set[str], gained: set[str]) -> dict[str, Expr]:
