@@ -319,6 +319,7 @@ def test_partial_results_are_kept_apart_in_a_parallel_loop_around_a_barrier(nati
 
 
 def test_decouple_keeps_a_bound_that_only_the_moved_loop_implies(native):
-    s = schedule("{[i,k]: 1<=i<n and 0<=k<i}", "y[i] = 1 + sum(k, x[k])", {"x,y": "n"}).split("i", 2)
-    s, x = s.decouple("k", "i_outer,i_inner"), numbers(5)
-    agrees(s, native, ({"x": x, "y": np.full(5, 9, np.float32)}, {"y": [9, *(1 + x.cumsum()[:-1])]}))
+    s = schedule("{[i,j,k]: 1<=i<n and 0<=j<=i and 0<=k<i}", "y[i,j] = 1 + sum(k, x[k])", {"x": "n", "y": "n,n"})
+    s, expected = s.split("i", 2).decouple("k", "i_outer,i_inner"), np.tril(np.arange(5)[:, None] + np.ones(5))
+    expected[0, 0] = 0
+    agrees(s, native, ({"x": np.ones(5, np.float32), "y": np.zeros((5, 5), np.float32)}, {"y": expected}))
