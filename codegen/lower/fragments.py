@@ -14,6 +14,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial, reduce
 
 import numpy as np
 import pymbolic.primitives as p
@@ -256,28 +257,29 @@ class Fragments:
         return self._register("lw_totals", [*self._tiles], values, each, PAIR * self._scales.index(scale) + number)
 
     def checked(self, products: Sequence[t.Statement], plain: Sequence[t.Statement]) -> t.Block:
-        """Add what `products` come to if it is all finite, and else run `plain`, which each lane decides for itself."""
-        make, dtype, tiles = self._make, self._sum.dtype, list(self._tiles)
-        kind, witness = make(t.Type, dtype, 1), make(t.Name, "lw_witness")
-
-        def added(target: t.Expression, number: int) -> t.Assign:
-            total = target
-            for scale in reversed(self._scales):
-                part = self._running({}, number, scale)
-                total = make(
-                    t.Binary, "+", total, part if scale == 1 else make(t.Binary, "*", part, literal(1 / scale, dtype))
-                )
-            return make(t.Assign, target, total)
-
-        is_finite = make(t.Compare, "==", make(t.Binary, "-", witness, witness), literal(0, dtype))
-        kept = self._within(tiles, [added(self._accumulator({}, number), number) for number in range(PAIR)])
+        """Add what `products` come to if that is sure to be right, and else run `plain`. Each lane decides alone."""
+        make, dtype, tiles, zero = self._make, self._sum.dtype, list(self._tiles), Value.plain(0)
+        reals, witness = Arithmetic(make, self._symbols.features, 1, dtype), Value(make(t.Name, "lw_witness"), dtype)
+        watched: list[t.Statement] = []
+        kept: list[t.Statement] = []
+        for number in range(PAIR):
+            old = Value(self._accumulator({}, number), dtype)
+            parts = [(Value(self._running({}, number, each), dtype), Value.plain(1 / each)) for each in self._scales]
+            total = reduce(partial(reals.binary, "+"), (reals.binary("*", *part) for part in parts))
+            # Only the sum's own terms can tell whether a minus zero stays one.
+            is_negative = reals.compare("<", reals.call("copysign", [Value.plain(1), old]), zero)
+            tests = is_negative, reals.compare("==", old, zero), reals.compare("==", total, zero)
+            seen = reals.select(reduce(partial(reals.logical, "&&"), tests), Value.plain(math.nan), total)
+            watched.append(make(t.Assign, witness.node, reals.binary("+", witness, seen).node))
+            kept.append(make(t.Assign, old.node, reals.binary("+", old, total).node))
+        is_finite = reals.compare("==", reals.binary("-", witness, witness), zero)
         return t.Block(
             [
-                make(t.Registers, kind, "lw_totals", self._count(tiles) * PAIR * len(self._scales)),
+                make(t.Registers, reals.type_of(witness), "lw_totals", self._count(tiles) * PAIR * len(self._scales)),
                 *products,
-                make(t.Let, kind, witness, literal(0, dtype), is_constant=False),
-                *self._within(tiles, [added(witness, number) for number in range(PAIR)]),
-                t.If(is_finite, kept, plain),
+                make(t.Let, reals.type_of(witness), witness.node, literal(0, dtype), is_constant=False),
+                *self._within(tiles, watched),
+                t.If(is_finite.node, self._within(tiles, kept), plain),
             ]
         )
 

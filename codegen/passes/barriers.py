@@ -68,7 +68,8 @@ class _Sharing:
 
     def _touched(self, insn: Instruction, access: Access) -> Region:
         region = self._domains.region(insn.within_inames) & self._grid.positions(insn) & self._domains.assumptions
-        if is_on_tensor_cores(self._knl, insn):  # Its lanes read for each other.
+        if is_on_tensor_cores(self._knl, insn):  # Its lanes read for each other, and in local memory past its edges.
+            region = region if self.is_global(access.name) else self._domains.assumptions
             region = region.without([id_name(axis) for axis in self._grid.axes.values() if axis[0] is Kind.ITEM])
         ties = [p.Comparison(p.Variable(f"<axis {at}>"), "==", index) for at, index in enumerate(access.index)]
         for fact in map(Region.where, [*(ties if access.is_exact else ()), *access.guards]):
