@@ -19,6 +19,7 @@ from loopwright.search.measurement import Measurement
 from loopwright.search.measurer import Measurer
 from loopwright.search.placement import Pool
 from loopwright.search.plan import Plan, at_most
+from loopwright.search.regions.families import in_parts
 from loopwright.search.result import ProgressCallback, Result, progress_at
 from loopwright.search.store.database import Store
 from loopwright.search.strategies import Point, Strategy, make_strategy
@@ -164,7 +165,7 @@ class Run:
             if isinstance(recipe, Derived)
             for note in recipe.notes(best.params if recipe.name == best.recipe else None)
         ]
-        spent = self._clock.account()
+        spent, is_in_parts = self._clock.account(), self._plan.recipes == [in_parts]
         return Result(
             name=self._task.name,
             sizes=self._task.sizes,
@@ -173,7 +174,7 @@ class Run:
             baseline=baseline.trial,
             trials=tuple(candidates),
             ties=tied,
-            is_local_optimum=is_local_optimum(best, self._log.by_point(), self._plan.spaces),
+            is_local_optimum=not is_in_parts and is_local_optimum(best, self._log.by_point(), self._plan.spaces),
             checked_against=self.measurer.checked_against,
             flops=problem.flops if problem else None,
             bytes=problem.bytes if problem else None,
