@@ -9,11 +9,13 @@ from collections.abc import Sequence
 import loopy as lp
 import pymbolic.primitives as p
 from loopy.kernel.instruction import AtomicUpdate
+from pytools import memoize_method
 
 from loopwright.codegen.passes.tensor_cores import is_on_tensor_cores
 from loopwright.common.errors import BuildError
 from loopwright.ir.domains import Domains
 from loopwright.ir.grid import Grid, id_name
+from loopwright.ir.linear import is_integer
 from loopwright.ir.loops import Kind, kind_of
 from loopwright.ir.nest import Barrier, Loop, Node, Statement, instructions, walk
 from loopwright.ir.polyhedra import Region
@@ -39,6 +41,12 @@ class _Sharing:
             if (space := knl.get_var_descriptor(name).address_space) != lp.AddressSpace.PRIVATE
         }
         self._uses = {insn.id: [a for a in accesses(insn) if a.name in self._space] for insn in knl.instructions}
+        firsts: dict[object, str] = {}
+        self._alike = {
+            insn.id: firsts.setdefault((insn.within_inames, *map(self._space.get, insn.assignee_var_names())), insn.id)
+            for insn in knl.instructions
+        }
+        """For each statement, the first that runs on the same work-items."""
         self._known: dict[tuple[frozenset[str], Kind], list[str]] = {}
 
     def users(self, insns: Sequence[Instruction]) -> list[Instruction]:
@@ -61,12 +69,20 @@ class _Sharing:
                     are_atomic = one is other or _update_kind(one, a.name) == _update_kind(other, a.name) is not None
                 if are_atomic or (across is Kind.GROUP and not self.is_global(a.name)):
                     continue
-                if self._meet(self._touched(one, a), self._touched(other, b), across):
+                if self._may_meet(one.id, a, other.id, b, across):
                     found.append(a.name)
             self._known[key] = found
         return self._known[key]
 
-    def _touched(self, insn: Instruction, access: Access) -> Region:
+    def _may_meet(self, one: str, a: Access, other: str, b: Access, across: Kind) -> bool:
+        pairs = zip(a.index, b.index, strict=False) if a.is_exact and b.is_exact else ()
+        if any(is_integer(x) and is_integer(y) and x != y for x, y in pairs):
+            return False
+        return self._meet(self._touched(self._alike[one], a), self._touched(self._alike[other], b), across)
+
+    @memoize_method
+    def _touched(self, id_: str, access: Access) -> Region:
+        insn = self._knl.id_to_insn[id_]
         region = self._domains.region(insn.within_inames) & self._grid.positions(insn) & self._domains.assumptions
         if is_on_tensor_cores(self._knl, insn):  # Its lanes read for each other, and in local memory past its edges.
             region = region if self.is_global(access.name) else self._domains.assumptions
@@ -77,6 +93,7 @@ class _Sharing:
                 region &= fact
         return region.without(self._varying | self._knl.temporary_variables.keys())
 
+    @memoize_method
     def _meet(self, one: Region, other: Region, across: Kind) -> bool:
         axes = [a for a in dict.fromkeys(self._grid.axes.values()) if across is Kind.ITEM or a[0] is Kind.GROUP]
         if across is Kind.GROUP:
