@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+
 from loopwright.backends.device import Device
 from loopwright.ir.linear import names_in
 from loopwright.ir.statements import uses_of
@@ -20,7 +22,9 @@ def fits(device: Device, rows: int, vectors: int) -> bool:
     return rows * vectors + min(rows, vectors) + 1 <= registers(device)
 
 
-def best_tiles(device: Device, height: int, width: int, *, copies: int = 1, tallest: int = 8) -> list[tuple[int, int]]:
+def best_tiles(
+    device: Device, height: int, width: int, *, copies: int = 1, tallest: int = 8, widest: int = 4
+) -> list[tuple[int, int]]:
     """Tiles of rows by vectors for a result of `height` rows by `width` vectors, the most promising first.
 
     Each row has `copies` accumulators. A step of a tile costs its multiply-adds, but no less than their latency, and
@@ -34,5 +38,5 @@ def best_tiles(device: Device, height: int, width: int, *, copies: int = 1, tall
         is_straddling = vectors < width and vectors * device.vector_bytes % LINE_BYTES
         return blocks_of(height, rows) * blocks_of(width, vectors) * step * (1.1 if is_straddling else 1)
 
-    tiles = [(rows, vectors) for rows in range(1, min(height, tallest) + 1) for vectors in range(1, min(width, 4) + 1)]
+    tiles = itertools.product(range(1, min(height, tallest) + 1), range(1, min(width, widest) + 1))
     return sorted((tile for tile in tiles if fits(device, copies * tile[0], tile[1])), key=cost)
