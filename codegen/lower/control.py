@@ -166,7 +166,7 @@ class Control:
     def _shared_tests(self, node: Node, scope: Scope) -> list[Condition]:
         """The tests that can be made here, and that every statement in `node` needs."""
         each = [scope.remaining(self.guards[insn.id].region) for insn in instructions([node])]
-        ready = [c for c in each[0] if c.names & self.domains.inames <= scope.open and not self._per_lane(c)]
+        ready = [c for c in each[0] if self._loops_of(c) <= scope.open and not self._per_lane(c)]
         return [condition for condition in ready if all(condition in others for others in each)]
 
     def _hoisted(self, run: list[Node], scope: Scope) -> list[t.Statement]:
@@ -188,6 +188,11 @@ class Control:
                 done += statement(self.symbols, node.insn, [*masks, *guard.predicates], scope.context, scope.lanes)
             start = stop
         return done
+
+    def _loops_of(self, condition: Condition) -> frozenset[str]:
+        """With those whose iterations each have a copy of a variable that it reads."""
+        copies = (self.symbols.storage[name].offset.names for name in condition.names & self.symbols.storage.keys())
+        return condition.names.union(*copies) & self.domains.inames
 
     def _per_lane(self, condition: Condition) -> bool:
         return any(self.symbols.storage[name].width > 1 for name in condition.names & self.symbols.storage.keys())
