@@ -9,7 +9,7 @@ from loopwright.common.errors import BuildError
 from loopwright.ir.domains import Domains, limit, sides
 from loopwright.ir.linear import Arithmetic, Expr, Linear
 from loopwright.ir.loops import Kind, axis_of, kind_of
-from loopwright.ir.polyhedra import Condition, Region
+from loopwright.ir.polyhedra import Condition, Region, is_quasi_affine
 from loopwright.ir.statements import Instruction
 
 Axis = tuple[Kind, int]
@@ -88,9 +88,9 @@ class Grid:
 
     def positions(self, insn: Instruction) -> Region:
         """Ties a statement's parallel loops to the ids of the work-item that runs it."""
-        ties = (
-            Region.where(p.Comparison(p.Variable(iname), "==", self.bases[iname] + p.Variable(id_name(axis))))
-            for iname, axis in self.axes.items()
-            if iname in insn.within_inames
-        )
-        return Region.all_of(tie for tie in ties if tie) & self.leaders(insn)
+        ties = []
+        for iname in sorted(insn.within_inames & self.axes.keys()):
+            # Of a base such as a maximum, it is enough to know that the whole launch has the same.
+            base = self.bases[iname] if is_quasi_affine(self.bases[iname]) else p.Variable(f"<{self.bases[iname]}>")
+            ties.append(p.Comparison(p.Variable(iname), "==", base + p.Variable(id_name(self.axes[iname]))))
+        return Region.exactly(p.LogicalAnd(tuple(ties))) & self.leaders(insn)

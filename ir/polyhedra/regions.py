@@ -85,19 +85,26 @@ class Region:
         parts = list(regions)
         return reduce(Region.__and__, parts) if parts else Region.exactly(ALWAYS)
 
-    def to_domain(self, inames: Sequence[str]) -> Domain:
-        """As a loopy domain of `inames`, with the other names it depends on as parameters. It must be convex."""
-        points = self.without(self.all_names - self.names - set(inames))._set.coalesce()
-        for iname in inames:
-            if points.find_dim_by_name(_PARAM, iname) < 0:
-                points = points.add_dims(_PARAM, 1).set_dim_name(_PARAM, points.dim(_PARAM), iname)
-        points = points.from_params()
-        for iname in inames:
-            points = points.move_dims(_SET, points.dim(_SET), _PARAM, points.find_dim_by_name(_PARAM, iname), 1)
+    def to_domain(self, inames: Sequence[str], parent: str | None = None) -> Domain:
+        """As a loopy domain of `inames`, with `parent` and the names it depends on as parameters. It must be convex."""
+        points = Region(self.without(self.all_names - self.names - set(inames))._set.coalesce()).over(inames)
+        if parent and points.find_dim_by_name(_PARAM, parent) < 0:
+            points = points.insert_dims(_PARAM, 0, 1).set_dim_name(_PARAM, 0, parent)
         pieces = points.get_basic_sets()
         if len(pieces) > 1:
             raise BuildError(f"the domain of {', '.join(inames)} would not be convex")
         return pieces[0] if pieces else isl.BasicSet.empty(points.get_space())
+
+    def over(self, names: Sequence[str]) -> isl.Set:
+        """As isl's set of tuples of `names`, for this package's own use."""
+        points = self._set
+        for name in names:
+            if points.find_dim_by_name(_PARAM, name) < 0:
+                points = points.add_dims(_PARAM, 1).set_dim_name(_PARAM, points.dim(_PARAM), name)
+        points = points.from_params()
+        for name in names:
+            points = points.move_dims(_SET, points.dim(_SET), _PARAM, points.find_dim_by_name(_PARAM, name), 1)
+        return points
 
     def to_assumptions(self) -> Domain:
         """As a kernel's assumptions."""
@@ -105,6 +112,9 @@ class Region:
 
     def __and__(self, other: Region) -> Region:
         return Region(self._set.intersect(other._set))
+
+    def __or__(self, other: Region) -> Region:
+        return Region(self._set.union(other._set))
 
     def __sub__(self, other: Region) -> Region:
         return Region(self._set.subtract(other._set))
@@ -141,6 +151,34 @@ class Region:
     def hull(self) -> Region:
         """A convex superset with plain affine sides."""
         return Region(self._set.remove_divs().polyhedral_hull().remove_redundancies().to_set())
+
+    def shadow(self, kept: Collection[str]) -> Region:
+        """A superset of its projection on the variables `kept`, with plain affine sides. It is quicker to find."""
+        points = self._set.remove_divs()
+        for at, name in reversed(list(enumerate(domain_parameters(points)))):
+            if name not in kept:
+                points = points.remove_dims(_PARAM, at, 1)
+        return Region(points.remove_redundancies())
+
+    def loose_hull(self) -> Region:
+        """A convex superset whose sides are its own, moved outwards. It may be unbounded where `hull` is not."""
+        return Region(self._set.coalesce().simple_hull().remove_redundancies().to_set())
+
+    def substituted(self, values: Mapping[str, Expr]) -> Region:
+        """The points at which it holds with quasi-affine `values` in place of some variables."""
+        primed = {name: f"{name}'" for name in values if name in self.all_names}
+        ties = (p.Comparison(p.Variable(old), "==", values[name]) for name, old in primed.items())
+        return (self.renamed(primed) & Region.exactly(p.LogicalAnd(tuple(ties)))).without(primed.values())
+
+    def solved(self, names: Sequence[str]) -> dict[str, Expr] | None:
+        """Each of `names` in terms of the other variables, if its equations decide them."""
+        points = Region(self._set.affine_hull().to_set()).over(names)
+        pieces: list[isl.MultiAff] = []
+        if points.is_singleton():
+            points.lexmin_pw_multi_aff().foreach_piece(lambda _, values: pieces.append(values))
+        if len(pieces) != 1:
+            return None
+        return {name: Linear.of(aff_to_expr(pieces[0].get_aff(at))).expr for at, name in enumerate(names)}
 
     def renamed(self, names: Mapping[str, str]) -> Region:
         """The new names must be unused."""

@@ -1,7 +1,11 @@
 """Rows whose sums are empty, and the bounds that isl drops."""
 
 import contextlib
+import pickle
+import subprocess
+import sys
 
+import loopy as lp
 import numpy as np
 import pytest
 from stepping import agrees, quickest, schedule
@@ -39,10 +43,49 @@ def test_two_sums_share_their_rows(device):
     agrees(s, quickest(device), ({"x": np.ones(3, "f4")}, {"y": [1, 2, 3], "z": [2, 3, 4]}))
 
 
+@pytest.mark.parametrize(
+    ("bounds", "expected"),
+    [
+        ("0<=i<n and 0<=k<i and 0<=j<2", [0, 1, 2, 3]),
+        ("1<=i<n and 0<=k<i and 0<=j<2", [9, 1, 2, 3]),
+        ("(1<=i<n and 0<=j<2) and (0<=k<i)", [9, 1, 2, 3]),
+        ("0<=i<n and 2<=k<i and 0<=j<2", [0, 0, 0, 1]),
+        ("0<=i,j<2 and 0<=k<i", [0, 1, 9, 9]),
+        ("0<=i<n and 0<=k<i-j and 0<=j<2", [[0, 0], [1, 0], [2, 1], [3, 2]]),
+    ],
+)
+def test_rows_keep_the_bounds_that_isl_drops(device, bounds, expected):
+    s = schedule(f"{{[i,k,j]: {bounds}}}", "y[i,j] = sum(k, x[k])", ROWS)
+    inputs = {"x": np.ones(4, "f4"), "y": np.full((4, 2), 9, "f4")}
+    expected = np.broadcast_to(np.reshape(expected, (4, -1)), (4, 2))
+    agrees(s, quickest(device), (inputs, {"y": expected}))
+    assert pickle.loads(pickle.dumps(s)).code() == s.code()
+
+
+@pytest.mark.devices("native")
+def test_a_store_tells_apart_kernels_that_differ_only_in_their_text(device, tmp_path):
+    x = np.ones(3, "f4")
+    for first, expected in [(0, 0), (1, 9)]:
+        args = [lp.GlobalArg("x", "f4", shape="n"), lp.GlobalArg("y", "f4", shape="n,2", is_input=True), ...]
+        knl = lp.make_kernel(LOST.replace("1<=", f"{first}<="), "y[i,j] = sum(k, x[k])", args, lang_version=(2018, 2))
+        result = lw.tune(knl, sizes={"n": 3}, device=device, budget=1, store=tmp_path / "store.sqlite")
+        assert result.best(x=x, y=np.full((3, 2), 9, "f4"))["y"][:, 0].tolist() == [expected, 1, 2]
+
+
+@pytest.mark.devices("native")
+def test_texts_are_kept_whichever_is_imported_first(device):
+    code = f"""import loopwright, loopy
+from loopwright.common.domain_texts import text_of
+knl = loopy.make_kernel("{LOST}", "y[i,j] = sum(k, x[k])", lang_version=(2018, 2))
+print(text_of(knl.default_entrypoint.domains[0]))"""
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout.strip() == LOST
+
+
 @pytest.mark.parametrize("domain", [LOST, "{[i,k,j]: 1<=i<n and 0<=k<i and 0<=j<=i and j<2}"])
 def test_rows_that_are_only_guessed_come_with_a_warning(domain):
+    knl = lp.make_kernel(domain, "y[i,j] = sum(k, x[k])", lang_version=(2018, 2))
     with pytest.warns(UserWarning, match=r"lost a bound on i: .* y is written .* a domain of its own"):
-        s = schedule(domain, "y[i,j] = sum(k, x[k])", ROWS)
+        s = lw.Schedule(pickle.loads(pickle.dumps(knl)))  # Which leaves the text behind.
     for again in (s.kernel, s.split("i", 2).kernel):  # It is said once.
         lw.Schedule(again)
 

@@ -213,6 +213,7 @@ class _Variable:
             return False
         return not self.lifetime or (
             all(touch in trace.stayed for touch in self.touches)
+            and all(len({trace.loops[t.insn.id].get(iname) for t in self.touches}) == 1 for iname in self.lifetime)
             and all(
                 around == frozenset().union(*(trace.parts(touch.insn.id, iname) for iname in self.lifetime))
                 for touch in self.touches
