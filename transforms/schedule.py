@@ -46,16 +46,19 @@ from loopwright.transforms.steps import (
     buffers,
     caches,
     domains,
+    expansion,
     factors,
     foreign,
     fusion,
     inlining,
+    iterations,
     launches,
     loops,
     mapping,
     nests,
     parts,
     prefetching,
+    rescheduling,
     specializing,
     storage,
     tables,
@@ -91,6 +94,15 @@ class Schedule(Displayed):
     fuse_nests = as_method(fusion.fuse_nests)
     reuse_storage = as_method(storage.reuse_storage)
     specialize = as_method(specializing.specialize)
+    shift = as_method(iterations.shift)
+    skew = as_method(iterations.skew)
+    reverse = as_method(iterations.reverse)
+    split_at = as_method(iterations.split_at)
+    distribute = as_method(iterations.distribute)
+    interchange = as_method(iterations.interchange)
+    tile_nest = as_method(rescheduling.tile_nest)
+    reschedule = as_method(rescheduling.reschedule)
+    expand = as_method(expansion.expand)
     vectorize = as_method(loops.vectorize)
     register_tile = as_method(loops.register_tile)
     partial_sums = as_method(loops.partial_sums)
