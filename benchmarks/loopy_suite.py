@@ -25,7 +25,8 @@ from pathlib import Path
 
 from loopwright.backends.devices import resolve
 from loopwright.common.files import cache_dir
-from loopwright.search.workers.process import STARTUP_SECONDS, Worker, WorkerLost, scratch_folder
+from loopwright.search.workers.process import STARTUP_SECONDS, Worker, WorkerLost
+from loopwright.search.workers.scratch import scratch_folder
 
 TARGETS = ("opencl", "native", "cuda")
 GOOD = ("same", "compiles")

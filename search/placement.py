@@ -14,7 +14,7 @@ from loopwright.search.store.database import Store
 from loopwright.search.task import Task
 from loopwright.search.workers.build_pool import BuildPool, Job
 from loopwright.search.workers.device_client import DeviceClient
-from loopwright.search.workers.process import scratch_folder
+from loopwright.search.workers.scratch import scratch_folder
 
 _MOST_BUILDERS = 16
 _MOST_ON_OPENCL_GPU = 4

@@ -30,7 +30,8 @@ from loopwright.search.checks.inputs import layouts_at, needed_inputs, to_host
 from loopwright.search.checks.kernel_facts import Analysis
 from loopwright.search.checks.own_tolerance import OwnTolerance
 from loopwright.search.regions.baselines import baseline_of, check_length
-from loopwright.search.workers.cases import Case
+from loopwright.search.workers.cases import Case, Layout
+from loopwright.search.workers.spilling import in_memory, spilled
 from loopwright.transforms.schedule import Schedule
 
 
@@ -101,7 +102,7 @@ class Task:
         """The reference's outputs for `case`, flat and in its own precision. It gets copies of the inputs."""
         assert self.reference is not None
         arguments = {
-            name: np.array(case.layouts[name].unpack(value)) if name in case.layouts else value
+            name: _dense_copy(case.layouts[name], value) if name in case.layouts else value
             for name, value in case.values.items()
         }
         wholes, extras = wholes_of(self.program), {**self.given, **case.sizes}
@@ -121,7 +122,8 @@ class Task:
                 raise InputError(f"the reference gives complex numbers for {name!r}, which is {layout.dtype}")
             if array.dtype.names != layout.dtype.names:
                 raise InputError(f"the reference gives {name!r} the dtype {array.dtype}, and the kernel {layout.dtype}")
-            outputs[name] = layout.pack(array, None if array.dtype.names else np.result_type(array.dtype, layout.dtype))
+            dtype = None if array.dtype.names else np.result_type(array.dtype, layout.dtype)
+            outputs[name] = spilled(layout.pack(array, dtype))
         return outputs
 
 
@@ -295,6 +297,11 @@ def _check_has_work(program: Program, sizes: dict[str, int], given: dict[str, An
     if not any(layouts[array.name].count for array in program.arrays if array.is_output):
         at = ", ".join(f"{name}={value}" for name, value in sizes.items())
         raise NoWork(f"every output is empty at {at}, so there is nothing to time. Use sizes of 1 or more.")
+
+
+def _dense_copy(layout: Layout, flat: np.ndarray) -> np.ndarray:
+    array = layout.unpack(in_memory(flat))
+    return array if layout.is_dense else np.array(array)
 
 
 def _accepted(function: Callable[..., Any], inputs: dict[str, Any], extras: dict[str, Any]) -> dict[str, Any]:

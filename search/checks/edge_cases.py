@@ -6,7 +6,7 @@ import functools
 import itertools
 import math
 import time
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -29,6 +29,7 @@ from loopwright.search.checks.other_sizes import edge_sizes, is_small
 from loopwright.search.checks.tolerance import Outputs, sum_length
 from loopwright.search.task import Task
 from loopwright.search.workers.cases import Case, Expected, is_poison
+from loopwright.search.workers.spilling import by_parts, sample
 
 Run = Callable[[Program, Case], Outputs | None]
 """None if the program fails on the case."""
@@ -156,19 +157,10 @@ class EdgeCases:
         rest, *turned = [run for run in runs if run] or [{}]
         if len(turned) < TURNS:
             return case
-        expected = dict(case.expected)
-        for name, each in case.expected.items():
-            if number_kind(each.values.dtype) not in "fc":
-                expected[name] = dataclasses.replace(each, undefined=_differs(rest[name], [t[name] for t in turned]))
-            elif each.tolerance is not None:
-                # Smooth changes cancel between the two turns of a pair, and jumps do not.
-                with np.errstate(all="ignore"):
-                    pairs = zip(turned[::2], turned[1::2], strict=True)
-                    sums = [np.abs((a[name] - rest[name]) + (b[name] - rest[name])) for a, b in pairs]
-                    jump = np.nan_to_num(np.max(sums, axis=0), nan=0, posinf=0)
-                    tolerance = each.tolerance + np.where(jump > each.tolerance / 2, 2 * jump, 0)
-                is_unsure = _differs(is_poison(rest[name]), [is_poison(run[name]) for run in turned])
-                expected[name] = dataclasses.replace(each, tolerance=tolerance, undefined=is_unsure)
+        expected = {
+            name: each.by_parts(_with_jumps, rest[name], *(run[name] for run in turned))
+            for name, each in case.expected.items()
+        }
         return dataclasses.replace(case, expected=expected)
 
     def _terms(self, case: Case) -> int:
@@ -319,16 +311,27 @@ class EdgeCases:
             if not (plain := self._with_expectations(inputs.without_specials(case), inputs, terms)):
                 return None
             for name, each in expected.items():
-                expected[name] = dataclasses.replace(each, undefined=each.undefined | plain.expected[name].undefined)  # type: ignore[operator]
+                undefined = by_parts(np.logical_or, each.undefined, plain.expected[name].undefined)
+                expected[name] = dataclasses.replace(each, undefined=undefined)
         if all(np.all(each.undefined) for each in expected.values()):
             return None
         self._reached |= reached
         return dataclasses.replace(case, expected=expected)
 
     def _expect(self, own: np.ndarray, others: list[np.ndarray], terms: int, kind: str) -> Expected:
-        unwritten = is_poison(own)
         if number_kind(own.dtype) not in "fc":
-            return Expected(own, undefined=_differs(own, others))
+            return Expected(own, undefined=by_parts(lambda own, *others: _differs(own, others), own, *others))
+        few = sample(own, max(1, own.size >> 16) | 1)
+        sizes = np.where(np.isfinite(few), np.abs(few.astype(np.promote_types(own.dtype, np.float32))), 0)
+        bounds = functools.partial(self._bounds, terms, kind, float(np.median(sizes)) if sizes.size else 0)
+        tolerance, undefined = by_parts(bounds, own, *others)
+        return Expected(own, tolerance, undefined=undefined)
+
+    def _bounds(
+        self, terms: int, kind: str, median: float, own: np.ndarray, *others: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Each element's tolerance, and whether it is undefined."""
+        unwritten = is_poison(own)
         info, work = finfo(own.dtype), np.promote_types(own.dtype, np.float32)
         is_finite = np.isfinite(own)
         # A NaN or an infinity that the kernel makes of ordinary numbers says that they lie outside its domain.
@@ -346,12 +349,25 @@ class EdgeCases:
             tolerance += info.smallest_subnormal if info.dtype == np.float16 else 64 * info.tiny
             # Inputs alone do not show the rounding of (1 + x) - 1. And another formula may round where this is exact.
             if self._program is None or self._flow.hides_rounding or kind == kinds.WHOLE:
-                tolerance += 64 * self._roundoff * min(1.0, float(np.median(size)) if size.size else 0)
+                tolerance += 64 * self._roundoff * min(1.0, median)
             undefined |= ~(tolerance + size < info.max)
-        return Expected(own, np.where(undefined, 0, tolerance), undefined=undefined)
+        return np.where(undefined, 0, tolerance), undefined
 
 
-def _differs(own: np.ndarray, others: list[np.ndarray]) -> np.ndarray:
+def _with_jumps(expected: Expected, rest: np.ndarray, *turned: np.ndarray) -> Expected:
+    if number_kind(expected.values.dtype) not in "fc":
+        return dataclasses.replace(expected, undefined=_differs(rest, turned))
+    if expected.tolerance is None:
+        return expected
+    with np.errstate(all="ignore"):  # Smooth changes cancel between the two turns of a pair, and jumps do not.
+        sums = [np.abs((a - rest) + (b - rest)) for a, b in zip(turned[::2], turned[1::2], strict=True)]
+        jump = np.nan_to_num(np.max(sums, axis=0), nan=0, posinf=0)
+        tolerance = expected.tolerance + np.where(jump > expected.tolerance / 2, 2 * jump, 0)
+    is_unsure = _differs(is_poison(rest), [is_poison(run) for run in turned])
+    return dataclasses.replace(expected, tolerance=tolerance, undefined=is_unsure)
+
+
+def _differs(own: np.ndarray, others: Sequence[np.ndarray]) -> np.ndarray:
     return np.logical_or.reduce([other != own for other in others])
 
 

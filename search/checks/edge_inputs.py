@@ -15,6 +15,7 @@ from loopwright.ir.statements import accumulation, subexpressions
 from loopwright.search.checks.branches import Branch
 from loopwright.search.checks.dataflow import Dataflow
 from loopwright.search.workers.cases import Case
+from loopwright.search.workers.spilling import by_parts, joined, parts
 
 THRESHOLDS, WHOLE, POSITIVE, NEGATIVE, SMALL, LARGE = (
     "inputs near the kernel's thresholds",
@@ -88,12 +89,15 @@ class EdgeInputs:
 
     def without_specials(self, case: Case) -> Case:
         """`case` with the friendly values where it has NaNs and infinities."""
-        values = dict(case.values)
-        for name in self.free & case.layouts.keys():
-            values[name] = values[name].copy()
-            for (_, leaf), (_, friendly) in zip(leaves(values[name]), leaves(self.case.values[name]), strict=True):
-                np.copyto(leaf, friendly, where=~np.isfinite(leaf))
-        return dataclasses.replace(case, values=values)
+
+        def mended(special: np.ndarray, friendly: np.ndarray) -> np.ndarray:
+            for (_, leaf), (_, other) in zip(leaves(flat := special.copy()), leaves(friendly), strict=True):
+                np.copyto(leaf, other, where=~np.isfinite(leaf))
+            return flat
+
+        arrays = self.free & case.layouts.keys()
+        values = {name: by_parts(mended, case.values[name], self.case.values[name]) for name in arrays}
+        return dataclasses.replace(case, values=case.values | values)
 
     def _changed(
         self, fill: Callable[[str, np.ndarray], np.ndarray], label: str, names: Collection[str] | None = None
@@ -103,12 +107,14 @@ class EdgeInputs:
             self.free.intersection(self.free if names is None else names),
             key=lambda name: (np.size(values[name]), name),
         ):
-            flat = np.atleast_1d(values[name]).copy()  # np.array does not copy a single struct.
+            whole = np.atleast_1d(values[name])
+            flat = whole[:_BLOCK].copy()  # np.array does not copy a single struct.
             for _, leaf in leaves(flat):
                 for part in (leaf.real, leaf.imag) if leaf.dtype.kind == "c" else (leaf,) * bool(leaf.size):
                     new = fill(name, part.flat[:_BLOCK])
                     part[...] = new[0] if new.size == 1 else np.resize(new, part.shape)
-            values[name] = flat if name in self.case.layouts else flat[0]
+            repeated = (flat.take(np.arange(part.start, part.stop) % _BLOCK) for part in parts(whole.size))
+            values[name] = joined(whole.size, repeated) if name in self.case.layouts else flat[0]
         return dataclasses.replace(self.case, values=values, label=f"{self.case.label} on {label}", cold_cache=False)
 
     def _scalar(self, kind: str, old: np.ndarray, seed: int, rng: np.random.Generator) -> np.ndarray:

@@ -16,6 +16,7 @@ from loopwright.backends.sizes import broken_assumption, names, outcomes, shape_
 from loopwright.common.dtypes import finfo, number_kind
 from loopwright.common.errors import InputError
 from loopwright.search.workers.cases import Case, Layout
+from loopwright.search.workers.spilling import by_parts, joined, parts, spilled
 
 Draw = Callable[[np.random.Generator, int], np.ndarray]
 
@@ -40,7 +41,8 @@ def whole_numbers(largest: int) -> Draw:
 
 def random_floats(dtype: np.dtype, count: int, draw: Draw, rng: np.random.Generator) -> np.ndarray:
     real = finfo(dtype).dtype
-    return draw(rng, count * dtype.itemsize // real.itemsize).astype(real).view(dtype)
+    counts = ((part.stop - part.start) * dtype.itemsize // real.itemsize for part in parts(count))
+    return joined(count, (draw(rng, reals).astype(real).view(dtype) for reals in counts))
 
 
 def to_host(name: str, value: Any, dtype: np.dtype | None = None) -> Any:
@@ -92,9 +94,9 @@ def make_case(
     for name in needed_inputs(program):
         dtype, layout = dtypes[name], layouts.get(name)
         if name in given:
-            values[name] = layout.pack(given[name]) if layout else np.asarray(given[name], dtype)[()]
+            values[name] = spilled(layout.pack(given[name])) if layout else np.asarray(given[name], dtype)[()]
         elif layout:
-            values[name] = random_array(dtype, layout.count, draw, zeros, rng)
+            values[name] = spilled(random_array(dtype, layout.count, draw, zeros, rng))
         else:
             is_drawn = number_kind(dtype) in "fcV"
             values[name] = (random_array(dtype, 1, draw, False, rng) if is_drawn else np.full(1, 3).astype(dtype))[0]
@@ -165,12 +167,12 @@ def _values(assumption: Formula, chosen: Mapping[str, Any], name: str) -> list[n
 
 def _random_integers(dtype: np.dtype, count: int, zeros: bool, rng: np.random.Generator) -> np.ndarray:
     if dtype.kind == "b":
-        return rng.random(count) < 0.5
+        return joined(count, (rng.random(part.stop - part.start) < 0.5 for part in parts(count)))
     values = rng.integers(1, 101, count, dtype)
     if dtype.kind == "i":
         values *= rng.integers(0, 2, count, dtype) * 2 - 1
-    if zeros:  # Integers are often masks.
-        values[rng.random(count) < 0.125] = 0
+    for part in parts(count) if zeros else ():  # Integers are often masks.
+        values[part][rng.random(part.stop - part.start) < 0.125] = 0
     return values
 
 
@@ -179,11 +181,11 @@ def varied(case: Case, change: Callable[[np.ndarray], np.ndarray], kinds: str, k
     values = dict(case.values)
     for name, value in case.values.items():
         if name not in keep and number_kind(value.dtype) in kinds:
-            flat = change(np.atleast_1d(value)).astype(value.dtype, copy=False)
+            flat = by_parts(lambda part: change(part).astype(part.dtype, copy=False), np.atleast_1d(value))
             values[name] = flat if name in case.layouts else flat[0]
         elif name not in keep and number_kind(value.dtype) == "V":
             flat = np.frombuffer(bytearray(np.atleast_1d(value).view(np.uint8)), value.dtype)
             for leaf in (leaf for _, leaf in leaves(flat) if number_kind(leaf.dtype) in kinds):
                 leaf[...] = change(leaf.ravel()).reshape(leaf.shape)
-            values[name] = flat if name in case.layouts else flat[0]
+            values[name] = spilled(flat) if name in case.layouts else flat[0]
     return Case(sizes=case.sizes, layouts=case.layouts, values=values, outputs=case.outputs, label=case.label)

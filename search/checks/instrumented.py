@@ -42,6 +42,7 @@ from loopwright.search.checks.dataflow import (
     with_operands,
 )
 from loopwright.search.workers.cases import Case, Layout, is_poison
+from loopwright.search.workers.spilling import in_parts
 
 _COLUMNS = 61
 _FLOOR_FIRST, _CEILING, _FLOOR_LAST, _NAN_DOWN, _NAN_UP, _TINY, _WILD, _WILD_INTEGER = range(8)
@@ -103,8 +104,8 @@ class Instrumented:
             knobs[self._rounding[1]] += shaken[self._rounding[1]]
         if turn is not None and not only_rounding:
             reals = [value for value in case.members.values.values() if number_kind(value.dtype) in "fc"]
-            if not any(np.isnan(value).any() for value in reals):  # Otherwise a NaN is data, and no sign of trouble.
-                limit = self._limit if all(np.isfinite(value).all() for value in reals) else np.inf
+            if not _has_any(np.isnan, reals):  # Otherwise a NaN is data, and no sign of trouble.
+                limit = np.inf if _has_any(np.isinf, reals) else self._limit
                 knobs[0, [_CEILING, (_FLOOR_FIRST, _FLOOR_LAST)[turn % 2]]] = limit, -limit
                 knobs[0, (_NAN_DOWN, _NAN_UP)[turn % 2]] = (-np.inf, np.inf)[turn % 2]
             tiny = 4 * np.finfo(self._real).tiny * (-1) ** turn
@@ -344,6 +345,10 @@ class Instrumented:
 
     def _wild_integer(self, dtype: np.dtype) -> Expr:
         return TypeCast(dtype.type, TypeCast(np.int32, self._knob(_WILD_INTEGER)))
+
+
+def _has_any(test: np.ufunc, values: list[np.ndarray]) -> bool:
+    return any(test(part).any() for value in values for part in in_parts(np.atleast_1d(value)))
 
 
 def moves(turn: int, count: int) -> np.ndarray:

@@ -24,6 +24,7 @@ from loopwright.backends.native import compiler
 from loopwright.common.errors import BuildError, DeviceError
 from loopwright.ir.prepare import without_cache
 from loopwright.search.workers.cases import Case, poison
+from loopwright.search.workers.spilling import in_memory, spilled
 
 Values = Mapping[str, Any]
 Executor = Callable[[Values], dict[str, np.ndarray]]
@@ -56,13 +57,13 @@ def outputs_of(
         execute = start()
         for case in cases:
             flat = {
-                name: case.values[name].copy() if name in case.values else poison(layout.dtype, layout.count)
+                name: in_memory(case.values[name]) if name in case.values else poison(layout.dtype, layout.count)
                 for name, layout in case.layouts.items()
             }
             arrays = {name: case.layouts[name].unpack(memory) for name, memory in flat.items()}
             sizes = {name: size_types[name].type(value) for name, value in case.sizes.items()}
             execute({**case.values, **sizes, **arrays})
-            yield {name: flat[name] for name in case.outputs}
+            yield {name: spilled(flat[name]) for name in case.outputs}
     except Exception as error:  # loopy refuses kernels with errors of every class.
         yield Failure(brief(error), is_lasting=not isinstance(error, OSError | MemoryError | DeviceError))
 

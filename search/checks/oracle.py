@@ -21,10 +21,11 @@ from loopwright.search.checks.tolerance import LONG_SUM, MOST_RERUNS, Outputs, R
 from loopwright.search.failures import CandidateFault, as_failure
 from loopwright.search.measurement import Cause
 from loopwright.search.task import Task
-from loopwright.search.workers.cases import Case, by_member, compare, is_poison
+from loopwright.search.workers.cases import Case, by_member, compare, is_poison, same_bytes
 from loopwright.search.workers.device_client import DeviceClient
 from loopwright.search.workers.device_service import Code
 from loopwright.search.workers.process import WorkerLost
+from loopwright.search.workers.spilling import by_parts, in_parts
 from loopwright.transforms.schedule import Schedule
 
 CHECKS_VERSION = 3
@@ -35,6 +36,7 @@ MAIN, STRICT = "main", "strict"
 _QUICK = 0.7
 """Seconds. An oracle this quick is run several more times, to tighten the tolerances."""
 _SMALL_CASE_SECONDS = 20.0
+_HUGE_BYTES = 16 << 20
 _BYTES_PER_SECOND = 5e7  # Moving and comparing arrays, on a busy machine.
 
 
@@ -53,7 +55,7 @@ class Oracle:
         self._draw = DRAWS[0]
         self._exact: Outputs = {}
         self._timed: Outputs = {}
-        """The outputs on the inputs that are timed, where the user's tolerance needs them."""
+        """The largest value of each output on the inputs that are timed, where the user's tolerance needs them."""
         self._reference_seconds = 0.0
         self.baseline: Code | None = None
         """The untransformed kernel, once it is built."""
@@ -100,14 +102,11 @@ class Oracle:
     def identity(self) -> str:
         """A hash of all that candidates are checked against."""
         digest = hashlib.sha256(f"{CHECKS_VERSION} {self._task.program.digest()} {self.case.layouts}".encode())
-        with np.errstate(all="ignore"):
-            exact = {
-                f"exact {name}": flat.astype(self.case.members.layouts[name].dtype)
-                for name, flat in self._exact.items()
-            }
+        exact = {f"exact {name}": flat for name, flat in _as_stored(self.case, self._exact).items()}
         for name, value in sorted({**self.case.values, **exact}.items()):
             digest.update(name.encode())
-            digest.update(np.atleast_1d(value).view(np.uint8).data)
+            for part in in_parts(np.atleast_1d(value)):
+                digest.update(part.view(np.uint8).data)
         if self._task.tolerance:
             digest.update(repr(self._task.tolerance).encode())
         return digest.hexdigest()
@@ -225,7 +224,7 @@ class Oracle:
             return []
         tolerances = Tolerances(self._task, case, self._rerun(self.baseline, _SMALL_CASE_SECONDS, case, own))
         cases = [
-            self._edges.with_jumps(dataclasses.replace(case, expected=tolerances.expect(own, own)[0])),
+            self._edges.with_jumps(dataclasses.replace(case, expected=tolerances.expect(own, own, with_wide=False)[0])),
             tolerances.whole_case,
         ]
         made: dict[Hashable, Case] = {case.label: self._loosened(case) for case in cases if case}
@@ -237,13 +236,13 @@ class Oracle:
         self._client.feed_build_pool()
         tolerances = Tolerances(self._task, self.case, rerun)
         self._client.feed_build_pool()
-        expected, wide = tolerances.expect(exact, own)
+        expected, wide = tolerances.expect(exact, own, with_wide=bool(own and self._exact))
         if tolerance := self._task.tolerance:
             expected = {
-                name: tolerance.in_place_of(each, own[name] if own and name not in self._exact else None)
+                name: each.by_parts(tolerance.in_place_of, own[name] if own and name not in self._exact else None)
                 for name, each in expected.items()
             }
-            self._timed = exact
+            self._timed = {name: _largest(flat) for name, flat in exact.items()}
             wide = self._loosened(dataclasses.replace(self.case, expected=wide)).expected
         for name in self._exact if own else ():
             if own and (problem := compare(name, own[name], wide[name], self.case.members.layouts[name])):
@@ -269,7 +268,9 @@ class Oracle:
         expected = {}
         for name, each in case.expected.items():
             roundoff = float(finfo(self._task.analysis.precision(name)).eps) / 2
-            expected[name] = tolerance.beside(each, roundoff, self._timed.get(name, np.ones(1)))
+            beside = functools.partial(tolerance.beside, roundoff=roundoff, timed=self._timed.get(name, np.ones(1)))
+            # Some of its figures are of the whole output, and a part stands for that only where it is one of many.
+            expected[name] = each.by_parts(beside) if each.values.nbytes > _HUGE_BYTES else beside(each)
         return dataclasses.replace(case, expected=expected)
 
     def _make(self, sizes: dict[str, int], draw: Draw) -> Case:
@@ -337,13 +338,12 @@ class Oracle:
                 outputs = by_member(self._task.call_reference(case))
             except Exception:  # It was written for the real inputs, and need not take others.
                 return None
-            if all(np.array_equal(outputs[name], self._exact[name]) for name in outputs):
+            if all(same_bytes(outputs[name], self._exact[name]) for name in outputs):
                 return None  # It returns a stored answer, whatever it is given.
-            with np.errstate(all="ignore"):
-                outputs = {name: flat.astype(case.members.layouts[name].dtype) for name, flat in outputs.items()}
+            outputs = _as_stored(case, outputs)
             for name in outputs if own else ():
                 if own and name not in case.members.values:
-                    outputs[name] = np.where(is_poison(own[name]), own[name], outputs[name])
+                    outputs[name] = by_parts(lambda a, b: np.where(is_poison(a), a, b), own[name], outputs[name])
             return outputs
 
         return rerun
@@ -366,7 +366,7 @@ class Oracle:
             wide = dataclasses.replace(
                 case,
                 layouts={name: dataclasses.replace(old, dtype=dtypes[name]) for name, old in case.layouts.items()},
-                values={name: value.astype(dtypes[name]) for name, value in case.values.items()},
+                values={name: _converted(value, dtypes[name]) for name, value in case.values.items()},
             )
             outputs = self._rerun(Code(program), _SMALL_CASE_SECONDS)(wide)
         except InternalError:
@@ -380,9 +380,26 @@ def _uninformative(flat: np.ndarray) -> float:
     """The share of an output that any wrong kernel might match. All zeros is bad, but better than all NaN."""
     if number_kind(flat.dtype) not in "fc" or not flat.size:
         return 0.0
-    finite = np.isfinite(flat)
-    if not finite.all():
-        written = np.count_nonzero(~is_poison(flat)) if flat.real.itemsize <= 8 else flat.size
-        if lost := written - np.count_nonzero(finite):
-            return lost / written
-    return 0.0 if flat[finite].any() else 0.9
+    written = lost = telling = 0
+    for part in in_parts(flat):
+        count = part.size - np.count_nonzero(is_poison(part)) if flat.real.itemsize <= 8 else part.size
+        finite = np.isfinite(part)
+        written, lost = written + count, lost + count - np.count_nonzero(finite)
+        telling = telling or part[finite].any()
+    return lost / written if lost else 0.0 if telling else 0.9
+
+
+def _converted(value: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    if value.dtype == dtype:
+        return value
+    with np.errstate(all="ignore"):
+        return by_parts(lambda part: part.astype(dtype), value) if value.ndim else value.astype(dtype)
+
+
+def _as_stored(case: Case, outputs: Outputs) -> Outputs:
+    return {name: _converted(flat, case.members.layouts[name].dtype) for name, flat in outputs.items()}
+
+
+def _largest(flat: np.ndarray) -> np.ndarray:
+    """The greatest finite size in each part."""
+    return np.array([np.abs(part[np.isfinite(part)]).max(initial=0) for part in in_parts(flat)])

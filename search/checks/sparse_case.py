@@ -5,6 +5,7 @@ vanish. Those left lie mostly at the two ends, which is where a wrong bound or a
 """
 
 import dataclasses
+import functools
 import itertools
 
 import numpy as np
@@ -13,6 +14,7 @@ from loopwright.common.dtypes import finfo, number_kind
 from loopwright.search.checks.tolerance import Outputs, Rerun, sum_length
 from loopwright.search.task import Task
 from loopwright.search.workers.cases import Case, Expected, is_poison
+from loopwright.search.workers.spilling import by_parts, in_memory, spilled
 
 _FILLS = (0.0, 2.0**40, -(2.0**40))  # For terms such as x/y or sqrt(x), 1/x, and exp(x).
 _MOST_TRIES = 6
@@ -38,7 +40,9 @@ def sparse_case(task: Task, case: Case, exact: Outputs, rerun: Rerun) -> Case | 
     for fill, switch in itertools.islice(itertools.product(_FILLS, switches), _MOST_TRIES):
         if abs(fill) > finfo(case.layouts[switch].dtype).max.item():
             continue
-        off = rerun(_with(case, switch, np.full_like(case.values[switch], fill)))
+        off = rerun(
+            _with(case, switch, by_parts(functools.partial(np.full_like, fill_value=fill), case.values[switch]))
+        )
         if off is None:
             return None
         silenced = [name for name in names if name in off and _typical(off[name]) < 1e-4 * _typical(exact[name])]
@@ -54,11 +58,11 @@ def _hides_a_term(task: Task, case: Case, output: str) -> bool:
 
 
 def _with(case: Case, name: str, flat: np.ndarray) -> Case:
-    return dataclasses.replace(case, values={**case.values, name: flat})
+    return dataclasses.replace(case, values={**case.values, name: spilled(flat)})
 
 
 def _thinned(case: Case, name: str, fill: float) -> np.ndarray:
-    layout, flat, rng = case.layouts[name], case.values[name].copy(), np.random.default_rng(3)
+    layout, flat, rng = case.layouts[name], in_memory(case.values[name]), np.random.default_rng(3)
     for axis, length in enumerate(layout.shape):
         if length > _LONG_AXIS:
             is_off = np.ones(length, bool)

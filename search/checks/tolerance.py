@@ -5,8 +5,10 @@ element's tolerance is scaled by an estimate of its own terms, which the oracle 
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -15,6 +17,7 @@ from loopwright.search.checks.inputs import random_floats, varied, whole_numbers
 from loopwright.search.checks.own_tolerance import Tf32
 from loopwright.search.task import Task
 from loopwright.search.workers.cases import Case, Expected, is_poison, poison
+from loopwright.search.workers.spilling import by_parts, in_parts, sample
 
 Outputs = dict[str, np.ndarray]
 """Flat, and by member for structs."""
@@ -52,7 +55,9 @@ class Tolerances:
         self.whole_case = self._on_whole_numbers() if is_long or task.has_own_arrays else None
         self._is_magnitude = self._analysis.is_additive and (self.whole_case is not None or not is_long)
 
-    def expect(self, exact: Outputs, own: Outputs | None) -> tuple[dict[str, Expected], dict[str, Expected]]:
+    def expect(
+        self, exact: Outputs, own: Outputs | None, *, with_wide: bool = True
+    ) -> tuple[dict[str, Expected], dict[str, Expected]]:
         """What candidates must give, and the wider bounds within which the baseline's `own` outputs can be trusted.
 
         A candidate may be as far from `exact` as the baseline is, since it may well add in the same order.
@@ -64,54 +69,75 @@ class Tolerances:
             self.is_coarse = bool(self._floats) and scales is None
             strict, wide = {}, {}
             for name, values in exact.items():
-                mine = None if own is None else own[name]
-                strict[name], wide[name] = self._expect(name, values, mine, (scales or {}).get(name))
+                known = name, values, None if own is None else own[name], (scales or {}).get(name)
+                strict[name] = self._expect(*known, is_wide=False)
+                if with_wide:
+                    wide[name] = self._expect(*known, is_wide=True)
         return strict, wide
 
     def _expect(
-        self, name: str, exact: np.ndarray, own: np.ndarray | None, scale: np.ndarray | None
-    ) -> tuple[Expected, Expected]:
-        layout = self._case.members.layouts[name]
-        values = exact.astype(layout.dtype)
-        unwritten = np.zeros(layout.count, bool)
-        if name not in self._case.members.values:
-            if own is not None and (name not in self._case.layouts or not is_poison(own).all()):  # Or a member.
-                unwritten = is_poison(own)
-            elif not layout.is_dense:
-                unwritten = ~layout.pack(np.ones(layout.shape, bool), bool)
-            values[unwritten] = poison(layout.dtype, 1)[0]
-        elif not layout.is_dense:
-            values = np.where(layout.pack(np.ones(layout.shape, bool), bool), values, self._case.members.values[name])
+        self, name: str, exact: np.ndarray, own: np.ndarray | None, scale: np.ndarray | None, is_wide: bool
+    ) -> Expected:
+        values = self._values(name, exact, own)
         if name not in self._floats:
-            expected = Expected(values, zeros_may_be_unwritten=own is None)
-            return expected, expected
-
-        info = finfo(layout.dtype)
+            return Expected(values, zeros_may_be_unwritten=own is None)
+        info, roundoff, count = finfo(values.dtype), self._roundoff[name], values.size
         work = np.promote_types(info.dtype, np.float32)
-        size = _finite(np.abs(values).astype(work))
-        typical = float(size.mean(dtype=np.float64)) if size.size else 0.0
-        tolerance = self._rounding(name, size, scale, typical) + float(info.eps) * size
-        tolerance += info.smallest_subnormal if info.dtype == np.float16 else info.tiny  # Devices may flush to zero.
-        tolerance = np.minimum(tolerance, np.finfo(work).max).astype(work, copy=False)
-        if own is None:
-            expected = Expected(values, tolerance, zeros_may_be_unwritten=True)
-            return expected, expected
+        # Some rounding owes nothing to the inputs, as in cos(0.1*i*j). Only the baseline's own errors show it.
+        rounds_by_itself = not (self._analysis.is_additive or self._analysis.is_exact_on_integers)
 
-        # One sum in sequence can drift by a rounding for each term, and a comparison can fall the other way.
-        roundoff = self._roundoff[name]
-        wide = 4 * tolerance + roundoff * (self._terms[name] * size + 64 * typical)
-        if scale is not None and not self._is_magnitude:
-            wide += 2 * _step(roundoff) * _finite(scale).astype(work)
-        error = _finite(np.abs(own - values))
-        if not (self._analysis.is_additive or self._analysis.is_exact_on_integers):
-            # Some rounding owes nothing to the inputs, as in cos(0.1*i*j). Only the baseline's own errors show it.
-            wide += 4 * math.sqrt(roundoff) * (size + typical)
-            every = max(1, size.size >> 14) | 1
-            if size.size and (excess := float(np.quantile(error[::every] / tolerance[::every], 0.9))) > 0.25:
-                tolerance *= 8 * excess
-        return Expected(values, tolerance + error), Expected(values, wide)
+        def size_of(values: np.ndarray) -> np.ndarray:
+            return _finite(np.abs(values).astype(work, copy=False))
 
-    def _rounding(self, name: str, size: np.ndarray, scale: np.ndarray | None, typical: float) -> np.ndarray:
+        def usual(size: np.ndarray, scale: np.ndarray | None) -> np.ndarray:
+            tolerance = self._rounding(name, size, scale, typical, count) + float(info.eps) * size
+            tolerance += info.smallest_subnormal if info.dtype == np.float16 else info.tiny  # Devices may flush to 0.
+            return np.minimum(tolerance, np.finfo(work).max).astype(work, copy=False)
+
+        def wide(values: np.ndarray, scale: np.ndarray | None) -> np.ndarray:
+            """One sum in sequence can drift by a rounding for each term, and a comparison can fall the other way."""
+            size = size_of(values)
+            bound = 4 * usual(size, scale) + roundoff * (self._terms[name] * size + 64 * typical)
+            if scale is not None and not self._is_magnitude:
+                bound += 2 * _step(roundoff) * _finite(scale).astype(work)
+            return bound + 4 * math.sqrt(roundoff) * (size + typical) if rounds_by_itself else bound
+
+        def strict(values: np.ndarray, scale: np.ndarray | None, own: np.ndarray | None) -> np.ndarray:
+            tolerance = usual(size_of(values), scale)
+            return tolerance if own is None else factor * tolerance + _finite(np.abs(own - values))
+
+        typical = sum(float(size_of(part).sum(dtype=np.float64)) for part in in_parts(values)) / max(count, 1)
+        if own is not None and is_wide:
+            return Expected(values, by_parts(wide, values, scale))
+        factor = 1.0
+        if own is not None and own is not values and rounds_by_itself and count:
+            every = max(1, count >> 14) | 1
+            few, few_scales = sample(values, every), None if scale is None else sample(scale, every)
+            errors = _finite(np.abs(sample(own, every) - few)) / usual(size_of(few), few_scales)
+            factor = 8 * excess if (excess := float(np.quantile(errors, 0.9))) > 0.25 else 1.0
+        tolerance = by_parts(strict, values, scale, None if own is values else own)
+        return Expected(values, tolerance, zeros_may_be_unwritten=own is None)
+
+    def _values(self, name: str, exact: np.ndarray, own: np.ndarray | None) -> np.ndarray:
+        """`exact` in the output's own type, with what must stay as it was wherever the kernel does not write."""
+        layout, before = self._case.members.layouts[name], self._case.members.values.get(name)
+        is_member, inside = name not in self._case.layouts, None
+        if before is not None or own is None or not (is_member or any(not is_poison(p).all() for p in in_parts(own))):
+            own, inside = None, None if layout.is_dense else layout.pack(np.ones(layout.shape, bool), bool)
+        if inside is None and (own is None or own is exact) and exact.dtype == layout.dtype:
+            return exact
+
+        def merged(exact: np.ndarray, own: np.ndarray | None, inside: np.ndarray | None, before: Any) -> np.ndarray:
+            values = exact.astype(layout.dtype)
+            is_kept = is_poison(own) if own is not None else False if inside is None else ~inside
+            np.copyto(values, poison(layout.dtype, 1) if before is None else before, where=is_kept)
+            return values
+
+        return by_parts(merged, exact, own, inside, before)
+
+    def _rounding(
+        self, name: str, size: np.ndarray, scale: np.ndarray | None, typical: float, count: int
+    ) -> np.ndarray:
         roundoff, terms = self._roundoff[name], self._terms[name]
         root = math.sqrt(terms)
         drift = terms if roundoff < 1e-10 else 0  # No oracle is finer than double, so allow it the worst case.
@@ -124,7 +150,7 @@ class Tolerances:
         if self._is_magnitude:
             return (roundoff * (8 + 4 * root + drift) + error) * np.maximum(scale, size)
         # Among many elements, some get only small changes from every perturbation.
-        bad_luck = 0.5 * (4e4 * size.size) ** (1 / _PERTURBATIONS)
+        bad_luck = 0.5 * (4e4 * count) ** (1 / _PERTURBATIONS)
         return (roundoff * (32 + bad_luck * root) + error * bad_luck) * scale + roundoff * (
             32 + 3 * root + drift
         ) * size
@@ -132,7 +158,7 @@ class Tolerances:
     def _magnitudes(self) -> Outputs | None:
         """For each element, the sum of the absolute values of its terms."""
         outputs = self._rerun(varied(self._case, np.abs, "fci", self._analysis.indices))
-        return outputs and {name: np.abs(outputs[name]) for name in self._floats if name in outputs}
+        return outputs and {name: by_parts(np.abs, outputs[name]) for name in self._floats if name in outputs}
 
     def _sensitivities(self, exact: Outputs) -> Outputs | None:
         """For each element, how far it moves for each unit of relative change in the inputs."""
@@ -153,9 +179,11 @@ class Tolerances:
             if not outputs or not centre:
                 return None
             for name in outputs.keys() & exact.keys() & {*self._floats}:
-                change = _finite(np.abs(outputs[name] - centre[name]).astype(np.float64))
-                moved[name] = np.maximum(moved.get(name, 0), change / _step(self._coarsest_input(name)))
-        return moved
+                moved[name] = by_parts(_furthest, outputs[name], centre[name], moved.get(name))
+        return {
+            name: by_parts(functools.partial(np.multiply, np.float64(1 / _step(self._coarsest_input(name)))), flat)
+            for name, flat in moved.items()
+        }
 
     def _coarsest_input(self, output: str) -> float:
         inputs, values = self._analysis.inputs_of(output), self._case.members.values
@@ -198,6 +226,11 @@ def _step(roundoff: float) -> float:
     return min(512 * roundoff, 1 / 32)
 
 
+def _furthest(outputs: np.ndarray, centre: np.ndarray, so_far: np.ndarray | None) -> np.ndarray:
+    change = _finite(np.abs(outputs - centre))
+    return change if so_far is None else np.maximum(so_far, change)
+
+
 def _finite(array: np.ndarray) -> np.ndarray:
     good = np.isfinite(array)
     return array if good.all() else np.where(good, array, 0)
@@ -205,13 +238,15 @@ def _finite(array: np.ndarray) -> np.ndarray:
 
 def _fits(values: np.ndarray, capacity: float) -> bool:
     """Whether all written `values` are multiples of some power of two, fewer than `capacity` of it."""
-    written = values[~is_poison(values)]
-    parts = written.view(finfo(values.dtype).dtype).astype(np.promote_types(written.real.dtype, np.float32))
-    largest = float(np.abs(parts).max(initial=0))
-    for _ in range(16):
-        if not largest < capacity:
+    largest, doublings = 0.0, 0
+    for part in in_parts(values):
+        written = part[~is_poison(part)]
+        reals = written.view(finfo(values.dtype).dtype).astype(np.promote_types(written.real.dtype, np.float32))
+        largest = float(np.abs(reals).max(initial=largest))
+        while largest * 2**doublings < capacity and doublings < 16:
+            if np.array_equal(scaled := reals * 2**doublings, np.rint(scaled)):
+                break
+            doublings += 1
+        else:
             return False
-        if np.array_equal(parts, np.rint(parts)):
-            return True
-        parts, largest = parts * 2, largest * 2
-    return False
+    return True

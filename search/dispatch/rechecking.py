@@ -25,7 +25,8 @@ from loopwright.search.checks.inputs import DRAWS, layouts_at, make_case
 from loopwright.search.measurement import Measurement
 from loopwright.search.workers.cases import Case, Expected, compare
 from loopwright.search.workers.device_service import DEVICE_SERVICE, Code
-from loopwright.search.workers.process import STARTUP_SECONDS, Worker, scratch_folder
+from loopwright.search.workers.process import STARTUP_SECONDS, Worker
+from loopwright.search.workers.scratch import scratch_folder
 
 _TIMEOUT_SECONDS = 120.0
 _TWO_FLOATS_BYTES = 8

@@ -16,6 +16,7 @@ import numpy as np
 from loopwright.backends.device import Device
 from loopwright.backends.open_arrays import with_reaches
 from loopwright.backends.portfolio import Variant, device_from, is_alike
+from loopwright.common.dtypes import number_kind
 from loopwright.common.errors import BuildError, InputError, unknown
 from loopwright.search import driver
 from loopwright.search.checks.own_tolerance import as_tolerance
@@ -210,6 +211,7 @@ def _with_telling_inputs(task: Task) -> Task:
     if task.analysis.is_opaque:
         return task
     shaped = {array.name for array in task.program.arrays if array.shape is not None} - task.analysis.indices
-    floats = {name: task.given[name] for name in shaped & task.given.keys() if task.given[name].dtype.kind in "fc"}
+    arrays = {name: task.given[name] for name in shaped & task.given.keys()}
+    floats = {name: array for name, array in arrays.items() if number_kind(array.dtype) in "fc"}
     blank = {name for name, array in floats.items() if array.size > 1 and np.all(array == array.flat[0])}
     return dataclasses.replace(task, given={name: value for name, value in task.given.items() if name not in blank})

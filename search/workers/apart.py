@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 from loopwright.backends.probe import call_in_child
+from loopwright.search.workers.spilling import dumps
 
 
 class Ended(NamedTuple):
@@ -54,8 +55,10 @@ def serve(folder: str) -> NoReturn:
         with contextlib.suppress(ValueError):  # A lower limit is in force.
             resource.setrlimit(resource.RLIMIT_CPU, (seconds, hard))
         with open(Path(folder, "values"), "wb", buffering=0) as file:
+            values = []  # Their files must outlast this process.
             for value in pickle.loads(shipped)():
-                file.write(pickle.dumps(value, pickle.HIGHEST_PROTOCOL))
+                values.append(value)
+                file.write(dumps(value))
         os._exit(0)
     except BaseException:
         traceback.print_exc()

@@ -17,8 +17,8 @@ from loopwright.backends.sizes import row_major, span
 from loopwright.common.dtypes import finfo, number_kind
 from loopwright.common.errors import InputError
 from loopwright.search.measurement import Cause, Measurement
+from loopwright.search.workers.spilling import by_parts, parts, spilled
 
-_CHUNK = 1 << 16  # Elements. The temporaries of one chunk stay in cache.
 _POISON_NANS = {"float16": 0x7EA5, "bfloat16": 0x7FE5, "float32": 0x7FE5A5A5, "float64": 0x7FFDA5A5A5A5A5A5}
 _POISON_BYTE = 0xA5
 
@@ -85,6 +85,19 @@ class Expected:
     excess: np.ndarray | None = None
     """Where this is over 1, the judge sees the size of the element's terms and its error, both divided by it."""
 
+    def by_parts(self, change: Callable[..., "Expected"], *flats: np.ndarray | None) -> "Expected":
+        """What an elementwise ``change(expected, *flats)`` gives."""
+        names, changed = ("values", "tolerance", "undefined", "sizes", "excess"), self
+
+        def arrays(*pieces: Any) -> tuple[np.ndarray | None, ...]:
+            nonlocal changed
+            own = dict(zip(names, pieces, strict=False))
+            changed = change(dataclasses.replace(self, **own), *pieces[len(names) :])
+            return tuple(getattr(changed, name) for name in names)
+
+        whole = by_parts(arrays, *(getattr(self, name) for name in names), *flats)
+        return dataclasses.replace(changed, **dict(zip(names, whole, strict=True)))
+
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Case:
@@ -104,16 +117,16 @@ class Case:
     @functools.cached_property
     def members(self) -> "Case":
         """To look things up in, with each member of a struct as an array of its own. It cannot be run."""
-        parts = {name: layout.by_member() for name, layout in self.layouts.items()}
-        layouts = {name + path: layout for name in parts for path, layout in parts[name].items()}
-        outputs = tuple(name + path for name in self.outputs for path in parts[name])
+        paths = {name: layout.by_member() for name, layout in self.layouts.items()}
+        layouts = {name + path: layout for name in paths for path, layout in paths[name].items()}
+        outputs = tuple(name + path for name in self.outputs for path in paths[name])
         return dataclasses.replace(self, layouts=layouts, values=by_member(self.values), outputs=outputs)
 
 
 def by_member(arrays: Mapping[str, Any]) -> dict[str, Any]:
     """With a flat copy of each member in place of an array of structs."""
     return {
-        name + path: leaf.flatten() if path else array
+        name + path: spilled(leaf.flatten()) if path else array
         for name, array in arrays.items()
         for path, leaf in leaves(np.asarray(array))
     }
@@ -138,20 +151,23 @@ def is_poison(array: np.ndarray) -> np.ndarray:
 
 
 def same_bytes(first: np.ndarray, second: np.ndarray) -> bool:
-    word = np.uint64 if first.nbytes % 8 == 0 else np.uint8
-    return np.array_equal(first.view(np.uint8).view(word), second.view(np.uint8).view(word))
+    def words(flat: np.ndarray) -> np.ndarray:
+        return flat.view(np.uint8).view(np.uint64 if flat.nbytes % 8 == 0 else np.uint8)
+
+    pieces = parts(max(first.size, second.size), first, second)
+    return all(np.array_equal(words(first[part]), words(second[part])) for part in pieces)
 
 
 def compare(name: str, got: np.ndarray, expected: Expected, layout: Layout, label: str = "") -> Measurement | None:
     """How the flat array `got` is wrong, or None if it is right. `label` ends the reason."""
     if expected.judge:
-        return _judged(name, got, expected, layout, label)
+        return _judged(name, got[:], expected, layout, label)
     first, count = -1, 0
     with np.errstate(all="ignore"):
-        for start in range(0, got.size, _CHUNK):
-            wrong = _wrong_elements(got, expected, slice(start, start + _CHUNK))
+        for part in parts(got.size, got, expected.values, expected.tolerance, expected.undefined):
+            wrong = _wrong_elements(got, expected, part)
             if wrong.size and not count:
-                first = start + int(wrong[0])
+                first = part.start + int(wrong[0])
             count += wrong.size
     if not count:
         return None
@@ -161,7 +177,7 @@ def compare(name: str, got: np.ndarray, expected: Expected, layout: Layout, labe
     elif is_poison(expected.values[one])[0]:
         problem = "was written, but the untransformed kernel leaves it alone"
     else:
-        problem = f"is {got[first]!s}, not {expected.values[first]!s}"
+        problem = f"is {got[one][0]!s}, not {expected.values[first]!s}"
         if expected.tolerance is not None and np.isfinite(expected.tolerance[first]):
             problem, cause = f"{problem} within {expected.tolerance[first]:.2g}", Cause.INEXACT
     extent = f"{count} of {math.prod(layout.shape)} values are wrong"

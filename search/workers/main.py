@@ -17,6 +17,7 @@ from typing import Any
 
 from loopwright.backends.opencl import width_probe
 from loopwright.common.errors import Error, InternalError, as_shortage
+from loopwright.search.workers.spilling import dumps
 
 _PR_SET_PDEATHSIG = 1
 
@@ -38,11 +39,11 @@ def main(channel: int, parent: int, maker: str) -> None:
             method, arguments = pickle.loads(connection.recv_bytes())
         except (EOFError, OSError):
             os._exit(0)
-        reply: tuple[Any, Error | None]
+        reply: tuple[Any, Error | None] = None, None
         try:
             if service is None:
                 width_probe.known.update(arguments[0])
-                service, reply = make(*arguments[1:]), (None, None)
+                service = make(*arguments[1:])
             else:
                 reply = getattr(service, method)(*arguments), None
         except Error as error:
@@ -51,8 +52,8 @@ def main(channel: int, parent: int, maker: str) -> None:
             summary = f"internal error in Loopwright ({type(error).__name__}: {error})"
             bug = InternalError(f"{summary}. A worker failed in {method}:\n{traceback.format_exc()}")
             reply = None, as_shortage(error) or bug
-        connection.send_bytes(pickle.dumps(reply, pickle.HIGHEST_PROTOCOL))
-        del reply, arguments
+        connection.send_bytes(dumps(reply))  # It is kept until the next request, for the sake of its files.
+        del arguments
 
 
 def _die_with(parent: int) -> None:

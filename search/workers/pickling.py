@@ -13,6 +13,7 @@ from typing import Any
 import cloudpickle
 
 from loopwright.common.errors import InputError
+from loopwright.search.workers.spilling import dumps
 
 
 def ship(value: Any, functions: Iterable[Any]) -> bytes:
@@ -52,7 +53,7 @@ def _dumps(value: Any, by_value: list[ModuleType]) -> bytes:
     for module in added:
         cloudpickle.register_pickle_by_value(module)
     try:
-        return cloudpickle.dumps(value)
+        return dumps(value, cloudpickle.Pickler)
     finally:
         for module in added:
             cloudpickle.unregister_pickle_by_value(module)

@@ -17,6 +17,7 @@ from typing import Any
 
 from loopwright.backends.opencl import width_probe
 from loopwright.common.errors import Error, OutOfResources
+from loopwright.search.workers.spilling import dumps
 
 STARTUP_SECONDS = 180.0
 
@@ -90,7 +91,7 @@ class Worker:
         self._log_start = (self._folder / "log").stat().st_size
         self._queued_before = self._queued()
         with contextlib.suppress(ConnectionError):  # `receive` finds out why it died.
-            self.connection.send_bytes(pickle.dumps((method, arguments), pickle.HIGHEST_PROTOCOL))
+            self.connection.send_bytes(dumps((method, arguments)))
 
     def kept_waiting(self) -> float:
         """Seconds since the last request in which it had work and no core. Only Linux tells, so elsewhere 0."""
@@ -185,20 +186,3 @@ def _environment(folder: Path, runs_kernels: bool) -> dict[str, str]:
     if not runs_kernels:
         environment["POCL_AFFINITY"] = "0"  # PoCL compiles on its own threads, and two builders' could share a CPU.
     return environment
-
-
-def scratch_folder() -> tempfile.TemporaryDirectory[str]:
-    """A folder for one run's workers. Also clears away the folders of runs that were killed."""
-    prefix = f"loopwright-run-{os.getuid()}-{socket.gethostname()}-"
-    try:
-        folder = tempfile.TemporaryDirectory(prefix=f"{prefix}{os.getpid()}-", ignore_cleanup_errors=True)
-    except OSError as error:
-        raise OutOfResources(f"the workers have no scratch folder ({error}). Set TMPDIR to one with room.") from None
-    for old in Path(folder.name).parent.glob("loopwright-run-*"):
-        with contextlib.suppress(OSError, ValueError):
-            if old.name.startswith(prefix) and time.time() - old.stat().st_mtime > 3600:
-                try:
-                    os.kill(int(old.name.removeprefix(prefix).partition("-")[0]), 0)
-                except ProcessLookupError:
-                    shutil.rmtree(old)
-    return folder
