@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 import math
 import time
+import weakref
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
@@ -51,7 +52,8 @@ class Measurer:
     ) -> None:
         self._task, self._client, self._store, self._clock = task, client, store, clock
         self._oracle = Oracle(task, client)
-        self._runner = CodeRunner(task, client, self._oracle, clock, lambda: self.has_result)
+        this = weakref.proxy(self)  # A cycle would keep the oracle's files after the search.
+        self._runner = CodeRunner(task, client, self._oracle, clock, lambda: this.has_result)
         self._control = Control(task.device, client)
         self._is_prepared = False
         self._by_agreement = False

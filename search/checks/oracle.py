@@ -5,6 +5,7 @@ import functools
 import hashlib
 import math
 import time
+import weakref
 from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
@@ -178,11 +179,13 @@ class Oracle:
 
     @functools.cached_property
     def _edges(self) -> EdgeCases | NoEdgeCases:
-        def make(sizes: dict[str, int]) -> Case:
-            return self.case if sizes == self._task.sizes else self._make(sizes, self._draw)
+        this, clock = weakref.proxy(self), self._client.clock  # A cycle would keep the cases' files after the search.
 
-        clock = self._client.clock
-        return edge_cases(self._task, make, self._run_program, clock.edge_seconds if clock else math.inf)
+        def make(sizes: dict[str, int]) -> Case:
+            return this.case if sizes == this._task.sizes else this._make(sizes, this._draw)
+
+        run = functools.partial(Oracle._run_program, this)
+        return edge_cases(self._task, make, run, clock.edge_seconds if clock else math.inf)
 
     def _run_program(self, program: Program, case: Case) -> Outputs | None:
         """Of the baseline, or of its instrumented copy."""

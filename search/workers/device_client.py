@@ -80,4 +80,5 @@ class DeviceClient:
         self._builders.work(0)
 
     def close(self) -> None:
+        self.cases, self._sent = {}, {}
         self._worker.kill()

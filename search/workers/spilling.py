@@ -14,7 +14,6 @@ import itertools
 import mmap
 import os
 import pickle
-import shutil
 import uuid
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -53,7 +52,8 @@ class _File:
     """It goes when this does. NumPy takes it for an array of bytes, once it is mapped."""
 
     def __init__(self) -> None:
-        folder = _folders[os.getpid()] = _folders.get(os.getpid()) or _Folder()
+        if (folder := _folders.get(os.getpid())) is None or not os.path.isdir(folder.path):
+            folder = _folders[os.getpid()] = _Folder()
         self._folder, self.path = folder, os.path.join(folder.path, uuid.uuid4().hex)
         weakref.finalize(self, _unless_forked, os.getpid(), functools.partial(os.unlink, self.path))
 
@@ -196,9 +196,10 @@ def _reduced(array: np.ndarray) -> Any:
 
 
 def _linked(path: str, dtype: np.dtype) -> np.ndarray:
-    file = _File()
+    with contextlib.suppress(OSError, OutOfResources):  # The file system may have no hard links.
+        os.link(path, (file := _File()).path)
+        return file.mapped(dtype)
     try:
-        os.link(path, file.path)
-    except OSError:  # The file system has no hard links.
-        shutil.copyfile(path, file.path)
-    return file.mapped(dtype)
+        return np.fromfile(path, dtype)
+    except OSError as error:
+        raise OutOfResources(f"a scratch file of the search is lost ({error}). Set TMPDIR to a safe folder.") from None
