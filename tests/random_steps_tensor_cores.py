@@ -38,6 +38,9 @@ def product(rng, sums_apart=False):
     batch, outer = [*maybe("b")], [*maybe("r")]
     if rng.random() < 0.2:
         term = f"{element('a', 'i', rng.choice([window, mirrored]), *batch)} * {element('f', 'k', *outer)}"
+    elif outer and rng.random() < 0.4:
+        lengths["r + i"] = f"{lengths['i']} + 1"
+        term = f"{element('a', 'r', 'k')} * {element('f', 'r + i', 'j', 'k')}"
     else:
         term = f"{element('a', 'i', 'k', *batch, *outer)} * {element('f', 'k', 'j', *outer)}"
     match rng.randrange(9):

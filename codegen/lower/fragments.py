@@ -182,12 +182,16 @@ class Fragments:
         tangled = names_in(tuple(term for term, _ in rest.terms if not isinstance(term, p.Variable)))
         if address.weight(adjacent) != 1 or math.gcd(rest.constant, *(weight for _, weight in rest.terms)) % QUADS:
             return []
-        # Where each lane points at one term, those past the end can point at the last.
-        last = min(terms[1], product.terms[1]) if is_transposed else terms[1]
-        if tangled & {k, operand.line, *operand.tiles} or self._zeroing(operand, context & Region.box({k: terms})):
+        spanned = context & Region.box({k: terms})
+        if tangled & {k, operand.line, *operand.tiles} or self._zeroing(operand, spanned):
             return []
-        if not storage.holds(element.index_tuple, context & Region.box({k: (terms[0], last)})):
-            return []
+        # Each lane points at one term, or one line. Those past the end can point at the last instead.
+        pointed, last = k if is_transposed else operand.line, None
+        if not storage.holds(element.index_tuple, spanned):
+            last = operand.region.bounds(pointed)[1]
+            inside = None if last is None else Region.where(p.Comparison(p.Variable(pointed), "<=", last))
+            if inside is None or not storage.holds(element.index_tuple, spanned & inside):
+                return []
 
         lane = Linear.of(found.column) * QUAD + found.lane
         row, first_line = Linear.of(p.Remainder(lane.expr, QUADS)), Linear.of(operand.line) - found.column
@@ -197,12 +201,10 @@ class Fragments:
         while tile <= end:
             count = min(_MATRICES, 1 << ((end - tile + 1) * each).bit_length() - 1)
             matrix = p.Remainder(p.FloorDiv(lane.expr, QUADS), count)
-            term = first + Linear.of(p.Remainder(matrix, each)) * QUADS + (row if is_transposed else 0)
-            values = {
-                k: Linear.of(p.Min((term.expr, last))) if last < terms[1] else term,
-                operand.line: first_line + (0 if is_transposed else row),
-                **({inner: Linear.of(p.FloorDiv(matrix, each)) + tile} if inner else {}),
-            }
+            values = {k: first + Linear.of(p.Remainder(matrix, each)) * QUADS, operand.line: first_line}
+            values |= {inner: Linear.of(p.FloorDiv(matrix, each)) + tile} if inner else {}
+            own = values[pointed] + row
+            values[pointed] = own if last is None else Linear.of(p.Min((own.expr, last)))
             at = sum(((value - name) * address.weight(name) for name, value in values.items()), address)
             places = ({inner: tile + number // each} if inner else {} for number in range(count))
             into = tuple(self._held(product, operand, place, number % each) for number, place in enumerate(places))

@@ -13,6 +13,7 @@ from loopwright.codegen.passes.async_copies import Refill
 from loopwright.codegen.passes.tensor_cores import Checked, Meeting
 from loopwright.ir.domains import limit
 from loopwright.ir.linear import Linear
+from loopwright.ir.loops import Kind
 from loopwright.ir.mma.products import MatrixSum
 from loopwright.ir.nest import Loop, Node, instructions
 
@@ -21,6 +22,7 @@ class WarpControl(Control):
     def __init__(self, plain: Control, sums: Mapping[str, MatrixSum]) -> None:
         super().__init__(plain.knl, plain.domains, plain.grid, plain.symbols, plain.guards)
         self._sums = sums
+        self.kinds |= dict.fromkeys(sums, Kind.PLAIN)  # Their plain form seldom runs, and is not worth unrolling.
         self._refills: dict[str, list[t.Statement]] = {}
 
     def _loop(self, loop: Loop, scope: Scope) -> list[t.Statement]:

@@ -5,12 +5,15 @@ and g + 8 of the left operand and of the result, and column g of the right opera
 result's columns 2t and 2t + 1, and the terms that `term_held` gives.
 """
 
+import math
 from collections import Counter
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from loopwright.backends.device import Device
+from loopwright.backends.program import WIDEST_ACCESS
 from loopwright.common.dtypes import is_half
 from loopwright.ir.linear import Linear
 
@@ -52,7 +55,7 @@ def term_held(dtype: np.dtype, lane: str, register: int, element: int) -> Linear
     return (Linear.of(lane) + QUAD * register) * per_register(dtype) + element
 
 
-def bank_conflicts(dtype: np.dtype, along_lines: int, along_terms: int) -> int:
+def _bank_conflicts(dtype: np.dtype, along_lines: int, along_terms: int) -> int:
     """The most lanes that meet in a bank as a fragment is loaded, given its strides in local memory, in elements."""
     if is_half(dtype):  # ldmatrix reads eight rows of 16 bytes at once.
         unit, addresses = 8, {max(along_lines, along_terms, key=abs) * row for row in range(QUADS)}
@@ -60,3 +63,21 @@ def bank_conflicts(dtype: np.dtype, along_lines: int, along_terms: int) -> int:
         lanes = range(_BANKS_BYTES // dtype.itemsize)
         unit, addresses = 1, {along_lines * (lane // QUAD) + along_terms * (lane % QUAD) for lane in lanes}
     return max(Counter(address % (_BANKS_BYTES // dtype.itemsize) // unit for address in addresses).values())
+
+
+def without_bank_conflicts(
+    shape: Sequence[int], dtype: np.dtype, lines: Sequence[int], terms: Sequence[int]
+) -> list[int]:
+    """The smallest block that holds `shape`, has rows of whole vectors, and gives fragments the fewest conflicts.
+
+    `lines` and `terms` are how far its subscript moves along each axis from one line, or one term, to the next.
+    """
+    unit = WIDEST_ACCESS // dtype.itemsize
+    rows = range(shape[-1] + -shape[-1] % unit, shape[-1] + _BANKS_BYTES // dtype.itemsize, unit)
+    planes = [[*shape[:-2], shape[-2] + more] for more in (0, 1)] if len(shape) > 2 else [shape[:-1]]
+
+    def cost(padded: list[int]) -> tuple[int, int]:
+        strides = [math.prod(padded[axis + 1 :]) for axis in range(len(padded))]
+        return _bank_conflicts(dtype, int(np.dot(strides, lines)), int(np.dot(strides, terms))), math.prod(padded)
+
+    return min(([*plane, row] for plane in planes for row in rows), key=cost)

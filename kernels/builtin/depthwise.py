@@ -14,7 +14,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from loopwright.common.dtypes import HALVES
 from loopwright.common.errors import InputError
 from loopwright.kernels.builtin import depthwise_recipes as recipes
-from loopwright.kernels.builtin.depthwise_tensor import banded
+from loopwright.kernels.builtin.depthwise_tensor import banded, skewed_taps
 from loopwright.kernels.common import REALS, maths, normal
 from loopwright.kernels.problem import Problem
 from loopwright.kernels.registry import library
@@ -86,6 +86,11 @@ class _Convolution:
     def zero(self) -> str:
         """Typed, so that a half image is widened as it is read."""
         return "0.0" if self.dtype == "float64" else "0.0f"
+
+    @property
+    def suits_tensor_cores(self) -> bool:
+        """Over half of a band is zeros, which costs all that they gain on doubles."""
+        return self.dtype != "float64"
 
     def problem(
         self,
@@ -171,7 +176,7 @@ def fprop(shape: _Convolution) -> Problem:
         compute=functools.partial(_fprop, shape.rows, shape.columns),
         cpu_recipes=(recipes.vector,),
         gpu_recipes=(recipes.direct, recipes.tiled),
-        tensor_recipes=(banded,),
+        tensor_recipes=(banded,) * shape.suits_tensor_cores,
     )
 
 
@@ -191,7 +196,7 @@ def bprop(shape: _Convolution) -> Problem:
         compute=functools.partial(_bprop, shape.rows, shape.columns),
         cpu_recipes=(recipes.vector,),
         gpu_recipes=(recipes.direct, recipes.tiled),
-        tensor_recipes=(banded,),
+        tensor_recipes=(banded,) * shape.suits_tensor_cores,
     )
 
 
@@ -207,6 +212,7 @@ def update(shape: _Convolution) -> Problem:
         compute=functools.partial(_update, shape.rows, shape.columns),
         cpu_recipes=(recipes.vector_taps,),
         gpu_recipes=(recipes.direct_taps, recipes.tiled_taps),
+        tensor_recipes=(skewed_taps,) * (shape.suits_tensor_cores and shape.rows.stride == 1),
     )
 
 

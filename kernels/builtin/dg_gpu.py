@@ -96,7 +96,8 @@ def tiled(s: Schedule, *, wg: int, width: int, rows: int, stage: bool, stage_mat
 def _tensor_knobs(s: Schedule) -> Knobs:
     operator, device, itemsize = Operator.of(s), s.device, s.dtype("vec").itemsize
     tiles, elements, tf32 = blocks_of(s.extent("i"), QUADS), s.extent(operator.element), rounds_to_tf32(s, "vec")
-    row_bytes = operator.terms(s) // s.extent("j") * (s.extent("j") + 7) * itemsize
+    # Against bank conflicts, `prefetch` may make the number of rows for each node odd, and lengthen them.
+    row_bytes = (operator.terms(s) // s.extent("j") | 1) * (s.extent("j") + 7) * itemsize
 
     def total_bytes(elements: int, nodes: int) -> int:
         return operator.copies * elements * nodes * itemsize // WARP

@@ -119,7 +119,9 @@ def _tensor_knobs(s: Schedule) -> Knobs:
 def tensor(s: Schedule, *, buffers: int, split_k: int, **block: Any) -> Schedule:
     """On tensor cores, in the blocks that `planning.tensor_cores` describes. `split_k` groups share each sum."""
     s, (down, across, slab, step) = on_warps(s, ("i", "j", "l"), **block)
-    s = s.tag(**{iname: f"g.{axis}" for axis, iname in enumerate((across, down)) if iname})
+    groups = [iname for iname in (across, down) if iname]
+    groups.sort(key=lambda iname: s.extent(iname) < 1 << 14)  # Only the first axis of a grid is long.
+    s = s.tag(**{iname: f"g.{axis}" for axis, iname in enumerate(groups)})
     if slab and split_k > 1:
         s = s.split(slab, blocks_of(s.extent(slab), split_k), names="part,slab").reduce_across_groups("part", axis=2)
         slab = "slab"

@@ -73,7 +73,7 @@ class WarpTiling:
         found = [wish for at, wish in enumerate(found) if wish not in found[:at]]
 
         def is_too_large(wish: dict[str, Any]) -> bool:
-            return self._groups(wish) * min(wish["split_k"], 4) < 0.7 * self.device.compute_units
+            return self._groups(wish) * wish["split_k"] < 0.7 * self.device.compute_units
 
         return [*(wish for wish in found if not is_too_large(wish)), *filter(is_too_large, reversed(found))][:4]
 
@@ -99,8 +99,11 @@ class WarpTiling:
         for name, floor in (("buffers", 2), ("columns", 16), ("rows", 16), ("buffers", 1), ("across", 1), ("down", 1)):
             while wish[name] > floor and not self.allows(**wish):
                 wish[name] = wish[name] - 1 if name == "buffers" else blocks_of(wish[name], 2 * floor) * floor
-        parts = min(self.device.compute_units // max(self._groups(wish), 1), self.k // 256)
-        return wish | {"split_k": 1 << max(parts, 1).bit_length() - 1}
+        # Parts of a sum go through memory, so they pay only where the result is small beside the operands.
+        parts = min(
+            self.device.compute_units // max(self._groups(wish), 1), self.k // max(256, 2 * min(self.m, self.n))
+        )
+        return wish | {"split_k": max(parts, 1)}
 
     def axes(self) -> dict[str, list[Any]]:
         """The values for each parameter, with those of the wishes among them."""

@@ -18,7 +18,7 @@ from loopwright.ir.arithmetic import explicit
 from loopwright.ir.copies import copies_in
 from loopwright.ir.linear import Expr, Linear, in_bounds, rewritten
 from loopwright.ir.loops import Kind, axis_of, kind_of
-from loopwright.ir.mma.fragments import INSTRUCTIONS, bank_conflicts
+from loopwright.ir.mma.fragments import INSTRUCTIONS, without_bank_conflicts
 from loopwright.ir.mma.products import tag_of, warp_loops
 from loopwright.ir.polyhedra import Region
 from loopwright.ir.statements import (
@@ -140,24 +140,15 @@ def _widest(s: Schedule, variable: Variable, transpose: bool) -> int:
     return 1 if transpose or dtype is None or dtype.names else max(1, WIDEST_ACCESS // dtype.itemsize)
 
 
-def _pad_for_fragments(
-    s: Schedule, use: Access, swept: Sequence[str], forms: Sequence[Linear], shape: list[int]
-) -> int:
-    """The least that gives a block's fragments the fewest bank conflicts. `forms` are its subscript."""
+def _for_fragments(s: Schedule, use: Access, swept: Sequence[str], forms: list[Linear], shape: list[int]) -> list[int]:
+    """A block's shape, padded if tensor cores read it. `forms` are its subscript."""
     k = next((iname for iname in swept if iname in use.summed and tag_of(s._knl, iname)), None)
     dtype = declared_dtype(s._flat.get_var_descriptor(use.name))
     if k is None or dtype is None or dtype.name not in INSTRUCTIONS:
-        return 0
+        return shape
     _, rows, columns = warp_loops(s._knl, use.inames, k)
-
-    def conflicts(pad: int) -> int:
-        address = Linear()
-        for form, length in zip(forms, [*shape[:-1], shape[-1] + pad], strict=True):
-            address = address * length + form
-        return bank_conflicts(dtype, address.weight(rows) or address.weight(columns), address.weight(k))
-
-    unit = WIDEST_ACCESS // dtype.itemsize
-    return min(range(-shape[-1] % unit, 8 * unit, unit), key=conflicts)
+    lines = [form.weight(rows) or form.weight(columns) for form in forms]
+    return without_bank_conflicts(shape, dtype, lines, [form.weight(k) for form in forms])
 
 
 def _items(s: Schedule, users: Sequence[Instruction]) -> tuple[int, ...]:
@@ -207,7 +198,7 @@ def _fetched(
     stored = axes[::-1] if how.transpose else axes
     shape, use = [spans[axis].length for axis in stored], uses[0][1]
     forms = [Linear.of(spans[axis].position(use.index[axis])) for axis in stored]
-    shape[-1] += _pad_for_fragments(s, use, swept, forms, shape) if how.pad is None else how.pad
+    shape = _for_fragments(s, use, swept, forms, shape) if how.pad is None else [*shape[:-1], shape[-1] + how.pad]
     space = lp.AddressSpace.LOCAL if how.shared else lp.AddressSpace.PRIVATE
     temporary = lp.TemporaryVariable(how.name, variable.dtype, shape=tuple(shape), address_space=space)
 

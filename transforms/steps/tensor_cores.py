@@ -13,7 +13,7 @@ from loopy.library.reduction import SumReductionOperation
 from loopy.symbolic import Reduction
 
 from loopwright.common.errors import BuildError, IllegalStep, StepError
-from loopwright.ir.linear import Expr, arithmetic, rewritten, substituted
+from loopwright.ir.linear import Expr, Linear, arithmetic, names_in, rewritten, substituted
 from loopwright.ir.loops import Kind, kind_of
 from loopwright.ir.mma.fragments import INSTRUCTIONS, PAIR, QUADS, has_instruction
 from loopwright.ir.mma.products import MatrixSum
@@ -24,6 +24,8 @@ from loopwright.ir.updates import keeps_its_rounding
 from loopwright.ir.value_types import Types, working
 from loopwright.transforms.kernel import count_of, loop_of, loops_of, new_name, retagged
 from loopwright.transforms.moved_values import settled
+from loopwright.transforms.step import moved
+from loopwright.transforms.twins import in_loops
 
 if TYPE_CHECKING:
     from loopwright.transforms.schedule import Schedule
@@ -77,7 +79,7 @@ def mma(
 
     s, types = settled(s)
     s = _with_short_sums_written_out(s, types, k) if types else s
-    s, i_block = _block(s, i, down)
+    s, i_block = _block(_with_rows_out_of_the_window(s, i, j, k), i, down)
     s, j_block = _block(s, j, across)
     s, k = _block(s, k, 1)
     if others := [iname for iname in sum_over(s._flat, k)[1].inames if s._order.index(iname) > s._order.index(k)]:
@@ -147,6 +149,35 @@ def _with_short_sums_written_out(s: Schedule, types: Types, k: str) -> Schedule:
     edited = insn.copy(expression=rewritten(value_of(insn), lambda part: changed if part is outer else None))
     knl = s._flat.copy(instructions=[edited if each is insn else each for each in s._flat.instructions])
     return s._with(lp.remove_unused_inames(knl, gone))
+
+
+def _with_rows_out_of_the_window(s: Schedule, i: str, j: str, k: str) -> Schedule:
+    """In ``sum((p, k), d[p, k] * x[p + i, j, k])`` the loop p becomes `p_skewed` = p + i, and x then lacks i."""
+    insn, reduction = sum_over(s._flat, k)
+    forms = (
+        Linear.of(at) for use in accesses(insn) if k in use.summed and j in names_in(use.index) for at in use.index
+    )
+    windows = ((iname, form) for form in forms for iname in reduction.inames if form.weight(i) and iname != k)
+    iname, form = next(((n, f) for n, f in windows if f.weight(n) and f.weight(i) % f.weight(n) == 0), (None, Linear()))
+    if iname is None or kind_of(s._knl, iname) is not Kind.PLAIN or s._domains.coupled([iname]) != {iname}:
+        return s
+    s = s.decouple(iname)
+    knl, name = s._flat, new_name(s._flat, None, f"{iname}_skewed")
+    value, home = (
+        Linear.of(name) - Linear.of(i) * (form.weight(i) // form.weight(iname)),
+        knl.get_home_domain_index(iname),
+    )
+    tie = Region.exactly(p.Comparison(p.Variable(iname), "==", value.expr))
+    domain = (Region.of_domain(knl.domains[home]) & tie).without([iname]).to_domain([name])
+    knl = knl.copy(
+        domains=[*knl.domains[:home], *knl.domains[home + 1 :], domain],
+        instructions=[in_loops(each, {iname: name}, {iname: value.expr}) for each in knl.instructions],
+        loop_priority=frozenset(
+            tuple(name if loop == iname else loop for loop in chain) for chain in knl.loop_priority
+        ),
+        inames={key: loop for key, loop in knl.inames.items() if key != iname},
+    )
+    return moved(s._with(knl), {iname: value.expr})
 
 
 def _check(s: Schedule, types: Types, k: str) -> None:
