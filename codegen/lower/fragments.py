@@ -15,6 +15,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial, reduce
+from typing import NamedTuple
 
 import numpy as np
 import pymbolic.primitives as p
@@ -26,6 +27,7 @@ from loopwright.codegen.lower.guards import divides_integers
 from loopwright.codegen.lower.symbols import Symbols
 from loopwright.codegen.lower.values import Arithmetic, Value, literal
 from loopwright.codegen.passes.pipelines import throughout
+from loopwright.common.dtypes import is_half
 from loopwright.ir.domains import Domains
 from loopwright.ir.linear import Expr, Interval, Linear, names_in, substituted
 from loopwright.ir.mma.fragments import PAIR, QUAD, QUADS, per_register, term_held
@@ -46,6 +48,15 @@ _MATRICES = 4
 """Of 8 by 8 halves, in one `ldmatrix`."""
 
 _Values = Mapping[str, Linear | int]
+
+
+class _Matrices(NamedTuple):
+    name: str
+    address: Linear
+    pointed: str
+    """The loop of which each lane points at one iteration. The other of terms and lines runs along the rows."""
+    last: int | None
+    """Set if the variable ends before the matrices do. Lanes past this iteration then point at it instead."""
 
 
 class Fragments:
@@ -102,14 +113,16 @@ class Fragments:
         first = Linear.of(self._step) * product.depth + product.terms[0]
         terms = product.terms[0] + ends[0] * product.depth, product.terms[0] + ends[1] * product.depth - 1
         context &= Region.box({self._step: (ends[0], ends[1] - 1)})
+        spanned = context & Region.box({self._sum.iname: terms})
         body: list[t.Statement] = []
         for operand in (product.left, product.right):
             kind = self._make(t.Type, FLOAT64 if product.dtype == FLOAT64 else _UINT32, 1)
             count = self._count(operand.tiles) * _registers(product) * _parts(product, operand)
             body.append(self._make(t.Registers, kind, self._array(operand), count))
-            body += self._as_matrices(product, operand, first, terms, context) or self._as_elements(
-                product, operand, first, terms, context
-            )
+            if source := self._matrices(product, operand, spanned):
+                body += self._as_matrices(product, operand, first, source)
+            else:
+                body += self._as_elements(product, operand, first, self._tests(operand, spanned), context)
         return self._loop(self._step, (ends[0], ends[1] - 1), [*body, *self._multiplied(product)])
 
     def _array(self, operand: Operand) -> str:
@@ -144,11 +157,10 @@ class Fragments:
         return is_inside and not any(map(divides_integers, subexpressions(value)))
 
     def _as_elements(
-        self, product: Product, operand: Operand, first: Linear, terms: Interval, context: Region
+        self, product: Product, operand: Operand, first: Linear, tests: Sequence[Condition], context: Region
     ) -> list[t.Statement]:
         """Each lane works out the elements that it holds."""
         found, make = self._sum, self._make
-        tests = self._tests(operand, context & Region.box({found.iname: terms}))
         # Minus zero times zero leaves even a total of minus zero as it is.
         zero = found.dtype.type(-0.0 if operand.line == found.rows else 0.0)
         value = p.If(p.LogicalAnd(tuple(c.expr for c in tests)), operand.value, zero) if tests else operand.value
@@ -163,60 +175,70 @@ class Fragments:
                 code.reals.body.append(make(t.Assign, self._held(product, operand, {}, number, part), packed))
         return self._within(operand.tiles, code.reals.body) if operand.tiles else [t.Block(code.reals.body)]
 
-    def _as_matrices(
-        self, product: Product, operand: Operand, first: Linear, terms: Interval, context: Region
-    ) -> list[t.Statement]:
-        """The warp loads whole matrices of 8 by 8, if the operand is halves that lie in local memory as those need."""
-        found, element, k = self._sum, operand.value, self._sum.iname
+    def _matrices(self, product: Product, operand: Operand, spanned: Region) -> _Matrices | None:
+        """Where an operand lies, if it is halves in local memory that have whole, aligned rows of 8."""
+        element, k = operand.value, self._sum.iname
         while isinstance(element, TypeCast) and element.type.numpy_dtype == FLOAT32:
             element = element.child
-        if not isinstance(element, p.Subscript) or per_register(product.dtype) == 1:
-            return []
+        if not isinstance(element, p.Subscript) or not is_half(product.dtype):
+            return None
         storage = self._symbols.storage[array_name(element)]
-        if storage.space != "local" or storage.dtype != product.dtype:
-            return []
+        if storage.space != "local" or storage.dtype != product.dtype or self._zeroing(operand, spanned):
+            return None
         address = storage.address(element.index_tuple)
-        is_transposed = address.weight(k) != 1
-        adjacent = operand.line if is_transposed else k
-        rest = address.without(adjacent) + (0 if is_transposed else product.terms[0])
+        adjacent, pointed = (k, operand.line) if address.weight(k) == 1 else (operand.line, k)
+        rest = address.without(adjacent) + product.terms[0] * (adjacent == k)
         tangled = names_in(tuple(term for term, _ in rest.terms if not isinstance(term, p.Variable)))
-        if address.weight(adjacent) != 1 or math.gcd(rest.constant, *(weight for _, weight in rest.terms)) % QUADS:
-            return []
-        spanned = context & Region.box({k: terms})
-        if tangled & {k, operand.line, *operand.tiles} or self._zeroing(operand, spanned):
-            return []
-        # Each lane points at one term, or one line. Those past the end can point at the last instead.
-        pointed, last = k if is_transposed else operand.line, None
-        if not storage.holds(element.index_tuple, spanned):
-            last = operand.region.bounds(pointed)[1]
-            inside = None if last is None else Region.where(p.Comparison(p.Variable(pointed), "<=", last))
-            if inside is None or not storage.holds(element.index_tuple, spanned & inside):
-                return []
+        is_aligned = math.gcd(rest.constant, *(weight for _, weight in rest.terms)) % QUADS == 0
+        if address.weight(adjacent) != 1 or not is_aligned or tangled & {k, operand.line, *operand.tiles}:
+            return None
+        if storage.holds(element.index_tuple, spanned):
+            return _Matrices(storage.name, address, pointed, None)
+        if (last := operand.region.bounds(pointed)[1]) is None:
+            return None
+        inside = spanned & Condition.at_least_zero(Linear.of(last) - pointed).region
+        return _Matrices(storage.name, address, pointed, last) if storage.holds(element.index_tuple, inside) else None
 
+    def _as_matrices(self, product: Product, operand: Operand, first: Linear, source: _Matrices) -> list[t.Statement]:
+        """The warp loads up to four matrices of 8 by 8 at once, in the order in which an instruction takes them.
+
+        In any other order the compiler would have to move the registers next to each other.
+        """
+        found, each, down = self._sum, _registers(product), self._down(product)
         lane = Linear.of(found.column) * QUAD + found.lane
-        row, first_line = Linear.of(p.Remainder(lane.expr, QUADS)), Linear.of(operand.line) - found.column
-        *outer, inner = operand.tiles or [None]
-        each, (tile, end) = _registers(product), self._tiles[inner] if inner else (0, 0)
+        inner = down if down in operand.tiles else next(iter(operand.tiles), None)
+        tile, end = self._tiles[inner] if inner else (0, 0)
         body: list[t.Statement] = []
         while tile <= end:
-            count = min(_MATRICES, 1 << ((end - tile + 1) * each).bit_length() - 1)
-            matrix = p.Remainder(p.FloorDiv(lane.expr, QUADS), count)
-            values = {k: first + Linear.of(p.Remainder(matrix, each)) * QUADS, operand.line: first_line}
-            values |= {inner: Linear.of(p.FloorDiv(matrix, each)) + tile} if inner else {}
-            own = values[pointed] + row
-            values[pointed] = own if last is None else Linear.of(p.Min((own.expr, last)))
-            at = sum(((value - name) * address.weight(name) for name, value in values.items()), address)
-            places = ({inner: tile + number // each} if inner else {} for number in range(count))
-            into = tuple(self._held(product, operand, place, number % each) for number, place in enumerate(places))
-            body.append(self._make(t.LoadMatrices, storage.name, self._index(at), into, is_transposed))
-            tile += count // each
-        return self._within([iname for iname in outer if iname], body)
+            tiles = min(_MATRICES // each, 1 << (end - tile + 1).bit_length() - 1)
+            places = [(tile + at, number) for at in range(tiles) for number in range(each)]
+            matrix = p.Remainder(p.FloorDiv(lane.expr, QUADS), len(places))
+            along: Expr = p.FloorDiv(matrix, each)
+            deeper: Expr = p.Remainder(matrix, each)
+            if inner == down:
+                places.sort(key=lambda place: place[1])
+                along, deeper = p.Remainder(matrix, tiles), p.FloorDiv(matrix, tiles)
+            values = {
+                found.iname: first + Linear.of(deeper) * QUADS,
+                operand.line: Linear.of(operand.line) - found.column,
+            }
+            values |= {inner: Linear.of(along) + tile} if inner else {}
+            own = values[source.pointed] + p.Remainder(lane.expr, QUADS)
+            values[source.pointed] = own if source.last is None else Linear.of(p.Min((own.expr, source.last)))
+            at = sum(((value - name) * source.address.weight(name) for name, value in values.items()), source.address)
+            into = tuple(self._held(product, operand, {inner: at} if inner else {}, number) for at, number in places)
+            body.append(self._make(t.LoadMatrices, source.name, self._index(at), into, source.pointed == found.iname))
+            tile += tiles
+        return self._within([iname for iname in operand.tiles if iname != inner], body)
+
+    def _down(self, product: Product) -> str | None:
+        """An instruction has two rows for each lane, so it takes two iterations of this tile loop, or one and zeros."""
+        own = self._symbols.storage[self._total_name].offset.names
+        shared = (iname for iname in self._tiles if iname not in product.right.tiles and iname in own)
+        return max(shared, key=lambda iname: (self._count([iname]) % 2 == 0, self._count([iname])), default=None)
 
     def _multiplied(self, product: Product) -> list[t.Statement]:
-        """An instruction has two rows for each lane, so it takes two iterations of a tile loop, or one and zeros."""
-        make, own = self._make, self._symbols.storage[self._total_name].offset.names
-        shared = (iname for iname in self._tiles if iname not in product.right.tiles and iname in own)
-        down = max(shared, key=lambda iname: (self._count([iname]) % 2 == 0, self._count([iname])), default=None)
+        make, down = self._make, self._down(product)
         first, last = self._tiles[down] if down else (0, 0)
         spare = [make(t.Register, "lw_spare", self._index(number)) for number in range(PAIR)]
         zero = literal(0, FLOAT64 if product.dtype == FLOAT64 else _UINT32)
