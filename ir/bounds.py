@@ -7,7 +7,7 @@ import pymbolic.primitives as p
 
 from loopwright.common.errors import InputError
 from loopwright.ir.domains import Domains
-from loopwright.ir.linear import in_bounds, names_in
+from loopwright.ir.linear import Expr, in_bounds, is_integer, names_in
 from loopwright.ir.polyhedra import Condition, Region
 from loopwright.ir.statements import accesses
 from loopwright.ir.variables import shape_of
@@ -27,6 +27,8 @@ def safe_sizes(knl: lp.LoopKernel, sizes: Collection[str]) -> list[Condition]:
             shape = shape_of(knl, access.name)
             if not (access.index and access.is_exact and shape and len(shape) == len(access.index)):
                 continue
+            if all(_is_plainly_inside(domains, *pair) for pair in zip(access.index, shape, strict=True)):
+                continue
             guards = Region.where(p.LogicalAnd(access.guards))
             if guards is None or not (runs := domains.region(access.inames) & guards & usual).names <= known:
                 continue
@@ -45,3 +47,9 @@ def safe_sizes(knl: lp.LoopKernel, sizes: Collection[str]) -> list[Condition]:
                     )
                 found += (natural - unsafe).conditions(natural)
     return list(dict.fromkeys(found))
+
+
+def _is_plainly_inside(domains: Domains, index: Expr, length: Expr | None) -> bool:
+    """For a loop of constant bounds along an axis of constant length, or an index that is data. This needs no sets."""
+    ends = domains.interval(index.name) if isinstance(index, p.Variable) else None
+    return isinstance(index, p.Subscript) or bool(ends and is_integer(length) and ends[0] >= 0 and ends[1] < length)
