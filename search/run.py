@@ -29,6 +29,8 @@ from loopwright.search.trial import PROVISIONAL, Trial, as_finalist, may_not_las
 from loopwright.search.trial_log import BASELINE_NUMBER, TrialLog
 
 _STARVED_SECONDS = 1.0
+_MOST_REPEATS = 4
+"""For each candidate of the budget, so many may repeat known code for free. A space may hold little else."""
 
 
 class Wishes(NamedTuple):
@@ -64,6 +66,8 @@ class Run:
     ) -> None:
         self._task, self._plan, self.measurer, self._log, self._clock = task, plan, measurer, log, clock
         self._budget, self._progress = budget, progress
+        self._repeats: list[int] = []
+        """The numbers of the candidates that gave known code, and cost none of the budget."""
         self.best: Trial | None = None
         """The fastest so far. It has passed every check."""
 
@@ -75,9 +79,11 @@ class Run:
         numbers: dict[Point, int] = {}
         untold: deque[Point] = deque()
         times: dict[Point, float] = {}
+        known, budget = {self._task.program.digest()}, self._budget or math.inf
+        free = _MOST_REPEATS * budget if budget < (total_size(self._plan.spaces) or math.inf) else 0
 
         def propose() -> bool:
-            has_room = strategy and len(numbers) < (self._budget or math.inf)
+            has_room = strategy and len(numbers) - len(self._repeats) < budget
             points = (
                 strategy.ask(1) if strategy and has_room and (self._clock.left_to_search > 0 or not numbers) else []
             )
@@ -105,7 +111,9 @@ class Run:
             self._report(trial)
             while untold and untold[0] in times:
                 strategy.tell(untold[0], times.pop(untold[0]))
-                untold.popleft()
+                if digest := self._log.entries[number := numbers[untold.popleft()]].digest:
+                    self._repeats += [number] * (digest in known and len(self._repeats) < free)
+                    known.add(digest)
                 heard = time.monotonic()
                 while len(untold) < pool.window and propose():
                     pass
@@ -148,9 +156,12 @@ class Run:
         if baseline.trial.seconds < leaders[0].trial.seconds:
             leaders.insert(0, baseline)
         best, problem = leaders[0].trial, self._task.problem
-        tied = ties(best, [entry.trial for entry in leaders])
+        # Repeats are listed only in the places of the budget that nothing new was found for.
+        surplus = max(0, len(self._log.candidates) - (self._budget or 0))
+        unlisted = {self._log.entries[number].trial for number in self._repeats[::-1][:surplus]}
+        tied = ties(best, [entry.trial for entry in leaders if entry.trial not in unlisted])
         finalists = [as_finalist(entry.trial, entry.digest, entry.trial in tied) for entry in leaders]
-        candidates = self._log.candidates
+        candidates = [trial for trial in self._log.candidates if trial not in unlisted]
         failed = [trial for trial in candidates if trial.status != "ok"]
         if (are_all := len(failed) == len(candidates)) and any(map(may_not_last, failed)):
             finalists = [entry | PROVISIONAL for entry in finalists]
@@ -196,4 +207,5 @@ class Run:
         if trial.seconds == self.measurer.best_seconds < (self.best.seconds if self.best else math.inf):
             self.best = trial
         if self._progress:
-            self._progress(progress_at(self._clock, trial, self.best, len(self._log.entries) - 1, self._budget))
+            done = len(self._log.entries) - 1 - len(self._repeats)
+            self._progress(progress_at(self._clock, trial, self.best, done, self._budget))
