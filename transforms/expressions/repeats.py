@@ -12,10 +12,11 @@ import numpy as np
 import pymbolic.primitives as p
 from loopy.symbolic import Reduction
 
+from loopwright.common.memo import by_identity
 from loopwright.ir.arithmetic import explicit
 from loopwright.ir.functions import built_in_name
 from loopwright.ir.linear import Expr, arithmetic, names_in
-from loopwright.ir.statements import index_of, operands, subexpressions
+from loopwright.ir.statements import children, index_of, operands, subexpressions
 from loopwright.ir.value_types import Types, is_whole, precision_of, working
 from loopwright.transforms.moved_values import is_plain
 
@@ -124,11 +125,19 @@ def occurrences(types: Types, insn: lp.Assignment) -> Iterator[Occurrence]:
 
 
 def _steady_groups(at: Occurrence) -> Iterator[Occurrence]:
-    names = list(map(names_in, at.operands))
+    names = list(map(mentioned, at.operands))
     loops = [*sorted(at.insn.within_inames), *at.summed]
     for group in dict.fromkeys(tuple(n for n, used in enumerate(names) if iname not in used) for iname in loops):
         if sum(bool(names[n]) for n in group) > 1 and len(group) < len(names):
             yield replace(at, taken=group)
+
+
+@by_identity
+def mentioned(expr: Expr) -> frozenset[str]:
+    """The names in it, those of its sums' loops included. Asking for every part of an expression takes linear time."""
+    return (
+        frozenset([expr.name]) if isinstance(expr, p.Variable) else frozenset().union(*map(mentioned, children(expr)))
+    )
 
 
 def spelling(expr: Any, names: Mapping[str, str]) -> Hashable:

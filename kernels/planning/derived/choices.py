@@ -4,6 +4,7 @@ from loopwright.ir.loops import Kind
 from loopwright.kernels.planning.blocks import near_bytes
 from loopwright.kernels.planning.derived import cpu, estimate, gpu
 from loopwright.kernels.planning.derived.attempt import Attempt
+from loopwright.kernels.planning.derived.cpu_elements import for_elements
 from loopwright.kernels.planning.derived.cpu_product import Product
 from loopwright.kernels.planning.derived.gpu_product import with_tensor_cores
 from loopwright.kernels.planning.derived.scheme import Scheme
@@ -48,7 +49,7 @@ def _on_cpu(s: Schedule, nest: Nest) -> list[Scheme]:
         elif row := cpu.Crossed.row_for(nest, lane):
             found.append(cpu.Crossed(s, nest, lane, row, 0.5 * cost))
         found.append(cpu.Streamed(s, nest, lanes, cost * penalty))
-    return found
+    return found + (for_elements(s, nest, 0.8 * min(scheme.cost for scheme in found)) if found else [])
 
 
 def _writes_along(nest: Nest, iname: str) -> bool:
