@@ -22,6 +22,7 @@ from loopwright.ir.value_types import Types
 from loopwright.ir.variables import known_shape
 from loopwright.transforms import matching
 from loopwright.transforms.kernel import Names, array_of, loops_of, new_name, with_loop
+from loopwright.transforms.legality.timeline import GLOBAL
 from loopwright.transforms.moved_values import movable, places, settled, with_accumulators_of
 from loopwright.transforms.staging import Use, constant_bounds, read_by, site_of, table_of, with_copy
 
@@ -204,7 +205,9 @@ def _tabulated(
     summed = frozenset(iname for reduction in reductions for iname in reduction.inames)
     if any(reduction.is_tuple_typed for reduction in reductions):
         raise IllegalStep(f"{source} has several results, and a table holds one")
-    for variable in sorted(names_in(source)):
+    # Whether an element of an array in memory changes meanwhile is for the dependence analysis to say, as in `pack`.
+    is_element = isinstance(source, p.Subscript) and array_of(knl, array_name(source)).address_space == GLOBAL
+    for variable in sorted(names_in(source.index if isinstance(source, p.Subscript) and is_element else source)):
         for id_ in knl.writer_map().get(variable, ()):
             if loops := sorted(knl.id_to_insn[id_].within_inames.intersection(sweep)):
                 raise IllegalStep(f"{variable} changes inside loop {loops[0]}, so it cannot be read ahead of that loop")
