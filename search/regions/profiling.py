@@ -3,8 +3,6 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from loopwright.search.checks.inputs import DRAWS, make_case, needed_inputs
 from loopwright.search.failures import CandidateFault
 from loopwright.search.regions.families import Family, Member
@@ -52,7 +50,7 @@ def profile(
             outputs, _ = call("outcome")
         except CandidateFault:
             break
-        values |= {names[name]: case.layouts[name].unpack(np.array(flat)) for name, flat in outputs.items()}
+        values |= {names[name]: case.layouts[name].unpack(flat) for name, flat in outputs.items()}
         for name in (name for name in names.values() if ends[name] == at):
             values.pop(name, None)
     return samples
