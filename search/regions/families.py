@@ -1,22 +1,25 @@
 """The regions of a program by their shapes, and the recipe that gives each the cost model's first plan."""
 
+import functools
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from loopwright.ir.parts.shapes import shape_of_kernel
-from loopwright.kernels.planning.derived import derive
+from loopwright.kernels.planning.derived import derive, forms
 from loopwright.kernels.planning.derived.attempt import Attempt
 from loopwright.kernels.planning.derived.work import bodies_of
 from loopwright.search.regions.baselines import nest_count, statement_count
 from loopwright.search.regions.cutting import regions_of
+from loopwright.transforms.idle import silently
 from loopwright.transforms.recipe import Recipe
 from loopwright.transforms.schedule import Schedule
 from loopwright.transforms.steps.parts import part_schedule, whole_of
 
 _MOST_NESTS = 16
 """Up to so many, a candidate for the whole kernel is cheap enough."""
+_MOST_REWRITTEN = 100
 
 
 @dataclass(eq=False)
@@ -42,10 +45,20 @@ class Member(NamedTuple):
     """For the variables of the family's schedule, its own."""
 
 
+@functools.lru_cache(maxsize=1)
+def form_to_cut(s: Schedule) -> Schedule:
+    """After the rewrites that gain from seeing all the statements. A longer kernel gets them only within regions."""
+    if statement_count(s) > _MOST_REWRITTEN:
+        return s
+    with silently():
+        return forms.rewritten(s)
+
+
 def is_searched_in_parts(s: Schedule) -> bool:
-    if statement_count(s) <= _MOST_NESTS or nest_count(s) <= _MOST_NESTS:
+    if statement_count(s) <= _MOST_NESTS // 4 or nest_count(s) <= _MOST_NESTS // 4:  # Rewrites add only a few to each.
         return False
-    return len(regions_of(s, whole_of(s))) > 1
+    form = form_to_cut(s)
+    return nest_count(form) > _MOST_NESTS and len(regions_of(form, whole_of(form))) > 1
 
 
 def members_of(s: Schedule) -> list[Member]:
@@ -83,4 +96,5 @@ def first_plan(s: Schedule) -> Schedule:
 @Recipe
 def in_parts(s: Schedule) -> Schedule:
     """What stands for a search in parts where there can be only whole candidates, as on a cluster."""
+    s = form_to_cut(s)
     return s.in_parts(*((first_plan, *family.regions) for family in families_of(members_of(s))))

@@ -24,7 +24,7 @@ from loopwright.search.measurer import Measurer
 from loopwright.search.placement import LocalPlacement
 from loopwright.search.plan import Plan, derived_plan
 from loopwright.search.regions.baselines import statement_count
-from loopwright.search.regions.families import Family, assembled, families_of, first_plan, members_of
+from loopwright.search.regions.families import Family, assembled, families_of, first_plan, form_to_cut, members_of
 from loopwright.search.regions.profiling import Sample, profile
 from loopwright.search.run import Run, Wishes
 from loopwright.search.store.database import Store
@@ -57,7 +57,7 @@ class PartsSearch:
         self._task, self._store, self._clock, self._wishes = task, store, clock, wishes
         self._pool, self._client = placement.pool, placement.client
         began = time.monotonic()
-        self._form = task.schedule
+        self._form = form_to_cut(task.schedule)
         self._members = members_of(self._form)
         self._families = families_of(self._members)
         self._waiting = deque(sorted(self._families, key=lambda family: -family.work))
