@@ -37,6 +37,18 @@ class PerLane(Tag):
 
 
 @tag_dataclass
+class Refilled(UniqueTag):
+    """Marks a temporary that is filled anew in each iteration of `loops`, the outermost around it, as a ring is."""
+
+    loops: tuple[str, ...]
+
+
+@tag_dataclass
+class Skipping(Tag):
+    """On a kernel whose steps skip whole nests by conditions, so that their reductions need not start either."""
+
+
+@tag_dataclass
 class Independent(Tag):
     """On a kernel: the user's word that the iterations never depend on each other through the array `name`."""
 

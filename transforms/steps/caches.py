@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, cast
 
 import loopy as lp
@@ -72,7 +73,7 @@ def look_ahead(s: Schedule, arrays: Names, iname: str, distance: int = 1) -> lp.
         indices = dict.fromkeys(access.index for access in uses if access.name == name and access.is_exact)
         if not indices:
             raise StepError(f"{name} is not used inside loop {iname}")
-        for index in indices:
+        for index in _without_neighbours(indices, LINE_BYTES // dtype_of(array).itemsize):
             forms = [Linear.of(part).substituted({iname: Linear.of(iname) + ahead}) for part in index]
             if not all(form.is_affine for form in forms) or names_in(index) - {*around, *inner, *knl.all_params()}:
                 raise IllegalStep(f"the subscript of {name} is not linear in the loops, so its future is unknown")
@@ -125,6 +126,15 @@ def bypass_cache(s: Schedule, arrays: Names) -> lp.LoopKernel:
         if name not in knl.arg_dict or name not in knl.get_written_variables():
             raise StepError(f"{name} must be an argument that the kernel writes")
     return knl.copy(args=[arg.tagged(Uncached()) if arg.name in names else arg for arg in knl.args])
+
+
+def _without_neighbours(indices: Iterable[tuple[Expr, ...]], reach: int) -> list[tuple[Expr, ...]]:
+    """Of subscripts that lie within `reach` of each other in a row, as a stencil's do, the first stands for all."""
+    kept: list[tuple[Expr, ...]] = []
+    for index in indices:
+        gaps = (Linear.of(index[-1]) - other[-1] for other in kept if other[:-1] == index[:-1])
+        kept += [index] * all(bool(gap.terms) or abs(gap.constant) >= reach for gap in gaps)
+    return kept
 
 
 def _longest_nest(s: Schedule, uses: list[Access], inner: list[str]) -> frozenset[str]:
