@@ -91,4 +91,5 @@ def library_flags(macros: Container[str]) -> list[tuple[str, ...]]:
     flags += ["-ftree-vectorize", "--param=avoid-fma-max-bits=0"]
     flags += ["-mno-avx256-split-unaligned-load", "-mno-avx256-split-unaligned-store"] * ("__AVX__" in macros)
     flags += ["-fno-delete-null-pointer-checks"]  # Its loop optimiser may count an address from null.
+    flags += ["-mno-red-zone"] * ("__x86_64__" in macros)  # GCC 12 can misalign an array there, and then crash on it.
     return [(*flags, "-fopenmp")]
