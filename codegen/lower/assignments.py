@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import NamedTuple
 
 import loopy as lp
 import pymbolic.primitives as p
@@ -12,7 +13,7 @@ from loopy.kernel.instruction import AtomicUpdate
 from loopwright.codegen import tree as t
 from loopwright.codegen.lower import structs, user_code
 from loopwright.codegen.lower.complex_numbers import ONE, ZERO, Number, parts, real_only, whole
-from loopwright.codegen.lower.expressions import Translator
+from loopwright.codegen.lower.expressions import Translator, negated
 from loopwright.codegen.lower.memory import Place
 from loopwright.codegen.lower.symbols import LaneLoop, Symbols
 from loopwright.codegen.lower.tracing import is_traced, traced
@@ -21,22 +22,43 @@ from loopwright.common.errors import BuildError
 from loopwright.ir.functions import library_name
 from loopwright.ir.linear import Expr, names_in
 from loopwright.ir.polyhedra import Region
-from loopwright.ir.statements import Instruction, accumulation, is_negation, operands, value_of
+from loopwright.ir.statements import (
+    Instruction,
+    accumulation,
+    index_of,
+    is_negation,
+    operands,
+    subexpressions,
+    value_of,
+)
+from loopwright.ir.tags import Independent
 from loopwright.ir.updates import from_identity
 from loopwright.ir.value_types import BOOL
 
 
+class Edge(NamedTuple):
+    """What is known of a statement's mask."""
+
+    is_busy: bool = False
+    """Some lane is in use."""
+    is_spare: bool = False
+    """Nothing ever reads what the idle lanes would store."""
+
+
 def statement(
-    symbols: Symbols, insn: Instruction, tests: Sequence[Expr], context: Region, lanes: LaneLoop | None
+    symbols: Symbols, insn: Instruction, tests: Sequence[Expr], context: Region, lanes: LaneLoop | None, edge: Edge
 ) -> list[t.Statement]:
     """Run `insn` where all of `tests` hold. Those that differ between lanes become a mask."""
+    if lanes and isinstance(insn, lp.CInstruction) and not insn.code.strip():
+        return []
     result = symbols.types(insn.assignee) if isinstance(insn, lp.Assignment) else BOOL if insn.assignees else None
     code = Translator(symbols, context, lanes, result)
     reals = code.reals
 
     def guarded(pending: Sequence[Expr]) -> None:
         if not pending:
-            _unguarded(code, insn)
+            code.busy = code.mask if edge.is_busy else None
+            _unguarded(code, insn, edge.is_spare)
             if isinstance(insn, lp.Assignment) and is_traced(symbols.types.knl):
                 _lane_by_lane(code, lambda: reals.body.append(traced(code, insn)))
             return
@@ -55,7 +77,7 @@ def statement(
     return [t.Block(reals.body)] if needs_scope else reals.body
 
 
-def _unguarded(code: Translator, insn: Instruction) -> None:
+def _unguarded(code: Translator, insn: Instruction, is_spare: bool) -> None:
     if isinstance(insn, lp.CInstruction):
         if not code.lanes:
             code.reals.body.append(user_code.instruction(code, insn))
@@ -79,11 +101,32 @@ def _unguarded(code: Translator, insn: Instruction) -> None:
     is_shared = code.lanes is not None and place.stride == 0 and place.storage.width == 1
     collides = (reads_itself or code.varies(insn.expression)) if is_shared else reads_itself and place.stride is None
     if not collides:
-        code.memory.store(place, code(insn.expression), code.mask)
+        is_whole = is_spare and place.is_safe and place.stride == 0 and place.storage.width > 1
+        code.memory.store(place, code(insn.expression), None if is_whole else code.mask)
     elif is_shared and (found := _update(code, insn)):
         code.memory.store(place, _across_lanes(code, insn, *found), code.mask)
     else:
-        _lane_by_lane(code, lambda: code.memory.store(code.place(insn.assignee), code(insn.expression), None))
+        _scatter(code, insn)
+
+
+def _scatter(code: Translator, insn: lp.Assignment) -> None:
+    """Lanes that may meet in one element take turns. What an update brings is worked out for all of them at once."""
+    is_indirect = any(isinstance(part, p.Subscript) for part in subexpressions(index_of(insn.assignee)))
+    is_promised = Independent(insn.assignee_name) in code.symbols.types.knl.tags  # Those keep their saved source.
+    update = accumulation(insn) if is_indirect and not is_promised else None
+    terms = operands(insn.expression, p.Sum) if update and update[0] == "sum" else ()
+    signless = (negated(term) if is_negation(term) else term for term in terms if term != insn.assignee)
+    costly = [term for term in signless if code.varies(term) and not isinstance(term, p.Variable | p.Subscript)]
+    vectors = {term: code.numbers.bind(code(term)) for term in costly}
+
+    def write() -> None:
+        code.known = {
+            term: whole([code.reals.lane(v, code.lane or 0) for v in parts(n)]) for term, n in vectors.items()
+        }
+        code.memory.store(code.place(insn.assignee), code(insn.expression), None)
+        code.known = {}
+
+    _lane_by_lane(code, write)
 
 
 def _assign(code: Translator, assignee: Expr, expr: Expr) -> None:

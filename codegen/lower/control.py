@@ -10,13 +10,14 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import loopy as lp
 import pymbolic.primitives as p
 from loopy.kernel.data import UnrollHintTag
 
 from loopwright.codegen import tree as t
-from loopwright.codegen.lower.assignments import statement
+from loopwright.codegen.lower.assignments import Edge, statement
 from loopwright.codegen.lower.expressions import Translator
 from loopwright.codegen.lower.guards import Guard
 from loopwright.codegen.lower.symbols import LaneLoop, Symbols
@@ -28,6 +29,7 @@ from loopwright.ir.loops import Kind, kind_of
 from loopwright.ir.nest import Barrier, Loop, Node, Statement, has_barrier, instructions, walk
 from loopwright.ir.polyhedra import Condition, Region
 from loopwright.ir.storage import lanes_of
+from loopwright.ir.tags import PerLane
 
 _UNROLLED = (Kind.UNROLLED, Kind.TILE, Kind.LANES)
 
@@ -165,7 +167,7 @@ class Control:
 
     def _shared_tests(self, node: Node, scope: Scope) -> list[Condition]:
         """The tests that can be made here, and that every statement in `node` needs."""
-        each = [scope.remaining(self.guards[insn.id].region) for insn in instructions([node])]
+        each = [self._needs(insn, scope) for insn in instructions([node])]
         ready = [c for c in each[0] if self._loops_of(c) <= scope.open and not self._per_lane(c)]
         return [condition for condition in ready if all(condition in others for others in each)]
 
@@ -184,8 +186,10 @@ class Control:
                 done += self._loop(node, scope)
             elif isinstance(node, Statement):
                 guard = self.guards[node.insn.id]
-                masks = [condition.expr for condition in scope.remaining(guard.region)]
-                done += statement(self.symbols, node.insn, [*masks, *guard.predicates], scope.context, scope.lanes)
+                masks = scope.remaining(guard.region)
+                own = [*(condition.expr for condition in masks), *guard.predicates]
+                edge = self._edge(node.insn, scope) if masks and not guard.predicates else Edge()
+                done += statement(self.symbols, node.insn, own, scope.context, scope.lanes, edge)
             start = stop
         return done
 
@@ -193,6 +197,40 @@ class Control:
         """With those whose iterations each have a copy of a variable that it reads."""
         copies = (self.symbols.storage[name].offset.names for name in condition.names & self.symbols.storage.keys())
         return condition.names.union(*copies) & self.domains.inames
+
+    def _edge(self, insn: lp.InstructionBase, scope: Scope) -> Edge:
+        """What is known of the lanes that a statement's region leaves idle."""
+        region, has_busy_lane = self.guards[insn.id].region, self._busy.get(insn.id)
+        temporary = self.knl.temporary_variables.get(insn.assignee_name) if isinstance(insn, lp.Assignment) else None
+        is_spare = False
+        if temporary and PerLane() in temporary.tags:
+            is_spare = self.domains.region(self._around[temporary.name]) & scope.context <= region
+        return Edge(has_busy_lane is not None and scope.context <= has_busy_lane, is_spare)
+
+    @cached_property
+    def _around(self) -> dict[str, frozenset[str]]:
+        """For each variable, the loops that hold all its uses."""
+        found: dict[str, frozenset[str]] = {}
+        for insn in self.knl.instructions:
+            for name in insn.dependency_names():
+                found[name] = found.get(name, insn.within_inames) & insn.within_inames
+        return found
+
+    @cached_property
+    def _busy(self) -> dict[str, Region]:
+        """For each statement in a marked vector loop, where some lane runs it."""
+        found = {}
+        for id_, guard in self.guards.items():
+            lanes = [iname for iname in self.knl.id_to_insn[id_].within_inames if self.kinds[iname] is Kind.LANES]
+            if any(PerLane() in self.knl.inames[iname].tags for iname in lanes):
+                found[id_] = guard.region.without(lanes)
+        return found
+
+    def _needs(self, insn: lp.InstructionBase, scope: Scope) -> list[Condition]:
+        own = scope.remaining(self.guards[insn.id].region)
+        busy = scope.remaining(self._busy[insn.id]) if insn.id in self._busy else ()
+        switches = (c for c in self.guards[insn.id].switches if c not in scope.tested)
+        return [*switches, *own, *(c for c in busy if c not in own and c.slack and c.slack.is_affine)]
 
     def _per_lane(self, condition: Condition) -> bool:
         return any(self.symbols.storage[name].width > 1 for name in condition.names & self.symbols.storage.keys())
@@ -228,30 +266,36 @@ class Control:
         hints = self.knl.iname_tags_of_type(iname, UnrollHintTag)
         counts = [hint.value for hint in hints] or [None] * (kind in _UNROLLED)
         length = self.domains.length(iname) if counts else None
-        if (end := self._end_of_whole_vectors(loop, inner)) and end.slack:
-            last = replace(inner, copy_for=()).given([Condition.at_least_zero(end.slack * -1 - 1)])
-            bulk, rest = self._block(loop.body, inner.given([end])), self._block(loop.body, last)
-            first = t.For(name, None, code.index(limit([*upper, end], iname)), bulk, counts, length)
+        if whole := self._whole_vectors(loop, inner):
+            starts, ends = ([c for c in whole if c.slack and c.slack.weight(iname) * sign > 0] for sign in (1, -1))
+            last = edge = replace(inner, copy_for=())
+            if len(whole) == 1 and ends and ends[0].slack:
+                last = edge.given([Condition.at_least_zero(ends[0].slack * -1 - 1)])
+            bulk, rest = self._block(loop.body, inner.given(whole)), self._block(loop.body, last)
+            loops = [t.For(name, None, code.index(limit([*upper, *ends], iname)), bulk, counts, length)]
+            if starts:
+                head = code.index(p.Min((limit(starts, iname), limit(upper, iname))))
+                loops.insert(0, t.For(name, None, head, rest))
             counter = self.symbols.let_index(name, start, is_constant=False)
-            return [t.Block([counter, first, t.For(name, None, stop, rest)])]
+            return [t.Block([counter, *loops, *[t.For(name, None, stop, rest)] * bool(ends)])]
         body = self._block(loop.body, inner)
         return [t.For(name, start, stop, body, counts, length)] if body else []
 
-    def _end_of_whole_vectors(self, loop: Loop, scope: Scope) -> Condition | None:
-        """The bound of an innermost loop up to which its vectors need no mask, if that is all that they depend on.
+    def _whole_vectors(self, loop: Loop, scope: Scope) -> list[Condition]:
+        """The bounds of an innermost loop within which its vectors need no mask, if that is all that they depend on.
 
-        The rest then gets a loop of its own. As a branch in the same loop, masked code takes registers from the bulk.
+        The rest then gets loops of its own. As a branch in the same loop, masked code takes registers from the bulk.
         """
         inside = [node.iname for node in walk(loop.body) if isinstance(node, Loop)]
         if self.kinds[loop.iname] is not Kind.PLAIN or any(self.kinds[iname] not in _UNROLLED for iname in inside):
-            return None
+            return []
         if has_barrier(loop) or scope.slabs or True not in scope.copy_for:
-            return None
+            return []
         tests = [test for node in loop.body for test in self._whole_tiles(node, scope, True)]
         needed = Region.all_of(test.region for test in tests).conditions(scope.context) if tests else []
-        if len(needed) != 1 or not (slack := needed[0].slack) or not slack.is_affine or slack.weight(loop.iname) >= 0:
-            return None
-        return None if scope.given(needed).context.is_empty else needed[0]
+        if not all(c.slack and c.slack.is_affine and c.slack.weight(loop.iname) for c in needed):
+            return []
+        return [] if scope.given(needed).context.is_empty else needed
 
     def _sides(self, loop: Loop, scope: Scope) -> tuple[list[Condition], list[Condition]]:
         """The bounds of a loop. There are none if it never runs here."""

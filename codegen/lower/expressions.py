@@ -42,8 +42,10 @@ class Translator:
         self.memory = Memory(self.reals)
         self.mask: Value | None = None
         """The lanes that are in use. The others must not touch memory."""
+        self.busy: Value | None = None
+        """A mask that is sure to have a lane in use."""
         self.known: dict[Expr, Number] = {}
-        self._lane: int | None = None
+        self.lane: int | None = None
         self._repeated: set[Expr] = set()
         self._is_statement = result is not None
         self.counter_dtype = INT64 if symbols.has_wide_sizes else symbols.index_dtype
@@ -52,8 +54,7 @@ class Translator:
             self._compute(result)
         self._varying = symbols.vectors
         if lanes:
-            copied = (name for name, storage in symbols.storage.items() if lanes.iname in storage.offset.names)
-            self._varying |= {lanes.iname, *copied}
+            self._varying = symbols.varying_along(lanes.iname)
 
     def _compute(self, result: np.dtype) -> None:
         self.reals.precision = precision_of(result)
@@ -73,17 +74,17 @@ class Translator:
     @contextmanager
     def in_lane(self, number: int | None) -> Iterator[None]:
         """Translate to scalar code for one lane."""
-        saved = self._lane, self.mask
-        self._lane, self.mask = number, None
+        saved = self.lane, self.mask
+        self.lane, self.mask = number, None
         try:
             yield
         finally:
-            self._lane, self.mask = saved
+            self.lane, self.mask = saved
 
     def by_lane(self, expr: Expr, compute: Callable[[], Number]) -> Number:
         """The value of `expr`, from scalar code for each lane that is in use."""
         reals = self.reals
-        if not self.lanes or self._lane is not None:
+        if not self.lanes or self.lane is not None:
             return compute()
         if not self.mask and not self.varies(expr):
             with self.in_lane(0):
@@ -99,13 +100,13 @@ class Translator:
         return whole([reals.gather(part) for part in zip(*lanes, strict=True)])
 
     def varies(self, expr: Expr) -> bool:
-        return self._lane is None and not self._varying.isdisjoint(names_in(expr))
+        return self.lane is None and not self._varying.isdisjoint(names_in(expr))
 
     def index(self, expr: Expr | Linear) -> t.Index:
         """An integer that is the same in every lane, computed in the index type."""
         form = Linear.of(expr)
-        if self.lanes and self._lane is not None:
-            form = form.substituted({self.lanes.iname: self.lanes.first + self._lane})
+        if self.lanes and self.lane is not None:
+            form = form.substituted({self.lanes.iname: self.lanes.first + self.lane})
         return self.make(t.Index, tuple((self._index_term(term), weight) for term, weight in form.terms), form.constant)
 
     def _index_term(self, term: Expr) -> t.Expression:
@@ -189,16 +190,17 @@ class Translator:
                     f"{storage.name} holds a struct at an offset that its size does not divide: use its members"
                 )
             address = (address * size + skipped) // storage.real.itemsize
+        is_safe |= self.mask is self.busy and not self.varies(address.expr)
         stride: int | None = 0
         if self.lanes and self.varies(address.expr):
             iname = self.lanes.iname
             stride = None if self.varies(address.without(iname).expr) else address.weight(iname)
 
         def at(lane: int, shift: int) -> t.Index:
-            with self.in_lane(lane if self._lane is None else self._lane):
+            with self.in_lane(lane if self.lane is None else self.lane):
                 return self.index(address + shift)
 
-        return Place(variable, storage, at, stride, is_safe, self._lane)
+        return Place(variable, storage, at, stride, is_safe, self.lane)
 
     def share_repeats(self, expr: Expr) -> None:
         """Have the parts that `expr` holds more than once written once."""
@@ -234,7 +236,7 @@ class Translator:
             case p.Sum():
                 return reduce(self._add, expr.children[1:], self(expr.children[0]))
             case p.Product() if is_negation(expr):
-                return numbers.negate(self(_negated(expr)))
+                return numbers.negate(self(negated(expr)))
             case p.Product():
                 return reduce(numbers.multiply, map(self, expr.children))
             case p.Quotient():
@@ -296,7 +298,7 @@ class Translator:
 
     def _add(self, total: Number, term: Expr) -> Number:
         if is_negation(term):
-            return self.numbers.add(total, self(_negated(term)), "-")
+            return self.numbers.add(total, self(negated(term)), "-")
         return self.numbers.add(total, self(term))
 
     def _constant(self, number: complex | np.generic) -> Number:
@@ -317,7 +319,7 @@ class Translator:
         name, reals, dtype = variable.name, self.reals, self._index_dtype
         if self.lanes and name == self.lanes.iname:
             values = [Value(literal(self.lanes.first + n, dtype), dtype) for n in range(self.lanes.width)]
-            return reals.gather(values) if self._lane is None else values[self._lane]
+            return reals.gather(values) if self.lane is None else values[self.lane]
         if name in self.symbols.indices:
             dtype = np.result_type(dtype, self.symbols.storage[name].dtype) if name in self.symbols.storage else dtype
             dtype = dtype if dtype.kind == "i" else INT64
@@ -420,5 +422,5 @@ def _truth(holds: bool) -> Value:
     return Value(t.Integer(int(holds)), BOOL)
 
 
-def _negated(product: p.Product) -> Expr:
+def negated(product: p.Product) -> Expr:
     return product.children[1] if len(product.children) == 2 else p.Product(product.children[1:])

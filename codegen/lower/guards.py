@@ -14,9 +14,10 @@ from loopwright.ir.domains import Domains
 from loopwright.ir.grid import Grid
 from loopwright.ir.linear import Expr, names_in
 from loopwright.ir.loops import Kind, kind_of
-from loopwright.ir.polyhedra import Region
+from loopwright.ir.polyhedra import ALWAYS, Condition, Region
 from loopwright.ir.statements import accesses, subexpressions, tests_in_order, value_of
 from loopwright.ir.storage import lanes_of
+from loopwright.ir.tags import Skipping
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,8 @@ class Guard:
     """Those that depend on data, and so are not part of `region`."""
     branches: tuple[Region, ...]
     """Where each of its conditional expressions on loop counters takes its first side."""
+    switches: tuple[Condition, ...] = ()
+    """Alternatives on the sizes alone. As a part of `region` they could be tested only inside all its loops."""
 
 
 def guard_of(
@@ -40,16 +43,30 @@ def guard_of(
         return Region.where(condition) if names_in(condition) <= symbols.indices else None
 
     region = domains.region(insn.within_inames)
+    tests, is_skipping = tests_in_order(insn.predicates), Skipping() in knl.tags
     if isinstance(insn, lp.Assignment) and insn.assignee_name in accumulators:
         region = _widened(knl, insn, region, domains, symbols)
-    predicates = []
-    for predicate in tests_in_order(insn.predicates):
-        if part := affine(predicate):
+        tests += tuple(t for t in _tests_of_readers(knl, insn) if t not in tests and affine(t)) if is_skipping else ()
+    predicates, switches = [], []
+    for predicate in tests:
+        is_choice = isinstance(predicate, p.LogicalOr) and names_in(predicate) <= symbols.indices - domains.inames
+        if is_skipping and is_choice:
+            switches.append(Condition(predicate, None, names_in(predicate), Region.exactly(ALWAYS)))
+        elif part := affine(predicate):
             region &= part
         else:
             predicates.append(predicate)
     choices = [e.condition for e in subexpressions(value_of(insn)) if isinstance(e, p.If)]
-    return Guard(region & grid.leaders(insn), tuple(predicates), tuple(filter(None, map(affine, choices))))
+    branches = tuple(filter(None, map(affine, choices)))
+    return Guard(region & grid.leaders(insn), tuple(predicates), branches, tuple(switches))
+
+
+def _tests_of_readers(knl: lp.LoopKernel, insn: lp.Assignment) -> list[Expr]:
+    """The conditions of all that read an accumulator, as far as they are known where it starts. loopy gives it none."""
+    readers = [knl.id_to_insn[id_] for id_ in knl.reader_map().get(insn.assignee_name, ())]
+    tests = frozenset.intersection(*(reader.predicates for reader in readers)) if readers else ()
+    around = insn.within_inames.intersection(*(reader.within_inames for reader in readers))
+    return [test for test in tests_in_order(tests) if names_in(test) & knl.all_inames() <= around]
 
 
 def divides_integers(expr: Expr) -> bool:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+from pytools import memoize_method
 
 from loopwright.codegen import tree as t
 from loopwright.ir.names import identifier
@@ -42,6 +43,11 @@ class Symbols:
     def vectors(self) -> frozenset[str]:
         """The variables that hold a copy for each lane."""
         return frozenset(name for name, storage in self.storage.items() if storage.width > 1)
+
+    @memoize_method
+    def varying_along(self, lane: str) -> frozenset[str]:
+        """The counter of a lane loop, and the variables that have a copy for each of its iterations."""
+        return self.vectors.union([lane], (name for name, each in self.storage.items() if lane in each.offset.names))
 
     def name(self, name: str) -> t.Name:
         return self.make(t.Name, identifier(name))

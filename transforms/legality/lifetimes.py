@@ -1,10 +1,13 @@
 """For how long the values in a temporary are needed."""
 
+import loopy as lp
 import pymbolic.primitives as p
 
+from loopwright.ir.domains import Domains
 from loopwright.ir.linear import Expr, is_integer, names_in
-from loopwright.ir.loops import is_fresh
+from loopwright.ir.loops import is_fresh, loop_order
 from loopwright.ir.polyhedra import Region, is_quasi_affine
+from loopwright.ir.tags import PerLane, Refilled
 from loopwright.ir.variables import shape_of
 from loopwright.transforms.legality.events import Event, compared, precedes, same_copy, where
 from loopwright.transforms.legality.timeline import PRIVATE, Timeline, Touch
@@ -18,11 +21,31 @@ def lifetime(line: Timeline, name: str) -> frozenset[str]:
     if not around or is_fresh(line.knl, name):
         return around
     path = [iname for iname in line.places[line.touches[name][0].insn.id].path if iname in around]
+    for tag in line.knl.temporary_variables[name].tags_of_type(Refilled):
+        if tuple(path[: len(tag.loops)]) == tag.loops:
+            return frozenset(tag.loops)
     rest = around.difference(path)
     for loops in (*(rest.union(path[:depth]) for depth in range(len(path), 0, -1)), rest):
         if loops and is_filled_within(line, name, loops, line.touches[name]):
             return loops
     return frozenset()
+
+
+def with_lane_marks(unit: lp.TranslationUnit) -> lp.TranslationUnit:
+    """Tell the generator which temporaries live for one iteration of a marked vector loop, and of all around them.
+
+    Only the steps for ragged loops mark one, since older steps must go on giving the source that they gave.
+    """
+    knl = unit.default_entrypoint
+    lanes = {name for name, iname in knl.inames.items() if PerLane() in iname.tags}
+    inside = (insn for insn in knl.instructions if lanes & insn.within_inames)
+    written = {name for insn in inside for name in insn.assignee_var_names()} & knl.temporary_variables.keys()
+    if not written or knl.substitutions:
+        return unit
+    line = Timeline(knl, Domains(knl), loop_order(knl))
+    own = [name for name in written if lanes & line.copies(name) and lifetime(line, name) == line.around(name)]
+    marked = {name: knl.temporary_variables[name].tagged(PerLane()) for name in own}
+    return unit.with_kernel(knl.copy(temporary_variables={**knl.temporary_variables, **marked}))
 
 
 def is_filled_within(line: Timeline, name: str, loops: frozenset[str], touches: list[Touch]) -> bool:

@@ -1,9 +1,8 @@
 """Accesses to one element that nothing orders. This looks at one kernel alone."""
 
-import itertools
 from collections.abc import Collection, Iterator
 
-from loopwright.ir.linear import Expr, names_in
+from loopwright.ir.linear import Expr
 from loopwright.ir.loops import Kind
 from loopwright.ir.polyhedra import NEVER
 from loopwright.transforms.legality.events import (
@@ -18,6 +17,7 @@ from loopwright.transforms.legality.events import (
     where,
 )
 from loopwright.transforms.legality.hazards import Cause, Hazard
+from loopwright.transforms.legality.pairs import conflicting
 from loopwright.transforms.legality.timeline import Timeline, Touch
 
 
@@ -36,12 +36,10 @@ def stay_together(line: Timeline, one: Touch, other: Touch, pinned: Collection[s
 
 
 def lanes_in_conflict(line: Timeline, one: Touch, other: Touch, pinned: Collection[str]) -> list[str]:
-    """The vector loops across which one statement may meet itself. A total that all lanes add to is folded first."""
-    if one.insn.id != other.insn.id or (one.is_atomic and other.is_atomic):
+    """The vector loops across which one statement may meet itself. Updates are folded first, or made lane by lane."""
+    if one.insn.id != other.insn.id or (one.is_atomic and other.is_atomic) or one.commutes_with(other):
         return []
     lanes = [i for i in line.of_kind(one.insn.within_inames, Kind.LANES) if i not in pinned]
-    if one.commutes_with(other) and not names_in(line.index(one)) & (line.written | set(lanes)):
-        return []
     return [iname for iname in lanes if iname not in line.copies(one.access.name)]
 
 
@@ -90,7 +88,7 @@ def _unbarred(x: Event, y: Event) -> Expr:
 
 
 def races_on(line: Timeline, name: str, with_own_barriers: bool = False) -> Iterator[Hazard]:
-    for one, other in itertools.product(line.touches.get(name, ()), repeat=2):
+    for one, other in conflicting(line, line.touches.get(name, ())):
         if one.access.is_write:
             yield from races(line, one, other, with_own_barriers)
 

@@ -58,7 +58,6 @@ def barriers(s):
         (lambda s: s.tag(i="g.0"), "different work-groups"),
         (lambda s: s.split("i", 4, outer="g.0"), "different work-groups"),
         (lambda s: s.split("i", 4, inner="l.0"), "different work-items"),
-        (lambda s: s.vectorize("i", width=4), "lanes of a vector"),
         (lambda s: s.apply(lp.split_iname, "i", 4, inner_tag="l.0"), "different work-items"),
         (lambda s: s.apply(lambda knl: lp.tag_inames(knl, {"i": "g.0"})), "different work-groups"),
     ],
@@ -66,6 +65,12 @@ def barriers(s):
 def test_a_dependent_loop_cannot_run_in_parallel(make, step, reason):
     with pytest.raises(lw.IllegalStep, match=reason):
         step(make())
+
+
+@pytest.mark.parametrize("make", [prefix_sum, stencil])
+def test_a_dependent_loop_cannot_be_a_vector(make):
+    with pytest.raises(lw.IllegalStep, match="lanes of a vector"):
+        make().vectorize("i", width=4)
 
 
 def test_a_refusal_names_the_array_the_statements_and_two_iterations():
