@@ -23,9 +23,11 @@ from loopwright.ir.statements import (
     Instruction,
     accesses,
     all_loops,
+    array_name,
     index_of,
     is_negation,
     operands,
+    subexpressions,
     tests_in_order,
     update_of,
 )
@@ -43,6 +45,8 @@ from loopwright.transforms.kernel import (
     summed_loops,
     with_loops_over,
 )
+from loopwright.transforms.legality.events import Event, compared, same_element, where
+from loopwright.transforms.legality.timeline import Timeline
 from loopwright.transforms.moved_values import is_plain, sealed, settled
 from loopwright.transforms.staging import constant_bounds
 
@@ -57,6 +61,7 @@ def as_reduction(s: Schedule, iname: str) -> lp.LoopKernel:
             y[i] = y[i] + f(i, k)    ->     y[i] = y[i] + sum(k, f(i, k))
 
     The updates are sums, products, minima or maxima. Beside them the loop may only fill temporaries for their terms.
+    A term may read elements of the updated array that the loop does not write, as in a triangular solve.
     """
     s, types = settled(s)
     knl = s._flat
@@ -64,7 +69,9 @@ def as_reduction(s: Schedule, iname: str) -> lp.LoopKernel:
     if not kind_of(knl, iname).is_ordered:
         raise StepError(f"loop {iname} is not sequential")
     body = [insn for insn in knl.instructions if iname in insn.within_inames]
-    updates = {insn.id: found for insn in body if not _is_scratch(knl, insn, iname) and (found := update_of(insn))}
+    masks = _untouched(s, iname, body)
+    masked = (insn.with_transformed_expressions(lambda e: rewritten(e, masks.get)) if masks else insn for insn in body)
+    updates = {insn.id: found for insn in masked if not _is_scratch(knl, insn, iname) and (found := update_of(insn))}
     totals = {knl.id_to_insn[id_].assignee_name: operation for id_, (operation, _) in updates.items()}
     if not totals or iname in summed_loops(knl):
         raise IllegalStep(f"loop {iname} has no update such as `x = x + term`")
@@ -92,7 +99,9 @@ def as_reduction(s: Schedule, iname: str) -> lp.LoopKernel:
             if any(inside[o] & {i.id for i in body} - ids.keys() and not inside[iname] <= inside[o]
                    for o in insn.within_inames):  # fmt: skip
                 raise IllegalStep(f"{iname} cannot go inside the loops that fill the temporaries of {insn.id}")
-            insn = _reduced(types or _needed_types(s), insn, iname, *updates[insn.id], filled).copy(id=ids[insn.id])
+            operation, term = updates[insn.id]
+            term = rewritten(term, {mask: read for read, mask in masks.items()}.get) if masks else term
+            insn = _reduced(types or needed_types(s), insn, iname, operation, term, filled).copy(id=ids[insn.id])
         waits = frozenset(ids.get(id_, id_) for id_ in insn.depends_on)
         exempt = frozenset((ids.get(id_, id_), scope) for id_, scope in insn.no_sync_with)
         return insn.copy(depends_on=waits, no_sync_with=exempt)
@@ -101,6 +110,24 @@ def as_reduction(s: Schedule, iname: str) -> lp.LoopKernel:
         knl = knl.copy(instructions=[_without_waits(knl, insn, iname, ids.keys()) for insn in knl.instructions])
     knl = knl.copy(instructions=list(map(changed, knl.instructions)), loop_priority=frozenset())
     return pinned(knl, loop_order(knl, [tuple(s._order)]))
+
+
+def _untouched(s: Schedule, iname: str, body: list[Instruction]) -> dict[Expr, Expr]:
+    """The reads of a loop's one statement that never meet what the loop writes, each as a read of another array."""
+    if len(body) != 1 or not isinstance(insn := body[0], lp.Assignment):
+        return {}
+    name = insn.assignee_name
+    if all(access.index == index_of(insn.assignee) for access in accesses(insn) if access.name == name):
+        return {}
+    line = Timeline(s._flat, s._domains, s._order)
+    outer = sorted(insn.within_inames.intersection(s._order[: s._order.index(iname)]))
+    *reads, write = (touch for touch in line.touches[name] if touch.insn.id == insn.id)
+    y, met = Event(line, write, "2"), set()
+    for x in (Event(line, read, "1") for read in reads):
+        if not (x.region & y.region & where(same_element(x, y), *compared(x, "==", y, outer))).is_empty:
+            met.add(x.access.index)
+    parts = (e for e in subexpressions(insn.expression) if isinstance(e, p.Subscript) and array_name(e) == name)
+    return {part: p.Subscript(p.Variable(f"<{name}>"), part.index) for part in parts if part.index_tuple not in met}
 
 
 def _without_waits(knl: lp.LoopKernel, insn: Instruction, iname: str, updates: Set[str]) -> Instruction:
@@ -121,17 +148,18 @@ def _is_scratch(knl: lp.LoopKernel, insn: Instruction, iname: str) -> bool:
     return all(iname in other.within_inames for other in users) and is_fresh(knl, name)
 
 
-def _needed_types(s: Schedule) -> Types:
+def needed_types(s: Schedule) -> Types:
     """Raises `InputError`, and names the arguments that have none."""
     with quiet_loopy(InputError):
         unit = typed(s._unit.with_kernel(s._flat))
     return Types(unit.default_entrypoint, unit.callables_table)
 
 
-def _total_type(types: Types, insn: Instruction) -> np.dtype:
+def total_type(types: Types, insn: Instruction, update: tuple[str, Expr] | None = None) -> np.dtype:
     """The type of an update's total. Refuses an update whose order matters."""
     name, total = insn.assignee_name, types(insn.assignee)
-    if total.kind == "b" or is_half(total) or not commutes(types.knl, insn, *(update_of(insn) or ("sum", 0))):
+    update = update or update_of(insn) or ("sum", 0)
+    if total.kind == "b" or is_half(total) or not commutes(types.knl, insn, *update):
         raise IllegalStep(f"each update of {name} is rounded to {total}, so their order matters")
     return total
 
@@ -142,13 +170,13 @@ def _reduction(operation: str, inames: tuple[str, ...], term: Expr, dtype: np.dt
     return Reduction(reduction_of(operation, dtype), inames, term, True)
 
 
-def _joined(operation: str, total: Expr, part: Expr) -> Expr:
+def joined(operation: str, total: Expr, part: Expr) -> Expr:
     join = {"sum": p.Sum, "product": p.Product}.get(operation)
     return join(arithmetic(total, part)) if join else p.Call(p.Variable(operation), (total, part))
 
 
 def _reduced(types: Types, insn: Instruction, iname: str, operation: str, term: Expr, filled: set[str]) -> Instruction:
-    total = _total_type(types, insn)
+    total = total_type(types, insn, (operation, term))
     inames: tuple[str, ...] = (iname,)
     term = _in_type_of_total(types, insn, operation, term, total)
     tests = frozenset(test for test in insn.predicates if names_in(test) & {iname, *filled})
@@ -157,7 +185,7 @@ def _reduced(types: Types, insn: Instruction, iname: str, operation: str, term: 
     if isinstance(term, Reduction) and term.operation == reduction_of(operation, total):
         inames, term = (iname, *term.inames), term.expr
     return insn.copy(
-        expression=_joined(operation, insn.assignee, _reduction(operation, inames, term, total)),
+        expression=joined(operation, insn.assignee, _reduction(operation, inames, term, total)),
         within_inames=insn.within_inames - {iname},
         predicates=insn.predicates - tests,
     )
@@ -201,7 +229,7 @@ def private_copies(s: Schedule, array: str, iname: str, *, atomic: bool = False,
         raise IllegalStep(f"{array} needs a known shape, linear in the sizes")
     ids, (dtype, *_) = (
         frozenset(insn.id for insn in body),
-        [_total_type(types or _needed_types(s), insn) for insn in body],
+        [total_type(types or needed_types(s), insn) for insn in body],
     )
 
     dtype = working(dtype) if atomic else dtype  # No device has narrow atomics, and the total wraps around alike.
@@ -228,7 +256,7 @@ def private_copies(s: Schedule, array: str, iname: str, *, atomic: bool = False,
     target = _at(array, element) if element else p.Variable(array)
     total = lp.Assignment(
         target,
-        _joined(operation, target, _reduction(operation, (copy,), _at(name, [copy, *element]), dtype)),
+        joined(operation, target, _reduction(operation, (copy,), _at(name, [copy, *element]), dtype)),
         id=new_id(f"{name}_total"),
         within_inames=site.union(element),
         depends_on=ids,
