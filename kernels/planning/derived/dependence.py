@@ -1,6 +1,5 @@
 """Which loops are parallel, and why the others are not."""
 
-import itertools
 from collections.abc import Collection
 from dataclasses import dataclass
 
@@ -8,6 +7,7 @@ from loopwright.ir.tags import Independent
 from loopwright.transforms.legality.events import Event, compared, precedes, same_element, where
 from loopwright.transforms.legality.hazards import Hazard
 from loopwright.transforms.legality.lifetimes import lifetime
+from loopwright.transforms.legality.pairs import conflicting
 from loopwright.transforms.legality.timeline import Timeline
 from loopwright.transforms.schedule import Schedule
 
@@ -39,8 +39,8 @@ class Dependences:
         line, first, updated = self.line, None, set()
         for name, fresh in self._lifetimes.items():
             touches = [] if iname in fresh else [t for t in line.touches[name] if iname in t.insn.within_inames]
-            for one, other in itertools.product(touches, repeat=2):
-                if not (one.access.is_write or other.access.is_write) or iname in line.pinned(one, other):
+            for one, other in conflicting(line, touches):
+                if iname in line.pinned(one, other):
                     continue
                 x, y = Event(line, one, "1"), Event(line, other, "2")
                 apart = (*compared(x, "==", y, sorted({*outer, *fresh})), *compared(x, "!=", y, [iname]))

@@ -1,7 +1,7 @@
 """Find a kernel's loop nests, and the part that each loop can play."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -84,8 +84,10 @@ class Nest:
 
 
 class Structure:
-    def __init__(self, s: Schedule) -> None:
-        self.s, self._knl, self._dependences = s, s._flat, Dependences(s)
+    """The loops `whole` belong to their nests even where they are not parallel, and never go to the host."""
+
+    def __init__(self, s: Schedule, whole: Collection[str] = ()) -> None:
+        self.s, self._knl, self._dependences, self._whole = s, s._flat, Dependences(s), whole
         self.ties: dict[str, Ties] = {}
         """For every untagged loop that is no reduction's."""
         self._computed = {iname for iname, writers in bound_writers(self._knl).items() if writers}
@@ -106,7 +108,7 @@ class Structure:
             ties = {iname: self._dependences.ties(iname, host) for iname in common}
             band = [iname for iname in common if ties[iname].is_parallel and iname not in self._computed]
             self.ties |= ties
-            is_launchable = len(common) == len(around) and self._computed.isdisjoint(common[:1])
+            is_launchable = len(common) == len(around) and {*self._computed, *self._whole}.isdisjoint(common[:1])
             inner = self._nests(group, (*host, common[0])) if common and not band and is_launchable else []
             is_better = any(nest.free for nest in inner)
             nests += inner if is_better else [self._nest(group, host, common, band)]
@@ -137,7 +139,9 @@ class Structure:
             summed=summed,
             computed=used & self._computed,
             tagged=frozenset(kind_of(knl, iname) for iname in used) - {Kind.PLAIN},
-            is_scalar=not all(isinstance(insn, lp.Assignment) for insn in insns),
+            is_scalar=not all(
+                isinstance(insn, lp.Assignment) or not getattr(insn, "code", "call").strip() for insn in insns
+            ),
             extents=extents,
             constant=frozenset(iname for iname in used if self.s._domains.length(iname)),
             bodies=tuple(bodies_of(self.s, insns)),
