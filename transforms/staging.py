@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING
 
 import loopy as lp
 import pymbolic.primitives as p
+from loopy.symbolic import Reduction
 
 from loopwright.common.errors import IllegalStep
 from loopwright.ir.linear import Expr, Interval, Linear, names_in, rewritten
 from loopwright.ir.loops import Kind, kind_of, loop_order, members
-from loopwright.ir.statements import Instruction, all_loops
+from loopwright.ir.statements import Instruction, all_loops, subexpressions
 from loopwright.ir.tags import Staged
 from loopwright.transforms.kernel import pinned, retagged, summed_loops
 
@@ -60,6 +61,12 @@ class Site:
     """Swept loops that have to move inside `inames`."""
 
 
+def bounds_in(s: Schedule, source: Expr) -> frozenset[str]:
+    """The sizes and variables that bound its reductions."""
+    summed = [iname for part in subexpressions(source) if isinstance(part, Reduction) for iname in part.inames]
+    return s._domains.region(summed).names - s._domains.inames
+
+
 def site_of(s: Schedule, uses: Sequence[Use], source: Expr, sweep: Collection[str], *, shared: bool) -> Site:
     """The outermost place for a copy of `source` that serves `uses`.
 
@@ -67,7 +74,7 @@ def site_of(s: Schedule, uses: Sequence[Use], source: Expr, sweep: Collection[st
     """
     knl, order = s._flat, s._order
     around = frozenset.intersection(*(inames for _, inames in uses)) - set(sweep)
-    written = names_in(source) & knl.get_written_variables()
+    written = (names_in(source) | bounds_in(s, source)) & knl.get_written_variables()
     writers = {id_ for name in written for id_ in knl.writer_map()[name]}
     needed = set(names_in(source) & knl.all_inames()) - set(sweep)
     if strays := sorted(needed - around):

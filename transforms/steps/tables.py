@@ -24,7 +24,7 @@ from loopwright.transforms import matching
 from loopwright.transforms.kernel import Names, array_of, loops_of, new_name, with_loop
 from loopwright.transforms.legality.timeline import GLOBAL
 from loopwright.transforms.moved_values import movable, places, settled, with_accumulators_of
-from loopwright.transforms.staging import Use, constant_bounds, read_by, site_of, table_of, with_copy
+from loopwright.transforms.staging import Use, bounds_in, constant_bounds, read_by, site_of, table_of, with_copy
 
 if TYPE_CHECKING:
     from loopwright.transforms.schedule import Schedule
@@ -207,7 +207,8 @@ def _tabulated(
         raise IllegalStep(f"{source} has several results, and a table holds one")
     # Whether an element of an array in memory changes meanwhile is for the dependence analysis to say, as in `pack`.
     is_element = isinstance(source, p.Subscript) and array_of(knl, array_name(source)).address_space == GLOBAL
-    for variable in sorted(names_in(source.index if isinstance(source, p.Subscript) and is_element else source)):
+    read = names_in(source.index if isinstance(source, p.Subscript) and is_element else source)
+    for variable in sorted(read | bounds_in(s, source)):
         for id_ in knl.writer_map().get(variable, ()):
             if loops := sorted(knl.id_to_insn[id_].within_inames.intersection(sweep)):
                 raise IllegalStep(f"{variable} changes inside loop {loops[0]}, so it cannot be read ahead of that loop")
