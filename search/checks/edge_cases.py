@@ -100,7 +100,7 @@ class EdgeCases:
         reached = {pair for _, pairs in self._made.values() for pair in pairs}
         missed = [(self._branches[number], side) for number, side in unreached(self._branches, reached)]
         notes = []
-        for branch, side in missed if self._program else ():
+        for branch, side in missed if (self._made or not self._is_too_slow) and self._program else ():
             operands = (branch.left, branch.right)
             fixed = sorted(self._flow.sources_of(operands) & self._flow.inputs - self._flow.counters - self._flow.free)
             why = f" The checks cannot change {', '.join(fixed)}, on which addresses or bounds depend." * bool(fixed)

@@ -4,6 +4,7 @@ assemble it again."""
 import contextlib
 import dataclasses
 import functools
+import itertools
 import math
 import time
 from collections import deque
@@ -40,6 +41,7 @@ from loopwright.transforms.saving import steps_in
 from loopwright.transforms.space import Space
 from loopwright.transforms.step import Steps
 
+_FAULTS = ("wrong", "crashed")
 _LEAST_GAIN = 0.97
 """A region keeps its first plan unless another takes less than this share of its time."""
 
@@ -63,20 +65,20 @@ class PartsSearch:
         self._waiting = deque(sorted(self._families, key=lambda family: -family.work))
         self._cutting_seconds, self._whole_seconds = time.monotonic() - began, 0.0
         self._plans: dict[Family, _Planned] = {}
-        self._planners, self._tried, self._searched = 0, 0, 0
+        self._planners, self._tried, self._searched = 0, 0, set[Family]()
         self._troubles: list[str] = []
 
     @property
     def notes(self) -> list[str]:
         left = [family for family in self._families if family not in self._plans]
         counts = f"{len(self._members)} regions of {len(self._families)} shapes"
-        notes = [f"It was tuned in parts: {counts}. On {self._searched} shapes, {self._tried} candidates were tried."]
+        notes = [f"It was tuned in parts: {counts}. Shapes searched: {len(self._searched)}. Candidates: {self._tried}."]
         if self._waiting:
             notes.append(
                 f"{sum(len(family.regions) for family in left)} regions are left as they were written. "
                 "A longer time_limit and timeout would reach more of them."
             )
-        return notes + self._troubles[:3]
+        return notes + list(dict.fromkeys(self._troubles))[:3]
 
     def search(self, run: Run) -> None:
         clock, budget = self._clock, self._wishes.budget or math.inf
@@ -95,12 +97,14 @@ class PartsSearch:
         samples = self._profile() if budget > 2 and not self._waiting else {}
         first = assembly()
         reserve = 1.2 * (time.monotonic() - began)
-        is_doubted = False
-        for family, seconds, most in self._shares(samples, reserve, budget - 2):
+        shares = self._shares(samples, reserve, budget - 2)
+        if first and first.measurement and first.measurement.status in _FAULTS:  # Find the regions that are to blame.
+            checks = ((family, left, 1) for family in samples if (left := clock.left_to_search - reserve) > 0)
+            shares, first = itertools.chain(checks, shares), None
+        for family, seconds, most in shares:
             found, fault = self._search_family(family, samples[family], seconds, most)
             steps[family] = steps[family] if found is None else found
-            if fault and first and first.program and not is_doubted:
-                is_doubted = True
+            if fault and first and first.program:
                 run.withdraw(first.program, fault)
         if any(steps[family] is not plan.steps for family, plan in self._plans.items()):
             self._assembly(run, steps, 1)()
@@ -126,16 +130,20 @@ class PartsSearch:
         return build < min(left, 0.8 * self._clock.timeout) or 2 * cost < saving < left
 
     def _plan(self, family: Family, planners: int) -> Job:
-        began, s = time.monotonic(), family.schedule
-        try:
-            yield ("load", ship((s, [first_plan]), ()))
-            _, steps, _ = yield ("transform", 0, ship({}, ()))
-            program = yield ("generate",)
-            check_limits(program, s.device, s.sizes)
-            code = Code(program, (yield ("compile", program)))
+        s = family.schedule
+        for recipe in (first_plan, Recipe(Steps(()))):
+            began = time.monotonic()
+            try:
+                yield ("load", ship((s, [recipe]), ()))
+                _, steps, *_ = yield ("transform", 0, ship({}, ()))
+                program = yield ("generate",)
+                check_limits(program, s.device, s.sizes)
+                code = Code(program, (yield ("compile", program)))
+            except (RecipeBug, InternalError, *CandidateFault) as error:
+                self._note(family, "has no first plan", error)
+                continue
             self._plans[family] = _Planned(Steps(steps_in(steps)), code, time.monotonic() - began)
-        except (RecipeBug, InternalError, *CandidateFault) as error:
-            self._note(family, "is left as it was written", error)
+            break
         self._planners -= 1
         self._start_planners(self._pool.size if self._whole_seconds else planners)
 
@@ -204,20 +212,20 @@ class PartsSearch:
                 run = Run(task, plan, measurer, log, clock, wishes.most(plan), None)
                 evaluator = Evaluator(task, plan, pool, measurer, self._store, clock, shipped)
                 run.search(wishes.proposer(plan, plan.starts, clock), evaluator, pool)
+                first = measurer.recall(planned.code.program) or measurer.measure(planned.code)
+                first = measurer.confirm(planned.code.program, first, is_reused=True)
             except OutOfTime:
                 return None, None
             except InputError as error:
                 self._note(family, "could not be searched", error)
                 return None, None
-        self._searched, self._tried = self._searched + 1, self._tried + len(log.candidates)
-        entries = list(log.entries.values())
-        first = next((entry.trial for entry in entries if entry.digest == planned.code.program.digest()), None)
-        best = next((entry for entry in entries if entry.trial is run.best), None)
+        self._searched.add(family)
+        self._tried += len(log.candidates)
+        best = next((entry for entry in log.entries.values() if entry.trial is run.best), None)
         found = Steps(steps_in(best.steps) if best and best.steps else ())
-        if first and first.status in ("wrong", "crashed"):
-            return found, Measurement(first.status, f"in the region of {family.regions[0][0]}, {first.reason}")
-        is_better = best and first and best.trial.seconds < _LEAST_GAIN * first.seconds
-        return found if is_better else None, None
+        if first.status in _FAULTS:
+            return found, dataclasses.replace(first, reason=f"in the region of {family.regions[0][0]}, {first.reason}")
+        return found if best and best.trial.seconds < _LEAST_GAIN * first.seconds else None, None
 
     @contextlib.contextmanager
     def _device_for(self, clock: Clock) -> Iterator[None]:

@@ -7,8 +7,9 @@ from large_kernels import rounds, rounds_case
 
 import loopwright as lw
 from loopwright.common.errors import InputError
-from loopwright.search.regions import baselines, cutting
+from loopwright.search.regions import baselines, cutting, families, search
 from loopwright.search.regions.families import families_of, is_searched_in_parts, members_of
+from loopwright.transforms.step import STEPS, USER_STEPS
 
 
 def chain(count):
@@ -21,9 +22,9 @@ def chain(count):
 
 
 def test_cuts_fall_before_gathers_and_keep_fusable_nests_together():
-    families = families_of(members_of(lw.Schedule(rounds(6), {"n": 100})))
+    found = families_of(members_of(lw.Schedule(rounds(6), {"n": 100})))
     expected = [[0], [1, 2, 3, 4, 5]]
-    assert [family.regions for family in families] == [[(f"g{k}", f"m{k}", f"s{k}") for k in ks] for ks in expected]
+    assert [family.regions for family in found] == [[(f"g{k}", f"m{k}", f"s{k}") for k in ks] for ks in expected]
 
 
 def test_a_long_chain_is_cut_into_regions_that_repeat():
@@ -42,16 +43,31 @@ def test_a_kernel_past_the_limit_is_refused(native):
         lw.lookup(knl.copy(instructions=many), device=native)
 
 
-def test_a_program_is_tuned_in_parts_and_found_again(native, tmp_path, monkeypatch):
-    monkeypatch.setattr(baselines, "_MOST_NESTS", 16)
-    (inputs, out), knl, store = rounds_case(6, 30_000), rounds(6), tmp_path / "store"
+def test_a_wrong_region_is_found_and_the_rest_is_tuned_and_stored(native, tmp_path, monkeypatch):
+    def without_the_difference(knl):
+        gathers = knl.default_entrypoint.instructions
+        return knl.with_kernel(knl.default_entrypoint.copy(
+            instructions=[i.copy(expression=i.expression.children[0]) if i.id == "g1" else i for i in gathers]
+        ))  # fmt: skip
+
+    def spoil(s):
+        return s.apply(without_the_difference)
+
+    monkeypatch.setattr(search, "first_plan", lw.recipe(lambda s: s.spoil() if "g1" in s._knl.id_to_insn else s))
+    for registry in (STEPS, USER_STEPS):
+        monkeypatch.setitem(registry, "spoil", None)
+    monkeypatch.setattr(lw.Schedule, "spoil", None, raising=False)
+    lw.step(spoil)
+    monkeypatch.setattr(families, "_MOST_NESTS", 4)
+    monkeypatch.setattr(baselines, "_MOST_NESTS", 4)
+    (inputs, out), knl, store = rounds_case(3, 300), rounds(3), tmp_path / "store"
     result = lw.tune(knl, inputs=inputs, device=native, store=store, budget=4, workers=1)
-    assert len(result.baseline.program.functions) == 2
-    assert "6 regions of 2 shapes. On 1 shapes, 2 candidates were tried" in result.notes[-1]
-    assert {trial.status for trial in result.trials} == {"ok"}
-    last = result.trials[-1]
-    np.testing.assert_allclose(last(**inputs)["out"], out, atol=1e-12)
-    assert last.schedule.program().digest() == last.program.digest()
-    assert "s.in_parts(" in last.schedule.to_python()
+    assert result.baseline.source != lw.Schedule(knl).code("c")
+    assert "3 regions of 2 shapes. Shapes searched: 2. Candidates: 2." in result.notes[-1]
+    first, second = result.trials
+    assert (first.status, second.status) == ("wrong", "ok")
+    np.testing.assert_allclose(second(**inputs)["out"], out, atol=1e-12)
+    assert second.schedule.program().digest() == second.program.digest()
+    assert "s.in_parts(" in second.schedule.to_python()
     found = lw.lookup(knl, inputs=inputs, device=native, store=store)
     assert found.program.digest() == result.best.program.digest()

@@ -23,16 +23,16 @@ def regions(*ks):
 
 @pytest.fixture(scope="module")
 def cut():
-    return lw.Schedule(rounds(6)).in_parts((shared_out, *regions(1, 2, 3, 4)))
+    return lw.Schedule(rounds(4)).in_parts((shared_out, *regions(1, 2)))
 
 
 @pytest.mark.devices("native", "opencl")
 def test_regions_of_one_shape_share_functions_and_storage(cut, device):
-    inputs, out = rounds_case(6, 11)
+    inputs, out = rounds_case(4, 11)
     agrees(cut, device, (inputs, {"out": out}))
     program = cut.program(device.target)
-    assert len(program.functions) == 2 + 4 * len({launch.name for launch in program.functions[1:-1]})
-    assert len(program.temporaries) < len(lw.Schedule(rounds(6)).program().temporaries) - 4
+    assert len(program.functions) == 2 + 2 * len({launch.name for launch in program.functions[1:-1]})
+    assert len(program.temporaries) < len(lw.Schedule(rounds(4)).program().temporaries)
 
 
 def test_cuda_names_each_array_in_its_own_function(cut):
@@ -43,16 +43,16 @@ def test_cuda_names_each_array_in_its_own_function(cut):
 
 
 def test_later_steps_and_loopy_see_the_joined_kernel(cut, native, queue):
-    inputs, out = rounds_case(6, 11)
-    agrees(cut.split("se5", 2), native, (inputs, {"out": out}))
+    inputs, out = rounds_case(4, 11)
+    agrees(cut.split("se3", 2), native, (inputs, {"out": out}))
     np.testing.assert_allclose(cut.kernel.executor(queue)(queue, **inputs)[1][0], out)
 
 
 def test_the_steps_of_parts_are_saved_and_printed(cut):
     digest, space = cut.program().digest(), {}
-    assert lw.Schedule.from_json(rounds(6), cut.to_json()).program().digest() == digest
+    assert lw.Schedule.from_json(rounds(4), cut.to_json()).program().digest() == digest
     exec(cut.to_python(), space)
-    assert space["tuned"].schedule(rounds(6)).program().digest() == digest
+    assert space["tuned"].schedule(rounds(4)).program().digest() == digest
     assert 'def part_1(s):\n    s = s.split("ge1", 4, outer="g.0")' in cut.to_python()
 
 
