@@ -39,10 +39,12 @@ from loopwright.transforms import saving
 from loopwright.transforms.expressions import sharing, simplifying
 from loopwright.transforms.idle import IS_SILENT, silently
 from loopwright.transforms.kernel import loop_of, pinned
+from loopwright.transforms.legality.lifetimes import with_lane_marks
 from loopwright.transforms.portable import for_loopy, restored, with_additions
 from loopwright.transforms.step import Step, as_method
 from loopwright.transforms.steps import (
     arrays,
+    batches,
     buffers,
     caches,
     domains,
@@ -124,6 +126,9 @@ class Schedule(Displayed):
     as_reduction = as_method(updates.as_reduction)
     private_copies = as_method(updates.private_copies)
     in_parts = as_method(parts.in_parts)
+    atomic = as_method(batches.atomic)
+    keep_private = as_method(batches.keep_private)
+    partial_totals = as_method(batches.partial_totals)
     new_launch = as_method(launches.new_launch)
     accumulate = as_method(updates.accumulate)
     look_ahead = as_method(caches.look_ahead)
@@ -200,7 +205,7 @@ class Schedule(Displayed):
         if target not in programs:
             # A store finds a kernel by its untransformed source, which must not depend on the device.
             is_for_gpu = self.device.kind == "gpu" and bool(self._steps)
-            program = generate(self._finished, target, is_for_gpu, self._parts)
+            program = generate(with_lane_marks(self._finished), target, is_for_gpu, self._parts)
             arguments = tuple(_as_declared(argument, self._origin) for argument in program.arguments)
             assumptions = tuple(dict.fromkeys([*program.assumptions, *self._bounds_needed(program)]))
             programs[target] = dataclasses.replace(program, arguments=arguments, assumptions=assumptions)
