@@ -61,7 +61,7 @@ def generate(knl: Kernel, target: str = "opencl", is_for_gpu: bool = False, part
             launches=module.launches,
             assumptions=interface.assumptions(knl),
             value_assumptions=interface.value_assumptions(knl),
-            build_options=options_for(target, knl.options.build_options),
+            build_options=options_for(cast(Target, target), knl.options.build_options),
         )
 
 

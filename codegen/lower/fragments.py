@@ -135,7 +135,7 @@ class Fragments:
         """In an array with `each` registers for every iteration of `tiles`."""
         at = Linear()
         for iname in tiles:
-            at = at * self._count([iname]) + iname - self._tiles[iname][0]
+            at = at * self._count([iname]) + Linear.of(iname) - self._tiles[iname][0]
         return self._make(t.Register, array, self._index((at * each + number).substituted(values)))
 
     def _held(self, product: Product, operand: Operand, values: _Values, number: int, part: int = 0) -> t.Register:
@@ -196,7 +196,7 @@ class Fragments:
             return _Matrices(storage.name, address, pointed, None)
         if (last := operand.region.bounds(pointed)[1]) is None:
             return None
-        inside = spanned & Condition.at_least_zero(Linear.of(last) - pointed).region
+        inside = spanned & Condition.at_least_zero(Linear.of(last) - Linear.of(pointed)).region
         return _Matrices(storage.name, address, pointed, last) if storage.holds(element.index_tuple, inside) else None
 
     def _as_matrices(self, product: Product, operand: Operand, first: Linear, source: _Matrices) -> list[t.Statement]:
@@ -205,7 +205,7 @@ class Fragments:
         In any other order the compiler would have to move the registers next to each other.
         """
         found, each, down = self._sum, _registers(product), self._down(product)
-        lane = Linear.of(found.column) * QUAD + found.lane
+        lane = Linear.of(found.column) * QUAD + Linear.of(found.lane)
         inner = down if down in operand.tiles else next(iter(operand.tiles), None)
         tile, end = self._tiles[inner] if inner else (0, 0)
         body: list[t.Statement] = []
@@ -220,12 +220,15 @@ class Fragments:
                 along, deeper = p.Remainder(matrix, tiles), p.FloorDiv(matrix, tiles)
             values = {
                 found.iname: first + Linear.of(deeper) * QUADS,
-                operand.line: Linear.of(operand.line) - found.column,
+                operand.line: Linear.of(operand.line) - Linear.of(found.column),
             }
             values |= {inner: Linear.of(along) + tile} if inner else {}
             own = values[source.pointed] + p.Remainder(lane.expr, QUADS)
             values[source.pointed] = own if source.last is None else Linear.of(p.Min((own.expr, source.last)))
-            at = sum(((value - name) * source.address.weight(name) for name, value in values.items()), source.address)
+            at = sum(
+                ((value - Linear.of(name)) * source.address.weight(name) for name, value in values.items()),
+                source.address,
+            )
             into = tuple(self._held(product, operand, {inner: at} if inner else {}, number) for at, number in places)
             body.append(self._make(t.LoadMatrices, source.name, self._index(at), into, source.pointed == found.iname))
             tile += tiles

@@ -112,6 +112,8 @@ def _widened(knl: lp.LoopKernel, insn: lp.Assignment, region: Region, domains: D
         inames = condition.names & domains.inames
         if inames <= lifetime and any(kinds[iname] in (Kind.TILE, Kind.LANES) for iname in inames):
             wider = Region.all_of(c.region for c in kept if c is not condition) & frame
-            if all(symbols.storage[access.name].holds(access.index, wider) for access in reads):
+            # The sum's own bounds can come down to such a test, as 0 <= k < 1 and k >= j do. That one must stay.
+            is_edge = wider & domains.region(lifetime) <= condition.region
+            if is_edge and all(symbols.storage[access.name].holds(access.index, wider) for access in reads):
                 kept.remove(condition)
     return Region.all_of(condition.region for condition in kept) & frame

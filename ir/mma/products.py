@@ -113,13 +113,16 @@ class MatrixSum:
         self.is_exact = all(product.is_exact for product in self.products)
 
     def _by_column(self, region: Region) -> Region:
-        column = Linear.of(self.lane) * PAIR + self.pair
+        column = Linear.of(self.lane) * PAIR + Linear.of(self.pair)
         tie = Region.exactly(p.Comparison(p.Variable(self.column), "==", column.expr))
         return (region & tie).without([self.lane, self.pair])
 
     def _uncast(self, expr: Expr) -> Expr:
-        is_idle = isinstance(expr, TypeCast) and expr.type.numpy_dtype == self.dtype
-        return self._uncast(expr.child) if is_idle and not is_whole(self._types(expr.child)) else expr
+        while (
+            isinstance(expr, TypeCast) and expr.type.numpy_dtype == self.dtype and not is_whole(self._types(expr.child))
+        ):
+            expr = expr.child
+        return expr
 
     def _factors(self, expr: Expr) -> Iterator[tuple[Expr, bool]]:
         """Each with whether it divides."""
@@ -171,13 +174,14 @@ class MatrixSum:
         if sum(is_whole(self._types(f)) and bool(names_in(f)) for f, divides in factors if not divides) > 1:
             raise BuildError(f"the term of the sum over {k} multiplies integers, which may wrap around")
         shift = self._shift([factor for factor, _ in factors])
-        sides: dict[str | None, list[tuple[Expr, bool]]] = {self.rows: [], self.column: [], None: []}
+        sides: dict[str, list[tuple[Expr, bool]]] = {self.rows: [], self.column: [], "": []}
         for factor, divides in factors:
             lines = self._loops(moved := self._moved(factor, shift)) & sides.keys()
             if len(lines) > 1:
                 raise BuildError(f"the factor {factor} changes along both the rows and the columns of the product")
-            sides[next(iter(lines), None)].append((moved, divides))
-        free, (left, right) = sides.pop(None), sides.values()
+            sides[next(iter(lines), "")].append((moved, divides))
+        free, (left, right) = sides.pop(""), sides.values()
+        # Factors that suit either side go where they cost no operand its 16 bits.
         (right if right and not self._half(self._joined(right)) and left else left).extend(free)
         values = {line: self._joined(side) for line, side in sides.items()}
         dtype, split = self._operand_type(values)

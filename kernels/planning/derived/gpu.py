@@ -22,7 +22,7 @@ _RESIDENT = 1024
 
 
 class GridScheme(Scheme):
-    limited = ("items", "down")
+    limited: tuple[str, ...] = ("items", "down")
 
     def allows(self, **params: Any) -> bool:
         return bool(params["items"] * params["down"] <= min(self.device.max_group_size, 512))

@@ -171,7 +171,8 @@ class Warps(GridScheme):
     def build(self, attempt: Attempt, params: Params) -> None:
         if not (loops := self.blocks(attempt, params)):
             return
-        (down, across, slab, step), (batch, *others), k, part = loops, [*self.others, None], self.roles.sum, None
+        (down, across, slab, step), k, part = loops, self.roles.sum, None
+        batch, others = next(iter(self.others), None), self.others[1:]
         batch, _ = attempt.cut(batch, params["stack"], (f"{batch}_group", f"{batch}_warp"), "l.2")
         if params["split_k"] > 1:
             turns = max(blocks_of(attempt.extent(slab), params["split_k"]), 2)

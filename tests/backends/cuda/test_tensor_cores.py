@@ -135,7 +135,7 @@ def test_a_wrong_layout_of_terms_is_caught(monkeypatch):
     assert not multiplies(s.prefetch("b", "l_inner"), "cuda-cpu", np.float16)
 
 
-@pytest.mark.filterwarnings("ignore::loopy.diagnostic.LoopyWarning", "ignore:the domain of")
+@pytest.mark.filterwarnings("ignore::loopy.diagnostic.LoopyWarning", "ignore::loopwright.IdleStepWarning")
 def test_random_products(cuda):
     runner = Runner(cuda, io.StringIO(), kernels="products")
     for seed in range(20, 23) if cuda.id == "cuda-cpu" else range(20, 60):
