@@ -215,7 +215,7 @@ class _Variable:
             all(touch in trace.stayed for touch in self.touches)
             and all(len({trace.loops[t.insn.id].get(iname) for t in self.touches}) == 1 for iname in self.lifetime)
             and all(
-                around == frozenset().union(*(trace.parts(touch.insn.id, iname) for iname in self.lifetime))
+                self._are_outermost(frozenset().union(*(trace.parts(touch.insn.id, i) for i in self.lifetime)))
                 for touch in self.touches
             )
             and all(
@@ -223,6 +223,13 @@ class _Variable:
                 for i in around
             )
         )
+
+    def _are_outermost(self, loops: frozenset[str]) -> bool:
+        """Whether they hold every use of the variable, and any others that do run in order inside them."""
+        new, around = self.new, self.new.around(self.name)
+        path = [iname for iname in new.places[new.touches[self.name][0].insn.id].path if iname in around]
+        is_plain = not new.of_kind(around, *JAMMED) and around - loops == set(path[len(loops.intersection(path)) :])
+        return loops == around or (loops < around and is_plain)
 
     def _overlaps(self) -> Iterator[Hazard]:
         """Writes of one lifetime that could fall between a write and a read of another."""
