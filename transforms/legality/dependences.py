@@ -87,7 +87,10 @@ class _Variable:
         )
 
     def _is_plainly_kept(self, a: Touch, b: Touch) -> bool:
-        """The usual cases, without isl: they meet in one work-item, under sequential loops that keep their order."""
+        """The usual cases, without isl: they meet in one work-item, under sequential loops that keep their order.
+
+        Or they lie in different launches, which the same loops run in the same order.
+        """
         trace, old, new = self.trace, self.old, self.new
         if a not in trace.stayed or b not in trace.stayed:
             return False
@@ -95,6 +98,11 @@ class _Variable:
         had, has = a.insn.within_inames & b.insn.within_inames, c.insn.within_inames & d.insn.within_inames
         if any(trace.loops[id_].get(iname) != trace.loops[b.insn.id].get(iname) for iname in had):
             return False
+        is_in_turn = (old.rank(a) < old.rank(b)) == (new.rank(c) < new.rank(d))
+        if not new.owners(self.name) and new.places[id_].launch != new.places[b.insn.id].launch:
+            is_hosted = had == has <= new.host_loops and had.isdisjoint(trace.loops[id_])
+            if is_hosted and is_in_turn and old.common_path(a, b) == new.common_path(c, d):
+                return True
         pinned = new.pinned(c, d).union(*(trace.parts(id_, iname) for iname in self.lifetime))
         if a.commutes_with(b) and c.commutes_with(d):
             is_serial = (c.is_atomic and d.is_atomic) or stay_together(new, c, d, pinned)
@@ -115,7 +123,7 @@ class _Variable:
             has - pinned == set(expected)
             and [i for i in new.common_path(c, d) if i not in pinned and new.kinds[i].is_ordered] == expected
             and not (new.owners(self.name) and new.host_loops.intersection(expected))
-            and (old.rank(a) < old.rank(b)) == (new.rank(c) < new.rank(d))
+            and is_in_turn
         )
 
     def _together(self, x: Event, y: Event) -> Expr:
