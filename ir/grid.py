@@ -24,8 +24,15 @@ def base_of(knl: lp.LoopKernel, domains: Domains, iname: str) -> Arithmetic:
     """The value of a parallel loop on the first group or item of its axis."""
     if kind_of(knl, iname) is Kind.ITEM:
         return (domains.interval(iname) or (0, 0))[0]
-    lower, _ = sides(domains.region([iname]) & domains.assumptions, iname)
+    lower, _ = sides(_range_of(knl, domains, iname), iname)
     return limit(lower, iname) if lower else 0
+
+
+def _range_of(knl: lp.LoopKernel, domains: Domains, iname: str) -> Region:
+    """The values of a loop on work-groups. One of constant length gets them all, whichever the data leave idle."""
+    region = domains.region([iname]) & domains.assumptions
+    ends = domains.interval(iname) if region.names & knl.temporary_variables.keys() else None
+    return Region.box({iname: ends}) if ends else region
 
 
 class Grid:
@@ -57,7 +64,7 @@ class Grid:
                     raise BuildError(f"loop {iname} is on l.{number} but has no constant length. Split it first.")
                 items[number] = max(items[number], ends[1] - ends[0] + 1)
                 continue
-            region = domains.region([iname]) & domains.assumptions
+            region = _range_of(knl, domains, iname)
             if computed := sorted(region.names & knl.temporary_variables.keys()):
                 raise BuildError(f"loop {iname} is on g.{number}, but its bounds ({computed[0]}) are computed values")
             lower, upper = sides(region, iname)

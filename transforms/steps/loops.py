@@ -12,7 +12,7 @@ import numpy as np
 from loopwright.backends.device import MAX_LANES
 from loopwright.common.errors import IllegalStep, StepError
 from loopwright.ir.linear import Linear
-from loopwright.ir.loops import Kind, bound_writers, kind_of, loop_order, members
+from loopwright.ir.loops import Kind, kind_of, loop_order, members
 from loopwright.ir.statements import accesses
 from loopwright.ir.tags import Lanes, Partials
 from loopwright.ir.variables import declared_dtype
@@ -28,6 +28,7 @@ from loopwright.transforms.kernel import (
     summed_loops,
     with_partial_results,
 )
+from loopwright.transforms.shared_bounds import bound_statements, with_shared_bounds
 from loopwright.transforms.step import Chosen, moved
 
 if TYPE_CHECKING:
@@ -171,18 +172,17 @@ def vectorize(s: Schedule, iname: str, *, width: int | None = None) -> Chosen | 
     if kind_of(knl, iname).is_hardware:
         raise StepError(f"loop {iname} is on a hardware axis. Split it, and vectorize the inner loop.")
     inside = members(flat)
-    for other, writers in sorted(bound_writers(flat).items()):
+    for other in sorted(inside):
         if other != iname and inside[other] & inside[iname] and kind_of(knl, other) is Kind.LANES:
             raise IllegalStep(f"loop {other}, which nests with {iname}, is a vector loop already")
-        if writers & inside[iname]:
-            raise IllegalStep(
-                f"the bounds of loop {other} are computed anew for each {iname}, so its lanes would differ"
-            )
+    has_bounds_inside = bool(bound_statements(flat, iname))
     length = s._domains.length(iname)
     if length is None or length > (width or MAX_LANES):
         width = width or min(s.device.vector_width(dtype) for dtype in _dtypes(s, iname))
         inner = new_name(knl, None, f"{iname}_inner")
         return Chosen(s._with(retagged(knl, iname)).split(iname, width).vectorize(inner), {"width": width})
+    if has_bounds_inside:
+        knl = flat = with_shared_bounds(flat, iname)
     if iname in summed_loops(flat):
         return retagged(with_partial_results(flat, [iname]), iname, Lanes())
     return retagged(knl, iname, "ilp", Lanes())
