@@ -33,7 +33,7 @@ class Staged(Tag):
 
 @tag_dataclass
 class PerLane(Tag):
-    """Marks a temporary that starts afresh in each lane of a vector loop, so that an idle lane may hold anything."""
+    """Marks a vector loop, and each temporary that starts afresh in its lanes, so that idle lanes may hold anything."""
 
 
 @tag_dataclass
