@@ -23,7 +23,14 @@ from loopwright.ir.polyhedra import Region
 from loopwright.ir.statements import all_loops, children, subexpressions
 from loopwright.ir.value_types import Types
 from loopwright.ir.variables import shape_of
-from loopwright.transforms.expressions.repeats import Occurrence, in_memory_order, mentioned, occurrences, spelling
+from loopwright.transforms.expressions.repeats import (
+    Occurrence,
+    in_memory_order,
+    mentioned,
+    occurrences,
+    spelling,
+    sums_in,
+)
 
 if TYPE_CHECKING:
     from loopwright.transforms.schedule import Schedule
@@ -167,7 +174,7 @@ class Scales:
         knl = self._knl
         if insn.predicates or any(kind_of(knl, iname) is not Kind.PLAIN for iname in all_loops(insn)):
             return
-        sums = [i for part in subexpressions(insn.expression) if isinstance(part, Reduction) for i in part.inames]
+        sums = sums_in(insn.expression)
         if any(self._users[iname] > 1 for iname in sums) or len(set(sums)) < len(sums):
             return
         within = in_order(insn.within_inames, self._places)

@@ -58,7 +58,7 @@ class Occurrence:
     @cached_property
     def inner(self) -> tuple[str, ...]:
         """The loops of its own reductions."""
-        return tuple(i for part in subexpressions(self.guarded) if isinstance(part, Reduction) for i in part.inames)
+        return sums_in(self.guarded)
 
     def _joined(self, parts: list[Expr]) -> Expr:
         return (p.Sum if isinstance(self.node, p.Sum) else p.Product)(arithmetic(*parts))
@@ -81,6 +81,11 @@ class Occurrence:
         if self.taken and (dtype.kind != "f" or any(types(e) != dtype for e in self.operands if not is_plain(e))):
             return None
         return dtype if explicit(types, self.expr, self.place).dtype == dtype else None
+
+
+def sums_in(expr: Expr) -> tuple[str, ...]:
+    """The loops of its reductions, in the order in which they are written."""
+    return tuple(iname for part in subexpressions(expr) if isinstance(part, Reduction) for iname in part.inames)
 
 
 def _is_pure(types: Types, expr: Expr) -> bool:
@@ -159,7 +164,7 @@ def with_part(expr: Any, path: Path, new: Expr) -> Expr:
     return replace(expr, **{field: (*old[:number], with_part(old[number], path[1:], new), *old[number + 1 :])})
 
 
-def in_memory_order(insn: lp.Assignment, loops: tuple[str, ...]) -> tuple[str, ...]:
+def in_memory_order(insn: lp.InstructionBase, loops: tuple[str, ...]) -> tuple[str, ...]:
     """Some of a statement's loops, in the order of the axes of its result that they run along."""
-    axes = {name: at for at, index in enumerate(index_of(insn.assignee)) for name in names_in(index)}
+    axes = {name: at for at, index in enumerate(index_of(insn.assignees[0])) for name in names_in(index)}
     return tuple(sorted(loops, key=lambda iname: axes.get(iname, -1)))

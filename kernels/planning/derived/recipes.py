@@ -12,6 +12,7 @@ from loopwright.common.errors import Error
 from loopwright.ir.prepare import quiet_loopy
 from loopwright.kernels.planning.derived import forms
 from loopwright.kernels.planning.derived.attempt import Attempt
+from loopwright.kernels.planning.derived.batch_plans import batch_plans
 from loopwright.kernels.planning.derived.choices import Plain, schemes
 from loopwright.kernels.planning.derived.scheme import Scheme
 from loopwright.kernels.planning.derived.structure import Structure
@@ -22,6 +23,7 @@ from loopwright.transforms.space import Space
 
 _MOST_RECIPES = 3
 _MOST_TUNED = 3
+_SHORT_BODY = 12
 _MINOR = 0.03
 """Nests with less than this share of the work keep their first guess."""
 
@@ -126,7 +128,17 @@ def derive(s: Schedule) -> list[Derived]:
         recipes: list[Derived] = []
         troubles: list[str] = []
         bare = forms.untagged(s)
-        for form, most in [(bare, _MOST_RECIPES), (s, 1)] if bare else [(s, _MOST_RECIPES)]:
+        try:
+            with quiet_loopy():
+                recipes += [
+                    Derived(name, s, found, chosen, found.notes) for name, found, chosen in batch_plans(s, bare)
+                ]
+        except Error as error:
+            troubles.append(f"the kernel could not be analysed: {error}")
+        shapes = [(bare, _MOST_RECIPES), (s, 1)] if bare else [(s, _MOST_RECIPES)]
+        if recipes:  # Other schemes take a body apart, which only a short one repays.
+            shapes = [(bare or s, 1)] * (len(s._flat.instructions) <= _SHORT_BODY)
+        for form, most in shapes:
             try:
                 with quiet_loopy():
                     recipes += _recipes_for(s, form, most, "_as_tagged" * (bare is not None and form is s))
