@@ -130,7 +130,20 @@ def same_element(x: Event, y: Event) -> Expr:
     for at, length in enumerate(shape if isinstance(shape, tuple) else ()):
         if is_integer(length) and (at,) in x.element:
             equal += in_bounds([x.element[at,]], [length])
-    return every(equal)
+    return every([*equal, *(_same_values(x, y) if x.line is y.line else ())])
+
+
+def _same_values(x: Event, y: Event) -> Iterator[Expr]:
+    """A private scalar in both subscripts, such as where a row starts, is the same until its statement runs again."""
+    line = x.line
+    ours, theirs = (names_in(line.index(event.touch)) for event in (x, y))
+    for name in sorted(ours & theirs & line.written):
+        writer, *others = (touch for touch in line.touches[name] if touch.access.is_write)
+        loops = writer.insn.within_inames
+        is_before = line.places[writer.insn.id].position < min(x.place.position, y.place.position)
+        is_around = loops <= x.insn.within_inames & y.insn.within_inames
+        if not others and not writer.access.guards and is_before and is_around and line.space(name) == PRIVATE:
+            yield some([*compared(x, "!=", y, sorted(loops)), *compared(x, "==", y, [name])])
 
 
 def same_position(x: Event, y: Event, kind: Kind, skip: Iterable[Axis] = ()) -> Expr:
