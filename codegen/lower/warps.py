@@ -47,8 +47,6 @@ class WarpControl(Control):
 
     def _block(self, nodes: Sequence[Node], scope: Scope) -> list[t.Statement]:
         first, symbols, make = next(iter(nodes), None), self.symbols, self.symbols.make
-        if isinstance(first, Meeting):
-            return []
         if not isinstance(first, Refill) or first.iname not in scope.open:
             return super()._block(nodes, scope)
         ahead, later = make(t.Name, "lw_ahead"), Linear.of(first.iname) + (first.buffers - 1)

@@ -56,7 +56,7 @@ def mma(
                                                     for i_tile, j_tile, j_pair: c[i,j] = acc
 
     Each factor has to lack `i` or `j`, or else be a window such as ``x[i, j + k]``. A loop that is long, or has no
-    constant length, is split first. `tf32` allows float32 operands, which are then rounded to 11 bits. Where there
+    constant length, is split first. `tf32` allows float32 operands, which are then rounded to TF32. Where there
     are no tensor cores, as on OpenCL and C, the work-items compute the same results by ordinary arithmetic.
     """
     i, j, k = loops_of(s._knl, [loop_of(s._knl, iname) for iname in (i, j, k)])
