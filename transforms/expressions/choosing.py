@@ -31,6 +31,7 @@ from loopwright.transforms.expressions.repeats import (
     spelling,
     sums_in,
 )
+from loopwright.transforms.legality.ordered_reductions import ordered_reductions
 
 if TYPE_CHECKING:
     from loopwright.transforms.schedule import Schedule
@@ -96,7 +97,8 @@ class Use:
         whole = region & domains.region(at.inner)
         if not whole.names <= {*sizes, *axes, *at.inner} or (dtype := at.dtype(self.scales.types)) is None:
             return None
-        if (earlier := self._earlier()) is None:
+        ordered = ordered_reductions(self.scales.types.knl, at.insn.id)
+        if (earlier := self._earlier()) is None or any(set(at.inner).intersection(each.inames) for each in ordered):
             return None
         numbered = {iname: f"lw_{number}" for number, iname in enumerate((*axes, *at.inner))}
         bounds = frozenset(condition.expr for condition in whole.renamed(numbered).conditions())

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, cast
 import loopy as lp
 import pymbolic.primitives as p
 
-from loopwright.common.errors import StepError
+from loopwright.common.errors import StepError, unknown
+from loopwright.ir.interface import size_names
 from loopwright.ir.linear import Expr, Linear, is_integer
 from loopwright.ir.loops import loop_order
 from loopwright.ir.polyhedra import domain_inames, domain_parameters
@@ -39,9 +40,12 @@ def share(
     The costs of storing and of recomputing are weighed at `sizes`, by default the planned ones. Repeats by the loops
     `tiled` do not count, since a tile of registers will share those.
     """
-    sizes = s.sizes if sizes is None else sizes
+    if sizes is None:
+        sizes = {name: value for name, value in s.sizes.items() if name in size_names(s._flat)}
     if not isinstance(sizes, Mapping) or not all(map(is_integer, sizes.values())):
         raise StepError(f"sizes gives each size an integer, as in {{'n': 1000}}, which {sizes!r} does not")
+    if strays := sorted(sizes.keys() - size_names(s._flat), key=str):
+        raise StepError(unknown("size", strays[0], size_names(s._flat)))
     s, types = settled(s)
     knl = s._flat
     insns = [insn for insn in knl.instructions if isinstance(insn, lp.Assignment)]

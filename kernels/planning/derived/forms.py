@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import loopy as lp
@@ -18,6 +17,7 @@ from loopwright.ir.statements import Instruction, accumulation, all_loops, index
 from loopwright.ir.variables import shape_of
 from loopwright.kernels.planning.blocks import PAGE_BYTES, blocks_of
 from loopwright.kernels.planning.derived.attempt import Attempt
+from loopwright.kernels.planning.derived.rewriting import rewritten
 from loopwright.kernels.planning.derived.structure import Nest, Structure
 from loopwright.kernels.planning.derived.work import elements_of, itemsize_of, loops_moving, value_at
 from loopwright.transforms.kernel import summed_loops
@@ -25,7 +25,6 @@ from loopwright.transforms.schedule import Schedule
 
 _MOST_FISSIONS = 8
 _MOST_NODES = 120
-_SHORT = 4
 
 _TURN = 1 << 14
 """Adjacent iterations that go to one copy of an array."""
@@ -36,41 +35,6 @@ def untagged(s: Schedule) -> Schedule | None:
     tagged = sorted(iname for iname in s._knl.all_inames() if kind_of(s._knl, iname) is not Kind.PLAIN)
     attempt = Attempt(s)
     return attempt.s if tagged and attempt.tried("", lambda s: s.tag(**dict.fromkeys(tagged))) else None
-
-
-def rewritten(s: Schedule) -> Schedule:
-    """With less to compute. Only the steps that change something are kept, so a second call adds none."""
-    attempt = Attempt(s._started())
-    _if_changed(attempt, Schedule.simplify)
-    if inner := [iname for insn in attempt.s._flat.instructions for iname in _repeated_sums(attempt.s, insn)]:
-        _if_changed(attempt, lambda s: s.hoist(list(dict.fromkeys(inner))))
-    knl, length = attempt.s._flat, attempt.s._domains.length
-    # Temporaries inside a loop that statements share would change how that loop can run.
-    users = Counter(iname for insn in knl.instructions for iname in all_loops(insn))
-    alone = [insn for insn in knl.instructions if {users[iname] for iname in all_loops(insn)} == {1}]
-    named = [] if len(alone) == len(knl.instructions) else [[insn.id for insn in alone]]
-    loops = (iname for insn in alone if insn.reduction_inames() for iname in sorted(insn.within_inames))
-    short = [iname for iname in loops if 1 < (length(iname) or 0) <= _SHORT]
-    if alone:
-        _if_changed(attempt, lambda s: s.share(*named, **{"tiled": short} if short else {}))
-    return attempt.s
-
-
-def _if_changed(attempt: Attempt, change: Callable[[Schedule], Schedule]) -> None:
-    before = attempt.s
-    if attempt.tried("", change) and attempt.s._flat.instructions == before._flat.instructions:
-        attempt.s = before
-
-
-def _repeated_sums(s: Schedule, insn: Instruction) -> Iterator[str]:
-    """Loops of sums over several, which would be the same for several results if they were summed first."""
-    for part in subexpressions(value_of(insn)) if len(insn.reduction_inames()) > 1 else ():
-        if isinstance(part, Reduction) and len(part.inames) > 1 and isinstance(part.expr, p.Product):
-            moving = [loops_moving(s, factor) for factor in operands(part.expr, p.Product)]
-            spans = {i: frozenset().union(*(loops for loops in moving if i in loops)) for i in part.inames}
-            iname = min(spans, key=lambda i: math.prod(s._domains.length(j) or 1000 for j in spans[i]))
-            if frozenset().union(*moving) - spans[iname] - set(part.inames):
-                yield iname
 
 
 def prepared(s: Schedule) -> tuple[Structure, list[str]]:
