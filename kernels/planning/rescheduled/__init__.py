@@ -1,0 +1,1 @@
+"""Plans for loops whose iterations depend on one another, which first change the order of those iterations."""

@@ -1,0 +1,157 @@
+"""Stencils: tiles that span time steps, and that run side by side as diamonds or along a wavefront."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from loopwright.kernels.planning.blocks import PAGE_BYTES, is_far, near_bytes
+from loopwright.kernels.planning.derived.attempt import Attempt
+from loopwright.kernels.planning.derived.cpu import width_for
+from loopwright.kernels.planning.derived.scheme import Scheme
+from loopwright.kernels.planning.derived.structure import Nest
+from loopwright.kernels.planning.rescheduled.blocked import as_sums
+from loopwright.kernels.planning.rescheduled.patterns import path_of
+from loopwright.transforms.kernel import summed_loops
+from loopwright.transforms.recipe import Params
+from loopwright.transforms.schedule import Schedule
+
+_ALL_STEPS = 4096
+"""Diamonds bound themselves in time."""
+_ITEMS = 128
+_SHORT_SWEEP = 8192
+"""Points for each compute unit."""
+
+
+def _power_near(value: float, least: int, most: int) -> int:
+    return min(max(1 << round(math.log2(max(value, 1))), least), most)
+
+
+class _Tiles(Scheme):
+    """`path` is the sequential loop of a stencil, and then the loops of one sweep."""
+
+    def __init__(self, s: Schedule, nest: Nest, path: list[str]) -> None:
+        super().__init__(nest, s.device, nest.work)
+        self.path, self.is_gpu = path, s.device.kind != "cpu"
+        self.width = width_for(s, nest, path[-1:])
+        self.arrays = max(
+            1, len({use.array for body in nest.bodies for use in body.uses if len(use.strides) >= len(path) - 1})
+        )
+
+    def _tiled(self, attempt: Attempt, lengths: dict[str, int], shape: str) -> list[str]:
+        """Returns the loops over the tiles that can run in parallel."""
+        tiles = [attempt.name(f"{iname}_tile") for iname in lengths]
+        is_done = attempt.tried(
+            "tile the nest", Schedule.tile_nest, ",".join(lengths), (*lengths.values(),), shape=shape
+        )
+        return (tiles[1:2] if shape == "diamond" else tiles[1:3]) if is_done else []
+
+    def _share_out(self, attempt: Attempt, tiles: list[str]) -> None:
+        if tiles:
+            attempt.tried("share out the tiles", Schedule.tag, **{i: f"g.{axis}" for axis, i in enumerate(tiles)})
+
+    def _side_by_side(self, attempt: Attempt, iname: str, length: int) -> str | None:
+        part, tag = ("item", "l.0") if self.is_gpu else ("lane", "vec")
+        return attempt.cut(iname, length, (f"{iname}_strip", f"{iname}_{part}"), tag)[0]
+
+
+class TimeTiles(_Tiles):
+    """For sweeps that are parallel in themselves. A tile is `height` across the first axis, and `run` along the last."""
+
+    label = "time_tiles"
+
+    def __init__(self, s: Schedule, nest: Nest, path: list[str]) -> None:
+        super().__init__(s, nest, path)
+        first, *others = path[1:]
+        extent, cores = nest.extents[first], s.device.compute_units
+        room = near_bytes(s.device) // (self.arrays * nest.itemsize)
+        self.lanes = sorted({path_of(s, id_)[-1] for id_ in nest.statements} & nest.free)
+        paths = [path_of(s, id_) for id_ in nest.statements]
+        self.rows = sorted({own[-2] for own in paths if len(own) == len(path) > 2} & nest.free) * (not self.is_gpu)
+        sweep = nest.count(path[1:])
+        is_short = sweep < _SHORT_SWEEP * cores
+        self.is_promising = is_short or (not self.is_gpu and is_far(s.device, sweep * self.arrays * nest.itemsize))
+        """Whether the usual plan, a launch for each sweep, would wait for its launches or for memory."""
+        usual: dict[str, Any] = {"shape": "diamond", "steps": 16, "run": 0, "depth": 0, "unroll": 1}
+        usual["rows"] = 2 if self.rows else 1
+        if not others:
+            usual["height"] = 8 * _ITEMS if self.is_gpu else _power_near(min(extent / cores, room / 8), 64, 4096)
+            usual["unroll"] = 1 if self.is_gpu else 4
+            wishes = [{"height": usual["height"] * 2}, {"height": usual["height"] // 2}]
+        else:
+            run = _ITEMS if self.is_gpu else PAGE_BYTES // nest.itemsize
+            row = min(nest.extents[others[-1]], run)
+            usual["run"] = run if nest.extents[others[-1]] > 1.5 * run else 0
+            side = (room / row) ** (1 / len(others))
+            usual["height"] = _power_near(min(side, extent / cores / 2), 16, 128)
+            usual["depth"] = _power_near(side, 4, 32) if others[1:] else 0
+            low = {"shape": "wavefront", "height": max(usual["height"] // 2, 8)}
+            wishes = [low, {"height": usual["height"] // 2, "run": 2 * usual["run"]}, {"height": usual["height"] * 2}]
+        self.offer(
+            usual,
+            wishes,
+            height=[usual["height"] * 2**power // 4 for power in range(5)],
+            rows=[1, 2, 4] * bool(self.rows),
+            unroll=[1, 2, 4] * (not self.is_gpu),
+            steps=[4, 8, 16, 32] * bool(others),
+            run=[usual["run"] * 2**power // 2 for power in range(4)],
+            depth=[usual["depth"] * 2**power // 2 for power in range(4)],
+        )
+
+    def build(self, attempt: Attempt, params: Params) -> None:
+        time, first, *others = self.path
+        inner = {iname: params["run" if iname == others[-1] else "depth"] for iname in others}
+        inner = {iname: length for iname, length in inner.items() if length}
+        if params["shape"] == "diamond":
+            lengths = {time: _ALL_STEPS, first: params["height"], **inner}
+        else:
+            lengths = {first: params["height"], **inner, time: params["steps"]}
+        tiles = self._tiled(attempt, lengths, params["shape"])
+        for iname in self.lanes:
+            strip = self._side_by_side(attempt, iname, _ITEMS if self.is_gpu else self.width)
+            if strip and params["unroll"] > 1:
+                attempt.tried("", Schedule.tag, **{strip: f"unr_hint.{params['unroll']}"})
+        for iname in self.rows:
+            attempt.cut(iname, params["rows"], (f"{iname}_rows", f"{iname}_row"), "ilp")
+        self._share_out(attempt, tiles)
+
+
+class Wavefront(_Tiles):
+    """For sweeps in which each point waits for its neighbours. The `height` rows of a tile go on together, staggered."""
+
+    label = "wavefront"
+
+    def __init__(self, s: Schedule, nest: Nest, path: list[str], lag: int) -> None:
+        """Each row keeps `lag` points behind the one before. With 0 the rows go one after another."""
+        super().__init__(s, nest, path)
+        self.lag = lag
+        run = _power_near(nest.extents[path[-1]] / (2 * s.device.compute_units), 32, 256)
+        usual = {
+            "height": 32 if self.is_gpu or not lag else 8,
+            "run": run if lag else 32,
+            "steps": 4,
+            "lanes": self.is_gpu,
+        }
+        self.offer(
+            usual,
+            [{"height": 2 * usual["height"]}, {"lanes": bool(lag)}, {"steps": 16}],
+            height=[8, 16, 32, 64],
+            run=[32, 64, 128, 256, 512],
+            steps=[1, 2, 4, 16] * (len(path) > 2),
+        )
+
+    def build(self, attempt: Attempt, params: Params) -> None:
+        *outer, row, column = self.path
+        lengths = {row: params["height"], column: params["run"], **dict.fromkeys(outer, params["steps"])}
+        tiles = self._tiled(attempt, lengths, "wavefront")
+
+        def staggered(s: Schedule) -> Schedule:
+            return s.skew(column, row, self.lag).interchange(row, column)
+
+        if self.lag and attempt.tried(f"stagger the rows of {row}", staggered) and params["lanes"]:
+            self._side_by_side(attempt, row, 32 if self.is_gpu else self.width)
+        if not self.lag:
+            as_sums(attempt, self.nest.loops)
+            for iname in sorted(summed_loops(attempt.s._flat).intersection(self.nest.loops)):
+                self._side_by_side(attempt, iname, 32 if self.is_gpu else self.width)
+        self._share_out(attempt, tiles)
