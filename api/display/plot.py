@@ -11,6 +11,7 @@ from loopwright.common.views import from_extra
 from loopwright.display import figures
 from loopwright.display.choices import choices
 from loopwright.display.figures import words
+from loopwright.display.iterations import iterations
 from loopwright.display.markup import BLUE, GREEN, GREY, ORANGE, PURPLE, RED, duration
 from loopwright.kernels import peaks
 from loopwright.search.minimize import Minimum
@@ -18,7 +19,7 @@ from loopwright.search.result import Result
 from loopwright.wording import figure as rounded
 from loopwright.wording import share
 
-__all__ = ["choices", "effects", "heat_map", "progress", "roofline"]
+__all__ = ["choices", "effects", "heat_map", "iterations", "progress", "roofline"]
 
 _MANY = 200
 _MOST_PANELS = 16

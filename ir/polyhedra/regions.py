@@ -5,7 +5,7 @@ Every variable, loop or size alike, is an isl parameter, so that sets over diffe
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache, reduce
 from typing import cast
@@ -213,6 +213,17 @@ class Region:
     def interval(self, of: Linear | str) -> Interval | None:
         low, high = self.bounds(of)
         return None if low is None or high is None else (low, high)
+
+    def points(self, names: Sequence[str]) -> Iterator[dict[str, int]]:
+        """All its points, as the values of `names`, along which it must be bounded."""
+        if self.is_empty:
+            return
+        if not names:
+            yield {}
+            return
+        low, high = self.interval(names[0]) or (0, -1)
+        for value in range(low, high + 1):
+            yield from ({names[0]: value, **rest} for rest in self.at({names[0]: value}).points(names[1:]))
 
     def sample(self) -> dict[str, int]:
         """One point of a region that is not empty, as near to zero as is easily found."""

@@ -29,6 +29,12 @@ def as_sums(attempt: Attempt, loops: Collection[str]) -> None:
             attempt.tried("", Schedule.as_reduction, iname)
 
 
+def share_out(attempt: Attempt, loops: Sequence[str | None]) -> None:
+    """Put loops on work-groups in one step, since each such step has every dependence proved again."""
+    if tags := {iname: f"g.{axis}" for axis, iname in enumerate(filter(None, loops))}:
+        attempt.tried(f"share {', '.join(tags)} among groups", Schedule.tag, **tags)
+
+
 class Blocked(Scheme):
     """The loop `cut` of the statement `hot` goes in blocks. Every loop that it bounds is split at a block's edges.
 
@@ -123,7 +129,7 @@ class Update(Scheme):
         self._pack(attempt, strip.lane, [across, k, strip.column, strip.lane])
         attempt.nested([below, right, down, across])
         self._pack(attempt, line, [down, line, k])
-        attempt.tried("share out the blocks", Schedule.tag, **dict(zip(filter(None, (right, below)), ("g.0", "g.1"))))
+        share_out(attempt, [right, below])
         if params["ahead"] and down:
             attempt.look_ahead([attempt.s._flat.id_to_insn[self.nest.statements[0]].assignee_name], across or down)
 

@@ -10,7 +10,7 @@ from loopwright.kernels.planning.derived.attempt import Attempt
 from loopwright.kernels.planning.derived.cpu import width_for
 from loopwright.kernels.planning.derived.scheme import Scheme
 from loopwright.kernels.planning.derived.structure import Nest
-from loopwright.kernels.planning.rescheduled.blocked import as_sums
+from loopwright.kernels.planning.rescheduled.blocked import as_sums, share_out
 from loopwright.kernels.planning.rescheduled.patterns import path_of
 from loopwright.transforms.kernel import summed_loops
 from loopwright.transforms.recipe import Params
@@ -46,17 +46,13 @@ class _Tiles(Scheme):
         )
         return (tiles[1:2] if shape == "diamond" else tiles[1:3]) if is_done else []
 
-    def _share_out(self, attempt: Attempt, tiles: list[str]) -> None:
-        if tiles:
-            attempt.tried("share out the tiles", Schedule.tag, **{i: f"g.{axis}" for axis, i in enumerate(tiles)})
-
     def _side_by_side(self, attempt: Attempt, iname: str, length: int) -> str | None:
         part, tag = ("item", "l.0") if self.is_gpu else ("lane", "vec")
         return attempt.cut(iname, length, (f"{iname}_strip", f"{iname}_{part}"), tag)[0]
 
 
 class TimeTiles(_Tiles):
-    """For sweeps that are parallel in themselves. A tile is `height` across the first axis, and `run` along the last."""
+    """For parallel sweeps. A tile is `height` along the first axis, `run` along the last and `depth` between."""
 
     label = "time_tiles"
 
@@ -113,11 +109,11 @@ class TimeTiles(_Tiles):
                 attempt.tried("", Schedule.tag, **{strip: f"unr_hint.{params['unroll']}"})
         for iname in self.rows:
             attempt.cut(iname, params["rows"], (f"{iname}_rows", f"{iname}_row"), "ilp")
-        self._share_out(attempt, tiles)
+        share_out(attempt, tiles)
 
 
 class Wavefront(_Tiles):
-    """For sweeps in which each point waits for its neighbours. The `height` rows of a tile go on together, staggered."""
+    """For sweeps whose points wait for their neighbours. The `height` rows of a tile go on together, staggered."""
 
     label = "wavefront"
 
@@ -154,4 +150,4 @@ class Wavefront(_Tiles):
             as_sums(attempt, self.nest.loops)
             for iname in sorted(summed_loops(attempt.s._flat).intersection(self.nest.loops)):
                 self._side_by_side(attempt, iname, 32 if self.is_gpu else self.width)
-        self._share_out(attempt, tiles)
+        share_out(attempt, tiles)
