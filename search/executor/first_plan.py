@@ -49,7 +49,7 @@ def first_plan(task: Task, options: Mapping[str, Any]) -> tuple[Variant, float]:
 
 def searched(task: Task, options: Mapping[str, Any]) -> tuple[Variant, float]:
     """The winner and its seconds. Ctrl-C is meant for the program that made the call, so it does not end here."""
-    result = driver.tune(task, **{**options, "device": None if "client" in options else task.device})
+    result = driver.tune(task, **{**options, "device": task.device.id if "client" in options else task.device})
     if result.interrupted and "client" not in options:
         raise KeyboardInterrupt
     best = result.best

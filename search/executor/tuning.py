@@ -18,6 +18,7 @@ from loopwright.backends.open_arrays import with_reaches
 from loopwright.backends.portfolio import Variant, device_from, is_alike
 from loopwright.common.dtypes import number_kind
 from loopwright.common.errors import BuildError, InputError, unknown
+from loopwright.ir.linear import is_integer
 from loopwright.search import driver
 from loopwright.search.checks.own_tolerance import as_tolerance
 from loopwright.search.executor.choices import (
@@ -65,7 +66,8 @@ class Tuner(Chooser):
                 return value if isinstance(value, str | int | float) else cloudpickle.dumps(value)
             return id(value)
 
-        return repr([(name, spelt(value)) for name, value in sorted(self._options.items())]).encode()
+        names = sorted(self._options.keys() - {"progress"})
+        return repr([(name, spelt(self._options[name])) for name in names]).encode()
 
     def for_kernel(self, unit: lp.TranslationUnit) -> Chooser:
         with self._lock:
@@ -114,8 +116,15 @@ class Tuner(Chooser):
         if self._is_own_search:
             raise refusals[0]
         warning = f"{self._unit.default_entrypoint.name} runs under loopy, untuned: {refusals[0]}"
-        has_work = not isinstance(refusals[0], NoWork)
-        return Choice(program=None, made_for=signature_of(args), warning=warning * has_work)
+        bounds = self._unit.default_entrypoint.all_params()
+        stated = {name: args[name] for name in bounds if is_integer(args.get(name))}
+        return Choice(
+            program=None,
+            sizes=stated,
+            ranges={name: (size, size) for name, size in stated.items()},
+            made_for=signature_of(args),
+            warning="" if isinstance(refusals[0], NoWork) else warning,
+        )
 
     @property
     def _is_own_search(self) -> bool:
