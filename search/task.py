@@ -135,7 +135,7 @@ def make_task(knl: Tunable, sizes: Any, inputs: Any, reference: Any, device: Dev
     if isinstance(knl, Task):
         if knl.device == device:
             return knl
-        knl, sizes, inputs = knl.schedule, knl.sizes, knl.given
+        return make_task(knl.schedule, knl.sizes, knl.given, reference, device, cold_cache)
     check_length(knl)
     problem = knl if isinstance(knl, Problem) else None
     sizes, inputs = as_dict("sizes", sizes, "{'n': 1000}"), as_dict("inputs", inputs, "{'x': x}")

@@ -385,9 +385,9 @@ def _uninformative(flat: np.ndarray) -> float:
         return 0.0
     written = lost = telling = 0
     for part in in_parts(flat):
-        count = part.size - np.count_nonzero(is_poison(part)) if flat.real.itemsize <= 8 else part.size
+        count = part.size - int(np.count_nonzero(is_poison(part))) if flat.real.itemsize <= 8 else part.size
         finite = np.isfinite(part)
-        written, lost = written + count, lost + count - np.count_nonzero(finite)
+        written, lost = written + count, lost + count - int(np.count_nonzero(finite))
         telling = telling or part[finite].any()
     return lost / written if lost else 0.0 if telling else 0.9
 

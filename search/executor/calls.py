@@ -49,7 +49,7 @@ class Executor(ExecutorBase):
             self.check_for_required_array_arguments(args.keys())
         if queue is not None and wait_for:
             sys.modules["pyopencl"].enqueue_barrier(queue, list(wait_for))
-        key = (queue and queue.device, signature_of(args))
+        key = (getattr(queue, "device", None), signature_of(args))
         known = self._chosen.get(key)
         if known is None or not known.covers_numbers(args):
             known = self._chooser.recall(queue, args)
@@ -89,7 +89,7 @@ class Executor(ExecutorBase):
             else:
                 compiled = OnQueue(choice.program, queue, choice.sizes)
             _remember(self._compiled, (choice, queue, is_direct), compiled)
-        if not is_direct:
+        if isinstance(compiled, OnQueue):
             return compiled.enqueue(allocator, out_host, args)
         if queue is None:
             return None, compiled(**args)

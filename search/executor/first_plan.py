@@ -9,21 +9,21 @@ from loopwright.backends.portfolio import Variant
 from loopwright.common.errors import BuildError, Error, InternalError, StepError
 from loopwright.ir.statements import accesses
 from loopwright.search import driver
-from loopwright.search.plan import make_plan
+from loopwright.search.plan import Plan, make_plan
 from loopwright.search.rechecking import first_right
+from loopwright.search.regions.families import in_parts
 from loopwright.search.store.archive import Archive
 from loopwright.search.task import Task
 from loopwright.search.trial import BASELINE
 from loopwright.transforms.idle import silently
 
-_MOST_STATEMENTS = 16
-"""Beyond these, planning costs more than the workers of a search do, and may have to be done in parts."""
 _STATEMENTS_A_SECOND = 2e10
 
 
 def may_run_within(task: Task, seconds: float) -> bool:
     """False if the kernel surely takes longer. A loop whose bounds come from data counts as one iteration."""
-    extents, work = {}, 0
+    extents: dict[str, int] = {}
+    work = 0
     for insn in task.schedule._flat.instructions:
         nests = {access.inames for access in accesses(insn)}
         for iname in frozenset().union(*nests) - extents.keys():
@@ -38,9 +38,9 @@ def may_run_within(task: Task, seconds: float) -> bool:
 
 def first_plan(task: Task, options: Mapping[str, Any]) -> tuple[Variant, float]:
     """With its seconds. If it fails a check, this is the untransformed kernel."""
-    if len(task.schedule._flat.instructions) > _MOST_STATEMENTS:
+    if (plan := make_plan(task, None, None)).recipes == [in_parts]:  # Its regions are planned by workers.
         return searched(task, {**options, "budget": 1, "time_limit": None, "strategy": "auto"})
-    variants = [*_planned(task), Variant(program=task.program, recipe=BASELINE, params={}, sizes=task.sizes)]
+    variants = [*_planned(task, plan), Variant(program=task.program, recipe=BASELINE, params={}, sizes=task.sizes)]
     with contextlib.closing(Archive(options.get("store"))) as archive:
         if isinstance(outcome := first_right(task, variants, archive, is_provisional=True), str):
             raise BuildError(outcome)
@@ -54,19 +54,18 @@ def searched(task: Task, options: Mapping[str, Any]) -> tuple[Variant, float]:
         raise KeyboardInterrupt
     best = result.best
     assert best.program is not None
-    details = {"recipe": best.recipe, "params": best.params, "conditions": best.conditions}
+    details: dict[str, Any] = {"recipe": best.recipe, "params": best.params, "conditions": best.conditions}
     return Variant(program=best.program, sizes=task.sizes, **details), best.seconds
 
 
-def _planned(task: Task) -> list[Variant]:
-    plan = make_plan(task, None, None)
+def _planned(task: Task, plan: Plan) -> list[Variant]:
     if not plan.recipes:
         return []
     number, params = (plan.starts[0].space, dict(plan.starts[0].params)) if plan.starts else (0, {})
     try:
         with silently():
             schedule = plan.recipes[number].schedule(task.schedule, **params)
-        details = {"recipe": plan.recipes[number].name, "params": params, "steps": schedule.to_json()}
+        details: dict[str, Any] = {"recipe": plan.recipes[number].name, "params": params, "steps": schedule.to_json()}
         return [Variant(program=schedule.program(), sizes=task.sizes, **details)]
     except InternalError:
         raise

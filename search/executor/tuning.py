@@ -152,9 +152,10 @@ class Tuner(Chooser):
                 variant, seconds = first_plan(task, options)
                 if seconds < cheap:
                     return task, variant
-            time_limit = self._limits[1]
-            left = time_limit and max(time_limit - (time.monotonic() - began - waited), time_limit / 2)
-            return task, searched(task, options | {"time_limit": left})[0]
+            if time_limit := _limits_among(options)[1]:
+                spent = time.monotonic() - began - waited
+                options = options | {"time_limit": max(time_limit - spent, time_limit / 2)}
+            return task, searched(task, options)[0]
 
     def _stored(self, task: Task) -> Variant | None:
         recipes = recipes_among(self._options.get("recipe"))
@@ -165,15 +166,11 @@ class Tuner(Chooser):
             return None
         return variant if not tuned.is_provisional or tuned.seconds < self._cheap_seconds(task.device) else None
 
-    @property
-    def _limits(self) -> tuple[int | None, float | None, float]:
-        return check_limits(*map(self._options.get, ("budget", "time_limit", "timeout", "strategy")))
-
     def _cheap_seconds(self, device: Device) -> float:
         """A first plan that takes less gets no search. A simulator's times say nothing."""
         if self._is_own_search or device.kind == "simulator":
             return 0.0 if self._is_own_search else math.inf
-        budget, time_limit, _ = self._limits
+        budget, time_limit, _ = _limits_among(self._options)
         lengths = [time_limit, budget and budget * _SECONDS_FOR_A_CANDIDATE]
         return min(filter(None, lengths), default=DEFAULT_TIME_LIMIT) / _CALLS_TO_REPAY
 
@@ -185,7 +182,7 @@ def _checked(options: Mapping[str, Any]) -> dict[str, Any]:
             raise InputError(f"autotuned takes no {name}: they are those of the kernel's first call")
         if name not in _OPTIONS:
             raise InputError(f"autotuned has {unknown('option', name, _OPTIONS)}")
-    check_limits(*map(options.get, ("budget", "time_limit", "timeout", "strategy")))
+    _limits_among(options)
     check_workers(options.get("workers"))
     as_tolerance(options.get("tolerance"))
     path_of(options.get("store"))
@@ -193,6 +190,11 @@ def _checked(options: Mapping[str, Any]) -> dict[str, Any]:
         raise InputError(unknown("strategy name", strategy, NAMES))
     options = {**options, "device": plain_device(options.get("device"))}
     return {name: value for name, value in options.items() if value is not None or name == "seed"}
+
+
+def _limits_among(options: Mapping[str, Any]) -> tuple[int | None, float | None, float]:
+    budget, time_limit, timeout, strategy = map(options.get, ("budget", "time_limit", "timeout", "strategy"))
+    return check_limits(budget, time_limit, timeout, strategy)
 
 
 def _serves(choice: Choice, signature: tuple[Any, ...]) -> bool:

@@ -183,9 +183,8 @@ def dumps(value: Any, pickler: type = pickle.Pickler) -> bytes:
 
 @functools.cache
 def _by_name(pickler: type) -> type:
-    own = getattr(pickler, "dispatch_table", None)
-    table = collections.ChainMap({np.ndarray: _reduced}, own if hasattr(own, "keys") else copyreg.dispatch_table)  # type: ignore[arg-type]
-    return type("Pickler", (pickler,), {"dispatch_table": table})
+    usual: Any = copyreg.dispatch_table if pickler is pickle.Pickler else vars(pickler)["dispatch_table"]
+    return type("Pickler", (pickler,), {"dispatch_table": collections.ChainMap({np.ndarray: _reduced}, usual)})
 
 
 def _reduced(array: np.ndarray) -> Any:

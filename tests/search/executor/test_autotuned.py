@@ -219,7 +219,7 @@ def test_a_first_plan_that_is_wrong_does_not_run_even_where_the_first_call_hides
     knl = lp.fix_parameters(knl, n=3000).copy(target=lp.ExecutableCTarget())
     wrong = lw.Schedule(lp.add_dtypes(kernel("out[i] = x[i]/2 + 0*w[i]"), {"x,w": np.float64})).fix(n=3000)
     plan = Variant(program=wrong.program("c"), recipe="wrong", params={}, sizes={})
-    monkeypatch.setattr("loopwright.search.executor.first_plan._planned", lambda task: [plan])
+    monkeypatch.setattr("loopwright.search.executor.first_plan._planned", lambda *_: [plan])
     monkeypatch.setattr(tuning, "_CALLS_TO_REPAY", 1)
     executor, x = lw.autotuned(knl, store=False).executor(), np.arange(3000.0)
     executor(x=x, w=np.zeros(3000))
