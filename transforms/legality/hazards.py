@@ -61,7 +61,7 @@ class Hazard:
             f"{_statement(first.insn)} {told(first, element)}, and {other}"
             f"{told(second, 'it' if is_exact else 'the same element')}.{consequence}"
         )
-        if not is_exact:
+        if not is_exact or first.line.domains.region(first.access.inames).names & first.line.written:
             text += f' If the subscripts never meet, say so first with assume_independent("{self.name}").'
         return text
 

@@ -7,8 +7,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from loopwright.ir.loops import Kind, kind_of
-from loopwright.ir.statements import all_loops, is_atomic
-from loopwright.kernels.planning.blocks import PAGE_BYTES, blocks_of, group_sizes
+from loopwright.ir.statements import accesses, all_loops, is_atomic
+from loopwright.kernels.planning.blocks import PAGE_BYTES, blocks_of, group_sizes, registers
 from loopwright.kernels.planning.derived.attempt import Attempt
 from loopwright.kernels.planning.derived.batches import Batch, batch_loops, batches, prepared
 from loopwright.kernels.planning.derived.choices import schemes
@@ -24,6 +24,7 @@ _ATOMIC, _COPIED = 20, 4
 
 _LONGEST_TURN = 4096
 _RAGGED_BLOCK = 256
+_SURELY_UNROLLED = 4
 
 
 class Plan(NamedTuple):
@@ -47,9 +48,9 @@ class _Batched(Scheme):
         self.short = [iname for iname in nest.loops if iname in nest.constant - outside]
 
     def _unrolled(self, most: int) -> list[str]:
-        """Short loops, the innermost first, as far as no statement gets more than `most` copies."""
+        """The innermost short loops, as far as no statement gets more than `most` copies."""
         chosen: set[str] = set()
-        for iname in reversed(self.short):
+        for iname in self.short if most > 1 else ():
             around = [body.loops for body in self.nest.bodies if iname in body.loops]
             later = self.short[self.short.index(iname) :]
             if all(self.nest.count(loops.intersection(later)) <= most for loops in around):
@@ -70,10 +71,6 @@ class _Batched(Scheme):
         for array in self.unsafe:
             attempt.tried(f"update {array} atomically", Schedule.atomic, array)
 
-    def _from_zero(self, attempt: Attempt, iname: str) -> str:
-        name = attempt.name(f"{iname}_offset")
-        return name if iname in self.nest.computed and attempt.tried("", Schedule.from_zero, iname) else iname
-
     def _deal_out(self, attempt: Attempt, iname: str, groups: int) -> str:
         """Where ragged ranges may overlap, every group walks through them all, and takes the blocks that it owns."""
         before = attempt.s
@@ -89,7 +86,10 @@ class _Batched(Scheme):
 
 
 class InLanes(_Batched):
-    """A vector holds `width` iterations of the loop `lane`. Private arrays become arrays of vectors."""
+    """A vector holds `width` iterations of the loop `lane`. Private arrays become arrays of vectors.
+
+    An `unroll` of 1 leaves the short loops to the compiler, and 0 keeps it from unrolling them.
+    """
 
     def __init__(self, s: Schedule, batch: Batch, lane: str | None, label: str) -> None:
         super().__init__(s, batch, label)
@@ -97,16 +97,28 @@ class InLanes(_Batched):
         itemsize = max((use.itemsize for body in nest.bodies for use in body.uses), default=8)
         width = max(min(s.device.vector_width(f"i{min(itemsize, 8)}"), 16), 2) if lane else 1
         counts = [worthwhile_groups(replace(nest, tagged=frozenset()), cores, each) for each in (1, 4, 16)]
-        counts = [blocks_of(count, self.given) for count in counts]
-        limits = self._limits(1, 32, 128, 1024)
-        unroll = max(most for most in limits if most <= 32)
-        widths = [width, min(2 * width, 16)] + [max(width // 2, 2)] * (lane in nest.computed) if lane else [1]
+        most = nest.extents[batch.outer] if batch.outer else counts[-1] if self._is_dealt(2) else 1
+        counts = [min(blocks_of(count, self.given), most) for count in counts]
+        widths = [width, min(2 * width, 16)] if lane else [1]
+        if lane in nest.computed:  # Each row ends with a partial vector.
+            widths.append(max(width // 2, 2))
+        elif lane == batch.each and 2 * _values_in(s, nest) <= registers(s.device) + 2:
+            widths.reverse()  # Two registers a value share each number that they load, and hide a sum's latency.
+        limits = [1, *[0] * bool(self._rolled), *self._limits(1, 32, 256)[1:]]
         self.offer(
-            {"width": width, "unroll": unroll, "groups": counts[-1]},
+            {"width": widths[0], "unroll": 1, "groups": counts[-1]},
             [*({"width": other} for other in widths[1:]), *({"unroll": most} for most in limits)]
             + [{"groups": 1}] * bool(self.unsafe),
             groups=counts,
         )
+
+    @property
+    def _rolled(self) -> list[str]:
+        return [iname for iname in self.short if self.nest.extents[iname] > _SURELY_UNROLLED]
+
+    def _from_zero(self, attempt: Attempt, iname: str) -> str:
+        name = attempt.name(f"{iname}_offset")
+        return name if iname in self.nest.computed and attempt.tried("", Schedule.from_zero, iname) else iname
 
     def spreads(self, params: Params) -> bool:
         return bool(self.axis) or super().spreads(params)
@@ -128,14 +140,25 @@ class InLanes(_Batched):
         if groups > 1 and batch.outer and (outer := rest[batch.outer]) and self.axis < 3:
             self._make_atomic(attempt)
             attempt.shared_out(outer, batch.outer, groups, self.axis)
-        self._unroll(attempt, params["unroll"])
+        if params["unroll"]:
+            self._unroll(attempt, params["unroll"])
+        else:
+            attempt.tried("", Schedule.tag, **dict.fromkeys(self._rolled, "unr_hint.1"))
+
+
+def _values_in(s: Schedule, nest: Nest) -> int:
+    """How many private values the hottest statements use."""
+    knl = s._flat
+    found = (access for id_ in nest.statements for access in accesses(knl.id_to_insn[id_]))
+    private = knl.temporary_variables.keys() & knl.get_written_variables()
+    return len({(a.name, a.index) for a in found if a.name in private and a.inames == nest.hot.loops})
 
 
 class OnItems(_Batched):
     """Each work-item runs one iteration of a loop, with its short loops unrolled so that arrays stay in registers."""
 
     def __init__(self, s: Schedule, batch: Batch, lane: str) -> None:
-        super().__init__(s, batch, f"batches_{lane}")
+        super().__init__(s, batch, f"batches_{batch.name}")
         self.lane = lane
         sizes = group_sizes(s, [32, 64, 128, 256], batch.nest.extents[lane])
         limits = self._limits(1, 128, 1024)
@@ -149,7 +172,8 @@ class OnItems(_Batched):
     def build(self, attempt: Attempt, params: Params) -> None:
         batch, lane, groups = self.batch, self.lane, 4 * self.device.compute_units
         self._make_atomic(attempt)
-        looped = self._deal_out(attempt, lane, groups) if self._is_dealt(groups) else self._from_zero(attempt, lane)
+        # A ragged loop keeps its start: an element then always falls to one item, and needs no barrier between rows.
+        looped = self._deal_out(attempt, lane, groups) if self._is_dealt(groups) else lane
         passes, _ = attempt.cut(looped, params["items"], (f"{lane}_pass", f"{lane}_item"), "l.0")
         loops = [batch.outer] * (batch.outer != lane) + [passes] * (lane not in self.nest.computed)
         axis = self.axis
@@ -191,9 +215,9 @@ def _plans(structure: Structure, found: list[Batch], suffix: str) -> list[Plan]:
 def _schemes(s: Schedule, batch: Batch) -> list[Scheme]:
     if s.device.kind != "cpu":
         return [OnItems(s, batch, batch.each)] if batch.each else []
-    found: list[Scheme] = [InLanes(s, batch, batch.each, f"batches_{batch.each}")] if batch.is_even else []
+    found: list[Scheme] = [InLanes(s, batch, batch.each, f"batches_{batch.name}")] if batch.is_even else []
     found += [InLanes(s, batch, batch.totalled, f"totals_{batch.totalled}")] if batch.totalled else []
-    return found + [InLanes(s, batch, None, f"singly_{batch.each}")] * (not batch.is_even and bool(batch.each))
+    return found + [InLanes(s, batch, None, f"singly_{batch.name}")] * (not batch.is_even and bool(batch.each))
 
 
 def _cost_of_atomics(batch: Batch) -> float:

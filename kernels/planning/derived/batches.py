@@ -36,6 +36,8 @@ class Batch:
     """The parts that the long loops around a nest's hottest statements can play."""
 
     nest: Nest
+    name: str | None
+    """What `each` was called before any step."""
     outer: str | None
     """The outermost that work-groups can share."""
     scattered: tuple[str, ...]
@@ -123,7 +125,7 @@ def batches(structure: Structure, loops: set[str]) -> Iterator[Batch]:
         is_totalled = last in nest.summed & nest.free or (last in ties and not ties[last].is_ordered)
         if each or is_totalled:
             scattered = tuple(sorted(ties[outer].updated)) if outer else ()
-            yield Batch(nest, outer, scattered, each, _is_even(s, each), last if is_totalled else None)
+            yield Batch(nest, each, outer, scattered, each, _is_even(s, each), last if is_totalled else None)
 
 
 def _has_totals(s: Schedule, iname: str, ties: Ties) -> bool:
