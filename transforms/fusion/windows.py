@@ -136,10 +136,15 @@ class Direction:
             else:
                 yield access, _Reach(access.name, False, int(stride), offsets)
 
+    @property
+    def unit(self) -> int:
+        """The shortest tile. It is 2 along the fine loop of a chain that goes on to a coarse grid."""
+        return math.lcm(*(scale.denominator for scale in self._scales.values()))
+
     def step(self, stage: Stage, length: int) -> int:
-        if (step := self._scales[stage] * length).denominator > 1:
-            raise IllegalStep(f"the length of a tile along {self.iname} must be a multiple of {step.denominator}")
-        return int(step)
+        if length % self.unit:
+            raise IllegalStep(f"the length of a tile along {self.iname} must be a multiple of {self.unit}")
+        return int(self._scales[stage] * length)
 
 
 class Tiling:
@@ -159,6 +164,7 @@ class Tiling:
         self.contracted = {name for name, cut in axes.items() if len(cut) == len(directions) and self._fits(name, cut)}
         self.own = {stage: dict(self._own(stage)) for stage in chain.stages}
         """For each stage, its own temporaries that a tile can have to itself, with the axes that they do without."""
+        self.gone = self.contracted.union(*self.own.values())
         self.once = {s for s in chain.stages if s.written - self.contracted - self.own[s].keys()}
         """The stages whose results outlive a tile, so that no iteration may be left out or repeated."""
 

@@ -9,6 +9,7 @@ import loopy as lp
 import numpy as np
 import pymbolic.primitives as p
 from constantdict import constantdict
+from pytools.tag import Tag
 
 from loopwright.common.errors import IllegalStep, StepError
 from loopwright.ir.domains import conditions_of, sides
@@ -16,7 +17,7 @@ from loopwright.ir.linear import Expr, Linear, is_integer, rewritten, substitute
 from loopwright.ir.loops import kind_of
 from loopwright.ir.polyhedra import Domain, Region, domain_inames, domain_parameters
 from loopwright.ir.statements import Instruction, all_loops, array_name, index_of
-from loopwright.ir.tags import Staged
+from loopwright.ir.tags import Refilled, Skipping, Staged
 from loopwright.ir.variables import declared_dtype, shape_of
 from loopwright.transforms.fusion.selection import statements_named
 from loopwright.transforms.fusion.stages import Level, Stage
@@ -98,6 +99,8 @@ class _Cut:
             self.region = Region.all_of(side.region for end in ends for side in end)
         else:
             raise IllegalStep(f"of the loops that line up with {direction.iname}, none is sure to be the longest")
+        if any(direction.loops.get(s) == direction.iname and w == Window(1, 0, 0) for s, w in self.stages.items()):
+            self.name, self.region = direction.iname, self.region.renamed({name: direction.iname})
 
     def _tiles_of(self, stage: Stage) -> Region:
         domains, position = self.direction.chain.level.line.domains, self.direction.positions[stage]
@@ -129,10 +132,14 @@ class _Fusion:
             _Cut(tiling, each, lengths[each.iname], keep_halo, self.new_name(f"{each.iname}_outer"))
             for each in tiling.directions
         ]
-        self.regions = {cut.name: cut.region for cut in self.cuts}
-        """Of the new loops."""
+        self.shared = [cut.name for cut in self.cuts]
+        self.grid = Region.all_of(cut.region for cut in self.cuts)
+        self.added = [self.grid.to_domain(self.shared)] if self.cuts else []
+        """The domains of the new loops."""
         self.values: dict[str, Expr] = {}
-        """The old loops in terms of those."""
+        """The old loops in terms of the new."""
+        self.edges: dict[tuple[Stage, _Cut], Linear] = {}
+        """For a stage that writes one position, its new loops less that position. Where it runs, this is zero."""
         self.heirs: dict[str, str] = {}
         self.temporaries = dict(self.knl.temporary_variables)
         self.tiles = {name: self._tile_of(name) for name in sorted(tiling.contracted)}
@@ -150,23 +157,26 @@ class _Fusion:
     def kernel(self) -> lp.LoopKernel:
         knl, stages = self.knl, self.tiling.chain.stages
         fused = {insn.id: insn for stage in stages for insn in self._fused(stage)}
-        replaced = self.tiling.contracted.union(*self.tiling.own.values())
         insns = _in_sequence(self.level, stages, fused)
         used = frozenset().union(*(insn.dependency_names() for insn in insns))
         domains = [*filter(None, map(self._without_old_loops, knl.domains))]
         slabs = {iname: counts for iname, counts in knl.iname_slab_increments.items() if iname not in self.loops}
         knl = knl.copy(
-            domains=domains + [region.to_domain([iname]) for iname, region in self.regions.items()],
+            domains=domains + self.added,
             instructions=insns,
-            temporary_variables={n: each for n, each in self.temporaries.items() if n in used or n not in replaced},
+            temporary_variables={
+                n: each for n, each in self.temporaries.items() if n in used or n not in self.tiling.gone
+            },
             inames={name: iname for name, iname in knl.inames.items() if name not in self.loops},
             iname_slab_increments=constantdict(slabs),
             applied_iname_rewrites=(*knl.applied_iname_rewrites, {p.Variable(i): v for i, v in self.values.items()}),
         )
-        first = [*self.level.outer, *(cut.name for cut in self.cuts)]
-        first += [iname for iname in self.regions if iname not in (*first, *self.heirs.values())]
+        first = [
+            *self.level.outer,
+            *(i for each in self.added for i in domain_inames(each) if i not in self.heirs.values()),
+        ]
         rest = (self.heirs.get(iname, iname) for iname in self.level.line.order if iname not in first)
-        return pinned(knl, [*first, *(iname for iname in rest if iname in knl.all_inames())])
+        return pinned(knl.tagged(Skipping()), [*first, *(iname for iname in rest if iname in knl.all_inames())])
 
     def _without_old_loops(self, domain: Domain) -> Domain | None:
         if self.loops.isdisjoint([*domain_inames(domain), *domain_parameters(domain)]):
@@ -175,26 +185,32 @@ class _Fusion:
         kept = (condition.region for condition in conditions_of(domain) if not condition.names & self.loops)
         return Region.all_of(kept).to_domain(left) if left else None
 
-    def _fused(self, stage: Stage) -> list[Instruction]:
-        """Its statements in loops of constant length, with tests that keep them to the iterations that they had."""
-        old = [cut.direction.loops[stage] for cut in self.cuts if stage in cut.direction.loops]
-        loops = [cut.name for cut in self.cuts]
-        tests = [c.expr for c in self.domains.region([*self.level.outer, *old]).conditions()] if old else []
+    def _loops_of(self, stage: Stage, old: Sequence[str]) -> tuple[list[str], frozenset[Expr]]:
+        """Its new loops, and the tests beyond their bounds that keep it to the iterations that it had."""
+        outer, bounds, tests = self.domains.region(self.level.outer), {}, list[Expr]()
         for cut in self.cuts:
             window, iname = cut.stages[stage], cut.direction.loops.get(stage)
             position = window.start(cut.name)
             if window.length > 1:
-                loops.append(self.new_name(f"{iname or cut.direction.iname + '_edge'}_inner"))
-                self.regions[loops[-1]] = Region.box({loops[-1]: (0, window.length - 1)})
-                self.heirs |= {iname: loops[-1]} if iname else {}
-                position += Linear.of(loops[-1])
+                inner = self.new_name(f"{iname or cut.direction.iname + '_edge'}_inner")
+                bounds[inner], position = (0, window.length - 1), position + Linear.of(inner)
+                self.heirs |= {iname: inner} if iname else {}
             if iname:
                 self.values[iname] = position.expr
             else:
+                self.edges[stage, cut] = position - cut.direction.positions[stage]
                 tests.append(p.Comparison(position.expr, "==", cut.direction.positions[stage].expr))
-        known = [self.domains.assumptions, self.domains.region(self.level.outer), *map(self.regions.__getitem__, loops)]
-        runs = Region.exactly(substituted(p.LogicalAnd(tuple(tests)), self.values))
-        predicates = frozenset(condition.expr for condition in runs.conditions(Region.all_of(known)))
+        had = self.domains.region([*self.level.outer, *old]).conditions() if old else []
+        runs = Region.exactly(substituted(p.LogicalAnd(tuple(condition.expr for condition in had)), self.values))
+        needed = runs.conditions(Region.all_of([self.domains.assumptions, outer, self.grid, Region.box(bounds)]))
+        own = [c for c in needed if c.slack and c.names & bounds.keys() and c.names.isdisjoint(self.level.outer)]
+        if bounds:
+            self.added.append(Region.all_of([Region.box(bounds), *(c.region for c in own)]).to_domain(list(bounds)))
+        return [*self.shared, *bounds], frozenset(tests + [c.expr for c in needed if c not in own])
+
+    def _fused(self, stage: Stage) -> list[Instruction]:
+        old = [cut.direction.loops[stage] for cut in self.cuts if stage in cut.direction.loops]
+        loops, predicates = self._loops_of(stage, old)
         own = {name: self._own_copy(stage, name, cut) for name, cut in self.tiling.own[stage].items()}
 
         def change(expr: Expr) -> Expr | None:
@@ -210,6 +226,8 @@ class _Fusion:
                 )
             along = {cut.direction.axes[name][0]: cut for cut in self.cuts}
             kept = (at for at in range(len(index)) if at not in along or along[at].arrays[name].length > 1)
+            for at, cut in along.items():
+                index[at] = (self.edges.get((stage, cut), Linear()) + index[at]).expr
             inside = [along[at].element(name, index) if at in along else index[at] for at in kept]
             return self._element(self.tiles[name], inside)
 
@@ -236,15 +254,15 @@ class _Fusion:
         if (last := windows.get(len(shape) - 1)) and last.length > line:
             shape[-1] = last.length + -last.length % line
         is_ring = any(cut.keep_halo and cut.arrays[name].length > cut.arrays[name].step for cut in self.cuts)
-        is_fresh = not is_ring and len(self.level.users(name)) > 1
-        return self._added(name, [n for at, n in enumerate(shape) if at not in windows or n != 1], is_fresh)
+        tags = [Refilled(self.level.outer)] if is_ring else [Staged()] * (len(self.level.users(name)) > 1)
+        return self._added(name, [n for at, n in enumerate(shape) if at not in windows or n != 1], tags)
 
     def _own_copy(self, stage: Stage, name: str, cut: set[int]) -> str:
         around = frozenset.intersection(*(access.inames for access in stage.accesses if access.name == name))
         shape = [length for at, length in enumerate(shape_of(self.knl, name) or ()) if at not in cut]
-        return self._added(name, shape, self.level.own(stage)[name] >= around)
+        return self._added(name, shape, [Staged()] * (self.level.own(stage)[name] >= around))
 
-    def _added(self, name: str, shape: Sequence[Expr | None], is_fresh: bool) -> str:
+    def _added(self, name: str, shape: Sequence[Expr | None], tags: Sequence[Tag]) -> str:
         old, is_constant = self.knl.temporary_variables[name], all(map(is_integer, shape))
         if not shape and old.shape and declared_dtype(old) == np.int32:
             shape = [1]  # A scalar may be given 64 bits.
@@ -254,7 +272,7 @@ class _Fusion:
             old.dtype,
             shape=tuple(shape) if is_constant else (self.copies, *shape),
             address_space=lp.auto if is_constant else GLOBAL,
-            tags=frozenset({Staged()} if is_fresh else ()),
+            tags=frozenset(tags),
         )
         return new
 

@@ -13,7 +13,7 @@ from loopwright.common.errors import IllegalStep, StepError, unknown
 from loopwright.ir.linear import Expr, Linear, is_integer, names_in, rewritten, substituted
 from loopwright.ir.polyhedra import Domain, Region, domain_inames
 from loopwright.ir.statements import Instruction, all_loops, array_name
-from loopwright.ir.tags import Staged
+from loopwright.ir.tags import Skipping, Staged
 from loopwright.transforms.fusion.selection import statements_named
 from loopwright.transforms.fusion.stages import Level
 from loopwright.transforms.kernel import Names, count_of, pinned
@@ -65,7 +65,8 @@ def specialize(s: Schedule, statements: Names | None = None, /, **sizes: int) ->
     def copied(insn: Instruction) -> Instruction:
         insn = in_loops(insn.with_transformed_expressions(lambda expr: rewritten(expr, in_subscripts)), twins | names)
         waits = frozenset(new_ids.get(id_, id_) for id_ in knl.recursive_insn_dep_map()[insn.id] & line.places.keys())
-        return insn.copy(id=new_ids[insn.id], depends_on=waits, predicates=insn.predicates.union(tests))
+        own = tests if insn.within_inames == set(level.outer) else ()  # The others have it from their loops.
+        return insn.copy(id=new_ids[insn.id], depends_on=waits, predicates=insn.predicates.union(own))
 
     def kept(insn: Instruction) -> Instruction:
         if insn.id not in ids:
@@ -74,7 +75,8 @@ def specialize(s: Schedule, statements: Names | None = None, /, **sizes: int) ->
 
     def fixed(domain: Domain) -> Domain:
         loops = domain_inames(domain)
-        return Region.of_domain(domain).at(sizes).to_domain(loops) if {*loops} & {*twins.values()} else domain
+        region = Region.of_domain(domain).at(sizes) & Region.exactly(p.LogicalAnd(tuple(tests)))
+        return region.to_domain(loops) if {*loops} & {*twins.values()} else domain
 
     ordered = [*map(knl.id_to_insn.__getitem__, line.places), *(i for i in knl.instructions if i.id not in line.places)]
     at = line.places[insns[0].id].position
@@ -82,7 +84,7 @@ def specialize(s: Schedule, statements: Names | None = None, /, **sizes: int) ->
         domains=list(map(fixed, knl.domains)),
         instructions=[*ordered[:at], *map(copied, insns), *map(kept, ordered[at:])],
     )
-    return pinned(knl, [name for iname in s._order for name in (iname, twins.get(iname)) if name])
+    return pinned(knl.tagged(Skipping()), [name for iname in s._order for name in (iname, twins.get(iname)) if name])
 
 
 def _span(line: Timeline, statements: Names | None, sizes: Mapping[str, int]) -> tuple[Level, list[Instruction]]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -11,7 +11,7 @@ import loopy as lp
 
 from loopwright.common.errors import IllegalStep
 from loopwright.ir.linear import Arithmetic, Linear
-from loopwright.ir.statements import Instruction
+from loopwright.ir.statements import Instruction, all_loops
 from loopwright.ir.tags import Staged
 from loopwright.ir.variables import declared_dtype, known_shape
 from loopwright.transforms.fusion.stages import is_replaceable
@@ -45,12 +45,12 @@ def reuse_storage(s: Schedule, arrays: Names | None = None) -> lp.LoopKernel:
     """
     s, _ = settled(s)
     knl, line = s._flat, Timeline(s._flat, s._domains, s._order)
-    if tagged := sorted(iname for iname, kind in line.kinds.items() if not kind.is_ordered):
-        raise IllegalStep(f"loop {tagged[0]} is tagged already. Reuse the storage first, and then tag the loops.")
-    names = [name for name in line.touches if is_replaceable(line, name) and knl.temporary_variables[name].shape]
+    names = [name for name in line.touches if can_share(line, name)]
     for name in names_of(arrays):
         if array_of(knl, name).name not in names:
-            raise IllegalStep(f"{name} is no temporary that the kernel fills and reads by its elements")
+            raise IllegalStep(
+                f"{name} must be a temporary that is used by its elements, in loops that have no tags yet"
+            )
     shared = [memory for memory in memories(line, names if arrays is None else names_of(arrays)) if memory.names[1:]]
     temporaries, homes = dict(knl.temporary_variables), {}
     waits: dict[str, set[str]] = {}
@@ -72,10 +72,18 @@ def reuse_storage(s: Schedule, arrays: Names | None = None) -> lp.LoopKernel:
     return knl.copy(instructions=list(map(edited, knl.instructions)), temporary_variables=temporaries)
 
 
-def memories(line: Timeline, names: Sequence[str]) -> list[_Memory]:
-    """Each array goes to the first memory that is free by then."""
+def can_share(line: Timeline, name: str) -> bool:
+    """Only where the statements run one after the other do their positions tell when a value is needed."""
+    touches = line.touches[name]
+    loops = all_loops(*(touch.insn for touch in touches))
+    is_in_turn = all(line.kinds[iname].is_ordered for iname in loops) and not any(map(line.axes, touches))
+    return is_in_turn and is_replaceable(line, name) and bool(line.knl.temporary_variables[name].shape)
+
+
+def memories(line: Timeline, names: Sequence[str], units: Sequence[Set[str]] = ()) -> list[_Memory]:
+    """Each array goes to the first memory that is free by then. The statements of each of `units` run at once."""
     found: list[_Memory] = []
-    for own in sorted((_memory_of(line, name) for name in dict.fromkeys(names)), key=lambda each: each.first):
+    for own in sorted((_memory_of(line, name, units) for name in dict.fromkeys(names)), key=lambda each: each.first):
         for memory in found:
             if memory.kind == own.kind and memory.last < own.first and (shape := _larger(memory.shape, own.shape)):
                 memory.names, memory.shape, memory.last = memory.names + own.names, shape, own.last
@@ -85,12 +93,13 @@ def memories(line: Timeline, names: Sequence[str]) -> list[_Memory]:
     return found
 
 
-def _memory_of(line: Timeline, name: str) -> _Memory:
+def _memory_of(line: Timeline, name: str, units: Sequence[Set[str]]) -> _Memory:
     """Its values are needed throughout every loop that does not fill it anew in each iteration."""
     temporary, insns = line.knl.temporary_variables[name], [touch.insn for touch in line.touches[name]]
     loops = frozenset().union(*(insn.within_inames for insn in insns)) - lifetime(line, name)
     during = [place.position for place in line.places.values() if loops.intersection(place.path)]
-    during += [line.places[insn.id].position for insn in insns]
+    ids = {insn.id for insn in insns}
+    during += [line.places[id_].position for id_ in ids.union(*(unit for unit in units if unit & ids))]
     kind = declared_dtype(temporary) or name, temporary.address_space, line.around(name), len(temporary.shape)
     return _Memory([name], kind, known_shape(temporary) or (), min(during), max(during))
 
