@@ -26,7 +26,8 @@ from loopwright.backends.sizes import bytes_of
 from loopwright.kernels.planning.derived import derive
 
 _FLAGS = ["-O3", "-march=native", "-ffast-math", "-fPIC"]
-_POLLY = ["-mllvm", "-polly", "-mllvm", "-polly-vectorizer=stripmine", "-mllvm", "-polly-parallel"]
+_POLLY = ["-mllvm", "-polly", "-mllvm", "-polly-parallel", "-fno-crash-diagnostics"]
+_STRIPS = ["-mllvm", "-polly-vectorizer=stripmine"]
 PEERS = {
     "gcc": ["gcc"],
     "gcc, threads": ["gcc", f"-ftree-parallelize-loops={len(os.sched_getaffinity(0))}"],
@@ -43,7 +44,9 @@ def peers(loops: Loops, arrays: Mapping[str, np.ndarray]) -> dict[str, Call]:
         (source := Path(folder, "loops.c")).write_text(loops.c_source())
         for at, (name, command) in enumerate(PEERS.items()):
             built, library = (Path(folder, f"peer{at}.{ending}") for ending in ("o", "so"))
-            subprocess.run([*command, *_FLAGS, "-c", source, "-o", built], check=True)
+            command = [*command, *_FLAGS, "-c", source, "-o", built]
+            if name != "Polly" or subprocess.run([*command, *_STRIPS], capture_output=True).returncode:
+                subprocess.run(command, check=True)  # Polly's own vectoriser crashes on some loops.
             # Linking with -ffast-math would make this whole process flush denormals.
             subprocess.run(["gcc", "-shared", built, "-lm", "-lgomp", "-o", library], check=True)
             found[name] = lambda run=ctypes.CDLL(str(library)).run: run(*pointers)  # noqa: B008

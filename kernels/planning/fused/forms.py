@@ -11,6 +11,7 @@ from functools import partial
 
 import pymbolic.primitives as p
 
+from loopwright.common.errors import Error
 from loopwright.ir.linear import Expr
 from loopwright.ir.statements import subexpressions, uses_of, value_of
 from loopwright.kernels.planning.blocks import near_bytes
@@ -46,6 +47,13 @@ def plans(structure: Structure) -> list[Plan]:
     """The forms that pass less through memory than `structure` does, the most promising first."""
     if len(structure.nests) < 2 and not any(each.shape for each in structure.s._flat.temporary_variables.values()):
         return []
+    try:
+        return _plans(structure)
+    except Error:  # The nests can still run one by one.
+        return []
+
+
+def _plans(structure: Structure) -> list[Plan]:
     found, sparing = list[Plan](), _recomputed(_with_own_scalars(structure), _IN_TILE[1])
     for form in dict.fromkeys([_recomputed(sparing, _IN_TILE[0]), sparing]):
         plan = _planned(fused := _pointwise(form))
