@@ -12,7 +12,7 @@ from loopwright.ir.linear import names_in
 from loopwright.ir.variables import shape_of
 from loopwright.kernels.planning.blocks import blocks_of, near_bytes
 from loopwright.kernels.planning.derived import cpu, estimate
-from loopwright.kernels.planning.derived.work import itemsize_of, value_at
+from loopwright.kernels.planning.derived.work import FAR, itemsize_of, value_at
 from loopwright.kernels.planning.fused.chains import Candidates
 from loopwright.transforms.fusion.stages import Stage
 from loopwright.transforms.fusion.windows import Direction, Tiling, Window
@@ -23,6 +23,9 @@ _SHORT = 64
 
 _NEAREST_BYTES = 24 << 10
 """What a CPU's first-level cache can spare."""
+
+_WHOLE_ROWS = (1, 2, 4, 12, 24, 60, 120, 240)
+"""Lengths that register tiles of most heights divide."""
 
 _Windows = tuple[Mapping[Stage, Window], Mapping[str, Window]]
 
@@ -49,6 +52,7 @@ class Shapes:
         self.main = next(nest for nest in self.nests.values() if named.keys() <= set(nest.common))
         self.order = estimate.by_traffic(self.main, self.main.common, self.device)
         self.directions = [named[iname] for iname in self.order if iname in named]
+        self.has_products = any(estimate.is_shared_along(n, i) for n in self.nests.values() for i in n.band)
         self.shapes = {name: shape_of(self.s._flat, name) or () for name in tiling.contracted}
         self.own = [
             (name, [length for at, length in enumerate(shape_of(self.s._flat, name) or ()) if at not in cut])
@@ -70,6 +74,8 @@ class Shapes:
         is_short = inner and self.main.count(inner) <= _SHORT**2 and self.open | sizes <= self.fixed.keys()
         if self.device.kind != "cpu" or first.iname != self.order[0] or first.unit > 1 or not is_short:
             return 0.0
+        if any(n >= FAR for nest in self.nests.values() for use in nest.hot.uses for n in use.strides.values()):
+            return 0.0
         along = across = 0.0
         masked = 2 if self.device.vector_bytes >= 64 else 14
         for stage, nest in self.nests.items():
@@ -83,7 +89,7 @@ class Shapes:
             across += sum(
                 0.7 * nest.footprint(use) / use.itemsize for name, use in moved.items() if name not in self.shapes
             )
-        return along / across if any(nest.summed for nest in self.nests.values()) else 0.0
+        return along / across if self.has_products else 0.0
 
     def _cut(self, name: str) -> set[int]:
         return {each.axes[name][0] for each in self.directions}
@@ -133,6 +139,8 @@ class Shapes:
         unit, powers = direction.unit, range(13)
         if direction.iname == self.order[-1]:
             unit = math.lcm(unit, self.device.warp_size if is_gpu else LINE_BYTES // self.main.itemsize or 1)
+        elif direction.iname == self.order[0] and self.has_products and not is_gpu:
+            return [length * unit for length in _WHOLE_ROWS if length < 2 * extent]
         elif len(self.directions) > 3:
             powers = range(0, 8, 2)
         targets = [unit << power for power in powers if unit << power < 2 * extent or not power]
@@ -155,13 +163,13 @@ class Shapes:
         if nbytes > (device.local_bytes * 0.9 if is_gpu else 2 * room):
             return math.inf
         counts = {each.iname: blocks_of(main.extents[each.iname], length) for each, length in cut.items()}
-        tiles, work, setup = math.prod(counts.values()), 0.0, 0.0
+        tiles, work, shared = math.prod(counts.values()), 0.0, 0
         for stage, nest in self.nests.items():
             windows = [(self._of(each, n)[0][stage], counts[each.iname]) for each, n in cut.items()]
             work += nest.work * math.prod(1 + (w.length - w.step) / w.step * (count > 1) for w, count in windows)
             loops = {each.loops.get(stage) for each in cut if counts[each.iname] > 1}
-            shared = (use for body in nest.bodies for use in body.uses if loops.isdisjoint(use.strides))
-            setup += (2000 if is_gpu else 200) + 4 * sum(nest.footprint(use) // use.itemsize for use in shared)
+            shared += sum(nest.footprint(u) for body in nest.bodies for u in body.uses if loops.isdisjoint(u.strides))
+        setup = (2000 if is_gpu else 200) * len(self.nests) + 4 * shared / main.itemsize
         turns = tiles * (cut[kept] if kept else 1)
         cost = (work + setup * turns) / max(self.work, 1)
 
@@ -175,4 +183,4 @@ class Shapes:
         cost *= 1 + units / tiles * (0.5 if self.work > 1e6 else 0.01)
         if is_gpu:  # Several groups have to share a multiprocessor.
             return cost * (1 + max(nbytes / (device.local_bytes / 3) - 1, 0) / 4)
-        return cost * (1 + 0.04 * math.log2(max(nbytes / _NEAREST_BYTES, 1)) + max(nbytes / room - 0.75, 0))
+        return cost * (1 + 0.04 * math.log2(max((nbytes + shared) / _NEAREST_BYTES, 1)) + max(nbytes / room - 0.75, 0))

@@ -164,16 +164,18 @@ class OnCores(_Tiles):
         self.groups = cpu.worthwhile_groups(nest, cores, 16)
 
     def _plan(self, fused: _Fused, stages: Sequence[Nest]) -> None:
-        # The stages have their groups already. The length of a tile is a parameter, and so counts as no constant.
-        alone = (
-            replace(stage, tagged=frozenset({Kind.GROUP}), constant=stage.constant - fused.inner) for stage in stages
-        )
-        self.inner = fused.inner
-        self.layouts = [_ranked(found) for stage in alone if (found := self._schemes(fused.s, stage))]
+        self.layouts = [_ranked(found) for stage in stages if (found := self._schemes(fused, stage))]
 
-    def _schemes(self, s: Schedule, stage: Nest) -> list[Scheme]:
-        lanes = tuple(self.inner.intersection(stage.band))
-        return [cpu.Streamed(s, stage, lanes, stage.work)] if self.is_turned and lanes else schemes(s, stage)
+    def _schemes(self, fused: _Fused, stage: Nest) -> list[Scheme]:
+        """Those of a nest that has its groups already, and in which the loop over a tile's elements is the longest."""
+        inner = tuple(fused.inner.intersection(stage.band))
+        stage = replace(stage, tagged=frozenset({Kind.GROUP}), constant=stage.constant - fused.inner)
+        if self.is_turned and inner:
+            return [cpu.Streamed(fused.s, stage, inner, stage.work)]
+        if len(inner) == 1 and stage.extents[inner[0]] > 4 and stage.constant:
+            longest = max(stage.extents[inner[0]], *(stage.extents[iname] + 1 for iname in stage.constant))
+            stage = replace(stage, extents={**stage.extents, inner[0]: longest + -longest % 12})
+        return schemes(fused.s, stage)
 
     def _lay_out(self, attempt: Attempt, tiles: Sequence[str], params: Params) -> None:
         for layout, wish in (ways[params["rank"]] for ways in self.layouts):
