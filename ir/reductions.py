@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection, Mapping
 
 import loopy as lp
@@ -16,10 +17,11 @@ from loopwright.ir.intake.bfloat16 import in_disguise
 from loopwright.ir.linear import Expr, Interval, Linear, names_in, substituted
 from loopwright.ir.loops import Kind, kind_of
 from loopwright.ir.polyhedra import Domain, Region, domain_inames
-from loopwright.ir.statements import array_name, value_of
+from loopwright.ir.statements import all_loops, array_name, loops_by_use, value_of
 from loopwright.ir.value_types import Types
 from loopwright.ir.variables import dtype_of, variables_of
 
+_BATCH = 32
 _WIDER = {np.dtype(name): np.float32 if name == "f2" else np.int32 for name in ("i1", "i2", "u1", "u2", "f2")}
 
 
@@ -62,9 +64,34 @@ def _with_boxes_for_items(unit: lp.TranslationUnit) -> lp.TranslationUnit:
 
 def _preprocessed(unit: lp.TranslationUnit) -> lp.TranslationUnit:
     """loopy leaves some of the temporaries that it adds without a type."""
-    unit = lp.preprocess_kernel(_with_starting_values(unit))
+    unit = lp.preprocess_kernel(_in_batches(_with_starting_values(unit)))
     is_typed = all(variable.dtype for variable in variables_of(unit.default_entrypoint))
     return unit if is_typed else lp.infer_unknown_types(unit, expect_completion=True)
+
+
+def _in_batches(unit: lp.TranslationUnit) -> lp.TranslationUnit:
+    """loopy copies the kernel for each reduction. So where there are many, it is shown a few statements at a time.
+
+    That gives the same unless one reduction changes other statements, or new ids might be taken.
+    """
+    knl, summed = unit.default_entrypoint, loops_by_use(unit.default_entrypoint)[1]
+    if len(summed) <= _BATCH or any(kind_of(knl, iname).is_hardware for iname in summed):
+        return unit
+    for insn in knl.instructions:
+        if isinstance(insn, lp.BarrierInstruction) or len(insn.assignees) > 1 or re.search("_init|_update", insn.id):
+            return unit
+    homes = {iname: at for at, domain in enumerate(knl.domains) for iname in domain_inames(domain)}
+    done, temporaries = list[lp.InstructionBase](), knl.temporary_variables
+    for start in range(0, len(knl.instructions), _BATCH):
+        insns = knl.instructions[start : start + _BATCH]
+        domains = [knl.domains[at] for at in sorted({homes[iname] for iname in all_loops(*insns)})] or knl.domains
+        others = frozenset().union(*(insn.depends_on for insn in insns)) - {insn.id for insn in insns}
+        insns = [*insns, *map(lp.NoOpInstruction, others)]
+        batch = knl.copy(instructions=insns, domains=domains, temporary_variables=temporaries)
+        unit = lp.realize_reduction(unit.with_kernel(batch), unknown_types_ok=False)
+        done += (insn for insn in unit.default_entrypoint.instructions if insn.id not in others)
+        temporaries = unit.default_entrypoint.temporary_variables
+    return unit.with_kernel(knl.copy(instructions=done, temporary_variables=temporaries))
 
 
 def _with_starting_values(unit: lp.TranslationUnit) -> lp.TranslationUnit:

@@ -1,5 +1,6 @@
 """The search of a large program in parts."""
 
+import islpy as isl
 import loopy as lp
 import numpy as np
 import pytest
@@ -7,6 +8,7 @@ from large_kernels import rounds, rounds_case
 
 import loopwright as lw
 from loopwright.common.errors import InputError
+from loopwright.ir import reductions
 from loopwright.search.regions import baselines, cutting, families, search
 from loopwright.search.regions.families import families_of, is_searched_in_parts, members_of
 from loopwright.transforms.step import STEPS, USER_STEPS
@@ -41,6 +43,27 @@ def test_a_kernel_past_the_limit_is_refused(native):
     many = [knl.instructions[0].copy(id=f"s{k}") for k in range(baselines.MOST_STATEMENTS + 1)]
     with pytest.raises(InputError, match="5001 statements, and the limit for tuning is 5000"):
         lw.lookup(knl.copy(instructions=many), device=native)
+
+
+def test_a_loop_around_too_many_others_is_refused(native, monkeypatch):
+    monkeypatch.setattr(baselines, "MOST_LOOPS", 8)
+    knl = chain(8).default_entrypoint
+    inside = [insn.copy(within_inames=insn.within_inames | {"t"}) for insn in knl.instructions]
+    stepped = knl.copy(domains=[*knl.domains, isl.BasicSet("{[t]: 0<=t<3}")], instructions=inside)
+    with pytest.raises(InputError, match="s0 has 9 loops, and the limit for tuning is 8"):
+        lw.lookup(stepped, device=native)
+    with pytest.raises(lw.NotTuned):
+        lw.lookup(chain(9), device=native, store=False)
+
+
+def test_many_reductions_give_the_same_code_in_batches(monkeypatch):
+    domains = ["{[i]: 0<=i<n}", *(f"{{[j{k}]: 0<=j{k}<=i}}" for k in range(4))]
+    lines = [f"<> t{k} = {('sum', 'max')[k % 2]}(j{k % 4}, x[j{k % 4}] + t{k - 1})" for k in range(1, 5)]
+    text = "\n".join(["for i", "<> t0 = x[i]", *lines, "y[i] = t4", "end"])
+    knl = lp.make_kernel(domains, text, [lp.GlobalArg("x,y", np.float32, "n"), ...], lang_version=(2018, 2))
+    whole = lw.Schedule(knl).code()
+    monkeypatch.setattr(reductions, "_BATCH", 2)
+    assert lw.Schedule(knl).code() == whole
 
 
 def test_a_wrong_region_is_found_and_the_rest_is_tuned_and_stored(native, tmp_path, monkeypatch):
