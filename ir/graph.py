@@ -1,7 +1,7 @@
 """Which values flow into which, over all the statements of a kernel."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Collection, Iterable, Mapping
 from functools import cached_property
 from typing import TypeVar
 
@@ -13,12 +13,12 @@ from loopwright.ir.statements import Instruction
 Node = TypeVar("Node")
 
 
-def reached(edges: Mapping[Node, Set[Node]], starts: Iterable[Node]) -> frozenset[Node]:
+def reached(edges: Mapping[Node, Collection[Node]], starts: Iterable[Node]) -> frozenset[Node]:
     """`starts`, and all that `edges` lead to from them."""
     found = set(starts)
     pending = list(found)
     for name in pending:
-        pending += (new := edges.get(name, frozenset()) - found)
+        pending += (new := frozenset(edges.get(name, ())) - found)
         found |= new
     return frozenset(found)
 

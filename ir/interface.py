@@ -35,7 +35,7 @@ def size_names(knl: lp.LoopKernel) -> frozenset[str]:
     return frozenset(name for name in names if name in knl.arg_dict and not hasattr(knl.arg_dict[name], "shape"))
 
 
-def declared_offset(arg: lp.KernelArgument | None) -> Expr:
+def declared_offset(arg: lp.KernelArgument | lp.TemporaryVariable | None) -> Expr:
     """0 for an automatic one, which is wherever the array that is passed starts."""
     offset = getattr(arg, "offset", None)
     return parse(offset) if isinstance(offset, str) else 0 if offset in (None, lp.auto) else offset

@@ -195,7 +195,7 @@ def with_wide_indices(knl: lp.LoopKernel) -> lp.LoopKernel:
     indices, wide = knl.all_inames() | size_names(knl), set[str]()
     addresses = {name for insn in knl.instructions for use in accesses(insn) for name in names_in(use.index)}
     addresses |= knl.all_params()
-    readers, operands = defaultdict(list), defaultdict(set)
+    readers, operands = defaultdict(list), defaultdict[str, set[str]](set)
     for insn in writers:
         operands[insn.assignee_name] |= names_in(insn.expression)
         for name in names_in(insn.expression):

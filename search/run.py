@@ -19,6 +19,7 @@ from loopwright.search.measurement import Measurement
 from loopwright.search.measurer import Measurer
 from loopwright.search.placement import Pool
 from loopwright.search.plan import Plan, at_most
+from loopwright.search.regions.baselines import statement_count
 from loopwright.search.regions.families import in_parts
 from loopwright.search.result import ProgressCallback, Result, progress_at
 from loopwright.search.store.database import Store
@@ -29,6 +30,8 @@ from loopwright.search.trial import PROVISIONAL, Trial, as_finalist, may_not_las
 from loopwright.search.trial_log import BASELINE_NUMBER, TrialLog
 
 _STARVED_SECONDS = 1.0
+_MOST_EXPLAINED = 200
+"""Statements. To tell which of the winner's steps were refused, they are all made again, after the time is up."""
 _MOST_REPEATS = 4
 """For each candidate of the budget, so many may repeat known code for free. A space may hold little else."""
 
@@ -170,11 +173,12 @@ class Run:
         for note in notes:
             warnings.warn(note, FailureWarning, stacklevel=3)
         notes += [*best.conditions.sentences(), *self.measurer.notes, *more_notes]
+        is_short = statement_count(self._task.schedule) <= _MOST_EXPLAINED
         notes += [
             note
             for recipe in self._plan.recipes
             if isinstance(recipe, Derived)
-            for note in recipe.notes(best.params if recipe.name == best.recipe else None)
+            for note in recipe.notes(best.params if recipe.name == best.recipe and is_short else None)
         ]
         spent, is_in_parts = self._clock.account(), self._plan.recipes == [in_parts]
         return Result(

@@ -90,7 +90,8 @@ def as_method(
                 if isinstance(result, Chosen):
                     given = signature.bind(s, *values, **named).arguments
                     named |= {key: value for key, value in result.arguments.items() if given.get(key) is None}
-                    result, values = result.result, values if result.args is None else result.args
+                    values = values if result.args is None else result.args
+                    result = result.result
                 step = Step(function.__name__, values, tuple(named.items()))
                 done = reviewed(start, result)._started()._noting(_steps=(*s.steps, step))
         except StepError as error:

@@ -41,26 +41,26 @@ def shape_of_kernel(knl: lp.LoopKernel) -> Shape:
     spell = _Speller((knl.all_inames() | {variable.name for variable in variables_of(knl)}) - size_names(knl))
     places = {iname: at for at, iname in enumerate(loop_order(knl))}
 
-    def statement(insn: Instruction) -> Hashable:
+    def statement(insn: Instruction) -> object:
         fields = [getattr(insn, name, None) for name in _STATEMENT_FIELDS]
         loops = (*in_order(insn.within_inames, places), *sorted(insn.within_inames - places.keys()))
         waits = frozenset(ids[id_] for id_ in insn.depends_on), frozenset((ids[i], s) for i, s in insn.no_sync_with)
         own = insn.id if isinstance(insn, lp.CInstruction) else None
         return type(insn), own, spell.all(loops), spell((*fields, tests_in_order(insn.predicates))), waits
 
-    def condition(each: Condition) -> Hashable:
+    def condition(each: Condition) -> object:
         if each.slack is None:
             return spell(each.expr)
         return frozenset((spell(term), weight) for term, weight in each.slack.terms), each.slack.constant
 
-    def points(domain: Domain) -> Hashable:
+    def points(domain: Domain) -> object:
         return frozenset(spell.all(domain_inames(domain))), frozenset(map(condition, conditions_of(domain)))
 
-    def variable(each: Variable) -> Hashable:
+    def variable(each: Variable) -> object:
         fields = tuple(getattr(each, name, None) for name in _VARIABLE_FIELDS)
         return spell.name(each.name), type(each), spell(fields), spell.tags(each.tags)
 
-    key = (
+    key: Hashable = (
         tuple(map(statement, knl.instructions)),
         frozenset(map(points, [*knl.domains, knl.assumptions])),
         frozenset(map(variable, variables_of(knl))),
@@ -80,14 +80,14 @@ class _Speller:
     def name(self, name: str) -> int | str:
         return self.numbers.setdefault(name, len(self.numbers)) if name in self._own else name
 
-    def all(self, names: Iterable[str]) -> Hashable:
+    def all(self, names: Iterable[str]) -> tuple[int | str, ...]:
         return tuple(map(self.name, names))
 
-    def tags(self, tags: Iterable[Tag]) -> Hashable:
+    def tags(self, tags: Iterable[Tag]) -> object:
         """Those of other packages, such as pytato's, describe a program and change no code."""
         return frozenset(self(tag) for tag in tags if type(tag).__module__.startswith(("loopy.", "loopwright.")))
 
-    def __call__(self, value: Any) -> Hashable:
+    def __call__(self, value: Any) -> object:
         if isinstance(value, p.Variable):
             return p.Variable, self.name(value.name)
         if isinstance(value, tuple):
@@ -162,7 +162,7 @@ def _with_names(tag: Tag, names: Mapping[str, str]) -> Tag:
     """Some of our tags name a loop or an array."""
     if not type(tag).__module__.startswith("loopwright."):
         return tag
-    fields = {field.name: getattr(tag, field.name) for field in dataclasses.fields(tag)}  # type: ignore[arg-type]
+    fields = {field.name: getattr(tag, field.name) for field in dataclasses.fields(tag)}
     return type(tag)(**{key: names.get(x, x) if isinstance(x, str) else x for key, x in fields.items()})
 
 

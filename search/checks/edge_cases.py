@@ -42,7 +42,7 @@ _MOST_FOUND, _MOST_LARGE = 24, 4
 _MOST_BYTES = 1 << 29
 _ENOUGH_ELEMENTS = 600
 _MOST_NOTES = 5
-_INSTRUMENTED = 3
+_INSTRUMENTED = 8
 """So many times as long as the kernel, its instrumented copy takes to build."""
 _ALWAYS_SECONDS = 8.0
 

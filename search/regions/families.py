@@ -2,13 +2,14 @@
 
 import functools
 import math
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from loopwright.ir.parts.shapes import shape_of_kernel
-from loopwright.kernels.planning.derived import derive, forms
+from loopwright.kernels.planning.derived import derive
 from loopwright.kernels.planning.derived.attempt import Attempt
+from loopwright.kernels.planning.derived.rewriting import rewritten
 from loopwright.kernels.planning.derived.work import bodies_of
 from loopwright.search.regions.baselines import nest_count, statement_count
 from loopwright.search.regions.cutting import regions_of
@@ -51,7 +52,7 @@ def form_to_cut(s: Schedule) -> Schedule:
     if statement_count(s) > _MOST_REWRITTEN:
         return s
     with silently():
-        return forms.rewritten(s)
+        return rewritten(s)
 
 
 def is_searched_in_parts(s: Schedule) -> bool:
@@ -81,7 +82,7 @@ def families_of(members: Sequence[Member]) -> list[Family]:
     return list(dict.fromkeys(member.family for member in members))
 
 
-def assembled(parts: Sequence[tuple[Callable[[Schedule], Schedule], ...]], s: Schedule, /, **_: object) -> Schedule:
+def assembled(parts: Sequence[tuple[object, ...]], s: Schedule, /, **_: object) -> Schedule:
     return s.in_parts(*parts)
 
 

@@ -46,9 +46,9 @@ class Trace:
         for index, twin in pairs * 2:
             unknown = index.names & lost
             if len(unknown) == 1 and (weight := index.weight(iname := min(unknown))):
-                value = twin - Linear.of(substituted(index.without(iname).expr, found))
-                if all(w % weight == 0 for _, w in (*value.terms, (None, value.constant))):
-                    found[iname] = (value // weight).expr
+                form = twin - Linear.of(substituted(index.without(iname).expr, found))
+                if all(w % weight == 0 for _, w in (*form.terms, (None, form.constant))):
+                    found[iname] = (form // weight).expr
                     lost.remove(iname)
         gained = set(after.within_inames - had - names_in(tuple(found.values())))
         lost &= before.within_inames
