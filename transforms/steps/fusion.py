@@ -159,7 +159,7 @@ class _Fusion:
         fused = {insn.id: insn for stage in stages for insn in self._fused(stage)}
         insns = _in_sequence(self.level, stages, fused)
         used = frozenset().union(*(insn.dependency_names() for insn in insns))
-        domains = [*filter(None, map(self._without_old_loops, knl.domains))]
+        domains = [domain for domain in map(self._without_old_loops, knl.domains) if domain is not None]
         slabs = {iname: counts for iname, counts in knl.iname_slab_increments.items() if iname not in self.loops}
         knl = knl.copy(
             domains=domains + self.added,
