@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import loopy as lp
 
 from loopwright.common.errors import Error
 from loopwright.ir.prepare import quiet_loopy
+from loopwright.kernels.planning import fused
 from loopwright.kernels.planning.derived import forms
 from loopwright.kernels.planning.derived.attempt import Attempt
 from loopwright.kernels.planning.derived.batch_plans import batch_plans
 from loopwright.kernels.planning.derived.choices import Plain, schemes
 from loopwright.kernels.planning.derived.scheme import Scheme
 from loopwright.kernels.planning.derived.structure import Structure
+from loopwright.kernels.planning.rescheduled import choices as rescheduled
 from loopwright.transforms.idle import silently
 from loopwright.transforms.recipe import Params, Recipe
 from loopwright.transforms.schedule import Schedule
@@ -128,45 +132,57 @@ def derive(s: Schedule) -> list[Derived]:
         recipes: list[Derived] = []
         troubles: list[str] = []
         bare = forms.untagged(s)
-        try:
-            with quiet_loopy():
-                recipes += [
-                    Derived(name, s, found, chosen, found.notes) for name, found, chosen in batch_plans(s, bare)
-                ]
-        except Error as error:
-            troubles.append(f"the kernel could not be analysed: {error}")
+        with _noted(troubles):
+            recipes += [Derived(name, s, found, chosen, found.notes) for name, found, chosen in batch_plans(s, bare)]
         shapes = [(bare, _MOST_RECIPES), (s, 1)] if bare else [(s, _MOST_RECIPES)]
         if recipes:  # Other schemes take a body apart, which only a short one repays.
             shapes = [(bare or s, 1)] * (len(s._flat.instructions) <= _SHORT_BODY)
         for form, most in shapes:
-            try:
-                with quiet_loopy():
-                    recipes += _recipes_for(s, form, most, "_as_tagged" * (bare is not None and form is s))
-            except Error as error:
-                troubles.append(f"the kernel could not be analysed: {error}")
-        try:
-            with quiet_loopy():
-                structure = Structure(bare or s._started())
-        except Error:
-            return recipes
-        nests = [nest for nest in structure.nests if nest.band and not nest.is_shared_out]
-        notes = troubles + ([] if recipes else structure.notes)
-        return [*recipes, Derived("plain", s, structure, [Plain(s, nest) for nest in nests], notes)]
+            with _noted(troubles):
+                recipes += _recipes_for(s, form, most, "_as_tagged" * (bare is not None and form is s))
+        form = bare or s._started()
+        with _noted(troubles, "the loops could not be rescheduled"):
+            usual = (recipes[0]._form, recipes[0]._layouts) if recipes else (form, ())
+            for plan in rescheduled.plans(form, *usual, troubles):
+                recipes.insert(0 if plan.is_promising else 1, Derived(plan.name, s, plan.structure, plan.schemes, []))
+        with _noted([]):
+            structure = Structure(form)
+            nests = [nest for nest in structure.nests if nest.band and not nest.is_shared_out]
+            notes = troubles + ([] if recipes else structure.notes)
+            recipes.append(Derived("plain", s, structure, [Plain(s, nest) for nest in nests], notes))
+        return recipes
+
+
+@contextlib.contextmanager
+def _noted(troubles: list[str], what: str = "the kernel could not be analysed") -> Iterator[None]:
+    """A refusal ends the block, and joins `troubles`."""
+    try:
+        with quiet_loopy():
+            yield
+    except Error as error:
+        troubles.append(f"{what}: {error}")
 
 
 def _recipes_for(origin: Schedule, form: Schedule, most: int, suffix: str) -> list[Derived]:
-    """The first has each nest's best scheme, the second its next best, and so on."""
+    """Those that fuse nests come first. One that fuses nothing is kept beside them."""
     structure, refusals = forms.prepared(form)
-    notes = [*structure.notes, *refusals]
-    choices = [found for nest in structure.nests if (found := schemes(structure.s, nest))]
+    notes, recipes = [*structure.notes, *refusals], dict[str, Derived]()
+    plans = fused.plans(structure) if most > 1 else []
+    plans.append((structure, [found for nest in structure.nests if (found := schemes(structure.s, nest))]))
+    for at, (planned, choices) in enumerate(plans):
+        for name, chosen in itertools.islice(_ranks(choices), 1 if at else most - (len(plans) > 1)):
+            name = "fused_" * (planned is not structure) + name + suffix
+            name += f"_{len(recipes) + 1}" * (name in recipes)
+            recipes[name] = Derived(name, origin, planned, chosen, notes)
+    return list(recipes.values())
+
+
+def _ranks(choices: list[list[Scheme]]) -> Iterator[tuple[str, list[Scheme]]]:
+    """A label and each nest's best scheme, then its next best, and so on."""
     work = max((found[0].nest.work for found in choices), default=0)
     choices = [found for found in choices if found[0].nest.work >= min(_TRIFLE, work / 1000)]
     choices = [found if found[0].nest.work >= 4 * _MINOR * work else found[:1] for found in choices]
-    recipes: dict[str, Derived] = {}
-    for rank in range(min(max(map(len, choices), default=0), most)):
-        chosen = [found[rank] if rank < len(found) else found[0] for found in choices]
+    for rank in range(max(map(len, choices), default=0)):
         varied = [found[rank] for found in choices if rank < len(found)]
-        name = max(varied, key=lambda scheme: scheme.nest.work).label + suffix
-        name += f"_{rank + 1}" * (name in recipes)
-        recipes[name] = Derived(name, origin, structure, chosen, notes)
-    return list(recipes.values())
+        label = max(varied, key=lambda scheme: scheme.nest.work).label
+        yield label, [found[rank] if rank < len(found) else found[0] for found in choices]
