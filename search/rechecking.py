@@ -18,24 +18,21 @@ from loopwright.search.task import Task
 from loopwright.search.trial import PROVISIONAL, Trial, as_finalist, measured, plain
 
 
-def first_right(
-    task: Task, variants: Sequence[Variant], archive: Archive, *, is_provisional: bool = False
-) -> tuple[Tuned, Variant] | str:
+def first_right(task: Task, variants: Sequence[Variant], archive: Archive) -> tuple[Tuned, Variant] | str:
     """The first of these winners that passes a search's checks on the task's device, or else why the first failed.
 
-    The outcome is stored as a task of its own, if the store can be written. What was there stays. One that
-    `is_provisional` does not keep ``lookup(tune=True)`` from searching.
+    The outcome is stored as a task of its own, if the store can be written. What was there stays.
     """
     with contextlib.closing(LocalPlacement(task.device, DEFAULT_TIMEOUT, 0)) as placement:
         try:
-            return _first_right(task, variants, placement, archive, is_provisional)
+            return _first_right(task, variants, placement, archive)
         except StoreError:
             with contextlib.closing(Archive(False)) as scratch:
-                return _first_right(task, variants, placement, scratch, is_provisional)
+                return _first_right(task, variants, placement, scratch)
 
 
 def _first_right(
-    task: Task, variants: Sequence[Variant], placement: LocalPlacement, store: Archive, is_provisional: bool
+    task: Task, variants: Sequence[Variant], placement: LocalPlacement, store: Archive
 ) -> tuple[Tuned, Variant] | str:
     placement.client.clock = clock = Clock(None, DEFAULT_TIMEOUT)
     measurer, reasons = Measurer(task, placement.client, store, clock), []
@@ -46,7 +43,7 @@ def _first_right(
         store.add_program(variant.program)
         store.add_trial(measurer.key, trial, variant.program.digest(), variant.steps)
         if trial.status == "ok":
-            entry = as_finalist(trial, variant.program.digest()) | (PROVISIONAL if is_provisional else {})
+            entry = as_finalist(trial, variant.program.digest()) | (PROVISIONAL if task.is_provisional() else {})
             store.add_ranking(measurer.key, [entry], is_complete=True)
             tuned = next(tuned for tuned in store.tuned(task.name) if tuned.key == measurer.key)
             return dataclasses.replace(tuned, leaders=(plain(entry),)), dataclasses.replace(

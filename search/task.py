@@ -3,7 +3,7 @@
 import inspect
 import numbers
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, replace, replace
 from typing import Any
 
 import loopy as lp
@@ -57,6 +57,14 @@ class Task:
     problem: Problem | None
     cold_cache: bool = False
     tolerance: OwnTolerance | None = None
+    is_for_call: bool = False
+    """Whether it is `autotuned`'s, where Ctrl-C ends the user's program and does not say that the search will do."""
+    is_first_plan: bool = False
+    """Whether its winner meets no rivals."""
+
+    def is_provisional(self, interrupted: bool = False) -> bool:
+        """Whether its winner must not keep a later process from searching."""
+        return self.is_first_plan or (interrupted and self.is_for_call)
 
     def __post_init__(self) -> None:
         if self.tolerance:
@@ -135,7 +143,8 @@ def make_task(knl: Tunable, sizes: Any, inputs: Any, reference: Any, device: Dev
     if isinstance(knl, Task):
         if knl.device == device:
             return knl
-        return make_task(knl.schedule, knl.sizes, knl.given, reference, device, cold_cache)
+        moved = make_task(knl.schedule, knl.sizes, knl.given, reference, device, cold_cache)
+        return replace(moved, is_for_call=knl.is_for_call, is_first_plan=knl.is_first_plan)
     check_length(knl)
     problem = knl if isinstance(knl, Problem) else None
     sizes, inputs = as_dict("sizes", sizes, "{'n': 1000}"), as_dict("inputs", inputs, "{'x': x}")

@@ -28,7 +28,7 @@ BASELINE = "untransformed"
 """The recipe name of the baseline's Trial."""
 
 PROVISIONAL = {"is_provisional": True}
-"""Added to the ranking's entry of a winner with no rivals: none were tried, or all failed in ways that may not last."""
+"""Added to the ranking's entry of a winner whose rivals were not all tried, or failed in ways that may not last."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import math
 
 import loopy as lp
 import numpy as np
@@ -16,6 +17,12 @@ from loopwright.search.workers.device_service import Code, DeviceService
 from loopwright.search.workers.process import WorkerTimedOut
 
 UNBEATABLE = Measurement("ok", samples=(1e-12,))
+
+
+class Unhurried(Clock):
+    """The checks that get a share of the run's time are all made, however busy the machine is."""
+
+    elapsed = math.inf
 
 
 class InProcess:
@@ -48,7 +55,7 @@ class Checker:
         def too_slow(code, case):
             return slow_baseline and code.program == task.program and case.sizes == task.sizes
 
-        self.measurer = Measurer(task, InProcess(device, too_slow), store, Clock(None, 60))
+        self.measurer = Measurer(task, InProcess(device, too_slow), store, Unhurried(None, 60))
         assert self.measurer.measure_baseline()[0].status == ("timeout" if slow_baseline else "ok")
 
     def __call__(self, candidate, takes_the_lead=False):

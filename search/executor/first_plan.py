@@ -1,6 +1,7 @@
 """The first derived plan of a kernel that is too cheap to repay a search. It passes a search's checks."""
 
 import contextlib
+import dataclasses
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -38,11 +39,12 @@ def may_run_within(task: Task, seconds: float) -> bool:
 
 def first_plan(task: Task, options: Mapping[str, Any]) -> tuple[Variant, float]:
     """With its seconds. If it fails a check, this is the untransformed kernel."""
+    task = dataclasses.replace(task, is_first_plan=True)
     if (plan := make_plan(task, None, None)).recipes == [in_parts]:  # Its regions are planned by workers.
         return searched(task, {**options, "budget": 1, "time_limit": None, "strategy": "auto"})
     variants = [*_planned(task, plan), Variant(program=task.program, recipe=BASELINE, params={}, sizes=task.sizes)]
     with contextlib.closing(Archive(options.get("store"))) as archive:
-        if isinstance(outcome := first_right(task, variants, archive, is_provisional=True), str):
+        if isinstance(outcome := first_right(task, variants, archive), str):
             raise BuildError(outcome)
     return outcome[1], outcome[0].seconds
 

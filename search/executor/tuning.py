@@ -134,7 +134,8 @@ class Tuner(Chooser):
         assert self._unit is not None
         options = self._options
         task = make_task(self._unit, None, inputs, options.get("reference"), device, options.get("cold_cache", False))
-        return _with_telling_inputs(dataclasses.replace(task, tolerance=as_tolerance(options.get("tolerance"))))
+        tolerance = as_tolerance(options.get("tolerance"))
+        return _with_telling_inputs(dataclasses.replace(task, tolerance=tolerance, is_for_call=True))
 
     def _winner(self, inputs: Args, device: Device, others: list[Device]) -> tuple[Task, Variant]:
         """On `device`, unless only one of the `others` has a winner."""

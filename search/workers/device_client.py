@@ -67,10 +67,10 @@ class DeviceClient:
                     with self._builders.paused():
                         return self._worker.call(method, *arguments, timeout=timeout, grace=grace)
                 self._worker.send(method, *arguments)
-                deadline = time.monotonic() + timeout
+                deadline = (began := time.monotonic()) + timeout
                 while time.monotonic() < deadline and not self._worker.connection.poll():
                     self._builders.work(deadline - time.monotonic(), until=self._worker.connection)
-                return self._worker.receive(deadline - time.monotonic(), grace)
+                return self._worker.receive(timeout, grace, spent=time.monotonic() - began)
         except (WorkerLost, DeviceError):  # After some errors, a driver fails every later call in that process.
             self.restart()  # Now, so that it starts up while the search does other things.
             raise

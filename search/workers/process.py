@@ -97,12 +97,13 @@ class Worker:
         """Seconds since the last request in which it had work and no core. Only Linux tells, so elsewhere 0."""
         return max((now - self._queued_before.get(thread, 0) for thread, now in self._queued().items()), default=0.0)
 
-    def receive(self, timeout: float = math.inf, grace: float = 0.0) -> Any:
+    def receive(self, timeout: float = math.inf, grace: float = 0.0, spent: float = 0.0) -> Any:
         """The answer to the last request. Raises the worker's `Error`, or `WorkerLost`.
 
-        Up to `grace` seconds that it is kept waiting by a busy machine do not count against `timeout`.
+        Up to `grace` seconds that it is kept waiting by a busy machine do not count against `timeout`, of which the
+        caller has `spent` some.
         """
-        deadline = time.monotonic() + timeout
+        deadline = time.monotonic() + timeout - spent
         try:
             excused = 0.0
             while not self.connection.poll(max(0.0, min(1.0, deadline + excused - time.monotonic()))):
