@@ -23,10 +23,12 @@ def lane_choices(nest: Nest, width: int, *, can_pack: bool) -> list[tuple[float,
     """
     choices = [(), *((iname,) for iname in nest.band if not (can_pack and nest.computed))]
     inner: list[str] = []
+    nested: set[str] = set()  # The loops that lie inside or around one of those.
     for body in sorted(nest.bodies, key=nest.cycles, reverse=True):
-        apart = [i for i in nest.inner(body) if i in nest.free and not any(_nested(nest, i, other) for other in inner)]
+        apart = [i for i in nest.inner(body) if i in nest.free and i not in nested]
         best = min([None, *apart], key=lambda iname: _cost(nest, body, iname, width, can_pack))
         inner += [best] if best else []
+        nested.update(*(other.loops for other in nest.bodies if best in other.loops))
     if not inner:
         inner = [iname for iname in nest.inner(nest.hot) if iname in nest.free][-1:]
     choices += [tuple(sorted(inner, key=nest.loops.index))] * bool(inner)
@@ -39,10 +41,6 @@ def lane_choices(nest: Nest, width: int, *, can_pack: bool) -> list[tuple[float,
 
 def lane_of(body: Body, lanes: Sequence[str]) -> str | None:
     return next((iname for iname in lanes if iname in body.loops), None)
-
-
-def _nested(nest: Nest, one: str, other: str) -> bool:
-    return any({one, other} <= body.loops for body in nest.bodies)
 
 
 def _cost(nest: Nest, body: Body, lane: str | None, width: int, can_pack: bool) -> float:
