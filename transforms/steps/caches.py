@@ -73,7 +73,8 @@ def look_ahead(s: Schedule, arrays: Names, iname: str, distance: int = 1) -> lp.
         indices = dict.fromkeys(access.index for access in uses if access.name == name and access.is_exact)
         if not indices:
             raise StepError(f"{name} is not used inside loop {iname}")
-        for index in _without_neighbours(indices, LINE_BYTES // dtype_of(array).itemsize):
+        bounded = [i for i in indices if all(s._domains.interval(loop) for loop in names_in(i).intersection(inner))]
+        for index in _without_neighbours(bounded or indices, LINE_BYTES // dtype_of(array).itemsize):
             forms = [Linear.of(part).substituted({iname: Linear.of(iname) + ahead}) for part in index]
             if not all(form.is_affine for form in forms) or names_in(index) - {*around, *inner, *knl.all_params()}:
                 raise IllegalStep(f"the subscript of {name} is not linear in the loops, so its future is unknown")
