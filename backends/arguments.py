@@ -22,6 +22,7 @@ from loopwright.backends.sizes import (
     traced_sizes,
     walk,
 )
+from loopwright.backends.source_text import largest_factor
 from loopwright.common.dtypes import number_kind
 from loopwright.common.errors import InputError, unknown
 
@@ -248,7 +249,7 @@ def zero_of(argument: Scalar) -> np.generic:
 
 def fits_narrow_index(program: Program, sizes: Sizes) -> bool:
     """Whether 32-bit indices are safe at `sizes`."""
-    counts = [abs(sizes[name]) for name in program.size_names]
+    counts = [largest_factor(program, name) * abs(sizes[name]) for name in program.size_names]
     for array in (*program.arrays, *program.temporaries):
         if array.shape is None or array.offset or array.members:
             return False

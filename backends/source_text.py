@@ -18,6 +18,11 @@ def takes_macro(program: Program, macro: str) -> bool:
     return f"#ifndef {macro}\n" in program.source
 
 
+def largest_factor(program: Program, size: str) -> int:
+    """The most by which the source multiplies a size. isl turns a test such as ``i // 44 < n`` into ``i < 44 * n``."""
+    return max(map(int, re.findall(rf"\b(\d+) \* (?:{size}|u_{size}_)\b", program.source)), default=1)
+
+
 def alignment_options(program: Program, sizes: Mapping[str, int], addresses: Mapping[str, int]) -> Iterator[str]:
     """The definitions of `ALIGN_MACRO` that hold. An array with no address starts a fresh allocation."""
     for array in (*program.arrays, *program.temporaries):
