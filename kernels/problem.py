@@ -11,6 +11,7 @@ from loopwright.backends.device import Device
 from loopwright.common.dtypes import number_kind
 from loopwright.common.errors import InputError
 from loopwright.ir.mma.fragments import has_instruction
+from loopwright.ir.tags import allows_tf32
 from loopwright.ir.variables import dtype_of
 from loopwright.transforms.recipe import Recipe
 from loopwright.transforms.schedule import Schedule
@@ -52,6 +53,9 @@ class Problem:
         """
         if device is None:
             return tuple(dict.fromkeys(self.cpu_recipes + self.gpu_recipes + self.tensor_recipes))
+        return self._suiting(device, tf32)
+
+    def _suiting(self, device: Device, tf32: bool) -> tuple[Recipe, ...]:
         if device.kind == "cpu" or not self.tensor_recipes:
             return self.cpu_recipes if device.kind == "cpu" else self.gpu_recipes
         arrays = (arg for arg in self.kernel.default_entrypoint.args if isinstance(arg, lp.ArrayArg))
@@ -62,6 +66,11 @@ class Problem:
     def schedule(self, device: Device | None = None) -> Schedule:
         """The untransformed Schedule, for a recipe to start from."""
         return Schedule(self.kernel, sizes=self.sizes, device=device)
+
+
+def recipes_for(problem: Problem, plain: Schedule) -> tuple[Recipe, ...]:
+    """For the device of `plain`, with those that round float32 to TF32 if the user has allowed that."""
+    return problem._suiting(plain.device, allows_tf32(plain._knl))
 
 
 def _widened(value: Any) -> Any:

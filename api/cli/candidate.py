@@ -14,6 +14,7 @@ from loopwright.cli import values
 from loopwright.cli.options import ARCH
 from loopwright.cli.subject import Subject
 from loopwright.common.errors import Error, InputError, Rejected, unknown
+from loopwright.kernels.problem import recipes_for
 from loopwright.search.checks.own_tolerance import as_tolerance
 from loopwright.search.trial import BASELINE, plain
 from loopwright.transforms.recipe import Recipe
@@ -68,9 +69,7 @@ def _pick(subject: Subject, device: Device, overrides: dict[str, str]) -> Recipe
     """The recipe asked for, or else the first that takes every parameter of `--set`."""
     if subject.recipe or not subject.problem:
         return subject.recipe
-    recipes = list(
-        dict.fromkeys(subject.problem.recipes(device, tf32=bool(subject.tolerance)) + subject.problem.recipes())
-    )
+    recipes = list(dict.fromkeys(recipes_for(subject.problem, subject.schedule(device)) + subject.problem.recipes()))
     hint = " Sizes go before --set." if overrides.keys() & subject.problem.settings.keys() else ""
     complaint = f"no recipe takes {' with '.join(overrides)}."
     return subjects.first_taking(overrides, recipes, complaint, hint) if recipes else None

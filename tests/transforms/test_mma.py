@@ -10,8 +10,9 @@ from stepping import numbers, quickest, schedule
 
 import loopwright as lw
 from loopwright.backends.profiles import PROFILES
-from loopwright.ir.tags import AllowsTf32
 from loopwright.kernels.planning.derived import derive
+from loopwright.kernels.problem import recipes_for
+from loopwright.search.checks.own_tolerance import Tf32
 
 SHAPES = {"a": "m, k", "b": "k, n", "c": "m, n"}
 SIZES = {"m": 512, "n": 512, "k": 512}
@@ -74,11 +75,10 @@ def test_an_architecture_without_the_instruction_is_refused():
 def test_recipes_offer_tf32_only_if_it_is_allowed():
     gemm, h100, kernel = lw.kernels.get("gemm"), PROFILES["sm_90"], product(dtype=np.float32).kernel
     assert [recipe.name for recipe in gemm.recipes(h100)] == ["staged"]
-    assert [recipe.name for recipe in gemm.recipes(h100, tf32=True)] == ["tensor", "staged"]
+    assert [recipe.name for recipe in recipes_for(gemm, Tf32().granted(gemm.schedule(h100)))] == ["tensor", "staged"]
     assert gemm.tensor_recipes[0].space(gemm.schedule(h100)).axes["tf32"] == (False,)
-    allowed = kernel.with_kernel(kernel.default_entrypoint.tagged(AllowsTf32()))
-    names = [derive(lw.Schedule(each, SIZES, h100))[0].name for each in (kernel, allowed)]
-    assert names == ["items_j", "tensor_l"]
+    plain = lw.Schedule(kernel, SIZES, h100)
+    assert [derive(each)[0].name for each in (plain, Tf32().granted(plain))] == ["items_j", "tensor_l"]
 
 
 @pytest.mark.parametrize("dtype", [np.float64, np.float32, np.float16])
