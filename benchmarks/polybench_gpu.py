@@ -18,9 +18,10 @@ from loopwright.kernels.planning.derived import derive
 
 
 def shrunk(loops: Loops) -> Loops:
-    """With sizes that differ from each other, and that give more than one block of a factorisation."""
-    longest = 11 if max(map(len, loops.shapes.values())) > 2 else 41
-    sizes = {name: 3 if name == "steps" else longest + 2 * at for at, name in enumerate(loops.sizes)}
+    """With odd sizes that keep their order."""
+    least = 7 if max(map(len, loops.shapes.values())) > 2 else 53
+    ascending = sorted(loops.sizes, key=loops.sizes.__getitem__)  # Gram-Schmidt needs more rows than columns.
+    sizes = {name: 3 if name == "steps" else least + 6 * at for at, name in enumerate(ascending)}
     return dataclasses.replace(loops, sizes=sizes)
 
 

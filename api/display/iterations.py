@@ -51,7 +51,7 @@ def iterations(s: Schedule, x: Names, y: Names, *, tiles: Names = (), ax: Any = 
 
     places = {id(each): place(each) for each in shown}
     ends = {(places[id(a)], places[id(b)]) for a, b in _flows(s, run) if id(a) in places and id(b) in places}
-    ax, arrows = figures.axes(ax, 4.2), np.array(sorted(pair for pair in ends if pair[0] != pair[1]))
+    ax, arrows = figures.axes(ax, 3.2), np.array(sorted(pair for pair in ends if pair[0] != pair[1]))
     if len(arrows):
         style = {"angles": "xy", "scale_units": "xy", "scale": 1.2, "width": 0.0018, "headwidth": 5, "color": "0.55"}
         ax.quiver(*arrows[:, 0].T, *(arrows[:, 1] - arrows[:, 0]).T, **style)

@@ -52,7 +52,7 @@ class Blocked(Scheme):
         path = path_of(s, hot)
         self.hot, self.depth, self.width = hot, path.index(cut), width_for(s, nest)
         extent, is_product = nest.extents[cut], len(path) > 2 and s.device.kind == "cpu"
-        block = 128 if len(path) < 3 else 32 if extent < 1500 else 64
+        block = 128 if len(path) < 3 else 32 if extent < 512 else 48 if extent < 2048 else 96
         (rows, vectors), *others = best_tiles(s.device, 24, 12, tallest=12)[:3]
         usual = {"block": block, "rows": rows, "vectors": vectors, "columns": 192, "height": 96, "ahead": True}
         wishes = [{"block": block * 3 // 2}, {"block": block * 2}]

@@ -161,7 +161,7 @@ def _scheme(s: Schedule, outline: Outline, nest: Nest, band: list[str]) -> Schem
         return Wavefront(s, nest, path[:2], 0) if set(path[:2]) <= set(band) else None
     if not set(path) <= set(band) or nest.extents[path[0]] < 2 or nest.work < _TRIFLE:
         return None
-    if nest.free >= set(path[1:]):
+    if path[-1] in nest.free:
         return TimeTiles(s, nest, path)
     is_perfect = all(
         insn.within_inames >= set(path[-2:]) for insn in outline.statements if path[-2] in insn.within_inames

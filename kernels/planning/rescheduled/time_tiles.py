@@ -34,9 +34,6 @@ class _Tiles(Scheme):
         super().__init__(nest, s.device, nest.work)
         self.path, self.is_gpu = path, s.device.kind != "cpu"
         self.width = width_for(s, nest, path[-1:])
-        self.arrays = max(
-            1, len({use.array for body in nest.bodies for use in body.uses if len(use.strides) >= len(path) - 1})
-        )
 
     def _tiled(self, attempt: Attempt, lengths: dict[str, int], shape: str) -> list[str]:
         """Returns the loops over the tiles that can run in parallel."""
@@ -52,7 +49,7 @@ class _Tiles(Scheme):
 
 
 class TimeTiles(_Tiles):
-    """For parallel sweeps. A tile is `height` along the first axis, `run` along the last and `depth` between."""
+    """For parallel rows. A tile is `height` along the first axis, `run` along the last and `depth` between."""
 
     label = "time_tiles"
 
@@ -60,15 +57,17 @@ class TimeTiles(_Tiles):
         super().__init__(s, nest, path)
         first, *others = path[1:]
         extent, cores = nest.extents[first], s.device.compute_units
-        room = near_bytes(s.device) // (self.arrays * nest.itemsize)
-        self.lanes = sorted({path_of(s, id_)[-1] for id_ in nest.statements} & nest.free)
-        paths = [path_of(s, id_) for id_ in nest.statements]
+        swept = {use.array for body in nest.bodies for use in body.uses if len(use.strides) >= len(path) - 1}
+        point_bytes = max(len(swept), 1) * nest.itemsize
+        room, paths = near_bytes(s.device) // point_bytes, [path_of(s, id_) for id_ in nest.statements]
+        self.lanes = sorted({own[-1] for own in paths} & nest.free)
         self.rows = sorted({own[-2] for own in paths if len(own) == len(path) > 2} & nest.free) * (not self.is_gpu)
         sweep = nest.count(path[1:])
         is_short = sweep < _SHORT_SWEEP * cores
-        self.is_promising = is_short or (not self.is_gpu and is_far(s.device, sweep * self.arrays * nest.itemsize))
+        self.is_promising = is_short or (not self.is_gpu and is_far(s.device, sweep * point_bytes))
         """Whether the usual plan, a launch for each sweep, would wait for its launches or for memory."""
-        usual: dict[str, Any] = {"shape": "diamond", "steps": 16, "run": 0, "depth": 0, "unroll": 1}
+        shape = "diamond" if nest.free.issuperset(own[1] for own in paths if own[1:]) else "wavefront"
+        usual: dict[str, Any] = {"shape": shape, "steps": 16, "run": 0, "depth": 0, "unroll": 1}
         usual["rows"] = 2 if self.rows else 1
         if not others:
             usual["height"] = 8 * _ITEMS if self.is_gpu else _power_near(min(extent / cores, room / 8), 64, 4096)
@@ -89,7 +88,7 @@ class TimeTiles(_Tiles):
             height=[usual["height"] * 2**power // 4 for power in range(5)],
             rows=[1, 2, 4] * bool(self.rows),
             unroll=[1, 2, 4] * (not self.is_gpu),
-            steps=[4, 8, 16, 32] * bool(others),
+            steps=[4, 8, 16, 32] * (bool(others) or shape != "diamond"),
             run=[usual["run"] * 2**power // 2 for power in range(4)],
             depth=[usual["depth"] * 2**power // 2 for power in range(4)],
         )
@@ -122,12 +121,8 @@ class Wavefront(_Tiles):
         super().__init__(s, nest, path)
         self.lag = lag
         run = _power_near(nest.extents[path[-1]] / (2 * s.device.compute_units), 32, 256)
-        usual = {
-            "height": 32 if self.is_gpu or not lag else 8,
-            "run": run if lag else 32,
-            "steps": 4,
-            "lanes": self.is_gpu,
-        }
+        usual = {"height": 32 if self.is_gpu or not lag else 8, "run": run if lag else 32, "steps": 4}
+        usual["lanes"] = self.is_gpu
         self.offer(
             usual,
             [{"height": 2 * usual["height"]}, {"lanes": bool(lag)}, {"steps": 16}],
