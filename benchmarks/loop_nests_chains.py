@@ -145,6 +145,25 @@ def divergence_of_flux(u: "n,n,n", c: "n,n,n", out: "n-2,n-2,n-2", tmp_x: "n,n,n
                 )
 
 
+@plain(n=171)
+def heat_3d_thrice(u: "n,n,n", y: "n,n,n", tmp1: "n,n,n", tmp2: "n,n,n"):
+    for i in range(1, n - 1):
+        for j in range(1, n - 1):
+            for k in range(1, n - 1):
+                near = u[i - 1, j, k] + u[i + 1, j, k] + u[i, j - 1, k] + u[i, j + 1, k]
+                tmp1[i, j, k] = 0.4 * u[i, j, k] + 0.1 * (near + u[i, j, k - 1] + u[i, j, k + 1])
+    for i in range(2, n - 2):
+        for j in range(2, n - 2):
+            for k in range(2, n - 2):
+                near = tmp1[i - 1, j, k] + tmp1[i + 1, j, k] + tmp1[i, j - 1, k] + tmp1[i, j + 1, k]
+                tmp2[i, j, k] = 0.4 * tmp1[i, j, k] + 0.1 * (near + tmp1[i, j, k - 1] + tmp1[i, j, k + 1])
+    for i in range(3, n - 3):
+        for j in range(3, n - 3):
+            for k in range(3, n - 3):
+                near = tmp2[i - 1, j, k] + tmp2[i + 1, j, k] + tmp2[i, j - 1, k] + tmp2[i, j + 1, k]
+                y[i, j, k] = 0.4 * tmp2[i, j, k] + 0.1 * (near + tmp2[i, j, k - 1] + tmp2[i, j, k + 1])
+
+
 @plain(e=12_001, p=8)
 def interpolation(u: "e,p,p,p", b: "p,p", v: "e,p,p,p", tmp1: "e,p,p,p", tmp2: "e,p,p,p"):
     for c in range(e):
@@ -197,6 +216,38 @@ def spectral_laplacian(
                         d[l, i] * tmp_r[c, l, j, k] + d[l, j] * tmp_s[c, i, l, k] + d[l, k] * tmp_t[c, i, j, l]
                         for l in range(p)
                     )
+
+
+@plain(e=100_003, p=5, q=7)
+def mass_2d(u: "e,p,p", b: "q,p", w: "e,q,q", v: "e,p,p", tmp1: "e,q,p", tmp2: "e,q,q", tmp3: "e,q,p"):
+    for c in range(e):
+        for i in range(q):
+            for j in range(p):
+                total = 0.0
+                for k in range(p):
+                    total += b[i, k] * u[c, k, j]
+                tmp1[c, i, j] = total
+    for c in range(e):
+        for i in range(q):
+            for j in range(q):
+                total = 0.0
+                for k in range(p):
+                    total += b[j, k] * tmp1[c, i, k]
+                tmp2[c, i, j] = w[c, i, j] * total
+    for c in range(e):
+        for i in range(q):
+            for j in range(p):
+                total = 0.0
+                for k in range(q):
+                    total += b[k, j] * tmp2[c, i, k]
+                tmp3[c, i, j] = total
+    for c in range(e):
+        for i in range(p):
+            for j in range(p):
+                total = 0.0
+                for k in range(q):
+                    total += b[k, i] * tmp3[c, k, j]
+                v[c, i, j] = total
 
 
 @plain(as_generated=True, e=100_003, p=20, q=35)

@@ -145,7 +145,7 @@ class Shapes:
             powers = range(0, 8, 2)
         targets = [unit << power for power in powers if unit << power < 2 * extent or not power]
         evened = (blocks_of(blocks_of(extent, blocks_of(extent, n)), unit) * unit if n > 32 else n for n in targets)
-        return [0] * (not sizes and extent <= _SHORT) + sorted(set(targets if is_gpu else evened))
+        return [0] * (not sizes and extent <= _SHORT) + sorted(set(evened))
 
     def _sizes(self, cut: Mapping[Direction, int], kept: Direction | None) -> Iterator[int]:
         """The bytes in the tile of each temporary."""
@@ -153,7 +153,8 @@ class Shapes:
             lengths = [value_at(self.s, length, 1) for length in shape]
             for each, length in cut.items():
                 lengths[each.axes[name][0]] = self._of(each, 1 if each is kept else length)[1][name].length
-            yield itemsize_of(self.s._flat.temporary_variables[name]) * math.prod(lengths)
+            row = itemsize_of(self.s._flat.temporary_variables[name]) * lengths[-1]
+            yield math.prod(lengths[:-1]) * (row + -row % LINE_BYTES * (row > LINE_BYTES))
         for name, own in self.own:
             yield itemsize_of(self.s._flat.temporary_variables[name]) * math.prod(value_at(self.s, n, 1) for n in own)
 
@@ -182,5 +183,5 @@ class Shapes:
         units = device.compute_units * (4 if is_gpu else 1)
         cost *= 1 + units / tiles * (0.5 if self.work > 1e6 else 0.01)
         if is_gpu:  # Several groups have to share a multiprocessor.
-            return cost * (1 + max(nbytes / (device.local_bytes / 3) - 1, 0) / 4)
+            return cost * (1 + max(nbytes / (device.local_bytes / 6) - 1, 0) / 4)
         return cost * (1 + 0.04 * math.log2(max((nbytes + shared) / _NEAREST_BYTES, 1)) + max(nbytes / room - 0.75, 0))

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections import defaultdict
-from collections.abc import Collection, Sequence, Set
+from collections.abc import Collection, Iterator, Mapping, Sequence, Set
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -21,7 +20,7 @@ from loopwright.kernels.planning.derived.attempt import Attempt
 from loopwright.kernels.planning.derived.choices import schemes
 from loopwright.kernels.planning.derived.scheme import Scheme
 from loopwright.kernels.planning.derived.structure import Nest, Structure
-from loopwright.kernels.planning.derived.work import FAR, bodies_of
+from loopwright.kernels.planning.derived.work import FAR, Use, bodies_of
 from loopwright.kernels.planning.fused.chains import ids_of
 from loopwright.kernels.planning.fused.shapes import Shape, Shapes
 from loopwright.transforms.legality.timeline import Timeline
@@ -185,27 +184,52 @@ class OnCores(_Tiles):
         if params["bypass"] and attempt.tried("", lambda s: s.bypass_cache(",".join(self.outputs))):
             far -= set(self.outputs)
         # Only some stages use memory, which would stand idle during the others.
-        for stage in (ways[0][0].nest for ways in self.layouts if params["ahead"]):
+        stages = [ways[0][0].nest for ways in self.layouts if params["ahead"]]
+        for stage in stages:
             far -= _along_rows(attempt, stage, far, params["ahead"])
-        for array in sorted(far) if params["ahead"] and not self.kept else ():
-            attempt.look_ahead([array], tiles[-1], self.copies if self.copies and len(tiles) == 1 else 1)
+        if stages and len(tiles) == 1 and not self.kept:
+            jump = self.copies or 1
+            for stage in (stage for stage in stages if stage.summed):
+                far -= _in_next_tile(attempt, stage, far, tiles[0], jump)
+            for array in sorted(far):
+                attempt.look_ahead([array], tiles[0], jump)
 
     def _share_out(self, attempt: Attempt, tiles: Sequence[str], params: Params) -> None:
         cpu.spread(attempt, tiles, {iname: iname for iname in tiles}, self.groups)
 
 
-def _along_rows(attempt: Attempt, stage: Nest, arrays: Set[str], ahead: int) -> set[str]:
-    """Look ahead in those of `arrays` that a stage's innermost loop streams through, and return them."""
-    s, distances = attempt.s, defaultdict(set)
+def _streams(s: Schedule, stage: Nest, arrays: Set[str]) -> Iterator[tuple[Use, list[str]]]:
+    """A stage's regular accesses to `arrays`, each with the stage's sequential loops that move it."""
+    own = [iname for iname in s._order if iname not in stage.host and kind_of(s._knl, iname).is_ordered]
     for body in bodies_of(s, filter(None, map(s._flat.id_to_insn.get, stage.statements))):
         for use in (use for use in body.uses if use.array in arrays and all(n % FAR for n in use.strides.values())):
-            loops = (i for i in s._order if i in use.strides and i not in stage.host and kind_of(s._knl, i).is_ordered)
-            long = [iname for iname in loops if attempt.extent(iname) >= _LONG]
-            if long and (step := use.strides[long[-1]] * use.itemsize) <= 4 * LINE_BYTES:
-                distances[long[-1], blocks_of(ahead, step)].add(use.array)
-    for (along, distance), names in distances.items():
-        attempt.look_ahead(sorted(names), along, distance)
-    return set().union(*distances.values())
+            yield use, [iname for iname in own if iname in use.strides]
+
+
+def _along_rows(attempt: Attempt, stage: Nest, arrays: Set[str], ahead: int) -> set[str]:
+    """Look `ahead` bytes along the long rows that a stage streams through. Returns their arrays."""
+    hints = {}
+    for use, loops in _streams(attempt.s, stage, arrays):
+        long = [iname for iname in loops if attempt.extent(iname) >= _LONG]
+        if long and (step := use.strides[long[-1]] * use.itemsize) <= 4 * LINE_BYTES:
+            hints[use.array] = long[-1], blocks_of(ahead, step)
+    return _hinted(attempt, hints)
+
+
+def _in_next_tile(attempt: Attempt, stage: Nest, arrays: Set[str], tile: str, jump: int) -> set[str]:
+    """Have a stage fetch its own part of the tile that lies `jump` further on. Returns the arrays."""
+    hints = {}
+    for use, loops in _streams(attempt.s, stage, arrays):
+        stride = use.strides.get(tile, 0)
+        if stride and (along := next((iname for iname in loops if stride % use.strides[iname] == 0), None)):
+            hints[use.array] = along, jump * stride // use.strides[along]
+    return _hinted(attempt, hints)
+
+
+def _hinted(attempt: Attempt, hints: Mapping[str, tuple[str, int]]) -> set[str]:
+    for hint in dict.fromkeys(hints.values()):
+        attempt.look_ahead([array for array in hints if hints[array] == hint], *hint)
+    return set(hints)
 
 
 def _pack_matrices(attempt: Attempt, stage: Nest) -> None:
