@@ -9,7 +9,7 @@ import numpy as np
 from loopwright.backends.arguments import ArrayLayout, dense_strides
 from loopwright.backends.caller import Caller, HostCaller, Launcher, Values
 from loopwright.backends.cuda.arrays import library_of
-from loopwright.backends.device import NATIVE, Device
+from loopwright.backends.device import Device
 from loopwright.backends.devices import open_runtime, resolve
 from loopwright.backends.limits import only
 from loopwright.backends.numpy_arrays import like_tensors, memory_of
@@ -96,39 +96,6 @@ class Compiled:
 
     def __repr__(self) -> str:
         return f"<compiled {self.program.name}({', '.join(argument.name for argument in self.program.arguments)})>"
-
-
-class OnQueue(Compiled):
-    """Calls on one pyopencl queue, wherever their arrays are. The native device's code runs on mapped buffers."""
-
-    def __init__(self, program: Program, queue: Any, sizes: Mapping[str, int]) -> None:
-        from loopwright.backends.opencl.queued import Request
-
-        if program.target == "cuda":
-            raise InputError(f"{program.name} was generated for CUDA, and cannot take pyopencl's arrays.")
-        super().__init__(program, queue, sizes)
-        self._request = Request()
-
-    def enqueue(self, allocator: Any, out_host: bool, args: Mapping[str, Any]) -> tuple[Any, Values]:
-        """The event of its end, and the outputs. New ones come from `allocator`. With `out_host` all are NumPy's."""
-        from loopwright.backends.opencl.queued import fetched, last_event
-
-        self._request.allocator = allocator
-        outputs = self(**args)
-        on_device = {name: array for name, array in outputs.items() if hasattr(array, "events")}
-        event = last_event(self._device, on_device.values())
-        return event, outputs | {name: fetched(self._device, array) for name, array in on_device.items() if out_host}
-
-    def _place_of(self, args: Values) -> Any:
-        return self._device
-
-    def _caller_at(self, place: Any) -> Caller:
-        from loopwright.backends.opencl.queued import AllocatingCaller, MappedCaller
-
-        common = self.program, self._sizes, place
-        if self.program.target == "c":
-            return MappedCaller(*common, resolve(NATIVE), self._request, super()._caller_at(None))
-        return AllocatingCaller(*common, resolve(place), self._request)
 
 
 def _place_of(args: Values) -> Any:

@@ -1,10 +1,7 @@
 """Calls on a queue that the caller names, as under loopy's executor: of OpenCL code, or of the native device's."""
 
-import concurrent.futures
-import contextlib
 import threading
-import time
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,156 +9,103 @@ import pyopencl as cl
 import pyopencl.array as cla
 
 from loopwright.backends.arguments import ArrayLayout
+from loopwright.backends.call import Compiled
 from loopwright.backends.caller import Allocator, Caller, Launcher, Values
-from loopwright.backends.device import Device
+from loopwright.backends.device import NATIVE, Device
+from loopwright.backends.devices import resolve
 from loopwright.backends.opencl.arrays import allocator_for, rearrange
-from loopwright.backends.opencl.runtime import QueueCaller
+from loopwright.backends.opencl.host_access import HostAccess
+from loopwright.backends.opencl.runtime import QueueCaller, queue_at
 from loopwright.backends.program import Program
 from loopwright.backends.sizes import Sizes
-
-_PATIENCE = 1.0
-"""Seconds to wait for the queue. After that it may be waiting for an event that our caller has yet to set."""
-_STATUS = cl.command_execution_status
-
-_later = concurrent.futures.ThreadPoolExecutor(thread_name_prefix="loopwright")
+from loopwright.common.errors import InputError
 
 
-class Request(threading.local):
+class _Request(threading.local):
     """What this thread's call asks for, beyond the kernel's arguments."""
 
     allocator: Callable[[int], Any] | None = None
 
 
-class AllocatingCaller(QueueCaller):
-    """New outputs are on the device, and come from the allocator in `request`."""
+class NativeOnQueues(Compiled):
+    """The native device's code, which also takes pyopencl's arrays and works in their buffers."""
+
+    def _caller_at(self, place: Any) -> Caller:
+        if not isinstance(place, cl.CommandQueue | cl.Context):
+            return super()._caller_at(place)
+        return _MappedCaller(self.program, self._sizes, queue_at(place, self._device), None, super()._caller_at(None))
+
+
+class OnQueue(Compiled):
+    """Calls on one pyopencl queue, wherever their arrays are."""
+
+    def __init__(self, program: Program, queue: cl.CommandQueue, sizes: Mapping[str, int]) -> None:
+        if program.target == "cuda":
+            raise InputError(f"{program.name} was generated for CUDA, and cannot take pyopencl's arrays.")
+        super().__init__(program, queue, sizes)
+        self._request = _Request()
+
+    def enqueue(self, allocator: Any, out_host: bool, args: Mapping[str, Any]) -> tuple[cl.Event, Values]:
+        """The event of its end, and the outputs. New ones come from `allocator`. With `out_host` all are NumPy's."""
+        queue, self._request.allocator = self._device, allocator
+        outputs = self(**args)
+        on_device = {name: array for name, array in outputs.items() if isinstance(array, cla.Array)}
+        # Where it can be, the event is the launch's own, which can be profiled.
+        events = [array.events[-1] for array in on_device.values() if array.events]
+        event = events[0] if len(set(map(id, events))) == 1 else cl.enqueue_marker(queue)
+        if out_host:
+            outputs |= {name: fetched(queue, array) for name, array in on_device.items()}
+        return event, outputs
+
+    def _place_of(self, args: Values) -> Any:
+        return self._device
+
+    def _caller_at(self, place: Any) -> Caller:
+        if self.program.target == "c":
+            return _MappedCaller(self.program, self._sizes, place, self._request, super()._caller_at(None))
+        return _AllocatingCaller(self.program, self._sizes, place, resolve(place), self._request)
+
+
+class _AllocatingCaller(QueueCaller):
+    """New outputs are on the device, and come from the allocator in `request`, if there is one."""
 
     fetches = False
 
     def __init__(
-        self, program: Program, defaults: Sizes, queue: cl.CommandQueue, device: Device, request: Request
+        self, program: Program, defaults: Sizes, queue: cl.CommandQueue, device: Device, request: _Request | None
     ) -> None:
         super().__init__(program, defaults, queue, device)
         self._request = request
 
     def allocator(self, layout: ArrayLayout) -> Allocator:
-        allocate = allocator_for(self._queue, layout)
-        return lambda like: allocate(self._request)
+        allocate, request = allocator_for(self._queue, layout), self._request
+        return lambda like: allocate(request or like)
 
 
-class MappedCaller(AllocatingCaller):
-    """The `host` caller's code, run on mapped buffers. A CPU's are mapped where they lie."""
+class _MappedCaller(_AllocatingCaller):
+    """The `host` caller's code, run on mapped buffers."""
 
     def __init__(
-        self, program: Program, defaults: Sizes, queue: cl.CommandQueue, device: Device, request: Request, host: Caller
+        self, program: Program, defaults: Sizes, queue: cl.CommandQueue, request: _Request | None, host: Caller
     ) -> None:
-        super().__init__(program, defaults, queue, device, request)
-        self._host = host
+        super().__init__(program, defaults, queue, resolve(NATIVE), request)
+        self._host, self._access = host, HostAccess(queue)
 
     def launcher(self, program: Program, sizes: Sizes) -> Launcher:
-        queue, run, mapper = self._queue, self._host.launcher(program, sizes), _Mapper(self._queue)
+        run, access = self._host.launcher(program, sizes), self._access
+        outputs, from_base = self._outputs, self._from_base
 
         def launch(values: Values, addresses: dict[str, int]) -> None:
-            arrays = {name: values[name] for name in addresses if values[name].size}
-            if earlier := [event for array in arrays.values() for event in array.events if _is_pending(event)]:
-                cl.enqueue_barrier(queue, earlier)
-            elif not self._is_in_order:
-                cl.enqueue_barrier(queue)
-            with mapper.mapped({name: array.base_data for name, array in arrays.items()}, self._outputs) as starts:
-                at = {name: starts[name] + (name not in self._from_base) * each.offset for name, each in arrays.items()}
-                _run_after(queue, cl.enqueue_marker(queue), lambda: run(values, dict.fromkeys(addresses, 0) | at))
-            done = cl.enqueue_marker(queue)
-            for name in self._outputs:
+            def run_at(starts: dict[str, int]) -> None:
+                for name in addresses:
+                    starts[name] = starts.get(name, 0) + (0 if name in from_base else values[name].offset)
+                run(values, starts)
+
+            done = access.run({name: values[name] for name in addresses}, outputs, run_at)
+            for name in outputs:
                 values[name].events[:] = [done]
 
         return launch
-
-
-class _Mapper:
-    """Gives the host's addresses of buffers.
-
-    To map one is a command, which costs PoCL 20 to 100 us, and generated kernels have dozens of constant arrays. So
-    where buffers are seen to be the host's own memory, one that comes in successive calls is mapped no more.
-    """
-
-    def __init__(self, queue: cl.CommandQueue) -> None:
-        self._queue, self._is_shared = queue, _shares_memory(queue)
-        self._seen: Collection[int] = ()
-        self._kept: dict[int, tuple[int, cl.Buffer]] = {}
-        """By handle. Each is held until a call goes without it, so that no other buffer can get its handle."""
-
-    @contextlib.contextmanager
-    def mapped(self, buffers: Mapping[str, Any], written: Collection[str]) -> Iterator[dict[str, int]]:
-        """The addresses hold once the queue has done what is now in it."""
-        handles = {name: each.svm_ptr if _is_svm(each) else each.int_ptr for name, each in buffers.items()}
-        changed, before, kept, starts = {handles.get(name) for name in written}, self._kept, {}, {}
-        with contextlib.ExitStack() as stack:
-            for handle, buffer in {handles[name]: buffer for name, buffer in buffers.items()}.items():
-                if handle in before:
-                    starts[handle], _ = kept[handle] = before[handle]
-                elif self._is_shared and _is_svm(buffer):
-                    starts[handle] = handle
-                else:
-                    starts[handle] = self._map(buffer, handle in changed, stack)
-                    if self._is_shared and handle in self._seen and not buffer.flags & cl.mem_flags.USE_HOST_PTR:
-                        kept[handle] = starts[handle], cl.Buffer.from_int_ptr(handle)
-            self._seen, self._kept = starts, kept
-            yield {name: starts[handle] for name, handle in handles.items()}
-
-    def _map(self, buffer: Any, is_written: bool, stack: contextlib.ExitStack) -> int:
-        queue, flags = self._queue, cl.map_flags.READ | (cl.map_flags.WRITE if is_written else 0)
-        if _is_svm(buffer):
-            stack.callback(buffer.map(queue, flags=flags, is_blocking=False).release, queue)
-            return buffer.svm_ptr
-        host, _ = cl.enqueue_map_buffer(queue, buffer, flags, 0, (buffer.size,), np.uint8, is_blocking=False)
-        stack.callback(host.base.release, queue)
-        return host.ctypes.data
-
-
-def _is_svm(buffer: Any) -> bool:
-    return isinstance(buffer, cl.SVMPointer)
-
-
-def _shares_memory(queue: cl.CommandQueue) -> bool:
-    """Whether a mapping is the buffer itself: it shows what the device writes, with no copy back."""
-    if not queue.device.type & cl.device_type.CPU or len(queue.context.devices) > 1:
-        return False
-    own, buffer = cl.CommandQueue(queue.context), cl.Buffer(queue.context, cl.mem_flags.READ_WRITE, 4096)
-    host, _ = cl.enqueue_map_buffer(own, buffer, cl.map_flags.READ, 0, (buffer.size,), np.uint8)
-    with host.base:
-        cl.enqueue_copy(own, buffer, other := ~host)
-        return np.array_equal(host, other)
-
-
-def _is_pending(event: cl.Event) -> bool:
-    return event.command_execution_status > _STATUS.COMPLETE
-
-
-def _run_after(queue: cl.CommandQueue, ready: cl.Event, run: Callable[[], None]) -> None:
-    """Hold the queue while `run` runs: in this thread if `ready` comes soon, and else in another."""
-    queue.flush()
-    began = time.monotonic()
-    while _is_pending(ready) and (waited := time.monotonic() - began) < _PATIENCE:
-        time.sleep(waited / 16)
-    if not _is_pending(ready):
-        ready.wait()  # Raises if an earlier command failed.
-        run()
-        return
-    gate = cl.UserEvent(queue.context)
-    cl.enqueue_barrier(queue, [gate])
-
-    def wait_and_run() -> None:
-        ready.wait()
-        run()
-
-    failed = cl.status_code.EXEC_STATUS_ERROR_FOR_EVENTS_IN_WAIT_LIST
-    future = _later.submit(wait_and_run)
-    future.add_done_callback(lambda done: gate.set_status(failed if done.exception() else _STATUS.COMPLETE))
-
-
-def last_event(queue: cl.CommandQueue, outputs: Iterable[cla.Array]) -> cl.Event:
-    """After which all of `outputs` are complete. Where it can be, that is the launch's own, which can be profiled."""
-    events = [event for array in outputs for event in array.events[-1:]]
-    return events[0] if events and all(event is events[0] for event in events) else cl.enqueue_marker(queue)
 
 
 def fetched(queue: cl.CommandQueue, array: cla.Array) -> np.ndarray:

@@ -7,7 +7,7 @@ from typing import Any
 import loopy as lp
 from loopy.target.execution import ExecutorBase
 
-from loopwright.backends.call import Compiled, OnQueue
+from loopwright.backends.call import Compiled
 from loopwright.backends.parts import taken_apart
 from loopwright.common.errors import InputError, Rejected
 from loopwright.ir.interface import parts_of
@@ -44,52 +44,53 @@ class Executor(ExecutorBase):
         args.pop("entrypoint", None)  # `TranslationUnit.__call__` leaves it there, if the caller gave it.
         if queue is not None and not isinstance(queue, getattr(sys.modules.get("pyopencl"), "CommandQueue", ())):
             raise InputError(f"the first argument must be a pyopencl queue, not a {type(queue).__name__}")
-        args = {name: value for name, value in taken_apart(self._wholes, args).items() if value is not None}
-        if __debug__ and not self._wholes:
-            self.check_for_required_array_arguments(args.keys())
+        args = taken_apart(self._wholes, args) if self._wholes else args
+        args = {name: value for name, value in args.items() if value is not None}
         if queue is not None and wait_for:
             sys.modules["pyopencl"].enqueue_barrier(queue, list(wait_for))
         key = (getattr(queue, "device", None), signature_of(args))
         known = self._chosen.get(key)
         if known is None or not known.covers_numbers(args):
-            known = self._chooser.recall(queue, args)
+            if not self._wholes:
+                self.check_for_required_array_arguments(args.keys())
+            if known := self._chooser.recall(queue, args):
+                _remember(self._chosen, key, known)
         if known is not None:
             try:
-                return self._run(key, known, queue, allocator, out_host, args)
+                return self._run(known, queue, allocator, out_host, args)
             except (InputError, Rejected):  # Nothing has run. Other code may take these sizes.
                 if known.was_made_for(args):
                     raise
-        return self._run(key, self._chooser.choose(queue, args), queue, allocator, out_host, args)
-
-    def _run(
-        self, key: tuple[Any, ...], choice: Choice, queue: Any, allocator: Any, out_host: bool | None, args: Any
-    ) -> tuple[Any, Any]:
-        if choice.program is None:
-            answer = self._run_under_loopy(choice, queue, allocator, out_host, args)
-        else:
-            taken = {name: value for name, value in args.items() if name not in choice.fixed}
-            event, outputs = self._run_program(choice, queue, allocator, out_host, taken)
-            found = {name: outputs[name] if name in outputs else args[name] for name in self._outputs}
-            answer = event, found if self._returns_dict else tuple(found.values())
+        answer = self._run(choice := self._chooser.choose(queue, args), queue, allocator, out_host, args)
         _remember(self._chosen, key, choice)
         return answer
+
+    def _run(self, choice: Choice, queue: Any, allocator: Any, out_host: bool | None, args: Any) -> tuple[Any, Any]:
+        if choice.program is None:
+            return self._run_under_loopy(choice, queue, allocator, out_host, args)
+        taken = {name: value for name, value in args.items() if name not in choice.fixed} if choice.fixed else args
+        event, outputs = self._run_program(choice, queue, allocator, out_host, taken)
+        found = {name: outputs[name] if name in outputs else args[name] for name in self._outputs}
+        return event, found if self._returns_dict else tuple(found.values())
 
     def _run_program(
         self, choice: Choice, queue: Any, allocator: Any, out_host: bool | None, args: Mapping[str, Any]
     ) -> tuple[Any, Mapping[str, Any]]:
         assert choice.program is not None
-        arrays = [args[array.name] for array in choice.program.arrays if array.name in args]
-        are_on_host = queue is None or not any(hasattr(array, "context") for array in arrays)
-        out_host = (are_on_host and bool(arrays)) if out_host is None else out_host
+        are_on_host = queue is None or not any(hasattr(value, "context") for value in args.values())
+        if out_host is None:
+            out_host = are_on_host and any(array.name in args for array in choice.program.arrays)
         is_direct = queue is None or (are_on_host and out_host)
         if (compiled := self._compiled.get((choice, queue, is_direct))) is None:
             if is_direct:
                 is_for_queue = queue is not None and choice.program.target == "opencl"
                 compiled = Compiled(choice.program, queue if is_for_queue else choice.device, choice.sizes)
             else:
+                from loopwright.backends.opencl.queued import OnQueue
+
                 compiled = OnQueue(choice.program, queue, choice.sizes)
             _remember(self._compiled, (choice, queue, is_direct), compiled)
-        if isinstance(compiled, OnQueue):
+        if not is_direct:
             return compiled.enqueue(allocator, out_host, args)
         if queue is None:
             return None, compiled(**args)

@@ -31,9 +31,11 @@ def signature_of(args: Args) -> tuple[Any, ...]:
 
 
 def _shape_and_type(name: str, value: Any) -> tuple[Any, Any]:
-    if isinstance(value, int | float | complex) and not isinstance(value, np.generic):
+    if hasattr(value, "dtype"):
+        return value.shape, value.dtype
+    if isinstance(value, int | float | complex):
         return (), type(value)
-    array = value if hasattr(value, "dtype") else in_place(name, value)
+    array = in_place(name, value)
     return (array.shape, array.dtype) if hasattr(array, "dtype") else (np.shape(array), type(array))
 
 
@@ -52,6 +54,8 @@ class Choice:
     warning: str = ""
 
     def covers_numbers(self, args: Args) -> bool:
+        if not (self.ranges or self.fixed):
+            return True
         is_in_range = all(low <= args[name] <= high for name, (low, high) in self.ranges.items())
         return is_in_range and all(args.get(name, value) == value for name, value in self.fixed.items())
 

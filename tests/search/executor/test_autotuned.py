@@ -12,7 +12,7 @@ import pytest
 from loopy.tools import LoopyKeyBuilder
 
 import loopwright as lw
-from loopwright.backends.opencl import queued
+from loopwright.backends.opencl import host_access
 from loopwright.backends.portfolio import Portfolio, Variant
 from loopwright.search import driver
 from loopwright.search.executor import tuning
@@ -113,7 +113,7 @@ def test_numpy_arrays_come_and_go_as_under_loopy(executor, queue, are_numpy, out
 
 
 def test_a_call_returns_before_the_events_that_it_waits_for(executor, queue, monkeypatch):
-    monkeypatch.setattr(queued, "_PATIENCE", 0.01)
+    monkeypatch.setattr(host_access, "_PATIENCE", 0.01)
     args, other = arguments(), cl.CommandQueue(queue.context)
     given, gate = on_device(queue, args | {"x": np.zeros(100)}), cl.UserEvent(queue.context)
     late = cla.to_device(other, args["x"])
