@@ -76,8 +76,8 @@ def _cells(one):
     f[z] = 0
     for k
     t = 0
-    t = t + x[k*(n-1),a]*d[a]
-    f[e] = f[e] + (e + k)*t
+    t = t + {one("x[k*(n-1),a]", "x[i,a]", "w[nodes[i,a]]")}*d[a]
+    {one("f[e] = f[e]", "f[e] = f[e]", "y[i,e] = y[i,e]", "v[nodes[i,e]] = v[nodes[i,e]]")} + (e + k)*t
     end
     {one("v[nodes[i,b]] = v[nodes[i,b]] + f[b]", "y[nodes[i,b],b] = y[nodes[i,b],b] - 2*f[b]", "y[i,b] = f[b]")}
     {one("", "", "v[0] = v[0] + f[1]", "v[near[i]] = v[near[i]] + t*d[0] - f[2]", "v[near[i]] = f[0]")}

@@ -105,10 +105,12 @@ class InLanes(_Batched):
         elif lane == batch.each and 2 * _values_in(s, nest) <= registers(s.device) + 2:
             widths.reverse()  # Two registers a value share each number that they load, and hide a sum's latency.
         limits = [1, *[0] * bool(self._rolled), *self._limits(1, 32, 256)[1:]]
+        alone = nest.work / width
+        groups = 1 if self.unsafe and alone + _cost_of_atomics(batch) > cores * alone else counts[-1]
         self.offer(
-            {"width": widths[0], "unroll": 1, "groups": counts[-1]},
+            {"width": widths[0], "unroll": 1, "groups": groups},
             [*({"width": other} for other in widths[1:]), *({"unroll": most} for most in limits)]
-            + [{"groups": 1}] * bool(self.unsafe),
+            + [{"groups": 1}, {"groups": counts[-1]}] * bool(self.unsafe),
             groups=counts,
         )
 
@@ -191,7 +193,7 @@ def batch_plans(s: Schedule, bare: Schedule | None) -> list[Plan]:
     form = s if kinds <= {Kind.PLAIN, Kind.UNROLLED, Kind.GROUP} else bare
     if form is None or not (loops := batch_loops(form._started())):
         return []
-    structure = Structure(prepared(form).s, loops)
+    structure = Structure(prepared(form, loops), loops)
     found = list(batches(structure, loops))
     if 2 * sum(batch.nest.work for batch in found) <= sum(nest.work for nest in structure.nests):
         return []

@@ -5,16 +5,19 @@ Such a body is left as it is written. The iterations run side by side, in batche
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import loopy as lp
+import pymbolic.primitives as p
 
 from loopwright.common.errors import IllegalStep
 from loopwright.ir.linear import Linear, is_integer, names_in
 from loopwright.ir.loops import Kind, bound_writers, kind_of
-from loopwright.ir.statements import Instruction, all_loops, index_of, update_of
+from loopwright.ir.statements import Instruction, accesses, all_loops, index_of, update_of
 from loopwright.ir.variables import known_shape
 from loopwright.kernels.planning.derived.attempt import Attempt
 from loopwright.kernels.planning.derived.dependence import Ties
@@ -27,8 +30,9 @@ _LONG = 256
 """A loop of a constant length below this is part of a body, as one over quadrature points is."""
 
 _FEWEST = 8
-_MANY_STATEMENTS = 6
-_MOST_PRIVATE_BYTES = 32 << 10
+_STATEMENTS_TO_SCATTER = 6
+_STATEMENTS_TO_NEST = 16
+_MOST_PRIVATE_BYTES = 64 << 10
 
 
 @dataclass(frozen=True)
@@ -51,7 +55,7 @@ class Batch:
 
 
 def batch_loops(s: Schedule) -> set[str]:
-    """Long loops with private arrays, a long body that scatters, or ragged loops that nest or keep several totals."""
+    """Long loops with private arrays, a long body of updates, or ragged loops that nest or keep several totals."""
     knl, bodies = s._flat, defaultdict[str, list[Instruction]](list)
     around: dict[str, frozenset[str]] = {}
     for insn in knl.instructions:
@@ -77,7 +81,8 @@ def batch_loops(s: Schedule) -> set[str]:
         inner = {loop for insn in bodies[iname] for loop in all_loops(insn) & ragged} - set(_outside(s, iname))
         totals = [insn for insn in updates if inner & insn.within_inames]
         has_totals = len(totals) > 1 or any(insn.within_inames - inner - set(_outside(s, iname)) for insn in totals)
-        is_long = scatters and len(bodies[iname]) >= _MANY_STATEMENTS
+        is_long = len(bodies[iname]) >= (_STATEMENTS_TO_SCATTER if scatters else _STATEMENTS_TO_NEST)
+        is_long &= scatters or any(insn.within_inames - set(_outside(s, iname)) for insn in updates)
         return bool(held[iname] or is_long or has_totals or (inner and iname in ragged))
 
     plain = (iname for iname in list(bodies) if kind_of(knl, iname) is Kind.PLAIN)
@@ -93,8 +98,8 @@ def _is_long(s: Schedule, iname: str) -> bool:
     return (s._domains.length(iname) or _LONG) >= _LONG and Attempt(s).extent(iname, _FEWEST) >= _FEWEST
 
 
-def prepared(s: Schedule) -> Attempt:
-    """With private temporaries, and with subscripts that show which loops move them."""
+def prepared(s: Schedule, loops: set[str]) -> Schedule:
+    """With private temporaries and copies, and with subscripts that show which loops move them."""
     attempt, knl = Attempt(s._started()), s._flat
     spaces = (knl.temporary_variables[name].address_space for name in knl.get_written_variables() - knl.arg_dict.keys())
     if lp.AddressSpace.LOCAL in spaces:
@@ -107,7 +112,36 @@ def prepared(s: Schedule) -> Attempt:
             form = Linear.of(insn.expression)
             if form.is_affine and form.names & insn.within_inames:
                 attempt.tried("", Schedule.inline, insn.assignee_name)
-    return attempt
+    for access in dict.fromkeys(_revisited(attempt.s, loops)):
+        if access.is_write:
+            attempt.tried("", Schedule.buffer, access.name, access.sweep)
+        else:
+            attempt.tried("", Schedule.precompute, access.text, access.sweep, name=attempt.name(f"{access.name}_held"))
+    return attempt.s
+
+
+class _Revisit(NamedTuple):
+    name: str
+    text: str
+    sweep: str
+    is_write: bool
+
+
+def _revisited(s: Schedule, loops: set[str]) -> Iterator[_Revisit]:
+    """An iteration's own part of an argument, where short loops go through it again and again."""
+    knl = s._flat
+    for access in (access for insn in knl.instructions for access in accesses(insn)):
+        is_steady = access.is_write or access.name not in knl.get_written_variables()
+        if access.name not in knl.arg_dict or not is_steady or not loops & access.inames:
+            continue
+        moving = loops_moving(s, access.index)
+        around = [iname for iname in s._order if iname in access.inames]
+        inner = list(itertools.takewhile(lambda iname: not _is_long(s, iname), reversed(around)))[::-1]
+        inner = [iname for iname in inner if s._domains.length(iname)]
+        sweep = [iname for iname in inner if iname in moving]
+        if loops & moving and sweep and not moving.issuperset(inner[: inner.index(sweep[-1])]):
+            text = str(p.Subscript(p.Variable(access.name), access.index))
+            yield _Revisit(access.name, text, ",".join(sweep), access.is_write)
 
 
 def batches(structure: Structure, loops: set[str]) -> Iterator[Batch]:
