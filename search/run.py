@@ -166,7 +166,8 @@ class Run:
         finalists = [as_finalist(entry.trial, entry.digest, entry.trial in tied) for entry in leaders]
         candidates = [trial for trial in self._log.candidates if trial not in unlisted]
         failed = [trial for trial in candidates if trial.status != "ok"]
-        if (are_all := len(failed) == len(candidates)) and any(map(may_not_last, failed)):
+        are_all = len(failed) == len(candidates)
+        if self._task.is_provisional(interrupted) or (are_all and any(map(may_not_last, failed))):
             finalists = [entry | PROVISIONAL for entry in finalists]
         store.add_ranking(self.measurer.key, finalists, is_complete=not interrupted)
         notes = failure_notes(failed if best is baseline.trial else [baseline.trial, *failed], are_all=are_all)
