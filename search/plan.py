@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from loopwright.common.errors import InputError, check_count, unknown
-from loopwright.ir.tags import allows_tf32
 from loopwright.kernels.planning.derived import derive
+from loopwright.kernels.problem import recipes_for
 from loopwright.search.regions.families import in_parts, is_searched_in_parts
 from loopwright.search.strategies import NAMES, Point, make_strategy
 from loopwright.search.task import Task
@@ -36,9 +36,7 @@ def make_plan(task: Task, recipe: Any, space: Any) -> Plan:
         if not functions:
             raise InputError("the list of recipes is empty")
     else:
-        functions = (
-            list(task.problem.recipes(task.device, tf32=allows_tf32(task.schedule._knl))) if task.problem else []
-        )
+        functions = list(recipes_for(task.problem, task.schedule)) if task.problem else []
         if space is not None and not functions:
             raise InputError("a space needs a recipe that takes its parameters: pass both")
         functions = functions or ([in_parts] if is_searched_in_parts(task.schedule) else list(derive(task.schedule)))
