@@ -17,6 +17,7 @@ SMALL = {
     "2-your-own-kernel": "SIZES = {'m': 2, 'n': 8}; LIMITS = {'budget': 1}",
     "3-search-strategies": "SIZE = 8; SEEDS = 1; AXES = dict(rows=[1, 2], vectors=[1], width=[4], columns_first=[1])",
     "4-gemm-across-sizes": "SHAPES = [(4, 2), (2, 4)]; DEPTH = 4; LIMITS = {'budget': 1}",
+    "6-time-tiles": "SIZES = {'steps': 3, 'n': 50}; LIMITS = {'budget': 1}",
 }
 # A search starts a build worker for each core, and a start costs as much as a candidate.
 ONE_BUILDER = "import os; os.sched_getaffinity = lambda process: {0}"
