@@ -174,7 +174,7 @@ def accesses(insn: Instruction) -> tuple[Access, ...]:
     for test in predicates:
         visit(test, False, (), tuple(other for other in predicates if _risk(other) < _risk(test)))
     if isinstance(insn, lp.CInstruction):
-        for name in sorted(insn.read_variables):
+        for name in sorted(insn.read_variables if insn.code.strip() else ()):  # TSFC ends each kernel with no code.
             visit(p.Variable(name), False, (), predicates, exact=False)
     elif isinstance(insn, lp.MultiAssignmentBase):
         visit(insn.expression, False, (), predicates)
