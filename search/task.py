@@ -3,7 +3,7 @@
 import inspect
 import numbers
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import loopy as lp

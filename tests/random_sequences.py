@@ -27,6 +27,7 @@ from pathlib import Path
 
 import loopy as lp
 import numpy as np
+from loopy.symbolic import Reduction
 from random_data import DATA
 from random_steps import KERNELS, Sequence, attempt
 
@@ -41,7 +42,9 @@ from loopwright.backends.opencl.devices import open_queue
 from loopwright.backends.profiles import PROFILES
 from loopwright.common.errors import DeviceError
 from loopwright.ir.loops import Kind, kind_of
+from loopwright.ir.statements import subexpressions, value_of
 from loopwright.kernels.planning.derived import derive
+from loopwright.transforms.two_stage import loops_across_groups
 
 for _module in sorted(Path(__file__).parent.glob("random_steps_*.py")):
     importlib.import_module(_module.stem)  # Each adds draws, and kernels that suit them.
@@ -104,6 +107,12 @@ class Subject:
             if fault := difference(case, case.evaluate(call.sizes, call.inputs), call.expected):
                 raise Failure(f"the plain kernel differs from Python at {call.sizes}, on {call.data} data: {fault}")
         return found
+
+
+def _has_nested_sums(s):
+    sums = (part for insn in s._flat.instructions for part in subexpressions(value_of(insn)))
+    terms = tuple(part.expr for part in sums if isinstance(part, Reduction))
+    return any(isinstance(part, Reduction) for part in subexpressions(terms))
 
 
 def _copies(inputs):
@@ -186,10 +195,9 @@ class Runner:
         names, function, compared = {step.name for step in s.steps}, self.build(s), 0
         # docs/legality.md has the two things that `hoist` may change.
         agree = functools.partial(difference, made.case, with_signs=not names >= {"hoist", "as_reduction"})
+        moves_factors = "hoist" in names or bool(loops_across_groups(s._knl) and _has_nested_sums(subject.plain))
         for call in self._calls(subject):
-            if (call.sizes != made.sizes and names & {"fix", "assume"}) or (
-                call.data == "infinite" and "hoist" in names
-            ):
+            if (call.sizes != made.sizes and names & {"fix", "assume"}) or (call.data == "infinite" and moves_factors):
                 continue
             sizes = {name: value for name, value in call.sizes.items() if name in s._knl.arg_dict}
             if fault := agree(call.expected, function(**_copies(call.inputs), **sizes)):
