@@ -7,7 +7,7 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 GPU_SITE := .venv-gpu
 GPU_PYTHON := PYTHONPATH=$(CURDIR)/$(GPU_SITE)$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON)
 TENSOR_TESTS := $(wildcard tests/backends/cuda/test_inline_ptx.py tests/backends/cuda/test_tensor*.py)
-GPU_SECONDS ?= 570
+GPU_SECONDS ?= 540
 GPU_TESTS := tests/backends/cuda tests/backends/test_contract.py $(wildcard tests/backends/export/test_cuda*.py)
 
 # The install is a tree of links to these files, which lets mypy and editors resolve `loopwright`.
@@ -33,7 +33,7 @@ build/lowest.txt: pyproject.toml
 	grep -v '^cuda12 ' $< | grep -oE '"[A-Za-z0-9_-]+>=[0-9.]+' | sed 's/"//; s/>=/==/' | sort -u > $@
 
 # Uses the PyTorch and CuPy that $(PYTHON) has, if any, and installs neither pyopencl nor PoCL.
-# The benchmark has what the tests leave of GPU_SECONDS.
+# The benchmark has what the tests leave of GPU_SECONDS. The rest of 10 minutes is for the install and a row that overruns.
 gpu-check: $(GPU_SITE)/dependencies.stamp
 	@rm -rf build/lib $(GPU_SITE)/loopwright*
 	@$(GPU_PYTHON) -m pip install --quiet --disable-pip-version-check --no-deps --no-build-isolation --upgrade --target $(GPU_SITE) .

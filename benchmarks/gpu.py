@@ -95,13 +95,13 @@ def call_seconds(calls: int = 1000) -> float:
     return statistics.median(times)
 
 
-def verify(name: str, outputs: list[Any], reference: Mapping[str, np.ndarray], is_tf32: bool) -> None:
-    for found, (key, values) in zip(outputs, reference.items(), strict=True):
+def verify(peer: Peer, reference: Mapping[str, np.ndarray], is_tf32: bool) -> None:
+    for found, (key, values) in zip(peer.outputs(peer.call()), reference.items(), strict=True):
         exact = torch.as_tensor(values).cuda()
         error = float((found - exact).abs().max() / exact.abs().max())
         eps = 2.0**-10 if is_tf32 else torch.finfo(found.dtype).eps
         if found.shape != exact.shape or not error < eps * (4 if eps > 1e-4 else 1000):
-            raise lw.Error(f"{name} is wrong in {key}, by {error:.1e} of its largest value")
+            raise lw.Error(f"{peer.name} is wrong in {key}, by {error:.1e} of its largest value")
 
 
 def measure(row: Row, bandwidth: float, time_limit: float) -> dict[str, Any]:
@@ -114,11 +114,17 @@ def measure(row: Row, bandwidth: float, time_limit: float) -> dict[str, Any]:
     winners = {OURS: result.best} | ({PLAIN: tune(problem.gpu_recipes).best} if PLAIN in row.targets else {})
     gpu_peers.allow_tf32(is_tf32)
     peers = list(gpu_peers.peers_of(problem, tensors))
-    peers += [gpu_peers.compiled(peers[-1])] if row in LEADING else []
+    compiled = [gpu_peers.compiled(peers[-1])] if row in LEADING else []
     for name, winner in winners.items():
         peers.append(Peer(name, functools.partial(winner, **tensors), lambda found: [found[key] for key in reference]))
     for peer in peers:
-        verify(peer.name, peer.outputs(peer.call()), reference, is_tf32)
+        verify(peer, reference, is_tf32)
+    for peer in compiled:
+        try:
+            verify(peer, reference, is_tf32)
+            peers.append(peer)
+        except (lw.Error, RuntimeError) as error:  # As without Triton. No target rests on it, so the row goes on.
+            print(f"{row.label} has no {peer.name}: {error}", file=sys.stderr)
     times = alternate({peer.name: peer.call for peer in peers})
     if ROOFLINE in row.targets:
         times[ROOFLINE] = max(problem.bytes / bandwidth, problem.flops / product_rate(problem.settings["dtype"]))
@@ -161,7 +167,7 @@ def main() -> int:
             continue
         try:
             record = measure(row, bandwidth, args.time_limit or seconds)
-        except (lw.Error, RuntimeError) as error:  # PyTorch's errors too, such as that of a missing Triton.
+        except (lw.Error, RuntimeError) as error:  # PyTorch's errors too.
             failed += 1
             print(f"{row.label} failed: {error}", file=sys.stderr)
             continue

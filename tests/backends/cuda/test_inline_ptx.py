@@ -132,7 +132,7 @@ def test_cp_async_fills_with_zeros_and_ends_group_by_group(cuda):
 
 def test_tf32_rounds_ties_away_from_zero(cuda):
     x = np.float32([1 + 2**-11, -1 - 2**-11, 1 + 2**-12, np.inf, -0.0, np.nan])
-    found = run(MOVES, 3, cuda, x.view(np.uint32))[:6].view(np.float32)
+    found = (run(MOVES, 3, cuda, x.view(np.uint32))[:6] >> 13 << 13).view(np.float32)  # PTX leaves the low bits open.
     np.testing.assert_array_equal(found, [1 + 2**-10, -1 - 2**-10, 1, np.inf, 0, np.nan])
 
 

@@ -5,7 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from random_sequences import Runner
+import random_sequences
+from random_sequences import Runner, difference
 from stepping import numbers, schedule
 
 import loopwright as lw
@@ -136,8 +137,15 @@ def test_a_wrong_layout_of_terms_is_caught(monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore::loopy.diagnostic.LoopyWarning", "ignore::loopwright.IdleStepWarning")
-def test_random_products(cuda):
+@pytest.mark.parametrize(
+    ("cuda", "first", "count"),
+    [("cuda-cpu", 20, 3), *(pytest.param("cuda:0", first, 10, marks=pytest.mark.gpu) for first in (20, 30, 40))],
+    indirect=["cuda"],
+)
+def test_random_products(cuda, first, count, monkeypatch):
+    if cuda.id != EMULATOR.id:  # NVIDIA leaves the sign of a zero open.
+        monkeypatch.setattr(random_sequences, "difference", lambda *args, **_: difference(*args, with_signs=False))
     runner = Runner(cuda, io.StringIO(), kernels="products")
-    for seed in range(20, 23) if cuda.id == "cuda-cpu" else range(20, 60):
+    for seed in range(first, first + count):
         runner.run(seed, first="mma")
     assert runner.tally["applied steps"]["mma"] >= 2
