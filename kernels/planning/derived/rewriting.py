@@ -25,7 +25,8 @@ def rewritten(s: Schedule) -> Schedule:
     """Only the steps that change something are kept, so a second call adds none."""
     attempt = Attempt(s._started())
     _if_changed(attempt, Schedule.simplify)
-    if inner := [iname for insn in attempt.s._flat.instructions for iname in _repeated_sums(attempt.s, insn)]:
+    s, insns = attempt.s, attempt.s._flat.instructions
+    if inner := [iname for insn in insns for iname in (*_repeated_sums(s, insn), *_scaled_sums(s, insn))]:
         _if_changed(attempt, lambda s: s.hoist(list(dict.fromkeys(inner))))
     # Temporaries inside a loop that statements share would change how that loop can run.
     if alone := _in_loops_of_their_own(attempt.s):
@@ -60,6 +61,14 @@ def _repeated_sums(s: Schedule, insn: Instruction) -> Iterator[str]:
             iname = min(work, key=work.__getitem__)
             if frozenset().union(*moving) - spans[iname] - set(part.inames):
                 yield iname
+
+
+def _scaled_sums(s: Schedule, insn: Instruction) -> Iterator[str]:
+    """Loops of sums with a factor that differs for each result but not for each term, which no tile could share."""
+    for part in subexpressions(value_of(insn)) if len(insn.within_inames) > 1 else ():
+        if isinstance(part, Reduction) and len(part.inames) == 1 and isinstance(part.expr, p.Product):
+            moving = (loops_moving(s, factor) for factor in operands(part.expr, p.Product))
+            yield from part.inames if insn.within_inames in moving else ()
 
 
 def _batches(s: Schedule) -> Iterator[Sequence[str]]:

@@ -68,6 +68,12 @@ def test_no_sum_or_gather_is_left_for_an_outer_loop_to_repeat():
     assert rewritten(s).steps == s.steps
 
 
+def test_a_factor_for_each_result_leaves_the_sum():
+    text = "y[e,i] = sum(k, (1 / area[e,i]) * mass[i,k] * u[e,k])"
+    s = rewritten(schedule("{[e,i,k]: 0<=e<n and 0<=i,k<10}", text, {"y,area,u": "n,10", "mass": "10,10"}))
+    assert "[k], mass[i, k]*u[e, k])" in str(s._flat.instructions[0].expression)
+
+
 def test_the_first_plans_for_a_cpu_are_right(device):
     plans = first_plans(operator(CPU))
     assert all("share(" in plan.to_python() for plan in plans)
