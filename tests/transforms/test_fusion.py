@@ -153,6 +153,26 @@ def test_a_value_that_outlives_a_time_step_stays():
     assert [each.name for each in plain.fuse_nests("t,y", {"j": 4}).program().temporaries] == ["t"]
 
 
+def test_a_tile_is_not_taken_for_fresh_in_a_loop_that_is_fused_later():
+    statements = "t[a,b] = x[a,b]\ny[i,j] = t[i,j] + (t[i,j-1] if j > 0 else 0)"
+    plain = chain(["[a,b]: 0<=a<n and 0<=b<8", "[i,j]: 0<=i<n and 0<=j<8"], statements, {"x,y": "n,8"}, {"t": "n,8"})
+    s = plain.fuse_nests("t,y", {"i": 1}).fuse("b", "j")
+    with pytest.raises(lw.IllegalStep):
+        s.tag(b="g.0")
+
+
+def test_a_later_write_waits_for_the_reads_that_inlining_adds(native):
+    statements = "t[i] = 2*x[i] {id=fill, dep=*}\ny[j] = t[n-1-j] {dep=fill}\nx[k] = 0 {dep=fill}"
+    data = [
+        lp.GlobalArg("x,y", np.float32, "n"),
+        lp.TemporaryVariable("t", np.float32, "n", lp.AddressSpace.GLOBAL),
+        ...,
+    ]
+    knl = lp.make_kernel("{[i,j,k]: 0<=i,j,k<n}", statements, data, lang_version=(2018, 2))
+    found = unoptimised(lw.Schedule(knl).inline("t"))(x=numbers(5))
+    np.testing.assert_array_equal(found["y"], 2 * numbers(5)[::-1])
+
+
 def test_an_array_is_recomputed_at_any_subscript(native, blur):
     blurs(s := blur.inline("t").inline("s"))
     assert held(s) == []

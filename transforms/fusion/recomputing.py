@@ -17,14 +17,16 @@ from loopwright.ir.variables import shape_of
 from loopwright.transforms.fusion.stages import Level, is_replaceable
 from loopwright.transforms.legality.events import Event, compared, where
 from loopwright.transforms.legality.timeline import GLOBAL, Timeline, Touch
-from loopwright.transforms.moved_values import anchored, converted, is_address, settled, with_accumulators_of
+from loopwright.transforms.moved_values import anchored, converted, settled, with_accumulators_of
 
 if TYPE_CHECKING:
     from loopwright.transforms.schedule import Schedule
 
 
 def recomputed(s: Schedule, name: str) -> lp.LoopKernel:
-    """for i: t[i] = f(x[i])
+    """The kernel without the array `name`.
+
+    for i: t[i] = f(x[i])
     for j: y[j] = t[j-1] + t[j+1]    ->    for j: y[j] = f(x[j-1]) + f(x[j+1])
     """
     s, types = settled(s)
@@ -40,7 +42,7 @@ def recomputed(s: Schedule, name: str) -> lp.LoopKernel:
 
     def tidied(expr: Expr) -> Expr | None:
         """So that the subscripts which are equal look alike."""
-        if isinstance(expr, p.Subscript) and is_address(knl, expr):
+        if isinstance(expr, p.Subscript) and names_in(expr.index) <= knl.all_inames() | line.sizes:
             return p.Subscript(expr.aggregate, tuple((Linear.of(part) + 0).expr for part in expr.index_tuple))
         return None
 
@@ -51,12 +53,17 @@ def recomputed(s: Schedule, name: str) -> lp.LoopKernel:
         values = {iname: (position(index) - Linear.of(own).without(iname)).expr for iname, own, index in axes}
         return rewritten(substituted(value, values), tidied)
 
+    readers = {touch.insn.id for touch in line.touches[name]} - {definition.id}
+    later = list(line.places)[max(line.places[touch.insn.id].position for touch in line.touches[name]) + 1 :]
+
     def edited(insn: Instruction) -> Instruction:
         if name in insn.read_dependency_names():
             insn = insn.with_transformed_expressions(lambda expr: rewritten(expr, change))
         waits = insn.depends_on | definition.depends_on if definition.id in insn.depends_on else insn.depends_on
+        if insn.id in later and names_in(definition.expression).intersection(insn.assignee_var_names()):
+            waits |= readers
         exempt = frozenset(pair for pair in insn.no_sync_with if pair[0] != definition.id)
-        return insn.copy(depends_on=waits - {definition.id}, no_sync_with=exempt)
+        return insn.copy(depends_on=waits - {definition.id}, depends_on_is_final=True, no_sync_with=exempt)
 
     insns = [edited(insn) for insn in knl.instructions if insn.id != definition.id]
     temporaries = {key: each for key, each in knl.temporary_variables.items() if key != name}

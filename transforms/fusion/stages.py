@@ -14,6 +14,7 @@ from pytools import memoize_method
 from loopwright.common.dtypes import is_half
 from loopwright.ir.linear import names_in
 from loopwright.ir.statements import Access, Instruction, all_loops, subexpressions, value_of
+from loopwright.ir.tags import Staged
 from loopwright.ir.variables import declared_dtype, known_shape
 from loopwright.transforms.legality.lifetimes import lifetime
 from loopwright.transforms.legality.timeline import Timeline
@@ -133,6 +134,13 @@ class Level:
         return [s for s in others if s not in later], after, [stage for stage in after if stage in earlier]
 
 
+def unstaged(knl: lp.LoopKernel, names: Iterable[str]) -> lp.LoopKernel:
+    """For temporaries whose uses have come to share another loop, in which they need not start afresh."""
+    marked = {name: each for name in names if (each := knl.temporary_variables.get(name)) and Staged() in each.tags}
+    plain = {name: each.without_tags(Staged()) for name, each in marked.items()}
+    return knl.copy(temporary_variables={**knl.temporary_variables, **plain}) if plain else knl
+
+
 def is_replaceable(line: Timeline, name: str) -> bool:
     """Whether a variable is a temporary whose values alone matter, and not where or how they are stored."""
     temporary = line.knl.temporary_variables.get(name)
@@ -143,6 +151,7 @@ def is_replaceable(line: Timeline, name: str) -> bool:
     calls = (part for part in values if isinstance(part, p.Call) and "indexof" in str(part.function))
     return (
         shape is not None
+        and not getattr(declared_dtype(temporary), "names", None)  # A write may set only one member.
         and not is_half(declared_dtype(temporary))  # Only in global memory is it rounded.
         and name not in line.domains.parameters
         and all(t.access.is_exact and len(t.access.index) == len(shape) and not t.is_atomic for t in touches)

@@ -20,7 +20,7 @@ from loopwright.ir.statements import Instruction, all_loops, array_name, index_o
 from loopwright.ir.tags import Refilled, Skipping, Staged
 from loopwright.ir.variables import declared_dtype, shape_of
 from loopwright.transforms.fusion.selection import statements_named
-from loopwright.transforms.fusion.stages import Level, Stage
+from loopwright.transforms.fusion.stages import Level, Stage, unstaged
 from loopwright.transforms.fusion.windows import Chain, Direction, Tiling, Window
 from loopwright.transforms.kernel import Names, count_of, loop_of, pinned
 from loopwright.transforms.legality.timeline import GLOBAL, Timeline
@@ -70,7 +70,8 @@ def _chain(s: Schedule, statements: Names, loops: Sequence[str]) -> Chain:
     level = Level(line, [iname for iname in s._order[:first] if iname in common])
     stages = level.holding(insn.id for insn in named)
     insns = [insn for stage in stages for insn in stage.insns]
-    if tagged := sorted(iname for iname in all_loops(*insns) if not kind_of(knl, iname).is_ordered):
+    between = [insn for side in level.around(stages) for stage in side for insn in stage.insns]
+    if tagged := sorted(iname for iname in all_loops(*insns, *between) if not kind_of(knl, iname).is_ordered):
         raise IllegalStep(f"loop {tagged[0]} is tagged already. Fuse the nests first, and then tag their loops.")
     if odd := [insn.id for insn in insns if not isinstance(insn, lp.MultiAssignmentBase)]:
         raise IllegalStep(f"statement {odd[0]} is a barrier or inline C, which cannot move into a tile")
@@ -176,6 +177,7 @@ class _Fusion:
             *(i for each in self.added for i in domain_inames(each) if i not in self.heirs.values()),
         ]
         rest = (self.heirs.get(iname, iname) for iname in self.level.line.order if iname not in first)
+        knl = unstaged(knl, self.tiling.chain.links if self.cuts else ())
         return pinned(knl.tagged(Skipping()), [*first, *(iname for iname in rest if iname in knl.all_inames())])
 
     def _without_old_loops(self, domain: Domain) -> Domain | None:

@@ -12,8 +12,9 @@ from loopwright.ir.domains import Domains, conditions_of
 from loopwright.ir.loops import Kind, kind_of, members
 from loopwright.ir.nest import nest
 from loopwright.ir.polyhedra import Domain, Region, domain_inames, domain_parameters
-from loopwright.ir.statements import all_loops
+from loopwright.ir.statements import all_loops, uses_of
 from loopwright.transforms.fusion.selection import statements_named
+from loopwright.transforms.fusion.stages import unstaged
 from loopwright.transforms.kernel import Names, loop_of, new_name, retagged, summed_loops
 from loopwright.transforms.twins import in_loops, with_twins
 
@@ -87,7 +88,11 @@ def fuse(s: Schedule, first: str, second: str) -> lp.LoopKernel:
             before = (before & same).without([second]) if second in loops else before
             if not (before <= after and after & domains.assumptions <= before):
                 raise IllegalStep(f"{first} and {second} have different bounds")
-    return _nestable(fused)
+    users = ((name, [access.inames for _, access in uses_of(knl, name)]) for name in knl.temporary_variables)
+    joined = (
+        name for name, uses in users if {(first in u, second in u) for u in uses} == {(True, False), (False, True)}
+    )
+    return _nestable(unstaged(fused, joined))
 
 
 def _equal(first: str, second: str) -> Region:
