@@ -77,7 +77,7 @@ class Dataflow:
     @functools.cached_property
     def is_opaque(self) -> bool:
         """Whether it holds C text or the user's own functions, which may do anything with an unusual value."""
-        return any(isinstance(insn, lp.CInstruction) for insn in self.knl.instructions) or any(
+        return any(isinstance(insn, lp.CInstruction) and insn.code.strip() for insn in self.knl.instructions) or any(
             isinstance(node, p.Call) and not self.function(node) for node in self.nodes
         )
 

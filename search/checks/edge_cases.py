@@ -5,11 +5,13 @@ import dataclasses
 import functools
 import itertools
 import math
+import numbers
 import time
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
+import pymbolic.primitives as p
 from loopy.symbolic import TypeCast
 
 from loopwright.backends.numpy_arrays import leaves
@@ -17,6 +19,7 @@ from loopwright.backends.program import Program
 from loopwright.backends.sizes import names
 from loopwright.common.dtypes import finfo, number_kind
 from loopwright.common.errors import BuildError
+from loopwright.ir.linear import Expr
 from loopwright.ir.prepare import prepare, quiet_loopy
 from loopwright.search.checks import edge_inputs as kinds
 from loopwright.search.checks.branch_search import BranchSearch, Exhausted, Gaps, Point
@@ -81,6 +84,7 @@ class EdgeCases:
             # Those that keep the inputs safe are never left out.
             self._branches = [b for at, b in enumerate(branches) if at < _MOST_BRANCHES or b.is_bounds_test]
             self._copy = Instrumented(flow, self._branches, self._roundoff, task.device.has_double)
+        self._has_poles = any(flow.may_round(each) for each in map(self._divisor, flow.nodes) if each is not None)
         self._is_plain = not (branches or self._copy.has_undefined)
         self._limits = ["it holds C text or functions of your own"] * flow.is_opaque
         self._limits += [f"it has more than {_MOST_BRANCHES}"] * (len(branches) > len(self._branches))
@@ -162,6 +166,13 @@ class EdgeCases:
             for name, each in case.expected.items()
         }
         return dataclasses.replace(case, expected=expected)
+
+    def _divisor(self, node: Expr) -> Expr | None:
+        if isinstance(node, p.Power):
+            return node.base if isinstance(node.exponent, numbers.Real) and node.exponent < 0 else None
+        if isinstance(node, p.Call):
+            return node.parameters[0] if self._flow.function(node) == "rsqrt" else None
+        return node.denominator if isinstance(node, p.Quotient) else None
 
     def _terms(self, case: Case) -> int:
         return max(sum_length(self._task, case, name) for name in case.members.outputs)
@@ -351,6 +362,9 @@ class EdgeCases:
             if self._program is None or self._flow.hides_rounding or kind == kinds.WHOLE:
                 tolerance += 64 * self._roundoff * min(1.0, median)
             undefined |= ~(tolerance + size < info.max)
+            if self._has_poles:  # A divisor that is all rounding may be far smaller than any turn shows.
+                is_near_zero = (moved > 2 * size) & (moved <= math.sqrt(self._roundoff) * median)
+                undefined |= (moved > size / 8) & ~is_near_zero
         return np.where(undefined, 0, tolerance), undefined
 
 

@@ -208,6 +208,9 @@ def _plans(structure: Structure, found: list[Batch], suffix: str) -> list[Plan]:
     s, hottest = structure.s, max(found, key=lambda batch: batch.nest.work).nest
     own = {batch.nest: _schemes(s, batch) for batch in found}
     choices = {nest: options for nest in structure.nests if (options := own.get(nest) or schemes(s, nest)[:1])}
+    for batch in found:  # What keeps a body's own loops sequential is no news, and nor is a scatter.
+        for iname in [i for i in batch.nest.loops if i in batch.nest.constant or i in (batch.outer, batch.totalled)]:
+            structure.ties.pop(iname, None)
     return [
         Plan(scheme.label + suffix, structure, [options[min(rank, len(options) - 1)] for options in choices.values()])
         for rank, scheme in enumerate(own[hottest])

@@ -177,3 +177,12 @@ def test_a_pass_is_not_stored_if_the_machine_cost_some_cases(checker, monkeypatc
     assert verdict(candidate, takes_the_lead=True) == "ok"
     assert measurer._stored(measurer._best, OTHER_SIZES) is None
     assert "Some checks were skipped: the kernel died with SIGKILL." in measurer.notes
+
+
+def test_a_divisor_that_is_all_rounding_turns_no_candidate_away(checker):
+    def quotient(terms):
+        code = f"<> r = (x[i] + 0.1)*(y[i] + 0.3) - ({terms}) + (1 if abs(x[i]) < 50 else 0)\nout[i] = 1/r**4"
+        return line(code, np.float64)
+
+    verdict = checker(quotient("x[i]*y[i] + 0.3*x[i] + 0.1*y[i] + 0.03"), {"n": 4000}, {"a": 0.25})
+    assert verdict(quotient("0.03 + 0.1*y[i] + x[i]*(0.3 + y[i])")) == "ok"
