@@ -3,18 +3,18 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from loopwright import kernels
 from loopwright.backends.call import Compiled
 from loopwright.backends.device import Device
-from loopwright.backends.devices import resolve
+from loopwright.backends.devices import native_device, resolve
 from loopwright.backends.open_arrays import with_reaches
 from loopwright.backends.opencl.width_probe import is_in_doubt, present
 from loopwright.backends.portfolio import Variant, is_alike, spell_device
 from loopwright.common.conditions import Conditions
-from loopwright.common.errors import BuildError, Error, InputError
+from loopwright.common.errors import BuildError, DeviceError, Error, InputError
 from loopwright.kernels.problem import Problem
 from loopwright.search import driver
 from loopwright.search.checks.own_tolerance import OwnTolerance, as_tolerance
@@ -34,6 +34,8 @@ from loopwright.transforms.schedule import Schedule
 
 _CURE = "Tune it first, or pass tune=True."
 _OUTDATED = "was stored by a release that wrote other code for this kernel"
+
+Found = tuple[Tuned, Variant, Schedule]
 
 
 class NotTuned(Error, LookupError):
@@ -55,7 +57,8 @@ def lookup(
 
     A winner that rests on `assume_independent` is served only if `knl` is a Schedule that makes the same promise.
     One stored before its driver was found to get wide vectors wrong, or before the generator changed its reading of
-    the kernel, is first checked and timed again, once.
+    the kernel, is first checked and timed again, once. Where OpenCL on the host's CPU has no winner, the native one
+    that `autotuned` has stored is served.
 
     :param knl: a library kernel's name, a Problem or a loopy kernel.
     :param sizes: as for `tune`. With a library kernel's name, its sizes and options.
@@ -72,8 +75,9 @@ def lookup(
     described = resolve(device)
     tolerance, recipes = as_tolerance(tolerance), recipes_among(options.get("recipe"))
     check_workers(options.get("workers"))
+    on = functools.partial(find, knl, sizes, inputs, store=store, cure=_CURE, tolerance=tolerance, recipes=recipes)
     try:
-        tuned, variant, plain = find(knl, sizes, inputs, described, store, _CURE, tolerance, recipes)
+        tuned, variant, plain = _as_autotuned_would(on, described, store)
         if tune and tuned.is_provisional:
             raise NotTuned("its rivals may work by now")
     except NotTuned:
@@ -82,7 +86,11 @@ def lookup(
         options |= {"sizes": sizes, "inputs": inputs, "device": device, "store": store, "tolerance": tolerance}
         return driver.tune(knl, **options).best
     assert tuned.winner is not None
-    steps = variant.steps
+    steps, caller = variant.steps, Compiled
+    if variant.program.target != described.target:
+        from loopwright.backends.opencl.queued import NativeOnQueues
+
+        caller = NativeOnQueues
     return Trial(
         recipe=variant.recipe,
         params=as_params(variant.params),
@@ -93,8 +101,31 @@ def lookup(
         **{name: tuned.winner[name] for name in ("seconds", "spread", "runs")},
         _packed_program=pack_program(variant.program),
         _make_schedule=functools.partial(_replayed, plain, steps) if steps or variant.recipe == BASELINE else None,
-        _compile=functools.partial(Compiled, device=home_of(device, described), sizes=tuned.sizes),
+        _compile=functools.partial(caller, device=home_of(device, described), sizes=tuned.sizes),
     )
+
+
+def native_twin(device: Device) -> Device | None:
+    """The native device, if `device` is OpenCL's on the same cores and a C compiler works."""
+    with contextlib.suppress(DeviceError):
+        if (device.target, device.kind) == ("opencl", "cpu"):
+            return native if device.compute_units >= (native := native_device()).compute_units else None
+    return None
+
+
+def _as_autotuned_would(on: Callable[[Device], Found], device: Device, store: Any) -> Found:
+    """What is found `on` the device, or else what `autotuned` has stored for its native twin."""
+    try:
+        return on(device)
+    except NotTuned:
+        if not exists(store):
+            raise
+        with contextlib.closing(Archive(store)) as archive, contextlib.suppress(NotTuned, BuildError):
+            if (called := archive.tasks_for_calls()) and (twin := native_twin(device)):
+                tuned, *_ = found = on(twin)
+                if {"baseline": tuned.baseline, "sizes": tuned.sizes} in called:
+                    return found
+        raise
 
 
 def recipes_among(given: Any) -> list[Recipe]:
@@ -111,7 +142,7 @@ def find(
     cure: str,
     tolerance: OwnTolerance | None = None,
     recipes: Sequence[Recipe] = (),
-) -> tuple[Tuned, Variant, Schedule]:
+) -> Found:
     """The best stored task, its winner and the untransformed schedule. With no `device`, just one may have a winner.
 
     A task is this kernel's if its baseline has the same digest, which holds in every process while the generator

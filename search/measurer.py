@@ -18,7 +18,7 @@ from loopwright.search.clock import Clock
 from loopwright.search.code_runner import CodeRunner
 from loopwright.search.failures import CandidateFault, OutOfTime, as_failure
 from loopwright.search.measurement import Cause, Measurement
-from loopwright.search.store.database import Store
+from loopwright.search.store.database import FOR_CALL, Store
 from loopwright.search.task import Task
 from loopwright.search.workers.build_service import kernel_key
 from loopwright.search.workers.control import Control
@@ -89,6 +89,8 @@ class Measurer:
             has_reference=task.reference is not None,
             **({"flops": problem.flops, "bytes": problem.bytes, "metric": problem.metric} if problem else {}),
         )
+        if task.is_for_call:
+            self.remember(task.program, Measurement("ok"), FOR_CALL)
         self.baseline = self._stored(task.program, RUN)
         self._loopy, self._second_opinion = loopy, self._stored(task.program, LOOPY)
         if loopy and self._needs_loopy:

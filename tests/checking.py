@@ -8,6 +8,7 @@ import loopy as lp
 import numpy as np
 
 from loopwright.codegen.generate import generate
+from loopwright.search import placement
 from loopwright.search.checks.own_tolerance import as_tolerance
 from loopwright.search.clock import Clock
 from loopwright.search.measurement import Measurement
@@ -40,7 +41,12 @@ class InProcess:
     def restart(self):
         pass
 
-    feed_build_pool = restart
+    feed_build_pool = close = restart
+
+
+def run_kernels_in_process(monkeypatch):
+    """For searches whose candidates neither crash nor hang. It saves the start of the device worker."""
+    monkeypatch.setattr(placement, "DeviceClient", lambda device, *_: InProcess(device, lambda *_: False))
 
 
 class Checker:

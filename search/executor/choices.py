@@ -10,13 +10,14 @@ import loopy as lp
 import numpy as np
 
 from loopwright.backends.device import NATIVE, Device
-from loopwright.backends.devices import native_device, resolve
+from loopwright.backends.devices import resolve
 from loopwright.backends.numpy_arrays import in_place
 from loopwright.backends.parts import Wholes, wholes_of
 from loopwright.backends.program import Array, Program
-from loopwright.common.errors import DeviceError, InputError
+from loopwright.common.errors import InputError
 from loopwright.search.dispatch.dispatcher import Dispatcher
 from loopwright.search.failures import FailureWarning
+from loopwright.search.lookup import native_twin
 from loopwright.search.result import Result
 from loopwright.search.task import typed_by_inputs
 from loopwright.search.trial import Trial
@@ -97,12 +98,7 @@ def devices_for(queue: Any, spec: Any) -> list[Device]:
     """Where a call's code may run, the best first. The native device comes before a queue that has the same cores."""
     if spec is not None or queue is None:
         return [resolve(NATIVE if spec is None else spec)]
-    own = resolve(queue)
-    try:
-        is_host = own.kind == "cpu" and own.compute_units >= (native := native_device()).compute_units
-    except DeviceError:  # No C compiler works.
-        return [own]
-    return [native, own] if is_host else [own]
+    return [native, own] if (native := native_twin(own := resolve(queue))) else [own]
 
 
 def plain_device(spec: Any) -> Any:

@@ -26,6 +26,9 @@ _MAGIC = b"SQLite format 3\0"
 _SMALLEST_DATABASE = 512
 _PATIENCE_SECONDS = 60
 
+FOR_CALL = "for a call"
+"""The kind of a measurement of a baseline that only says that its task was `autotuned`'s."""
+
 # `program` is a Program's digest, and `task` a task's key. `cause` is the name of a Cause.
 _TABLES = {
     "tasks": """key TEXT PRIMARY KEY, name TEXT, kernel TEXT, baseline TEXT, sizes TEXT, settings TEXT,
@@ -188,6 +191,11 @@ class Store:
         return self._select(
             "SELECT * FROM tasks WHERE name = coalesce(?, name) ORDER BY name, sizes, settings, key", name
         )
+
+    def tasks_for_calls(self) -> list[dict[str, Any]]:
+        """The baseline and sizes of each task of `autotuned`."""
+        query = "SELECT baseline, sizes FROM tasks JOIN measurements ON (task, program, kind) = (key, baseline, ?)"
+        return self._select(query, FOR_CALL)
 
     def trials(self, task: str) -> list[dict[str, Any]]:
         """The latest trial of each recipe and parameters, oldest first."""

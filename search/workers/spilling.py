@@ -14,6 +14,7 @@ import itertools
 import mmap
 import os
 import pickle
+import shutil
 import uuid
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -28,6 +29,8 @@ LARGE_BYTES = 1 << 20
 PART = 1 << 16
 """Elements. The temporaries of one part stay in cache."""
 _PARTS_HELD = 16
+_SPARE_BYTES = 256 << 20
+"""Of the disk, which compilers and the store need too."""
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_ssize_t
@@ -149,10 +152,11 @@ class _Writer(contextlib.ExitStack):
         super().__init__()
         self._count, self._dtype, self._done = count, dtype, 0
         self._file: _File | None = None
-        if count * dtype.itemsize >= LARGE_BYTES:
+        if (nbytes := count * dtype.itemsize) >= LARGE_BYTES:
             with contextlib.suppress(OSError, OutOfResources):
-                self._stream = self.enter_context(io.FileIO((file := _File()).path, "x"))
-                self._file = file
+                file = _File()
+                if shutil.disk_usage(os.path.dirname(file.path)).free >= nbytes + _SPARE_BYTES:
+                    self._stream, self._file = self.enter_context(io.FileIO(file.path, "x")), file
         self._memory = np.empty(0 if self._file else count, dtype)
 
     def add(self, piece: np.ndarray) -> None:

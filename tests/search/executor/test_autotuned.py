@@ -1,14 +1,16 @@
 """`autotuned` kernels under loopy's executor interface."""
 
+import concurrent.futures
+import ctypes
+import fcntl
 import os
 import pickle
-import subprocess
-import sys
-import textwrap
+import threading
 
 import loopy as lp
 import numpy as np
 import pytest
+from checking import run_kernels_in_process
 from loopy.tools import LoopyKeyBuilder
 
 import loopwright as lw
@@ -16,6 +18,7 @@ from loopwright.backends.opencl import host_access
 from loopwright.backends.portfolio import Portfolio, Variant
 from loopwright.search import driver
 from loopwright.search.executor import tuning
+from loopwright.search.store import database, locks
 
 cl, cla = pytest.importorskip("pyopencl"), pytest.importorskip("pyopencl.array")
 
@@ -84,6 +87,17 @@ def test_arrays_that_come_again_are_read_as_they_are_now(executor, queue, memory
         x.set(args["x"] + turn)
         _, outputs = executor(queue, allocator=allocator, x=x, at=at, a=0.5, y=cla.to_device(queue, args["y"]))
         assert_right(outputs, args | {"x": args["x"] + turn})
+
+
+def test_a_buffer_that_the_user_has_dropped_is_let_go(queue):
+    access, parent = host_access.HostAccess(queue), cl.Buffer(queue.context, cl.mem_flags.READ_WRITE, 4096)
+    for turn in range(4):
+        data = parent.get_sub_region(0, 1024) if turn == 0 else None  # It holds its parent for as long as it lives.
+        array = cla.Array(queue, (1024 if turn == 0 else 5 << 20,), np.uint8, data=data)
+        for value in (1, 2):
+            access.run({"a": array}, ["a"], lambda starts, value=value: ctypes.memset(starts["a"], value, 1024)).wait()
+            assert array.get()[1023] == value
+    assert parent.reference_count == 1
 
 
 def test_views_and_arrays_with_no_queue(executor, queue):
@@ -205,7 +219,12 @@ def test_a_cheap_kernel_gets_its_first_plan_once(queue, tmp_path, monkeypatch):
     given = on_device(queue, args)
     assert_right(unit(queue, **given)[1].values(), args)
     np.testing.assert_array_equal(given["x"].get(), args["x"])
-    assert lw.lookup(GATHER, inputs=args, device="native", store=store).recipe != "untransformed"
+    winner = lw.lookup(GATHER, inputs=args, device=queue, store=store)
+    assert winner.recipe != "untransformed"
+    for given in (on_device(queue, args), arguments()):
+        outputs = winner(**given)
+        assert type(outputs["twice"]) is type(given["x"])
+        assert_right((outputs["y"], outputs["twice"]), args)
 
     monkeypatch.setattr(tuning, "first_plan", no_search)
     assert_right(unit(queue, **on_device(queue, arguments(37)))[1].values(), arguments(37))
@@ -213,8 +232,14 @@ def test_a_cheap_kernel_gets_its_first_plan_once(queue, tmp_path, monkeypatch):
     with pytest.raises(AssertionError, match="it searched"):
         unit(queue, **on_device(queue, arguments(5000)))
 
+    monkeypatch.setattr(database, "FOR_CALL", "as if `tune` had stored it")
+    if winner.program.target == "c":
+        with pytest.raises(lw.NotTuned, match="There is one on"):
+            lw.lookup(GATHER, inputs=args, device=queue, store=store)
+
 
 def test_a_first_plan_that_is_wrong_does_not_run_even_where_the_first_call_hides_that(native, monkeypatch):
+    run_kernels_in_process(monkeypatch)
     knl = kernel("out[i] = x[i]/(2 + w[i]*w[i])", lp.GlobalArg("x,w", np.float64, shape=3000))
     knl = lp.fix_parameters(knl, n=3000).copy(target=lp.ExecutableCTarget())
     wrong = lw.Schedule(lp.add_dtypes(kernel("out[i] = x[i]/2 + 0*w[i]"), {"x,w": np.float64})).fix(n=3000)
@@ -228,8 +253,9 @@ def test_a_first_plan_that_is_wrong_does_not_run_even_where_the_first_call_hides
     np.testing.assert_allclose(out, x / 3, rtol=1e-15)
 
 
-def test_what_cannot_be_tuned_runs_under_loopy(queue):
-    executor = lw.autotuned(kernel("out[i] = log(-x[i])"), store=False).executor(queue.context)
+def test_what_cannot_be_tuned_runs_under_loopy(queue, monkeypatch):
+    run_kernels_in_process(monkeypatch)
+    executor = lw.autotuned(kernel("out[i] = log(-x[i])"), store=False, device="native").executor(queue.context)
     assert executor(queue, x=cla.empty(queue, 0, np.float32))[1][0].shape == (0,)
     with pytest.warns(UserWarning, match="runs under loopy, untuned: .*every output is NaN"):
         _, (out,) = executor(queue, x=np.arange(1, 5, dtype=np.float32))
@@ -243,25 +269,56 @@ def test_a_dispatcher_runs_as_it_is(native, queue):
         assert_right(unit(queue, **on_device(queue, arguments(n)))[1], arguments(n))
 
 
-RANK = """
-    import sys
-    import loopy as lp, numpy as np, loopwright as lw
+ADD = kernel("y[i] = y[i] + x[i]")
 
-    knl = lp.make_kernel("{[i]: 0<=i<n}", "y[i] = y[i] + x[i]", lang_version=(2018, 2), target=lp.ExecutableCTarget())
-    options = {"recipe": lw.recipe(lambda s: s.split("i", 8)), "reference": lambda x, y: x + y, "store": sys.argv[1]}
+
+def add_as_a_new_process(store, progress=None):
+    options = {"recipe": lw.recipe(lambda s: s.split("i", 8)), "reference": lambda x, y: x + y, "workers": 1}
     x, y = np.arange(50.0), np.ones(50)
-    lw.autotuned(knl, progress=lambda progress: print("trial"), **options).executor()(x=x, y=y)
-    print(np.array_equal(y, x + 1))
-"""
+    lw.autotuned(ADD, store=store, progress=progress, **options).executor()(x=x, y=y)
+    np.testing.assert_array_equal(y, x + 1)
 
 
-def test_of_processes_that_share_a_store_one_searches(native, queue, tmp_path):
-    command = [sys.executable, "-c", textwrap.dedent(RANK), str(tmp_path / "store")]
-    ranks = [subprocess.Popen(command, stdout=subprocess.PIPE, text=True) for _ in range(2)]
-    assert sorted(rank.communicate()[0].split() for rank in ranks) == [["True"], ["trial", "trial", "True"]]
+def test_of_ranks_that_share_a_store_one_searches_and_goes_on_after_ctrl_c(native, queue, tmp_path, monkeypatch):
+    def interrupt(progress):
+        raise KeyboardInterrupt
+
+    run_kernels_in_process(monkeypatch)
+    store, others, arrived = tmp_path / "store", [], threading.Event()
+    with pytest.raises(KeyboardInterrupt):
+        add_as_a_new_process(store, interrupt)
+    inputs = {"x": np.arange(50.0), "y": np.ones(50)}
+    assert lw.lookup(ADD, inputs=inputs, device=native, store=store).recipe == "untransformed"
+
+    def let_another_come(progress):
+        if not others:
+            monkeypatch.setattr(driver, "tune", no_search)
+            monkeypatch.setattr(tuning, "turn_to_search", lambda *at: arrived.set() or locks.turn_to_search(*at))
+            others.append(threads.submit(add_as_a_new_process, store))
+            others[0].add_done_callback(lambda _: arrived.set())
+            arrived.wait()
+
+    with concurrent.futures.ThreadPoolExecutor() as threads:
+        add_as_a_new_process(store, let_another_come)
+    (other,) = others
+    other.result()
     assert os.listdir(tmp_path) == ["store"]
 
-    x, y = np.arange(50.0), cla.to_device(queue, np.ones(50))
-    winner = lw.lookup(kernel("y[i] = y[i] + x[i]"), inputs={"x": x, "y": x}, device=native, store=tmp_path / "store")
-    assert lw.autotuned(winner)(queue, x=x, y=y)[1][0] is y
-    np.testing.assert_array_equal(y.get(), x + 1)
+    winner, y = lw.lookup(ADD, inputs=inputs, device=native, store=store), cla.to_device(queue, inputs["y"])
+    assert lw.autotuned(winner)(queue, x=inputs["x"], y=y)[1][0] is y
+    np.testing.assert_array_equal(y.get(), inputs["x"] + 1)
+
+
+def test_a_turn_is_not_taken_on_a_lock_that_has_been_replaced(tmp_path, monkeypatch):
+    locked, flock = [], fcntl.flock
+
+    def after_a_newcomer(file, how):
+        if not locked:
+            os.unlink(file.name)
+            open(file.name, "x").close()
+        flock(file, how)
+        locked.append(file.name)
+
+    monkeypatch.setattr(fcntl, "flock", after_a_newcomer)
+    with locks.turn_to_search(tmp_path / "store", "subject"), open(locked[0]) as file, pytest.raises(BlockingIOError):
+        flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -5,6 +5,7 @@ import gc
 import io
 import os
 import pickle
+import shutil
 import tempfile
 
 import numpy as np
@@ -48,6 +49,12 @@ def test_where_the_disk_fills_an_array_stays_in_memory(monkeypatch):
     doubled = spilling.by_parts(lambda part: 2 * part, values := np.arange(COUNT, dtype=np.float32))
     assert doubled.flags.writeable
     np.testing.assert_array_equal(doubled, 2 * values)
+
+
+def test_the_last_of_the_disk_is_left_to_compilers_and_the_store(monkeypatch):
+    usage = shutil.disk_usage("/")._replace(free=8 * COUNT)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    assert spilling.spilled(np.arange(COUNT, dtype=np.float32)).flags.writeable
 
 
 def test_generated_inputs_are_those_of_one_draw():
