@@ -28,7 +28,7 @@ def same_as_plain(s, *cases):
     ours, plain = unoptimised(s), unoptimised(lw.Schedule(s._origin))
     for sizes in cases:
         rng, arrays = np.random.default_rng(0), [a for a in s.program("c").arguments if hasattr(a, "shape")]
-        given = {a.name: rng.normal(size=[eval(n, dict(sizes)) for n in a.shape]).astype(a.dtype) for a in arrays}
+        given = {a.name: rng.normal(0, 9, size=[eval(n, dict(sizes)) for n in a.shape]).astype(a.dtype) for a in arrays}
         sizes = {name: value for name, value in sizes.items() if name in s._knl.arg_dict}
         expected, found = (f(**{name: x.copy() for name, x in given.items()}, **sizes) for f in (plain, ours))
         assert {name: x.tobytes() for name, x in found.items()} == {name: x.tobytes() for name, x in expected.items()}
@@ -120,3 +120,13 @@ def test_sums_move_with_their_statements(native):
     knl = schedule(["{[i]: 0<=i<n}", "{[k]: 0<=k<i}"], "x[i] = x[i] - sum(k, a[i,k]*x[k])", {"x": "n", "a": "n,n"})
     s = lw.Schedule(lp.set_options(knl.kernel, allow_fp_reordering=False))
     same_as_plain(s.shift("i", "n").split_at("i", "n + 3").tile_nest("i_2", 4), {"n": 2}, {"n": 11})
+
+
+def test_a_sum_may_read_its_own_array_only_where_the_loop_never_writes(native):
+    def solve(stop):
+        domains = ["{[i]: 0<=i<n}", f"{{[k]: 0<=k<{stop}}}"]
+        return schedule(domains, "x[i] = x[i] - a[i,k]*x[k]", {"x": "n", "a": "n,n"}, np.int32)
+
+    same_as_plain(solve("i").as_reduction("k").vectorize("k", width=4), {"n": 1}, {"n": 11})
+    with pytest.raises(lw.IllegalStep, match="has no update"):
+        solve("i + 1").as_reduction("k")

@@ -62,7 +62,7 @@ def expand(s: Schedule, variable: str, inames: Names, *, name: str | None = None
         return p.Subscript(p.Variable(new), (*own, *(rewritten(index, change) for index in index_of(expr))))
 
     shape, ids = (*lengths, *needed_shape(old)), {touch.insn.id for touch in inside}
-    is_small = all(map(is_integer, shape)) and math.prod(shape) <= _MOST_PRIVATE
+    is_small = all(map(is_integer, shape)) and math.prod(Linear.of(n).constant for n in shape) <= _MOST_PRIVATE
     copies = lp.TemporaryVariable(new, old.dtype, shape, line.space(variable) if is_small else GLOBAL)
     insns = [
         insn.with_transformed_expressions(lambda expr: rewritten(expr, change)) if insn.id in ids else insn

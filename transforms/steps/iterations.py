@@ -16,6 +16,7 @@ from loopwright.ir.domains import limit, sides
 from loopwright.ir.linear import Linear, is_integer
 from loopwright.ir.prepare import quiet_loopy
 from loopwright.transforms.kernel import Names, count_of, loop_of, loops_of, names_of
+from loopwright.transforms.legality.hazards import Hazard
 from loopwright.transforms.reordering.assembly import assembled
 from loopwright.transforms.reordering.orders import components, scratch
 from loopwright.transforms.reordering.pieces import Piece, Subnest
@@ -84,7 +85,7 @@ def split_at(s: Schedule, inames: Names, *bounds: int | str) -> Schedule:
     loops = _some_loops(s, inames)
     if not bounds:
         raise StepError("give at least one bound")
-    nest, copies = Subnest(s, loops), {}
+    nest, copies = Subnest(s, loops), dict[str, str]()
     pieces, lifetimes = nest.pieces, scratch(nest, nest.pieces)
     for iname in sorted(loops, key=s._order.index, reverse=True):
         counter, rest = p.Variable(iname), [piece for piece in pieces if iname in piece.path]
@@ -115,7 +116,7 @@ def distribute(s: Schedule, inames: Names) -> Schedule:
     Part N has a loop `NAME_N` for each loop that an earlier part has taken.
     """
     loops = _some_loops(s, inames)
-    nest, obstacles = Subnest(s, loops), []
+    nest, obstacles = Subnest(s, loops), list[Hazard]()
     pieces, is_cut = nest.pieces, False
     for iname in sorted(loops, key=s._order.index, reverse=True):
         groups, backward = components(nest, iname)

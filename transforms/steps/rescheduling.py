@@ -45,12 +45,13 @@ def tile_nest(
     can run in parallel. With `"diamond"` the second becomes `NAME_wave` and the parallel `NAME_tile`.
     """
     loops = loops_of(s._knl, inames)
-    listed = list(lengths) if isinstance(lengths, tuple) else [lengths] * len(loops)
+    given = lengths if isinstance(lengths, tuple) else [lengths] * len(loops)
+    listed = [count_of("a tile's length", length) for length in given]
     if shape not in _SHAPES:
         raise StepError(f"no shape {shape!r}. The shapes are {', '.join(_SHAPES)}.")
     if len(loops) < 1 + (shape != "box") or len(listed) != len(loops):
         raise StepError(f"name {'a loop' if shape == 'box' else 'two loops'} or more, and give one length for each")
-    if max(count_of("a tile's length", length) for length in listed) > _LONGEST:
+    if max(listed) > _LONGEST:
         raise IllegalStep(f"a tile's length may be {_LONGEST} at most")
     nest = Subnest(s, [*loops, *([] if around is None else [loop_of(s._knl, around)])])
     graph = Graph(nest, count_of("operations", operations))

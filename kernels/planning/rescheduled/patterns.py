@@ -86,7 +86,7 @@ class Outline:
     @cached_property
     def pivots(self) -> dict[str, Linear]:
         """Loops of which one iteration writes what all the others read, each with the outer loop that says which."""
-        found, target = {}, index_of(self.hot.assignee)
+        found, target = dict[str, Linear](), index_of(self.hot.assignee)
         for access in self.feedback(self.hot):
             for ours, theirs in (
                 zip(target, access.index, strict=False) if access.name == self.hot.assignee_name else ()
