@@ -46,14 +46,11 @@ class Problem:
         """The outputs by name, computed by NumPy in double precision."""
         return self.compute(**{name: _widened(value) for name, value in inputs.items() if name not in self.sizes})
 
-    def recipes(self, device: Device | None = None, *, tf32: bool = False) -> tuple[Recipe, ...]:
-        """The recipes that suit `device`, the most promising first. With no device, all of them.
-
-        Tensor cores take float32 only with `tf32`, which allows them to round it.
-        """
+    def recipes(self, device: Device | None = None) -> tuple[Recipe, ...]:
+        """The recipes that suit `device`, the most promising first. With no device, all of them."""
         if device is None:
             return tuple(dict.fromkeys(self.cpu_recipes + self.gpu_recipes + self.tensor_recipes))
-        return self._suiting(device, tf32)
+        return self._suiting(device, tf32=False)
 
     def _suiting(self, device: Device, tf32: bool) -> tuple[Recipe, ...]:
         if device.kind == "cpu" or not self.tensor_recipes:
