@@ -133,6 +133,17 @@ def test_a_shared_gather_stays_under_its_condition(device):
     agrees(s, device, ({"a": a, "x": x, "at": at, "has": has}, {"y": y}))
 
 
+def test_a_value_from_empty_loops_reads_nothing(device):
+    text = "y[i] = x[i] * sum(k, w[k] * x[0]) + sum(l, exp(x[l]) * x[i])"
+    loops = ["{[i]: 0<=i<n}", "{[k]: 0<=k<m}", "{[l]: 2<=l<n}"]
+    s = schedule(loops, text, {"x,y": "n", "w": "m"}, sizes={"n": 900, "m": 900}).share()
+    assert any(math.startswith("reduce(sum, [k], w[k]*x[0]) if ") for math in maths(s))
+    assert "y_part_0" in s._flat.temporary_variables
+    for n in (0, 1, 5):
+        x, w = numbers(n), numbers(3)
+        agrees(s, device, ({"x": x, "w": w}, {"y": x * (w.sum() * x[:1].sum() + np.exp(x[2:]).sum())}))
+
+
 def test_factors_are_regrouped_only_where_rounding_may_change():
     text, options = "y[e,i] = sum(k, x[e,0] * a[i,k] * exp(x[e,k]))", lp.Options(allow_fp_reordering=False)
     assert maths(nested(text).share())[1] == "reduce(sum, [k], a[i, k]*y_part[e, k])"

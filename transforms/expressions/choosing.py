@@ -17,7 +17,7 @@ from pymbolic import evaluate
 
 from loopwright.ir.domains import Domains, limit, sides
 from loopwright.ir.interface import size_names
-from loopwright.ir.linear import Expr, Linear, is_integer, names_in
+from loopwright.ir.linear import Arithmetic, Expr, Linear, is_integer, names_in
 from loopwright.ir.loops import Kind, in_order, kind_of
 from loopwright.ir.polyhedra import Region
 from loopwright.ir.statements import all_loops, children, subexpressions
@@ -51,7 +51,7 @@ _LONG, _DATA = 1000, 16
 _MOST_GROWTH, _MOST_PRIVATE = 8, 4096
 """An array may be so many times the largest that its statement uses, and have so many elements if it is private."""
 
-Span = tuple[int, Expr]
+Span = tuple[int, Arithmetic]
 """A loop's first value, and its length."""
 
 
@@ -161,8 +161,9 @@ class Scales:
         return math.prod(self._length(span[1]) if (span := self.span(iname)) else _DATA for iname in loops)
 
     def _length(self, length: Expr | None) -> int:
-        is_known = length is not None and names_in(length) <= self.sizes.keys()
-        return max(int(evaluate(length, self.sizes)), 0) if is_known else _LONG
+        if length is None or not names_in(length) <= self.sizes.keys():
+            return _LONG
+        return max(int(evaluate(length, self.sizes)), 0)
 
     def _count_cycles(self, expr: Expr) -> float:
         if isinstance(expr, Reduction):

@@ -151,7 +151,7 @@ def spelling(expr: Any, names: Mapping[str, str]) -> Hashable:
         return tuple(spelling(part, names) for part in expr)
     if isinstance(expr, p.ExpressionNode) and is_dataclass(expr):
         return type(expr), *(spelling(getattr(expr, field.name), names) for field in fields(expr))
-    return names.get(expr, expr) if isinstance(expr, str) else (type(expr), str(expr))
+    return names.get(expr, expr) if isinstance(expr, str) else (type(expr).__name__, str(expr))
 
 
 def with_part(expr: Any, path: Path, new: Expr) -> Expr:

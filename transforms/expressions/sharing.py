@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import loopy as lp
 import pymbolic.primitives as p
 
 from loopwright.common.errors import StepError, unknown
 from loopwright.ir.interface import size_names
-from loopwright.ir.linear import Expr, Linear, is_integer
+from loopwright.ir.linear import Linear, is_integer
 from loopwright.ir.loops import loop_order
 from loopwright.ir.polyhedra import domain_inames, domain_parameters
 from loopwright.ir.statements import all_loops
@@ -58,7 +58,8 @@ def share(
         if chosen := most_saving(use for each in uses.values() for use in each):
             knl, id_ = _stored(knl, chosen)
             s, pending = s._with(knl)._noting(_flat=knl), [id_, *dict.fromkeys(use.at.insn.id for use in chosen)]
-    return Chosen(s._with(knl), {"sizes": dict(sizes)} if sizes else {})
+    recorded: dict[str, Any] = {"sizes": dict(sizes)} if sizes else {}
+    return Chosen(s._with(knl), recorded)
 
 
 def _stored(knl: lp.LoopKernel, uses: Sequence[Use]) -> tuple[lp.LoopKernel, str]:
@@ -69,12 +70,14 @@ def _stored(knl: lp.LoopKernel, uses: Sequence[Use]) -> tuple[lp.LoopKernel, str
     name = fresh(f"{first.at.insn.assignee_name.partition('_part')[0]}_part")
     twins = {iname: fresh(f"{name}_dim_{axis}") for axis, iname in enumerate(axes)}
 
-    def element(use: Use, names: Mapping[str, str]) -> Expr:
+    def element(use: Use, names: Mapping[str, str]) -> p.Subscript | p.Variable:
         places = zip(use.moving, axes.values(), strict=True)
         index = tuple((Linear.of(names.get(iname, iname)) - start).expr for iname, (start, _) in places)
         return p.Subscript(p.Variable(name), index) if index else p.Variable(name)
 
     value = renamed(first.at.guarded, {}, {iname: p.Variable(twin) for iname, twin in twins.items()})
+    if not twins and (needed := tuple(condition.expr for condition in region.conditions())):
+        value = p.If(p.LogicalAnd(needed), value, 0)  # Where the loops around its uses are empty, it reads nothing.
     fill = lp.Assignment(
         element(first, twins),
         value,
@@ -99,7 +102,7 @@ def _stored(knl: lp.LoopKernel, uses: Sequence[Use]) -> tuple[lp.LoopKernel, str
     )
     gone = {iname for use in uses for iname in use.at.inner} - all_loops(*insns)
     gone -= {iname for domain in knl.domains for iname in domain_parameters(domain)}
-    domains = [domain for domain in knl.domains if not gone >= set(domain_inames(domain) or [None])]
+    domains = [domain for domain in knl.domains if not set() < set(domain_inames(domain)) <= gone]
     domains += [region.renamed(twins).to_domain([*twins.values()])] if twins else []
     left = {iname for domain in domains for iname in domain_inames(domain)}
     knl = knl.copy(

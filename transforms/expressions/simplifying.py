@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import loopy as lp
@@ -108,7 +109,7 @@ class _Simplifier:
         done = arithmetic(*(self._value(part, place, loops, is_signless=is_signless) for part in parts))
         return done[0] if len(done) == 1 else type(expr)(done)
 
-    def _are_alike(self, parts: list[Expr], place: np.dtype) -> bool:
+    def _are_alike(self, parts: Sequence[Expr], place: np.dtype) -> bool:
         """Whether no number among them lends its type to the others. Complex arithmetic has no exact identities."""
         assert self.types
         is_fraction = any(isinstance(part, float) and not part.is_integer() for part in parts)

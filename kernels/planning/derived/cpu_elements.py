@@ -17,6 +17,8 @@ from loopwright.transforms.schedule import Schedule
 
 _MOST_NODES, _MOST_PACKED = 256, 1 << 15
 _MOST_UNROLLED = 4
+_WIDEST = 7
+"""A tile of up to so many vectors can take all of an element's nodes."""
 
 
 def for_elements(s: Schedule, nest: Nest, cost: float) -> list[Scheme]:
@@ -58,9 +60,7 @@ class Nodes(_Elements):
     def __init__(self, s: Schedule, nest: Nest, element: str, node: str, cost: float) -> None:
         super().__init__(s, nest, element, node, cost)
         self.label = f"nodes_{node}"
-        self.between = [
-            iname for iname in estimate.by_traffic(nest, nest.band, s.device) if iname not in (element, node)
-        ]
+        self.between = estimate.by_traffic(nest, [i for i in nest.band if i not in (element, node)], s.device)
         self.sums = [iname for iname in nest.loops if iname in nest.summed and nest.extents[iname] <= _MOST_UNROLLED]
         others = [{"unroll": True}] * (nest.extents[node] <= 32) + [{"width": cpu.width_for(s, nest, [element])}]
         self.offer({"width": 1, "unroll": False, "groups": self.shares[0]}, others, groups=self.shares)
@@ -81,9 +81,8 @@ class SmallProducts(_Elements):
         super().__init__(s, nest, element, node, cost)
         self.label, self.short = f"elements_{element}", Components(s, nest, node)
         self.between = [iname for iname in nest.band if iname not in (element, node, *self.short.loops)]
-        self.copies = self.short.copies * sum(
-            bool(s._flat.id_to_insn[id_].reduction_inames()) for id_ in nest.statements
-        )
+        products = [id_ for id_ in nest.statements if s._flat.id_to_insn[id_].reduction_inames()]
+        self.copies = self.short.copies * len(products)
         width = cpu.width_for(s, nest, [node])
         wishes = [
             {"width": lanes, "rows": rows, "vectors": vectors}
@@ -93,10 +92,8 @@ class SmallProducts(_Elements):
         self.offer(wishes[0] | {"groups": self.shares[0]}, wishes[1:], groups=self.shares)
 
     def _tiles(self, width: int) -> list[tuple[int, int]]:
-        across = blocks_of(self.nest.extents[self.node], width)
-        return best_tiles(self.device, self.nest.extents[self.element], across, copies=self.copies, widest=7) or [
-            (1, 1)
-        ]
+        height, across = self.nest.extents[self.element], blocks_of(self.nest.extents[self.node], width)
+        return best_tiles(self.device, height, across, copies=self.copies, widest=_WIDEST) or [(1, 1)]
 
     def allows(self, **params: int) -> bool:
         rows, vectors = params["rows"], params["vectors"]
@@ -109,7 +106,7 @@ class SmallProducts(_Elements):
         turn = self._share_out(attempt, rest, params["groups"])
         attempt.nested([turn, *self.between, strip.rest])
         self.short.build(attempt)
-        s = attempt.s
+        s = attempt.s  # The sums that the tile's copies share are statements of their own by now.
         insns = [insn for insn in s._flat.instructions if insn.id in self.nest.statements or insn.id not in old]
         written, apart = s._flat.get_written_variables(), {rest, row, turn, *self.nest.host}
         for array, loops in dict.fromkeys((a.name, names_in(a.index)) for insn in insns for a in accesses(insn)):
