@@ -81,7 +81,8 @@ class Executor(ExecutorBase):
         if out_host is None:
             out_host = are_on_host and any(array.name in args for array in choice.program.arrays)
         is_direct = queue is None or (are_on_host and out_host)
-        if (compiled := self._compiled.get((choice, queue, is_direct))) is None:
+        compiled: Any = self._compiled.get((choice, queue, is_direct))
+        if compiled is None:
             if is_direct:
                 is_for_queue = queue is not None and choice.program.target == "opencl"
                 compiled = Compiled(choice.program, queue if is_for_queue else choice.device, choice.sizes)
