@@ -108,6 +108,10 @@ def _is_misread(knl: lp.LoopKernel, domains: Domains) -> bool:
     # It takes the loop of a reduction across items to start at zero.
     items = [i for i in summed_loops(knl) if kind_of(knl, i) is Kind.ITEM]
     is_shifted = any((domains.interval(i) or [0])[0] or len(domains.coupled([i])) > 2 for i in items)
+    # It leaves the counter of an unrolled loop on the host undefined.
+    barriers = [insn for insn in knl.instructions if getattr(insn, "synchronization_kind", None) == "global"]
+    if any(kind_of(knl, iname) is Kind.UNROLLED for insn in barriers for iname in insn.within_inames):
+        return True
     return has_slabs or len(hints) > 1 or any(isinstance(at, p.Variable) for at in hints) or is_shifted
 
 

@@ -34,6 +34,15 @@ def test_what_loopy_would_refuse_is_written_out(name, simulator):
     assert lw.Schedule(pickle.loads(pickle.dumps(s.kernel))).code() == s.code()
 
 
+def test_an_unrolled_loop_on_the_host_is_written_out(simulator):
+    statements = "for t\ny[i] = x[i] + t\nx[j] = y[3-j] {id=back}\nend"
+    s = schedule(["{[t]: 0<=t<3}", "{[i,j]: 0<=i,j<4}"], statements, {"x,y": "4"}, seq_dependencies=True)
+    s, queue, x = s.new_launch("back").unroll("t"), open_queue(simulator), numbers(4)
+    with lp.CacheMode(False):
+        _, (found, _) = s.kernel.executor(queue.context)(queue, x=x.copy(), y=x.copy())
+    np.testing.assert_array_equal(found, x[::-1] + 3)
+
+
 def test_a_written_out_kernel_may_be_changed():
     s = STEPS["hints in a vectorised sum"](product())
     assert lw.Schedule(lp.set_options(s.kernel, write_wrapper=True)).code() == s.code()
