@@ -38,7 +38,6 @@ from loopwright.backends.limits import only
 from loopwright.backends.native import compiler, library
 from loopwright.backends.native.call import NativeCaller
 from loopwright.backends.opencl import oclgrind
-from loopwright.backends.opencl.devices import open_queue
 from loopwright.backends.profiles import PROFILES
 from loopwright.common.errors import DeviceError
 from loopwright.ir.loops import Kind, kind_of
@@ -232,6 +231,8 @@ class Runner:
                 raise Failure(f"loopy's code is wrong at {call.sizes}, on {call.data} data: {fault}")
 
     def _by_loopy(self, s, calls):
+        from loopwright.backends.opencl.devices import open_queue  # `make gpu-check` has no pyopencl.
+
         queue, unit = open_queue(self.device), lp.set_options(s.kernel, return_dict=True)
         run, names = unit.executor(queue.context), unit.default_entrypoint.arg_dict
         try:
