@@ -30,6 +30,8 @@ def test_the_runtime_and_a_whole_search_work_on_the_stand_in(tmp_path):
     ]
     tests.append(f"{HERE.parent / 'export' / 'test_cuda_export.py'}::test_a_module_runs[dot]")
     tests.append(f"{HERE / 'test_dialect.py'}::test_shared_memory_above_48_kb_is_dynamic[cuda:0]")
+    tests.append(f"{HERE / 'test_tensor_cores.py'}::test_tf32_rounds_the_operands[cuda:0]")
+    tests.append(f"{HERE / 'test_inline_ptx.py'}::test_tf32_rounds_ties_away_from_zero[cuda:0]")
     command = [sys.executable, "-m", "pytest", "-q", "-rs", "-p", "no:cacheprovider", *tests]
     command += ["-k", f"gpu or not ({' or '.join(ON_ROUTES)})"]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
