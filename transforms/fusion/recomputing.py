@@ -13,7 +13,7 @@ from loopwright.common.errors import IllegalStep
 from loopwright.ir.linear import Expr, Linear, in_bounds, names_in, rewritten, substituted
 from loopwright.ir.polyhedra import Region, is_quasi_affine
 from loopwright.ir.statements import Instruction, all_loops, array_name, index_of
-from loopwright.ir.variables import shape_of
+from loopwright.ir.variables import known_shape
 from loopwright.transforms.fusion.stages import Level, is_replaceable
 from loopwright.transforms.legality.events import Event, compared, where
 from loopwright.transforms.legality.timeline import GLOBAL, Timeline, Touch
@@ -127,7 +127,8 @@ def _is_finished(line: Timeline, definition: lp.Assignment, source: str) -> bool
 
 def _is_served(line: Timeline, write: Touch, read: Touch, outer: list[str]) -> bool:
     """Elsewhere the value would be computed from elements that may not exist."""
-    x, y, shape = Event(line, write, "w"), Event(line, read, "r"), shape_of(line.knl, write.access.name) or ()
+    x, y = Event(line, write, "w"), Event(line, read, "r")
+    shape = known_shape(line.knl.temporary_variables[write.access.name]) or ()
     element = [p.Variable(f"<axis {at}>") for at in range(len(shape))]
 
     def at(event: Event) -> list[Expr]:

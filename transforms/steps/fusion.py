@@ -13,12 +13,12 @@ from pytools.tag import Tag
 
 from loopwright.common.errors import IllegalStep, StepError
 from loopwright.ir.domains import conditions_of, sides
-from loopwright.ir.linear import Expr, Linear, is_integer, rewritten, substituted
+from loopwright.ir.linear import Arithmetic, Expr, Linear, is_integer, rewritten, substituted
 from loopwright.ir.loops import kind_of
 from loopwright.ir.polyhedra import Domain, Region, domain_inames, domain_parameters
 from loopwright.ir.statements import Instruction, all_loops, array_name, index_of
 from loopwright.ir.tags import Refilled, Skipping, Staged
-from loopwright.ir.variables import declared_dtype, shape_of
+from loopwright.ir.variables import declared_dtype, known_shape
 from loopwright.transforms.fusion.selection import statements_named
 from loopwright.transforms.fusion.stages import Level, Stage, unstaged
 from loopwright.transforms.fusion.windows import Chain, Direction, Tiling, Window
@@ -249,7 +249,7 @@ class _Fusion:
 
     def _tile_of(self, name: str) -> str:
         windows: dict[int, Window] = {cut.direction.axes[name][0]: cut.arrays[name] for cut in self.cuts}
-        whole = shape_of(self.knl, name) or ()
+        whole = known_shape(self.temporaries[name]) or ()
         shape = [windows[at].length if at in windows else length for at, length in enumerate(whole)]
         dtype = declared_dtype(self.temporaries[name])
         line = max(LINE_BYTES // dtype.itemsize, 1) if dtype else 1
@@ -261,10 +261,10 @@ class _Fusion:
 
     def _own_copy(self, stage: Stage, name: str, cut: set[int]) -> str:
         around = frozenset.intersection(*(access.inames for access in stage.accesses if access.name == name))
-        shape = [length for at, length in enumerate(shape_of(self.knl, name) or ()) if at not in cut]
+        shape = [length for at, length in enumerate(known_shape(self.temporaries[name]) or ()) if at not in cut]
         return self._added(name, shape, [Staged()] * (self.level.own(stage)[name] >= around))
 
-    def _added(self, name: str, shape: Sequence[Expr | None], tags: Sequence[Tag]) -> str:
+    def _added(self, name: str, shape: Sequence[Arithmetic], tags: Sequence[Tag]) -> str:
         old, is_constant = self.knl.temporary_variables[name], all(map(is_integer, shape))
         if not shape and old.shape and declared_dtype(old) == np.int32:
             shape = [1]  # A scalar may be given 64 bits.

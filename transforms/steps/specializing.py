@@ -14,6 +14,7 @@ from loopwright.ir.linear import Expr, Linear, is_integer, names_in, rewritten, 
 from loopwright.ir.polyhedra import Domain, Region, domain_inames
 from loopwright.ir.statements import Instruction, all_loops, array_name
 from loopwright.ir.tags import Skipping, Staged
+from loopwright.ir.variables import known_shape
 from loopwright.transforms.fusion.selection import statements_named
 from loopwright.transforms.fusion.stages import Level
 from loopwright.transforms.kernel import Names, count_of, pinned
@@ -110,7 +111,7 @@ def _span(line: Timeline, statements: Names | None, sizes: Mapping[str, int]) ->
 def _fixed_temporary(level: Level, name: str, new: str, sizes: Mapping[str, int]) -> tuple[lp.TemporaryVariable, int]:
     """The copy's own, and how many leading axes it has lost. Tiles in global memory can now be private."""
     old = level.line.knl.temporary_variables[name]
-    shape = tuple(Linear.of(substituted(length, sizes)).expr for length in old.shape)
+    shape = tuple(Linear.of(substituted(length, sizes)).expr for length in known_shape(old) or ())
     firsts = {touch.access.index[:1] for touch in level.line.touches[name]}
     is_ring = Staged() in old.tags and len(firsts) == 1 < len(shape) and names_in(*firsts) <= set(level.outer)
     if is_ring and all(map(is_integer, shape)):

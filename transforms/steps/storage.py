@@ -100,8 +100,9 @@ def _memory_of(line: Timeline, name: str, units: Sequence[Set[str]]) -> _Memory:
     during = [place.position for place in line.places.values() if loops.intersection(place.path)]
     ids = {insn.id for insn in insns}
     during += [line.places[id_].position for id_ in ids.union(*(unit for unit in units if unit & ids))]
-    kind = declared_dtype(temporary) or name, temporary.address_space, line.around(name), len(temporary.shape)
-    return _Memory([name], kind, known_shape(temporary) or (), min(during), max(during))
+    shape = known_shape(temporary) or ()
+    kind = declared_dtype(temporary) or name, temporary.address_space, line.around(name), len(shape)
+    return _Memory([name], kind, shape, min(during), max(during))
 
 
 def _larger(one: Sequence[Arithmetic], other: Sequence[Arithmetic]) -> tuple[Arithmetic, ...] | None:

@@ -112,7 +112,7 @@ class Shapes:
         for lengths in itertools.product(*map(self._lengths, self.directions)):
             cut = {each: length for each, length in zip(self.directions, lengths, strict=True) if length}
             if cut and (kept is None or cut.get(kept, 1) > 1) and (cost := self._cost(cut, kept)) < math.inf:
-                found.append(Shape({each.iname: n for each, n in cut.items()}, kept and kept.iname, cost))
+                found.append(Shape({each.iname: n for each, n in cut.items()}, kept.iname if kept else None, cost))
         return sorted(found, key=lambda shape: shape.cost)
 
     def _kept(self) -> Direction | None:
@@ -176,7 +176,7 @@ class Shapes:
 
         lengths, run = {each.iname: length for each, length in cut.items()}, main.itemsize
         for iname in reversed(self.order):  # Memory is read in runs, and each starts slowly.
-            run *= min(lengths.get(iname, math.inf), main.extents[iname])
+            run *= min(lengths.get(iname, main.extents[iname]), main.extents[iname])
             if counts.get(iname, 1) > 1:
                 cost *= 1 + (64 if is_gpu else 1024) / run * (iname != self.order[0])
                 break

@@ -79,7 +79,8 @@ class _Tiles(Scheme):
 
     def _fused(self, s: Schedule, params: Params) -> _Fused:
         before, tile = s._knl, {iname: params[f"tile_{iname}"] for iname in self.loops}
-        s = s.fuse_nests(self.statements, tile, **{"copies": self.copies} if self.copies else {})
+        options: dict[str, Any] = {"copies": self.copies} if self.copies else {}
+        s = s.fuse_nests(self.statements, tile, **options)
         tiles = self._shared(s)[: len(tile)]
         if self.kept:
             (inner,) = (i for i in s._knl.all_inames() - before.all_inames() if i.startswith(f"{self.kept}_inner"))
@@ -158,7 +159,7 @@ class OnCores(_Tiles):
         self.outputs = sorted(large & knl.arg_dict.keys() - knl.get_read_variables())
         super().__init__(nest, shapes, ranked, cpu.worthwhile_groups(nest, cores, 4))
         usual = self.shapes[0] | {"rank": 0, "ahead": _AHEAD * bool(self.far), "bypass": False}
-        others = [{"rank": 1}, *self.shapes[1:2], *[{"bypass": True}] * bool(self.outputs), {"ahead": 0}]
+        others: list[Params] = [{"rank": 1}, *self.shapes[1:2], *[{"bypass": True}] * bool(self.outputs), {"ahead": 0}]
         self.offer(usual, others, rank=range(_RANKS), ahead=[512, 4 * _AHEAD] * bool(self.far), **self._lengths())
         self.groups = cpu.worthwhile_groups(nest, cores, 16)
 
@@ -245,7 +246,7 @@ def _pack_matrices(attempt: Attempt, stage: Nest) -> None:
             attempt.tried("", Schedule.precompute, str(element), ",".join(loops), name=attempt.name(f"{name}_panel"))
 
 
-def _ranked(layouts: Sequence[Scheme]) -> list[tuple[Scheme, Params]]:
+def _ranked(layouts: Sequence[Scheme]) -> list[tuple[Scheme, dict[str, Any]]]:
     """Ways to run a stage, the most promising first."""
     first = layouts[0]
     if "rows" in first.axes and not any(estimate.is_shared_along(first.nest, iname) for iname in first.nest.band):
