@@ -245,7 +245,7 @@ class Control:
             node = code.condition(condition.expr).node
             return make(t.Group, node) if isinstance(node, t.Compare) and not condition.slack else node
 
-        branch = t.If(make(t.All, tuple(map(lowered, conditions))), *bodies)
+        branch = t.If(make(t.All, tuple(map(lowered, conditions))), bodies[0], bodies[1] if bodies[1:] else ())
         return t.Block([*code.reals.body, branch]) if code.reals.body else branch
 
     def _loop(self, loop: Loop, scope: Scope) -> list[t.Statement]:

@@ -5,9 +5,10 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 import loopy as lp
+import numpy as np
 import pymbolic.primitives as p
 from loopy.kernel.instruction import AtomicUpdate
-from loopy.types import to_loopy_type
+from loopy.types import AtomicNumpyType
 
 from loopwright.common.errors import IllegalStep, StepError, unknown
 from loopwright.ir.linear import Expr, Linear, in_bounds, is_integer, names_in, rewritten, substituted
@@ -69,7 +70,7 @@ def atomic(s: Schedule, array: str) -> lp.LoopKernel:
     (dtype,) = {total_type(types or needed_types(s), insn) for insn in _of_whole_elements(array, *updates.values())}
     if dtype.kind not in "iuf" or dtype.itemsize < 4:
         raise IllegalStep(f"atomic updates need real numbers of 32 or 64 bits, and {array} holds {dtype}")
-    marked = variable.copy(dtype=to_loopy_type(dtype, for_atomic=True))
+    marked = variable.copy(dtype=AtomicNumpyType(dtype))
     return knl.copy(
         instructions=[i.copy(atomicity=(AtomicUpdate(array),)) if i.id in updates else i for i in knl.instructions],
         args=[marked if arg is variable else arg for arg in knl.args],
@@ -150,7 +151,7 @@ def _lies_inside(s: Schedule, insn: Instruction, iname: str) -> bool:
     return inside is not None and around <= inside and all(first <= last for first, last in box.values())
 
 
-def _with_part(s: Schedule, knl: lp.LoopKernel, id_: str, iname: str, lanes: str, dtype: object) -> lp.LoopKernel:
+def _with_part(s: Schedule, knl: lp.LoopKernel, id_: str, iname: str, lanes: str, dtype: np.dtype) -> lp.LoopKernel:
     insn, new_id = knl.id_to_insn[id_], knl.get_instruction_id_generator()
     total, (operation, _) = insn.assignee_name, update_of(insn) or ("sum", 0)
     inner = _inner_loops(s, insn, iname)
@@ -168,7 +169,7 @@ def _with_part(s: Schedule, knl: lp.LoopKernel, id_: str, iname: str, lanes: str
             twins[loop] = p.Variable(twin := new_name(knl, None, f"{name}_{purpose}_{loop}"))
             knl = with_loop(knl, twin, ends, *["unr"] * (kind_of(knl, loop) is not Kind.PLAIN))
         return lp.Assignment(
-            substituted(target, twins),
+            substituted(target, twins),  # type: ignore[arg-type]
             substituted(value, twins),
             id=new_id(f"{name}_{purpose}"),
             within_inames=(insn.within_inames - inner).union([lanes], names_in(tuple(twins.values()))),
@@ -180,7 +181,7 @@ def _with_part(s: Schedule, knl: lp.LoopKernel, id_: str, iname: str, lanes: str
     at = placed.index(insn)
     users = [other for other in placed if total in other.dependency_names()]
     earlier = {other.id for other in users if placed.index(other) < at or iname in other.within_inames}
-    start = beside_loop("start", part, identity(operation, held.dtype.numpy_dtype), set())
+    start = beside_loop("start", part, identity(operation, dtype), set())
     join = beside_loop("join", insn.assignee, joined(operation, insn.assignee, part), earlier)
     update = insn.with_transformed_expressions(lambda e: rewritten(e, lambda x: part if x == insn.assignee else None))
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from loopwright.ir.loops import Kind, kind_of
 from loopwright.ir.statements import accesses, all_loops, is_atomic
+from loopwright.ir.variables import shape_of
 from loopwright.kernels.planning.blocks import PAGE_BYTES, blocks_of, group_sizes, registers
 from loopwright.kernels.planning.derived.attempt import Attempt
 from loopwright.kernels.planning.derived.batches import Batch, batch_loops, batches, prepared
@@ -262,8 +263,8 @@ def _copied(attempt: Attempt, batch: Batch, iname: str, copies: int) -> Batch:
     def change(s: Schedule) -> Schedule:
         s = s.split(iname, turn, names=f"{turns},{step}").split(turns, copies, names=f"{rounds},{copy}")
         for array in batch.scattered:
-            variable = s._flat.get_var_descriptor(array)
-            row = itemsize_of(variable) * math.prod(value_at(s, n, 1) for n in (variable.shape or ())[1:])
+            lengths = [value_at(s, length, 1) for length in shape_of(s._flat, array) or ()]
+            row = itemsize_of(s._flat.get_var_descriptor(array)) * math.prod(lengths[1:])
             s = s.private_copies(array, copy, pad=blocks_of(PAGE_BYTES, max(row, 1)))
         return s
 
