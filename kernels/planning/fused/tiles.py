@@ -196,7 +196,9 @@ class OnCores(_Tiles):
                 attempt.look_ahead([array], tiles[0], jump)
 
     def _share_out(self, attempt: Attempt, tiles: Sequence[str], params: Params) -> None:
-        cpu.spread(attempt, tiles, {iname: iname for iname in tiles}, self.groups)
+        axes = cpu.spread(attempt, tiles, {iname: iname for iname in tiles}, self.groups)
+        if not axes and self.groups > 1:  # A ring that is gathered from is known to start afresh only in unsplit loops.
+            attempt.grouped(max(tiles, key=attempt.extent), 0)
 
 
 def _streams(s: Schedule, stage: Nest, arrays: Set[str]) -> Iterator[tuple[Use, list[str]]]:
