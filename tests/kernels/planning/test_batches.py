@@ -129,7 +129,7 @@ def planned(make, device, rank):
     kernel, sizes, inputs, expected = make()
     plain = lw.Schedule(kernel, sizes, device)
     recipe = derive(plain)[rank]
-    params = recipe.starts(plain)[0]
+    params = next(start for start in recipe.starts(plain) if start.get("groups") != 1)
     assert not [note for note in recipe.notes(params) if "could not" in note]
     return recipe.name, recipe.schedule(plain, **params), (inputs, expected)
 
