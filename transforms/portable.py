@@ -108,6 +108,10 @@ def _is_misread(knl: lp.LoopKernel, domains: Domains) -> bool:
     # It takes the loop of a reduction across items to start at zero.
     items = [i for i in summed_loops(knl) if kind_of(knl, i) is Kind.ITEM]
     is_shifted = any((domains.interval(i) or [0])[0] or len(domains.coupled([i])) > 2 for i in items)
+    # It keeps one bound for all the iterations of a tile.
+    writers = [insn for insn in knl.instructions if domains.parameters.intersection(insn.assignee_var_names())]
+    if any(kind_of(knl, iname).is_jammed for insn in writers for iname in insn.within_inames):
+        return True
     # It leaves the counter of an unrolled loop on the host undefined.
     barriers = [insn for insn in knl.instructions if getattr(insn, "synchronization_kind", None) == "global"]
     if any(kind_of(knl, iname) is Kind.UNROLLED for insn in barriers for iname in insn.within_inames):

@@ -31,6 +31,7 @@ from loopwright.ir.polyhedra import Domain, Region
 from loopwright.ir.prepare import typed, with_working_types
 from loopwright.ir.reductions import accumulators, preprocessed
 from loopwright.ir.statements import Instruction, array_name, index_of, is_atomic
+from loopwright.ir.storage import mentioned_in
 from loopwright.ir.variables import dtype_of, known_shape
 from loopwright.transforms.kernel import barrier_after, retagged
 from loopwright.transforms.legality.races import stay_together
@@ -117,7 +118,8 @@ class _Writer:
         if self.line.space(name) == GLOBAL or not (jammed := private_along(self.knl, name)):
             return {}
         loops = (node for node in walk(self.nodes) if isinstance(node, Loop))
-        entries = Counter(n.iname for n in loops if any(name in i.dependency_names() for i in instructions(n.body)))
+        users = {insn.id for insn in self.knl.instructions if name in mentioned_in(self.knl, self.domains, insn)}
+        entries = Counter(n.iname for n in loops if any(insn.id in users for insn in instructions(n.body)))
         needed = [iname for iname in sorted(jammed) if entries[iname] > 1 or not is_fresh(self.knl, name)]
         bounds = {iname: ends for iname in needed if (ends := self.domains.interval(iname))}
         if len(bounds) < len(needed):
@@ -156,7 +158,9 @@ class _Writer:
         for node in nodes:
             if isinstance(node, Loop):
                 name = self.new_name(node.iname) if node.iname in self.loops else node.iname
-                self.loops[name] = self._own_bounds(node.iname).renamed({node.iname: name}).to_domain([name])
+                bounds = self._own_bounds(node.iname)
+                scalars = {each: self._as_scalar(each, names) for each in sorted(bounds.names & self.copies.keys())}
+                self.loops[name] = bounds.renamed({node.iname: name, **scalars}).to_domain([name])
                 self._write(node.body, {**names, node.iname: name})
             elif isinstance(node, Barrier):
                 assert node.insn is not None
@@ -164,14 +168,26 @@ class _Writer:
             else:
                 self._statement(node.insn, names)
 
+    def _as_scalar(self, bound: str, names: Mapping[str, str]) -> str:
+        """A domain cannot read an element, so this iteration's copy of a bound goes to a scalar of its own."""
+        name, (writer, *_) = self.new_name(bound), self.knl.writer_map()[bound]
+        known = self.knl.temporary_variables
+        self.knl = self.knl.copy(temporary_variables={**known, name: known[bound].copy(name=name)})
+        around = self.knl.id_to_insn[writer].within_inames
+        copying = lp.Assignment(p.Variable(name), p.Variable(bound), self.new_id(name), within_inames=around)
+        self._statement(copying, names, writer)
+        return name
+
     def _own_bounds(self, iname: str) -> Region:
         if iname in self.line.host_loops and (ends := self.domains.interval(iname)) and ends[1] <= ends[0]:
             return Region.box({iname: (ends[0], ends[0] + 1)})  # loopy cannot write a host loop of one iteration.
         lower, upper = sides(self.domains.region([iname]) & self.domains.assumptions, iname)
         return Region.all_of(side.region for side in lower + upper) if upper else Region.box({iname: (0, -1)})
 
-    def _statement(self, insn: Instruction, names: Mapping[str, str]) -> None:
-        grid, axes = self._launch(self.line.places[insn.id].launch)
+    def _statement(self, insn: Instruction, names: Mapping[str, str], like: str | None = None) -> None:
+        """A new statement runs where the statement `like` does."""
+        model = self.knl.id_to_insn[like or insn.id]
+        grid, axes = self._launch(self.line.places[model.id].launch)
         is_uniform = not self.domains.region(names).names & self.line.written
         if is_uniform and max(grid.items) > 1 and self.shared & insn.dependency_names():
             for memory in ("global", "local") if LOCAL in map(self.line.space, self.line.touches) else ("global",):
@@ -182,7 +198,7 @@ class _Writer:
         values |= {id_name(axis): p.Variable(name) for axis, name in axes.items()}
         values |= {i: (Linear.of(grid.bases[i]) + Linear.of(axes[axis])).expr for i, axis in grid.axes.items()}
         known = Region.all_of([self.domains.assumptions, *map(self._own_bounds, names)])
-        runs = self.domains.region(insn.within_inames) & grid.leaders(insn)
+        runs = self.domains.region(insn.within_inames) & grid.leaders(model)
         insn = insn.copy(predicates=insn.predicates.union(test.expr for test in runs.conditions(known)))
         insn = insn.with_transformed_expressions(lambda expr: rewritten(expr, self._in_its_copy))
         self._add(self._as_loopy_wants(in_loops(insn, names, values)), names, tuple(axes.values()))

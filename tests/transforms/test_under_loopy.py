@@ -43,6 +43,16 @@ def test_an_unrolled_loop_on_the_host_is_written_out(simulator):
     np.testing.assert_array_equal(found, x[::-1] + 3)
 
 
+def test_each_row_of_a_tile_keeps_its_own_bounds(simulator):
+    statements = "for i\n<> first = start[i]\n<> stop = start[i+1]\ny[i] = sum(k, x[k])\nend"
+    shapes = {"start": ("6", np.int32), "x": "9", "y": "5"}
+    s = schedule(["{[i]: 0<=i<5}", "{[k]: first<=k<stop}"], statements, shapes, seq_dependencies=True)
+    queue, start = open_queue(simulator), np.array([0, 1, 1, 4, 6, 9], np.int32)
+    with lp.CacheMode(False):
+        _, (y,) = s.register_tile(i=2).kernel.executor(queue.context)(queue, start=start, x=np.ones(9, np.float32))
+    np.testing.assert_array_equal(y, np.diff(start))
+
+
 def test_a_written_out_kernel_may_be_changed():
     s = STEPS["hints in a vectorised sum"](product())
     assert lw.Schedule(lp.set_options(s.kernel, write_wrapper=True)).code() == s.code()

@@ -13,6 +13,7 @@ from loopwright.ir.statements import Instruction, accesses, all_loops
 from loopwright.kernels.planning.derived.attempt import Attempt
 from loopwright.kernels.planning.derived.dependence import Dependences, Ties
 from loopwright.kernels.planning.derived.work import Body, Use, bodies_of, elements_of
+from loopwright.transforms.fusion.stages import runs_of
 from loopwright.transforms.legality.ordered_reductions import ordered_reductions
 from loopwright.transforms.schedule import Schedule
 
@@ -102,7 +103,7 @@ class Structure:
 
     def _nests(self, insns: Sequence[Instruction], host: tuple[str, ...]) -> list[Nest]:
         nests = []
-        for group in _connected(insns, host):
+        for group in runs_of(insns, host):
             around = frozenset.intersection(*(insn.within_inames for insn in group)).difference(host)
             common = [iname for iname in self.s._order if iname in around and kind_of(self._knl, iname) is Kind.PLAIN]
             ties = {iname: self._dependences.ties(iname, host) for iname in common}
@@ -154,16 +155,3 @@ class Structure:
                 rows = math.prod(extents[other] or 1 for other in access.inames)
                 return min(max(elements_of(self.s, access.name) // rows, 1), 1024)
         return 16
-
-
-def _connected(insns: Sequence[Instruction], host: tuple[str, ...]) -> list[list[Instruction]]:
-    """The shortest runs of statements that share no loop with other runs."""
-    last = {iname: at for at, insn in enumerate(insns) for iname in all_loops(insn).difference(host)}
-    groups: list[list[Instruction]] = []
-    end = -1
-    for at, insn in enumerate(insns):
-        if at > end:
-            groups.append([])
-        groups[-1].append(insn)
-        end = max(at, end, *(last.get(iname, at) for iname in all_loops(insn)))
-    return groups
