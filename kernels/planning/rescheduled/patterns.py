@@ -72,7 +72,8 @@ class Outline:
         """Whether its outermost loop carries dependences, and all of them join near neighbours."""
         moving = frozenset().union(*(names_in(write.index) for write in self._writes))
         is_carried = self.root not in moving or any(offset[0] for offset in self.offsets)
-        return len(self.path) > 1 and bool(self.offsets) and is_carried and moving >= set(self.path[1:])
+        is_sideways = any(any(offset[1:]) for offset in self.offsets)  # Or else the inner loops are free as they are.
+        return is_sideways and is_carried and moving >= set(self.path[1:])
 
     @cached_property
     def eliminated(self) -> str | None:

@@ -109,10 +109,11 @@ def test_a_reduction_is_split_only_where_results_are_too_few():
 
 
 def test_a_sequential_loop_is_explained():
-    (recipe,) = derive(planned("Gauss-Seidel"))
-    assert recipe.schedule(planned("Gauss-Seidel")).steps == ()
+    scan = lw.Schedule(kernel("{[i]: 1<=i<n}", "a[i] = a[i-1] / 2 + a[i]", {"a": "n"}), {"n": 100_003}, CPU)
+    (recipe,) = derive(scan)
+    assert recipe.schedule(scan).steps == ()
     assert "loop i stays sequential" in recipe.notes()[0]
-    assert "writes a[1, 1] at i=1, j=1, and reads it at i=2, j=1" in recipe.notes()[0]
+    assert "writes a[1] at i=1, and reads it at i=2" in recipe.notes()[0]
     assert 'assume_independent("y")' in derive(planned("scatter"))[0].notes()[0]
 
 
