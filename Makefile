@@ -14,13 +14,16 @@ GPU_TESTS := tests/backends/cuda tests/backends/test_contract.py $(wildcard test
 SOURCES := $(sort $(shell find api backends codegen common ir kernels search transforms -type f ! -name '*.pyc' ! -name '.*'))
 INSTALLED := $(CURDIR) $(SOURCES)
 
-.PHONY: demo test test-fast test-lowest gpu-check lint format install clean
+.PHONY: demo test test-all test-fast test-lowest gpu-check lint format install clean
 
 demo: install
 	$(BIN)/loopwright tune dg-diff --device native --time-limit 60
 
 test: install
 	$(BIN)/python -m pytest $(PYTEST_ARGS)
+
+test-all: install
+	$(BIN)/python -m pytest --all $(PYTEST_ARGS)
 
 test-fast: install
 	$(BIN)/python -m pytest --fast $(PYTEST_ARGS)

@@ -8,6 +8,7 @@ import shutil
 import tempfile
 
 import pytest
+from repeats import is_repeat
 
 import loopwright
 
@@ -16,6 +17,7 @@ DEVICES = {"device", "native", "opencl", "simulator", "emulator", "cuda", "gpu",
 
 def pytest_addoption(parser):
     parser.addoption("--fast", action="store_true", help="run only what needs no device and is not marked slow")
+    parser.addoption("--all", action="store_true", help="also run the cases that tests/repeats.py names")
     parser.addoption("--renew-golden", action="store_true", help="write tests/codegen/golden from the generator")
 
 
@@ -35,10 +37,11 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(config, items):
+    left = set() if config.getoption("--all") else {item for item in items if is_repeat(item.nodeid)}
     if config.getoption("--fast"):
-        slow = {item for item in items if DEVICES.intersection(item.fixturenames) or item.get_closest_marker("slow")}
-        config.hook.pytest_deselected(items=list(slow))
-        items[:] = [item for item in items if item not in slow]
+        left |= {item for item in items if DEVICES.intersection(item.fixturenames) or item.get_closest_marker("slow")}
+    config.hook.pytest_deselected(items=list(left))
+    items[:] = [item for item in items if item not in left]
 
 
 def pytest_collection_finish():

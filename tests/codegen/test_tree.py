@@ -8,8 +8,9 @@ import pytest
 from loopwright.backends.program import Launch
 from loopwright.codegen import tree as t
 from loopwright.codegen.lower.values import literal
+from loopwright.codegen.printers.alignment import divisor
 from loopwright.codegen.printers.c import C
-from loopwright.codegen.printers.cuda import Cuda, divisor
+from loopwright.codegen.printers.cuda import Cuda
 from loopwright.codegen.printers.opencl import OpenCL
 
 F4, F8, I4, U8 = map(np.dtype, ("f4", "f8", "i4", "u8"))

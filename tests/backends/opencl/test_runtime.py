@@ -14,7 +14,7 @@ from loopwright.backends.call import Compiled
 from loopwright.backends.device import Device
 from loopwright.backends.devices import open_runtime
 from loopwright.backends.opencl.build import build_options, compiled_at_launch
-from loopwright.backends.opencl.runtime import _seconds
+from loopwright.backends.opencl.runtime import _ticks
 from loopwright.backends.program import NARROW_INDEX_MACRO, Launch, Program
 from loopwright.backends.runtime import VIEW_ALIGNMENT
 from loopwright.common.errors import BuildError, DeviceError
@@ -88,7 +88,7 @@ def test_a_first_runs_time_leaves_out_only_the_waits_for_pocls_compiler():
     assert (pauses := compiled_at_launch(with_barrier, pocl, sizes)) == {0, 1}
     spans = [(500, 510), (900, 910), (912, 922), (925, 935)]
     events = [SimpleNamespace(profile=SimpleNamespace(start=start, end=end)) for start, end in spans]
-    assert [1e9 * _seconds(events, each) for each in (pauses, set())] == pytest.approx([45, 435])
+    assert [_ticks(events, each) for each in (pauses, set())] == [45, 435]
 
 
 def test_what_a_build_gives_for_code_with_barriers_runs(runtime):
