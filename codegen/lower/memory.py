@@ -61,7 +61,7 @@ class Memory:
             return Value(
                 self.make(t.Load, place.variable, place.at(lane, part), 1, None), place.dtype, storage.width > 1
             )
-        node = self.make(t.Part, name, part) if storage.parts == 2 else self.make(t.Name, name)
+        node: t.Expression = self.make(t.Part, name, part) if storage.parts == 2 else self.make(t.Name, name)
         if is_half(storage.real) and self.reals.width > 1 and not self.reals.features.has_vector_registers:
             node = self.make(t.Cast, self.make(t.Type, FLOAT32, 1), node)  # C++ makes only one conversion by itself.
         return Value(node, place.dtype, storage.width > 1)
