@@ -56,6 +56,16 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("device", mark.args, indirect=True)
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _same_threads():
+    """A Dask cluster sets OMP_NUM_THREADS in the process that starts it, which would make `native` another device."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("OMP_NUM_THREADS", asked := os.environ.get("OMP_NUM_THREADS", ""))
+        if not asked:
+            patch.delenv("OMP_NUM_THREADS")
+        yield
+
+
 @pytest.fixture
 def device(request):
     """The native device, or in turn each that the mark `devices` names."""

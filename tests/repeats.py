@@ -1,4 +1,4 @@
-"""Slow cases that repeat a test on a further kernel, device or compiler. `make test-all` runs them too."""
+"""Slow cases, most of which repeat a test on a further kernel, device or compiler. `make test-all` runs them too."""
 
 import re
 
@@ -14,6 +14,9 @@ _PATTERNS = [
     r"test_samples.py::test_first_starts_.*\[.*(depthwise|cauchy|gemv|ger)",
     r"test_samples.py::test_code_for_wide_vectors_.*\[avx2",
     r"test_moves.py::test_at_every_alignment_and_length\[[28]-",
+    r"test_lying_driver.py::test_(a_search_measures|a_driver_that_never|an_old_dispatcher)",
+    r"test_halves.py::test_a_library_built_for_narrower",
+    r"test_rescheduled.py::test_the_first_plan_.*\[cholesky",
     r"test_notebooks.py::test_a_notebook_runs_.*\[[134]-",
 ]
 
