@@ -76,6 +76,10 @@ def operands(expr: Expr, kind: _Join | type[p.LogicalAnd]) -> Iterator[Expr]:
         yield expr
 
 
+def global_barriers(knl: lp.LoopKernel) -> list[Instruction]:
+    return [insn for insn in knl.instructions if getattr(insn, "synchronization_kind", None) == "global"]
+
+
 def is_negation(expr: Expr) -> TypeGuard[p.Product]:
     first = expr.children[0] if isinstance(expr, p.Product) and len(expr.children) > 1 else None
     return type(first) is int and first == -1

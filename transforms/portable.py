@@ -18,7 +18,7 @@ from loopwright.ir.grid import Axis, Grid
 from loopwright.ir.loops import Kind, kind_of, loop_order
 from loopwright.ir.polyhedra import Region
 from loopwright.ir.prepare import flattened, has_automatic_axes, quiet_loopy, without_cache
-from loopwright.ir.statements import Access, all_loops
+from loopwright.ir.statements import Access, all_loops, global_barriers
 from loopwright.ir.tags import Lanes
 from loopwright.transforms.kernel import new_name, retagged, summed_loops
 from loopwright.transforms.legality.races import has_races
@@ -113,7 +113,7 @@ def _is_misread(knl: lp.LoopKernel, domains: Domains) -> bool:
     if any(kind_of(knl, iname).is_jammed for insn in writers for iname in insn.within_inames):
         return True
     # It leaves the counter of an unrolled loop on the host undefined.
-    barriers = [insn for insn in knl.instructions if getattr(insn, "synchronization_kind", None) == "global"]
+    barriers = global_barriers(knl)
     if any(kind_of(knl, iname) is Kind.UNROLLED for insn in barriers for iname in insn.within_inames):
         return True
     return has_slabs or len(hints) > 1 or any(isinstance(at, p.Variable) for at in hints) or is_shifted

@@ -21,7 +21,7 @@ from loopwright.ir.linear import Arithmetic, Expr, Linear, arithmetic, names_in,
 from loopwright.ir.loops import Kind, axis_of, kind_of, loop_order
 from loopwright.ir.polyhedra import Region
 from loopwright.ir.prepare import with_working_types
-from loopwright.ir.statements import Instruction, accesses, all_loops, assignment, subexpressions
+from loopwright.ir.statements import Instruction, accesses, all_loops, assignment, global_barriers, subexpressions
 from loopwright.transforms.kernel import (
     barrier_after,
     has_narrow_values,
@@ -108,7 +108,7 @@ class _Stages:
         self.new_name, self.new_id = knl.get_var_name_generator(), knl.get_instruction_id_generator()
         reducers = [insn for insn in knl.instructions if insn.reduction_inames() & self.across]
         first = min(reducers, key=lambda insn: len(needs[insn.id]))
-        barriers = [i for i in knl.instructions if getattr(i, "synchronization_kind", None) == "global"]
+        barriers = global_barriers(knl)
         past = {barrier.id for barrier in barriers if barrier.id in needs[first.id]}
         ahead = {barrier.id for barrier in barriers} - past
         hosts = frozenset(i for barrier in barriers for i in barrier.within_inames if not kind_of(knl, i).is_hardware)

@@ -14,7 +14,7 @@ from loopwright.ir.domains import Domains
 from loopwright.ir.linear import Expr, substituted
 from loopwright.ir.loops import loop_order
 from loopwright.ir.prepare import Kernel, has_automatic_axes, quiet_loopy
-from loopwright.ir.statements import all_loops
+from loopwright.ir.statements import all_loops, global_barriers
 from loopwright.ir.tags import Independent
 from loopwright.transforms.legality.cures import cured
 from loopwright.transforms.legality.dependences import hazards
@@ -124,7 +124,7 @@ def _without_a_past(s: Schedule) -> Schedule:
 
 def _check_host_loops(line: Timeline) -> None:
     """The accumulators of a jammed loop are needed each time that it is entered, and none outlives a launch."""
-    barriers = [insn for insn in line.knl.instructions if getattr(insn, "synchronization_kind", None) == "global"]
+    barriers = global_barriers(line.knl)
     for iname in line.of_kind(all_loops(*barriers), *JAMMED):
         if any(iname in insn.within_inames and insn.reduction_inames() for insn in line.knl.instructions):
             raise IllegalStep(f"loop {iname} holds a global barrier, so it cannot move inside a reduction")
