@@ -150,9 +150,11 @@ def find(
     """
     if isinstance(knl, Problem) and not sizes:
         name, plain, reaches = knl.name, Schedule(knl.kernel, knl.sizes, device), {}
+        baselines = {}
     else:
         task = make_task(knl, sizes, inputs, None, device or Device(global_bytes=1 << 62, max_array_bytes=1 << 62))
         name, plain, reaches = task.name, task.schedule, task.reaches
+        baselines = {task.program.target: task.program.digest()}
     subject = name + _spell(knl.settings if isinstance(knl, Problem) and knl.settings else plain.sizes)
     wanted = f"no winner is stored for {subject}" + (f" on {device.name}" if device else "")
     if not exists(store):
@@ -164,8 +166,15 @@ def find(
     )
 
     def is_current(tuned: Tuned) -> bool:
+        target = tuned.device.target
         try:
-            return tuned.baseline == baseline_of(plain, tuned.device.target).digest()
+            if target not in baselines:
+                baselines[target] = baseline_of(plain, target).digest()
+            # The release that recorded no conditions cut no baseline into launches, however many nests it had.
+            is_uncut = tuned.winner is not None and "conditions" not in tuned.winner
+            return tuned.baseline == baselines[target] or (
+                is_uncut and tuned.baseline == plain.program(target).digest()
+            )
         except BuildError:  # This kernel has no code for that device.
             return False
 
@@ -240,8 +249,10 @@ def _checked_again(task: Task, accepted: Sequence[tuple[Tuned, Variant]], archiv
 
 def _generated_anew(task: Task, variant: Variant) -> Variant:
     """Where its steps cannot be repeated, the stored code has to pass the checks as it is."""
+    if variant.recipe == BASELINE:
+        return dataclasses.replace(variant, program=task.program)
     with contextlib.suppress(Error):
-        if variant.steps or variant.recipe == BASELINE:
+        if variant.steps:
             return dataclasses.replace(variant, program=_replayed(task.schedule, variant.steps).program())
     return dataclasses.replace(variant, steps=None)
 

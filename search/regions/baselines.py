@@ -59,9 +59,7 @@ def nest_count(s: Schedule) -> int:
 
 
 def baseline_of(s: Schedule, target: str) -> Program:
-    """The code of a Schedule with no steps, as a search runs it and as a store knows it. `s.program` then gives it."""
+    """The code of a Schedule with no steps, as a search runs it and as a store knows it."""
     _check_loops(s)
-    programs = vars(s).setdefault("_programs", {})
-    if target not in programs and statement_count(s) > _MOST_NESTS and nest_count(s) > _MOST_NESTS:
-        programs[target] = s._noting(_device=None).in_parts().program(target)
-    return s.program(target)
+    is_cut = statement_count(s) > _MOST_NESTS and nest_count(s) > _MOST_NESTS
+    return (s._noting(_device=None).in_parts() if is_cut else s).program(target)

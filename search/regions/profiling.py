@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from loopwright.common.errors import InputError
 from loopwright.search.checks.inputs import DRAWS, make_case, needed_inputs
 from loopwright.search.failures import CandidateFault
 from loopwright.search.regions.families import Family, Member
@@ -36,19 +37,18 @@ def profile(
         code, sizes = codes[family], family.schedule.sizes
         own = {name: names.get(name, name) for name in needed_inputs(code.program)}
         inputs = {name: values[outer] for name, outer in own.items() if outer in values}
-        case = make_case(code.program, sizes, inputs, DRAWS[0], zeros=True)
 
         def call(method: str, *arguments: Any, timed: bool = False) -> Any:
             return client.call(method, *arguments, timeout=max(left(), 1.0), timed=timed)
 
         try:
-            call("stage", code, case)
+            call("stage", code, case := make_case(code.program, sizes, inputs, DRAWS[0], zeros=True))
             seconds = call("run_once", timed=family not in samples)
             if family not in samples:
                 seconds = seconds if seconds > SLOW_RUN else min(seconds, call("run_once", timed=True))
                 samples[family] = Sample(seconds * len(family.regions), inputs)
             outputs, _ = call("outcome")
-        except CandidateFault:
+        except (InputError, *CandidateFault):
             break
         values |= {names[name]: case.layouts[name].unpack(flat) for name, flat in outputs.items()}
         for name in (name for name in names.values() if ends[name] == at):

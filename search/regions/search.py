@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from loopwright.backends.limits import check_limits
-from loopwright.common.errors import InputError, InternalError
+from loopwright.common.errors import BuildError, InputError, InternalError
 from loopwright.ir.tags import allows_tf32
 from loopwright.search.checks.inputs import DRAWS, make_case
 from loopwright.search.checks.oracle import MAIN
@@ -106,13 +106,13 @@ class PartsSearch:
             steps[family] = steps[family] if found is None else found
             if fault and first and first.program:
                 run.withdraw(first.program, fault)
-        if any(steps[family] is not plan.steps for family, plan in self._plans.items()):
+        if any(chosen is not self._plans[family].steps for family, chosen in steps.items()):
             self._assembly(run, steps, 1)()
 
     def _start_planners(self, count: int) -> None:
         while self._planners < max(count, 1) and self._waiting and self._has_time_for(self._waiting[0]):
             self._planners += 1
-            self._pool.submit(self._plan(self._waiting.popleft(), count))
+            self._pool.submit(self._plan(self._waiting.popleft(), first_plan, count))
 
     def _has_time_for(self, family: Family) -> bool:
         """Whether the whole can still be built with it. That costs about as much as planning did for the planned
@@ -129,21 +129,21 @@ class PartsSearch:
         left = self._clock.left_to_search - cost - 0.15 * whole
         return build < min(left, 0.8 * self._clock.timeout) or 2 * cost < saving < left
 
-    def _plan(self, family: Family, planners: int) -> Job:
-        s = family.schedule
-        for recipe in (first_plan, Recipe(Steps(()))):
-            began = time.monotonic()
-            try:
-                yield ("load", ship((s, [recipe]), ()))
-                _, steps, *_ = yield ("transform", 0, ship({}, ()))
-                program = yield ("generate",)
-                check_limits(program, s.device, s.sizes)
-                code = Code(program, (yield ("compile", program)))
-            except (RecipeBug, InternalError, *CandidateFault) as error:
-                self._note(family, "has no first plan", error)
-                continue
+    def _plan(self, family: Family, recipe: Recipe, planners: int) -> Job:
+        s, began = family.schedule, time.monotonic()
+        try:
+            yield ("load", ship((s, [recipe]), ()))
+            _, steps, *_ = yield ("transform", 0, ship({}, ()))
+            program = yield ("generate",)
+            check_limits(program, s.device, s.sizes)
+            code = Code(program, (yield ("compile", program)))
+        except (RecipeBug, InternalError, *CandidateFault) as error:
+            self._note(family, "has no first plan", error)
+            if recipe is first_plan:  # In a job of its own, since this one's worker may be lost.
+                self._pool.submit(self._plan(family, Recipe(Steps(())), planners))
+                return
+        else:
             self._plans[family] = _Planned(Steps(steps_in(steps)), code, time.monotonic() - began)
-            break
         self._planners -= 1
         self._start_planners(self._pool.size if self._whole_seconds else planners)
 
@@ -216,7 +216,7 @@ class PartsSearch:
                 first = measurer.confirm(planned.code.program, first, is_reused=True)
             except OutOfTime:
                 return None, None
-            except InputError as error:
+            except (InputError, BuildError) as error:
                 self._note(family, "could not be searched", error)
                 return None, None
         self._searched.add(family)

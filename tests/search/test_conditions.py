@@ -8,12 +8,14 @@ from contextlib import closing
 import loopy as lp
 import numpy as np
 import pytest
+from large_kernels import rounds, rounds_case
 
 import loopwright as lw
 from loopwright.cli import main
 from loopwright.common.conditions import Conditions
 from loopwright.search.checks.own_tolerance import as_tolerance
 from loopwright.search.conditions import conditions_of
+from loopwright.search.regions import baselines
 from loopwright.search.store.archive import Archive
 from loopwright.search.store.database import Store
 from loopwright.search.task import make_task
@@ -221,6 +223,17 @@ def test_code_from_a_generator_that_misread_the_kernel_is_never_served(where, ha
         assert lw.lookup(knl, inputs=inputs, **where).source == right.source
     assert main(["results", "export", "loopy_kernel", "--store", str(where["store"])]) == 0
     assert '"recipe","ok",1.0' in capsys.readouterr().out
+
+
+def test_an_old_winner_is_served_where_the_baseline_is_now_cut_into_launches(where, monkeypatch):
+    knl, (inputs, _) = rounds(2), rounds_case(2, 9)
+    put(**where, knl=knl, recipe=lambda s: s.split("se1", 4), inputs=inputs, is_old=True)
+    with closing(sqlite3.connect(where["store"])) as db, db:  # loopy's hash may differ in another process.
+        db.execute("UPDATE tasks SET kernel = NULL")
+    monkeypatch.setattr(baselines, "_MOST_NESTS", 4)
+    assert lw.lookup(knl, inputs=inputs, **where).source == lw.Schedule(knl).split("se1", 4).code("c")
+    with pytest.raises(lw.NotTuned):
+        lw.lookup(rounds(3), inputs=inputs, **where)
 
 
 def test_another_generator_finds_none_of_the_stored_builds(monkeypatch):

@@ -1,5 +1,7 @@
 """The search of a large program in parts."""
 
+import os
+
 import islpy as isl
 import loopy as lp
 import numpy as np
@@ -66,17 +68,20 @@ def test_many_reductions_give_the_same_code_in_batches(monkeypatch):
     assert lw.Schedule(knl).code() == whole
 
 
-def test_a_wrong_region_is_found_and_the_rest_is_tuned_and_stored(native, tmp_path, monkeypatch):
+def test_a_wrong_region_and_a_lost_planner_leave_the_rest_tuned_and_stored(native, tmp_path, monkeypatch):
     def without_the_difference(knl):
         gathers = knl.default_entrypoint.instructions
         return knl.with_kernel(knl.default_entrypoint.copy(
-            instructions=[i.copy(expression=i.expression.children[0]) if i.id == "g1" else i for i in gathers]
+            instructions=[i.copy(expression=i.expression.children[0]) if i.id == "g0" else i for i in gathers]
         ))  # fmt: skip
 
     def spoil(s):
         return s.apply(without_the_difference)
 
-    monkeypatch.setattr(search, "first_plan", lw.recipe(lambda s: s.spoil() if "g1" in s._knl.id_to_insn else s))
+    def wrong_or_fatal(s):
+        return s.spoil() if "g0" in s._knl.id_to_insn else os._exit(1)
+
+    monkeypatch.setattr(search, "first_plan", lw.recipe(wrong_or_fatal))
     for registry in (STEPS, USER_STEPS):
         monkeypatch.setitem(registry, "spoil", None)
     monkeypatch.setattr(lw.Schedule, "spoil", None, raising=False)
@@ -85,8 +90,9 @@ def test_a_wrong_region_is_found_and_the_rest_is_tuned_and_stored(native, tmp_pa
     monkeypatch.setattr(baselines, "_MOST_NESTS", 4)
     (inputs, out), knl, store = rounds_case(3, 300), rounds(3), tmp_path / "store"
     result = lw.tune(knl, inputs=inputs, device=native, store=store, budget=4, workers=1)
-    assert result.baseline.source != lw.Schedule(knl).code("c")
-    assert "3 regions of 2 shapes. Shapes searched: 2. Candidates: 2." in result.notes[-1]
+    assert result.baseline.source != result.baseline.schedule.code("c") == lw.Schedule(knl).code("c")
+    assert "3 regions of 2 shapes. Shapes searched: 2. Candidates: 2." in result.notes[-2]
+    assert result.notes[-1].startswith("The region of g1 has no first plan: died")
     first, second = result.trials
     assert (first.status, second.status) == ("wrong", "ok")
     np.testing.assert_allclose(second(**inputs)["out"], out, atol=1e-12)
