@@ -1,6 +1,6 @@
 """grudge's operators through `lw.autotuned`, beside grudge's own lazy, eager and NumPy array contexts.
 
-python benchmarks/array_contexts.py [ROW ...] [--time-limit SECONDS] [--peers lazy,eager,numpy] [--store PATH]
+python benchmarks/array_contexts.py [ROW ...] [--time-limit SECONDS] [--peers lazy,eager,numpy] [--store PATH] [--log]
 
 It needs grudge, meshmode, arraycontext and pytato.
 """
@@ -8,6 +8,7 @@ It needs grudge, meshmode, arraycontext and pytato.
 from __future__ import annotations
 
 import argparse
+import logging
 import tempfile
 import time
 import warnings
@@ -65,7 +66,7 @@ class Row(NamedTuple):
 ROWS = {
     "wave": Row(waves, 3, 10, 3),
     "wave-curved": Row(waves, 2, 70, 4, is_curved=True),
-    "maxwell": Row(light, 3, 8, 3),
+    "maxwell": Row(light, 3, 10, 3),
     "euler": Row(gas, 2, 80, 3),
 }
 
@@ -120,7 +121,10 @@ def main() -> None:
     parser.add_argument("--time-limit", type=float, default=60.0, help="of each search")
     parser.add_argument("--peers", default="lazy,eager,numpy")
     parser.add_argument("--store", help="to keep the winners in. By default every run starts with an empty one.")
+    parser.add_argument("--log", action="store_true", help="say what becomes of each kernel")
     args = parser.parse_args()
+    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%X")
+    logging.getLogger("loopwright").setLevel(logging.INFO if args.log else logging.WARNING)
     peers = args.peers.split(",")
     if unknown := {*args.rows} - ROWS.keys() | {*peers} - {"lazy", "eager", "numpy"}:
         parser.error(f"no row or peer {', '.join(sorted(unknown))}")

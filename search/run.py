@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from loopwright.backends.program import Program
 from loopwright.common.errors import InputError
 from loopwright.kernels.planning.derived import Derived
+from loopwright.search.call_log import log_winner
 from loopwright.search.clock import Clock
 from loopwright.search.evaluator import Evaluator, Outcome
 from loopwright.search.failures import FailureWarning, OutOfTime, count_reasons, failure_notes
@@ -181,6 +182,7 @@ class Run:
             if isinstance(recipe, Derived)
             for note in recipe.notes(best.params if recipe.name == best.recipe and is_short else None)
         ]
+        log_winner(self._task, best, self.measurer, notes)
         spent, is_in_parts = self._clock.account(), self._plan.recipes == [in_parts]
         return Result(
             name=self._task.name,

@@ -37,14 +37,15 @@ def may_run_within(task: Task, seconds: float) -> bool:
     return True
 
 
-def first_plan(task: Task, options: Mapping[str, Any]) -> tuple[Variant, float]:
-    """With its seconds. If it fails a check, this is the untransformed kernel."""
+def first_plan(task: Task, options: Mapping[str, Any], cheap: float) -> tuple[Variant, float]:
+    """With its seconds. This is the untransformed kernel if the plan fails a check, or if only that takes less than
+    `cheap` seconds, as where threads must wait for the cores of a busy machine."""
     task = dataclasses.replace(task, is_first_plan=True)
     if (plan := make_plan(task, None, None)).recipes == [in_parts]:  # Its regions are planned by workers.
         return searched(task, {**options, "budget": 1, "time_limit": None, "strategy": "auto"})
     variants = [*_planned(task, plan), Variant(program=task.program, recipe=BASELINE, params={}, sizes=task.sizes)]
     with contextlib.closing(Archive(options.get("store"))) as archive:
-        if isinstance(outcome := first_right(task, variants, archive), str):
+        if isinstance(outcome := first_right(task, variants, archive, cheap), str):
             raise BuildError(outcome)
     return outcome[1], outcome[0].seconds
 

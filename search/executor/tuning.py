@@ -20,6 +20,7 @@ from loopwright.common.dtypes import number_kind
 from loopwright.common.errors import BuildError, InputError, unknown
 from loopwright.ir.linear import is_integer
 from loopwright.search import driver
+from loopwright.search.call_log import LOG
 from loopwright.search.checks.own_tolerance import as_tolerance
 from loopwright.search.executor.choices import (
     Args,
@@ -150,12 +151,13 @@ class Tuner(Chooser):
             if variant := self._stored(task):
                 return task, variant
             if may_run_within(task, cheap := self._cheap_seconds(device)):
-                variant, seconds = first_plan(task, options)
+                variant, seconds = first_plan(task, options, cheap)
                 if seconds < cheap:
                     return task, variant
             if time_limit := _limits_among(options)[1]:
                 spent = time.monotonic() - began - waited
                 options = options | {"time_limit": max(time_limit - spent, time_limit / 2)}
+            LOG.info("%s: A search begins.", task.name)
             return task, searched(task, options)[0]
 
     def _stored(self, task: Task) -> Variant | None:
@@ -165,7 +167,10 @@ class Tuner(Chooser):
             tuned, variant, _ = find(task, None, task.given, task.device, store, "", task.tolerance, recipes)
         except NotTuned:
             return None
-        return variant if not tuned.is_provisional or tuned.seconds < self._cheap_seconds(task.device) else None
+        if tuned.is_provisional and tuned.seconds >= self._cheap_seconds(task.device):
+            return None
+        LOG.info("%s: %s takes %.3g ms, from the store.", task.name, variant.label, 1e3 * tuned.seconds)
+        return variant
 
     def _cheap_seconds(self, device: Device) -> float:
         """A first plan that takes less gets no search. A simulator's times say nothing."""

@@ -2,7 +2,9 @@
 
 import concurrent.futures
 import ctypes
+import dataclasses
 import fcntl
+import logging
 import os
 import pickle
 import threading
@@ -16,7 +18,9 @@ from loopy.tools import LoopyKeyBuilder
 import loopwright as lw
 from loopwright.backends.opencl import host_access
 from loopwright.backends.portfolio import Portfolio, Variant
-from loopwright.search import driver
+from loopwright.search import driver, rechecking
+from loopwright.search.checks import oracle
+from loopwright.search.checks.edge_cases import NoEdgeCases
 from loopwright.search.executor import tuning
 from loopwright.search.store import database, locks
 
@@ -251,6 +255,26 @@ def test_a_first_plan_that_is_wrong_does_not_run_even_where_the_first_call_hides
     event, (out,) = executor(x=x, w=np.ones(3000))
     assert event is None
     np.testing.assert_allclose(out, x / 3, rtol=1e-15)
+
+
+def test_a_plan_that_a_busy_machine_slows_starts_no_search_and_the_log_tells_all(native, monkeypatch, caplog):
+    def held_up(task, measurer, variant):
+        found = checked(task, measurer, variant)
+        return found if variant.recipe == "untransformed" else dataclasses.replace(found, samples=(100.0,))
+
+    checked = rechecking._checked
+    run_kernels_in_process(monkeypatch)
+    monkeypatch.setattr(rechecking, "_checked", held_up)
+    monkeypatch.setattr(driver, "tune", no_search)
+    monkeypatch.setattr(tuning, "_CALLS_TO_REPAY", 1)
+    monkeypatch.setattr(oracle, "edge_cases", lambda *_: NoEdgeCases())
+    caplog.set_level(logging.INFO, "loopwright")
+    args = arguments()
+    assert_right(lw.autotuned(GATHER, store=False).executor()(**args | {"y": args["y"].copy()})[1], args)
+    first, _, skipped, passed_over = (record for record in caplog.records if record.name == "loopwright")
+    assert first.message.startswith("gather: untransformed") and first.message.endswith("with no search.")
+    assert (skipped.levelno, skipped.message) == (logging.WARNING, f"gather: {NoEdgeCases().notes[0]}")
+    assert passed_over.levelno == logging.INFO and "slower than the untransformed kernel" in passed_over.message
 
 
 def test_what_cannot_be_tuned_runs_under_loopy(queue, monkeypatch):
