@@ -91,7 +91,7 @@ def prepared(row: Row, actx: Any, queue: cl.CommandQueue) -> tuple[Callable[[], 
         queue.finish()
         return result
 
-    return call, actx.to_numpy(flatten(call(), actx))
+    return call, flatten(actx.to_numpy(call()), contexts.NumpyArrayContext())
 
 
 def measured(row: Row, peers: list[str], options: dict[str, Any]) -> tuple[dict[str, float], float]:
