@@ -61,7 +61,7 @@ def measure(shape: str, count: int, device: str | None, limit: float) -> str:
     knl, inputs, expected = SHAPES[shape](count)
     began, right = time.monotonic(), []
 
-    def progress(now: lw.Progress) -> None:
+    def progress(now) -> None:
         right.extend([time.monotonic() - began] * (now.best is not None))
 
     result = lw.tune(knl, inputs=inputs, device=device, time_limit=limit, store=False, progress=progress)
