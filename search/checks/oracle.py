@@ -16,7 +16,7 @@ from loopwright.common.dtypes import finfo, number_kind
 from loopwright.common.errors import Error, InputError, InternalError
 from loopwright.search.checks.edge_cases import EdgeCases, NoEdgeCases, edge_cases
 from loopwright.search.checks.inputs import DRAWS, Draw, kept_assumptions, make_case, needed_inputs
-from loopwright.search.checks.other_sizes import is_small, other_sizes
+from loopwright.search.checks.other_sizes import checked_sizes, is_small
 from loopwright.search.checks.sparse_case import sparse_case
 from loopwright.search.checks.tolerance import LONG_SUM, MOST_RERUNS, Outputs, Rerun, Tolerances, sum_length
 from loopwright.search.failures import CandidateFault, as_failure
@@ -210,7 +210,7 @@ class Oracle:
     def small_keys(self, program: Program, only_cheap: bool = False) -> list[Hashable]:
         """Cases at awkward small sizes that `program` claims to handle. Empty where none can be made."""
         keys: list[Hashable] = []
-        for sizes in other_sizes(self._task, program) if self.baseline else ():
+        for sizes in checked_sizes(self._task, program) if self.baseline else ():
             if only_cheap and not is_small(self._task, sizes):
                 continue
             key = tuple(sizes.items())

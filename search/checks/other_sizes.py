@@ -14,6 +14,7 @@ from loopwright.search.task import Task
 
 # One element; under a tile; a tile or two and a tail; many tiles. The longest loop takes the first of each.
 _PATTERNS = ((1,), (3, 5, 2, 7), (37, 19, 23, 13), (131, 67, 71, 17), (4099, 11, 5, 3))
+_LONG, _MOST_LONG = (4099, 1031, 263, 131), 4
 _MOST_WORK = 30_000_000
 _MOST_ELEMENTS = 2_000_000
 _FURTHEST = 4096
@@ -25,21 +26,40 @@ def other_sizes(task: Task, program: Program, more: Sequence[Mapping[str, int]] 
 
     After the usual ones come those nearest to `more`.
     """
-    baseline = task.program
-    if task.analysis.indices & {*needed_inputs(baseline)} or any(array.shape is None for array in baseline.arrays):
-        return
-    lengths = {name for array in baseline.arrays for length in array.shape or () for name in names(length)}
-    free = (lengths | task.analysis.loop_parameters) & {*program.size_names} & task.sizes.keys()
-    order = sorted(free, key=lambda name: (-task.sizes[name], name))
-    assumptions = (*baseline.assumptions, *program.assumptions)
-    seen = [task.sizes]
+    order, seen = _free_sizes(task, program), [task.sizes]
     wishes = [dict(zip(order, itertools.cycle(pattern))) for pattern in _PATTERNS]
     wishes += [{name: max(1, each.get(name, wishes[1][name])) for name in order} for each in more]
-    for wish in wishes:
-        sizes = dict(_nearest(tuple(task.sizes.items()), tuple(wish.items()), assumptions))
+    for sizes in (_allowed(task, program, wish) for wish in wishes if order):
         if sizes not in seen and _is_usable(task, program, sizes):
             seen.append(sizes)
             yield sizes
+
+
+def checked_sizes(task: Task, program: Program) -> list[dict[str, int]]:
+    """`other_sizes`, and each size in turn as long as a small case allows, so that its loops take several blocks."""
+    order, found = _free_sizes(task, program), list(other_sizes(task, program))
+    short = dict(zip(order, itertools.cycle(_PATTERNS[1])))
+    for name in order[:_MOST_LONG] if found and len(order) > 1 else ():
+        options = (_allowed(task, program, short | {name: length}) for length in _LONG)
+        sizes = next((each for each in options if _is_usable(task, program, each) and is_small(task, each)), None)
+        if sizes and not any(each[name] >= sizes[name] and is_small(task, each) for each in found):
+            found.append(sizes)
+    return found
+
+
+def _free_sizes(task: Task, program: Program) -> list[str]:
+    """Those that the checks can change, the longest first."""
+    baseline = task.program
+    if task.analysis.indices & {*needed_inputs(baseline)} or any(array.shape is None for array in baseline.arrays):
+        return []
+    lengths = {name for array in baseline.arrays for length in array.shape or () for name in names(length)}
+    free = (lengths | task.analysis.loop_parameters) & {*program.size_names} & task.sizes.keys()
+    return sorted(free, key=lambda name: (-task.sizes[name], name))
+
+
+def _allowed(task: Task, program: Program, wish: Mapping[str, int]) -> dict[str, int]:
+    assumptions = (*task.program.assumptions, *program.assumptions)
+    return dict(_nearest(tuple(task.sizes.items()), tuple(wish.items()), assumptions))
 
 
 def edge_sizes(task: Task, program: Program, more: Sequence[Mapping[str, int]]) -> list[dict[str, int]]:

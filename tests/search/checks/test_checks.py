@@ -7,6 +7,7 @@ import loopy as lp
 import numpy as np
 import pytest
 from checking import InProcess, kernel, vector
+from stepping import schedule
 
 import loopwright as lw
 from loopwright.search.checks import oracle
@@ -144,6 +145,15 @@ def test_code_that_is_right_only_at_the_tuned_size_is_found_out_unless_it_says_s
     for takes_the_lead in (False, True):
         assert verdict(fours, takes_the_lead) == "out[0] was never written (1 of 1 values are wrong) at n=1"
     assert verdict(lp.assume(fours, "n mod 4 = 0"), takes_the_lead=True) == "ok"
+
+
+def test_a_fault_between_the_blocks_of_a_short_loop_is_found_out(checker):
+    def rows(last):
+        statement = f"out[i] = sum(k, x[i,k]{last})"
+        return schedule("{[i,k]: 0<=i<m and 0<=k<n}", statement, {"x": "m,n", "out": "m"}).kernel
+
+    verdict = checker(rows(""), {"m": 90, "n": 40})
+    assert verdict(rows(" if k < 512 else 0"), takes_the_lead=False).endswith("at m=3, n=4099")
 
 
 def test_without_the_baseline_at_full_size_candidates_must_pass_at_small_ones_and_agree(checker):
