@@ -10,6 +10,7 @@ import loopy as lp
 import numpy as np
 import pymbolic.primitives as p
 from loopy import check
+from loopy.diagnostic import CannotBranchDomainTree
 from loopy.kernel import KernelState
 from loopy.kernel.data import AutoLocalInameTagBase, IlpBaseTag, VectorizeTag
 from loopy.kernel.tools import assign_automatic_axes
@@ -244,7 +245,11 @@ def prepare(unit: lp.TranslationUnit) -> lp.TranslationUnit:
         check.check_write_destinations,
         check.check_variable_access_ordered,
     ):
-        rule(unit)
+        try:
+            rule(unit)
+        except CannotBranchDomainTree:
+            # loopy has no use for a statement in two children of one domain. A child before its parent counts as none.
+            rule(unit.with_kernel(unit.default_entrypoint.copy(domains=unit.default_entrypoint.domains[::-1])))
     knl = with_loopys_barriers(unit) if knl.options.insert_gbarriers else unit.default_entrypoint
     # loopy would add up bytes in a byte, and comparisons in a bool.
     temporaries = {**knl.temporary_variables, **_widened(knl, accumulators(unit, plain))}

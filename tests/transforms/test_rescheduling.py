@@ -130,3 +130,9 @@ def test_a_sum_may_read_its_own_array_only_where_the_loop_never_writes(native):
     same_as_plain(solve("i").as_reduction("k").vectorize("k", width=4), {"n": 1}, {"n": 11})
     with pytest.raises(lw.IllegalStep, match="has no update"):
         solve("i + 1").as_reduction("k")
+
+
+def test_a_statement_may_lie_in_two_loops_that_depend_on_a_third(native):
+    domains = ["{[t]: 0<=t<n}", "{[i]: 0<=i<t}", "{[j]: t<=j<n}"]
+    s = schedule(domains, "y[i,j] = y[i,j] + 1 {inames=t:i:j}", {"y": "n,n"})
+    assert unoptimised(s)(y=np.zeros((3, 3), "f4"))["y"].tolist() == [[0, 1, 2], [0, 0, 1], [0, 0, 0]]
