@@ -69,6 +69,7 @@ class Timeline:
         self.written = frozenset(knl.get_written_variables())
         self.places: dict[str, Place] = {}
         self.host_loops: set[str] = set()
+        """The ordered loops around a global barrier. A jammed one may be entered again inside a launch."""
         self.loops_with_barriers: set[str] = set()
         self._launch = self._barriers = 0
         self._place(nest(knl, order), ())
@@ -78,7 +79,7 @@ class Timeline:
             on_host = has_barrier(node, only_global=True)
             self._launch += on_host
             if isinstance(node, Loop):
-                self.host_loops |= {node.iname} if on_host else set()
+                self.host_loops |= {node.iname} if on_host and self.kinds[node.iname].is_ordered else set()
                 self.loops_with_barriers |= {node.iname} if has_barrier(node) else set()
                 self._place(node.body, (*path, node.iname))
                 self._launch += on_host

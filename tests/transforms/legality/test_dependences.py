@@ -301,6 +301,13 @@ def test_a_loop_on_the_host_stays_whole_and_outside_reductions(native):
         s.tag(i="ilp.seq")
 
 
+def test_a_time_loop_cannot_move_inside_the_loops_of_one_launch(native):
+    statements = "for t\na[i] = 2*a[i] + b[i]\nb[j] = a[j] {id=second}\nend"
+    s = schedule("{[t,i,j]: 0<=t,i,j<4}", statements, {"a,b": "4"}, seq_dependencies=True).new_launch("second")
+    with pytest.raises(lw.IllegalStep):
+        s.reorder("i", "t")
+
+
 def test_a_tiled_product_needs_no_dependence_test(monkeypatch):
     s = schedule("{[i,j,k]: 0<=i,j,k<n}", "c[i,j] = sum(k, a[i,k]*b[k,j])", dict.fromkeys("abc", "n,n"))
     monkeypatch.setattr(Region, "renamed", None)  # Every test on a pair of iterations begins with it.
