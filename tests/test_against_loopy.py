@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import random
 
 import pytest
 import random_features
@@ -16,7 +17,7 @@ PARTS = {*random_features.MIXED, *random_features.ALONE}
 
 @functools.cache
 def first_seed(part):
-    return next(seed for seed in itertools.count() if random_features.Draft(seed, True).parts == [part])
+    return next(seed for seed in itertools.count() if random_features.draw_parts(random.Random(seed)) == [part])
 
 
 @pytest.mark.parametrize("part", sorted(PARTS, key=lambda part: part.__name__), ids=lambda part: part.__name__)
