@@ -305,6 +305,8 @@ def assume(d):
 @drawn(6)
 def assume_independent(d):
     insn = d.statement(lambda insn: "z" in insn.assignee_var_names())
+    if sum("z" in each.dependency_names() for each in d.statements) > 1:  # The promise would be false.
+        raise Refused
     d.do("assume_independent", "z")
     d.short(d.among(insn.within_inames), **d.one({"outer": "g.0"}, {"inner": "l.0"}, {"inner": "vec"}))
 

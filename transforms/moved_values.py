@@ -21,7 +21,7 @@ from loopwright.ir.arithmetic import explicit, starts_narrow
 from loopwright.ir.interface import size_names
 from loopwright.ir.linear import Expr, arithmetic, names_in, rewritten
 from loopwright.ir.polyhedra import Region
-from loopwright.ir.prepare import quiet_loopy, typed
+from loopwright.ir.prepare import quiet_loopy, typed, with_wide_indices
 from loopwright.ir.statements import Instruction, children, is_negation, subexpressions, value_of
 from loopwright.ir.updates import identity
 from loopwright.ir.value_types import INT32, INT64, Types, is_whole, operands_of, precision_of, working
@@ -29,6 +29,8 @@ from loopwright.ir.variables import declared_dtype, variables_of
 
 if TYPE_CHECKING:
     from loopwright.transforms.schedule import Schedule
+
+_BITWISE = (p.BitwiseAnd, p.BitwiseOr, p.BitwiseXor, p.BitwiseNot, p.LeftShift, p.RightShift)
 
 
 def settled(s: Schedule) -> tuple[Schedule, Types | None]:
@@ -77,21 +79,70 @@ def places(types: Types, insn: Instruction) -> Iterator[tuple[Expr, np.dtype]]:
 
     def visit(expr: Expr, place: np.dtype) -> Iterator[tuple[Expr, np.dtype]]:
         yield expr, place
-        if isinstance(expr, Reduction | p.Call):
-            place = working(types(expr))
-        elif isinstance(expr, p.Comparison):
-            place = working(types(p.Sum(arithmetic(expr.left, expr.right))))
-        elif isinstance(expr, p.Subscript) or (isinstance(expr, p.FloorDiv | p.Remainder) and is_whole(types(expr))):
-            place = INT64 if _counts_wide(place) else INT32
+        place = _place_inside(types, expr, place)
         for child in children(expr):
             yield from visit(child, place)
 
     return visit(value_of(insn), types(insn.assignees[0]) if insn.assignees else INT32)
 
 
+def _place_inside(types: Types, expr: Expr, place: np.dtype) -> np.dtype:
+    if isinstance(expr, Reduction | p.Call):
+        return working(types(expr))
+    if isinstance(expr, p.Comparison):
+        return working(types(p.Sum(arithmetic(expr.left, expr.right))))
+    is_integral = isinstance(expr, p.Subscript) or (
+        isinstance(expr, p.FloorDiv | p.Remainder) and is_whole(types(expr))
+    )
+    return _whole(place) if is_integral else place
+
+
+def _whole(place: np.dtype) -> np.dtype:
+    return INT64 if _counts_wide(place) else INT32
+
+
+def with_sealed_counters(s: Schedule) -> Schedule:
+    """Where a loop counter or a size wraps around with an unsigned value, so does whatever comes to stand for it.
+
+    For a float result ``u*(4*outer + inner)`` would be a product of floats. ``| 0`` keeps its operand among integers.
+    """
+    dtypes = filter(None, map(declared_dtype, variables_of(s._knl)))
+    if not any(dtype.kind == "u" and dtype.itemsize >= 4 for dtype in dtypes):
+        return s
+    typed_s, narrow = settled(s)
+    if narrow is None:
+        return s
+    knl, types = narrow.knl, Types(with_wide_indices(narrow.knl), narrow.callables)
+    indices = knl.all_inames() | size_names(knl)
+
+    def visit(expr: Expr, place: np.dtype) -> Expr:
+        if is_address(knl, expr) or not names_in(expr) & indices:
+            return expr
+        place = _whole(place) if isinstance(expr, _BITWISE) else _place_inside(types, expr, place)
+        done = rewritten(expr, lambda part: None if part is expr else visit(part, place))
+        if not isinstance(done, p.Sum | p.Product) or (is_whole(place) and not _counts_wide(place)):
+            return done
+        parts = list(done.children)
+        for at, part in enumerate(parts):
+            if set() < names_in(part) <= indices and not isinstance(part, TypeCast) and types(part) == INT32:
+                so_far = explicit(types, type(done)(done.children[: max(at + 1, 2)]), place).dtype
+                if so_far.kind == "u" and (so_far.itemsize == 4 or not is_whole(place)):
+                    parts[at] = TypeCast(INT32, p.BitwiseOr((part, 0)))
+        return type(done)(tuple(parts))
+
+    insns = [
+        insn.copy(expression=visit(insn.expression, types(insn.assignee))) if isinstance(insn, lp.Assignment) else insn
+        for insn in knl.instructions
+    ]
+    return s if insns == list(knl.instructions) else typed_s._with(knl.copy(instructions=insns))
+
+
 def sealed(types: Types | None, value: Expr) -> Expr:
-    """A value that wraps around as it does alone, also as one operand of a wider sum or product."""
-    return TypeCast(types(value), value) if types and starts_narrow(types, value) else value
+    """A value that wraps and rounds as it does alone, also as one operand of a longer sum or product."""
+    if not types or not isinstance(value, p.Sum | p.Product):
+        return value
+    keeps_order = not types.knl.options.allow_fp_reordering and types(value).kind == "f"
+    return TypeCast(types(value), value) if keeps_order or starts_narrow(types, value) else value
 
 
 def is_chained(reduction: Reduction) -> bool:

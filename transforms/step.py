@@ -16,6 +16,7 @@ from loopwright.ir.prepare import Kernel
 from loopwright.transforms.idle import IS_SILENT, IdleStepWarning, silently
 from loopwright.transforms.legality.review import moved as moved
 from loopwright.transforms.legality.review import reviewed, watched
+from loopwright.transforms.moved_values import with_sealed_counters
 from loopwright.transforms.spellings import canonical
 
 if TYPE_CHECKING:
@@ -85,7 +86,7 @@ def as_method(
             except TypeError as error:
                 raise StepError(str(error)) from None
             with silently():
-                start = watched(s)
+                start = watched(s if s.steps or s._legal else with_sealed_counters(s))
                 result = function(start, *values, **named)
                 if isinstance(result, Chosen):
                     given = signature.bind(s, *values, **named).arguments

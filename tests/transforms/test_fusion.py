@@ -161,6 +161,23 @@ def test_a_tile_is_not_taken_for_fresh_in_a_loop_that_is_fused_later():
         s.tag(b="g.0")
 
 
+@pytest.mark.parametrize(
+    ("step", "loop"),
+    [
+        (lambda s: s.fuse_nests("t,y", {"j": 4}).reschedule("b_inner,j_inner"), "b_inner"),
+        (lambda s: s.fuse_nests("t,y", {"j": 4}).tile_nest("b_inner", 2, around="j_inner"), "b_inner_tile"),
+        (lambda s: s.fuse_nests("t,y", {"i": 1}, copies=2).shift("i", 1, "y"), "i"),
+    ],
+)
+def test_a_tile_is_not_taken_for_fresh_once_its_nests_are_reordered(step, loop):
+    statements = "t[a,b] = x[a,b]\ny[i,j] = t[i,j] + t[i,j-1]"
+    shape = "3,n" if loop != "i" else "n,n"
+    domains = [f"[{i},{j}]: 0<={i}<{shape[0]} and {low}<={j}<n" for i, j, low in ("ab0", "ij1")]
+    s = step(chain(domains, statements, {"x,y": shape}, {"t": shape}))
+    with pytest.raises(lw.IllegalStep, match="t_tile"):
+        s.reverse(loop)
+
+
 def test_a_later_write_waits_for_the_reads_that_inlining_adds(native):
     statements = "t[i] = 2*x[i] {id=fill, dep=*}\ny[j] = t[n-1-j] {dep=fill}\nx[k] = 0 {dep=fill}"
     data = [
@@ -194,6 +211,20 @@ def test_storage_is_reused_only_once_it_is_free(native):
     np.testing.assert_array_equal(unoptimised(s)(x=x)["y"], 3 * (x[::-1] + 1) + 2 * (x + 1))
     with pytest.raises(lw.IllegalStep, match="x must be a temporary"):
         plain.reuse_storage("a,x")
+    with pytest.warns(match="changes nothing"):  # The promise is not for c.
+        plain.assume_independent("a").reuse_storage()
+    with pytest.raises(lw.IllegalStep, match="a is assumed to be independent"):
+        plain.assume_independent("a").reuse_storage("a,c")
+
+
+def test_a_specialised_copy_runs_beside_a_loop_that_is_empty_at_its_size(native):
+    plain = chain(["[i,j]: 0<=i<n and 1<=j<n"], "y[i] = x[i]\nz[j] = x[j-1]", {"x,y,z": "n"}, {})
+    assert unoptimised(plain.specialize(n=1))(x=np.full(1, 7, np.float32))["y"].tolist() == [7]
+    nested = chain(
+        ["[t]: 0<=t<m", "[i,j]: t<=i<m and 1<=j<n"], "for t\ny[i] = 1\nz[j] = 1\nend", {"y": "m", "z": "n"}, {}
+    )
+    with pytest.raises(lw.IllegalStep, match="a loop that would be empty"):
+        nested.specialize(n=1)
 
 
 def test_a_specialised_copy_runs_at_its_size_and_the_original_at_others(native):

@@ -266,3 +266,63 @@ def test_an_unsigned_term_is_subtracted_in_the_type_of_the_total(statement, ways
     plain, inputs = rows(statement, y=np.int64, x=np.uint32, **others), dict.fromkeys(others, np.ones((2, 7)))
     for s in (plain, *(steps[how](plain) for how in ways)):
         gives(s, [7 * term] * 2, y=[0, 0], x=np.full((2, 7), 5), **inputs)
+
+
+def line(statements, *data, domain="{[i]: 2<=i<4}", **options):
+    return lw.Schedule(
+        lp.make_kernel(domain, statements, [*data, ...], seq_dependencies=True, lang_version=(2018, 2), **options)
+    )
+
+
+def arrays(**dtypes):
+    return [lp.GlobalArg(name, dtype, 4, is_input=True) for name, dtype in dtypes.items()]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "step"),
+    [
+        ("f4", lambda s: s.split("i", 2)),
+        ("f8", lambda s: s.fuse_nests("y", {"i": 2})),
+        ("i8", lambda s: s.shift("i", 5)),
+    ],
+)
+def test_a_counter_still_wraps_around_with_an_unsigned_value(dtype, step):
+    s = step(line("y[i] = u[i]*i + (u[i]*(i + 2) >> 1)", *arrays(y=dtype, u="u4")))
+    gives(s, [0, 0, 2 + 2, 2**31 + 2**30], y=[0] * 4, u=[0, 0, 2**31 + 1, 2**31])
+
+
+@pytest.mark.parametrize("step", ["fix", "specialize"])
+def test_a_size_keeps_its_width_beside_data_in_a_subscript(step):
+    data = [*arrays(y="i4", at="u4"), lp.GlobalArg("x", "i4", "n"), lp.ValueArg("n", "i8")]
+    s = getattr(line("y[i] = x[(at[i]*n) % 7]", *data), step)(n=9)
+    gives(s, [0, 0, 9 * 2**31 % 7, 9 * 2**30 % 7], y=[0] * 4, x=range(9), at=[0, 0, 2**31, 2**30])
+
+
+@pytest.mark.parametrize("step", [lambda s: s.expand("t", "i"), lambda s: s.shift("i", 5)])
+def test_a_flat_index_stays_wide(step):
+    s = step(line(f"for i\n<int32> t = {BIG}*i\ny[i] = t\nend", *arrays(y="i8")))
+    gives(s, [0, 0, 2 * BIG, 3 * BIG], y=[0] * 4)
+
+
+def test_a_private_half_is_not_rounded_once_it_is_expanded():
+    data = [lp.GlobalArg("x,y", "f4", "n"), lp.TemporaryVariable("t", np.float16, ())]
+    s = line("for i\nt = x[i]\ny[i] = t\nend", *data, domain="{[i]: 0<=i<n}")
+    gives(s.expand("t", "i"), [2049], x=[2049])
+
+
+@pytest.mark.parametrize(
+    ("statements", "step"),
+    [
+        ("y[i] = a[i] + 1.0*(b[i] - a[i])", lambda s: s.simplify()),
+        ("y[i] = a[i] + (b[i] - a[i] if i > 0 else b[i])", lambda s: s.simplify()),
+        ("<> t = b[i] + b[i]\ny[i] = a[i] + t - a[i]", lambda s: s.inline("t")),
+    ],
+)
+def test_a_kernel_that_asks_for_its_very_rounding_keeps_its_brackets(statements, step):
+    s = line(statements, *arrays(y="f4", a="f4", b="f4"), options=lp.Options(allow_fp_reordering=False))
+    gives(step(s), [0, 0, *[2 if "<>" in statements else 1] * 2], y=[0] * 4, a=[2**24] * 4, b=[1] * 4)
+
+
+def test_simplify_lets_no_wide_sum_reach_into_a_narrow_one():
+    s = line("y[i] = y[i] + 1*(u[i] + u[i] + y[i])", *arrays(y="i8", u="u4"))
+    gives(s.simplify(), [1, 1, 2, 2], y=[1] * 4, u=[2**31] * 4)

@@ -16,7 +16,7 @@ from loopwright.ir.polyhedra import Region
 from loopwright.ir.statements import Instruction
 from loopwright.ir.updates import SumOfUpdates
 from loopwright.ir.value_types import Types, is_whole, working
-from loopwright.transforms.moved_values import is_address, is_plain, settled
+from loopwright.transforms.moved_values import is_address, is_plain, sealed, settled
 
 if TYPE_CHECKING:
     from loopwright.transforms.schedule import Schedule
@@ -92,7 +92,7 @@ class _Simplifier:
             sides = [self._value(side, place, loops, is_signless=is_signless) for side in (expr.then, expr.else_)]
             taken = self._side_taken(expr.condition, loops)
             if taken is not None and self._are_alike(sides, place) and isinstance(sides[taken], p.ExpressionNode):
-                return sides[taken]
+                return sealed(self.types, sides[taken])
             return p.If(expr.condition, *sides)
         if isinstance(expr, p.Quotient):
             top = self._value(expr.numerator, place, loops, is_signless=is_signless)
@@ -107,7 +107,7 @@ class _Simplifier:
             parts = [part for at, part in enumerate(parts) if at not in idle or at in kept]
             is_signless |= bool(kept)
         done = arithmetic(*(self._value(part, place, loops, is_signless=is_signless) for part in parts))
-        return done[0] if len(done) == 1 else type(expr)(done)
+        return sealed(self.types, done[0]) if len(done) == 1 else type(expr)(done)
 
     def _are_alike(self, parts: Sequence[Expr], place: np.dtype) -> bool:
         """Whether no number among them lends its type to the others. Complex arithmetic has no exact identities."""

@@ -14,7 +14,7 @@ from pytools import memoize_method
 from loopwright.common.dtypes import is_half
 from loopwright.ir.linear import names_in
 from loopwright.ir.statements import Access, Instruction, all_loops, subexpressions, value_of
-from loopwright.ir.tags import Staged
+from loopwright.ir.tags import Refilled, Staged
 from loopwright.ir.variables import declared_dtype, known_shape
 from loopwright.transforms.legality.lifetimes import lifetime
 from loopwright.transforms.legality.timeline import Timeline
@@ -135,9 +135,9 @@ class Level:
 
 
 def unstaged(knl: lp.LoopKernel, names: Iterable[str]) -> lp.LoopKernel:
-    """For temporaries whose uses have come to share another loop, in which they need not start afresh."""
-    marked = {name: each for name in names if (each := knl.temporary_variables.get(name)) and Staged() in each.tags}
-    plain = {name: each.without_tags(Staged()) for name, each in marked.items()}
+    """For temporaries whose uses have come to share other iterations, in which they need not start afresh."""
+    named = (each for name in names if (each := knl.temporary_variables.get(name)))
+    plain = {t.name: t.without_tags(marks) for t in named if (marks := t.tags & {Staged()} | t.tags_of_type(Refilled))}
     return knl.copy(temporary_variables={**knl.temporary_variables, **plain}) if plain else knl
 
 

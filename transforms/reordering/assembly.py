@@ -19,9 +19,11 @@ from loopwright.common.errors import IllegalStep
 from loopwright.ir.domains import conditions_of, sides, tied_groups
 from loopwright.ir.linear import Expr, Linear, names_in, rewritten
 from loopwright.ir.polyhedra import Condition, Domain, Region, domain_inames, domain_parameters
+from loopwright.ir.prepare import with_wide_indices
 from loopwright.ir.statements import Instruction, all_loops
 from loopwright.ir.value_types import Types
 from loopwright.ir.variables import shape_of, variables_of
+from loopwright.transforms.fusion.stages import unstaged
 from loopwright.transforms.legality.review import moved_in_statements
 from loopwright.transforms.moved_values import counter_type, is_address, settled
 from loopwright.transforms.reordering.pieces import Piece, Subnest
@@ -41,7 +43,8 @@ class _Assembly:
         self.nest, self.pieces, self.apart, self.s = nest, pieces, apart, nest.s
         self.types: Types | None = None
         if any(self._typed(piece) != piece.insn for piece in pieces):
-            self.s, self.types = settled(nest.s)
+            self.s, types = settled(nest.s)
+            self.types = types and Types(with_wide_indices(types.knl), types.callables)
         self.knl = knl = self.s._flat
         ids, plain = {piece.insn.id for piece in nest.pieces}, {i for piece in nest.pieces for i in piece.path}
         self.old = [insn for insn in knl.instructions if insn.id in ids or insn.within_inames & plain]
@@ -79,7 +82,8 @@ class _Assembly:
             iname_slab_increments=constantdict(slabs),
             loop_priority=frozenset(chain for chain in chains | self.chains if len(chain) > 1),
         )
-        return moved_in_statements(self.s._with(knl), self.moves)
+        written = {name for insn in self.insns for name in insn.assignee_var_names()}
+        return moved_in_statements(self.s._with(unstaged(knl, written)), self.moves)
 
     def _place(
         self, pieces: Sequence[Piece], around: tuple[str, ...], context: Region, parent: str | None

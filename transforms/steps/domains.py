@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import loopy as lp
@@ -15,15 +15,16 @@ from loopy.symbolic import Reduction, parse
 from loopy.transform.parameter import _fix_parameter
 
 from loopwright.common.errors import BuildError, IllegalStep, StepError, unknown
-from loopwright.ir.domains import conditions_of, limit, sides, tied_groups
+from loopwright.ir.domains import Domains, conditions_of, limit, sides, tied_groups
 from loopwright.ir.interface import size_names
-from loopwright.ir.linear import Expr, Linear, rewritten
+from loopwright.ir.linear import Expr, Linear, names_in, rewritten, substituted
 from loopwright.ir.loops import Kind, bound_writers, kind_of
 from loopwright.ir.polyhedra import Domain, Region, domain_inames, domain_parameters
 from loopwright.ir.prepare import quiet_loopy
 from loopwright.ir.statements import Instruction, all_loops
 from loopwright.ir.tags import Independent
-from loopwright.ir.value_types import Types
+from loopwright.ir.value_types import INT32, Types
+from loopwright.ir.variables import declared_dtype
 from loopwright.transforms.kernel import Names, count_of, loop_of, loops_of, names_of, new_name
 from loopwright.transforms.moved_values import counter_type, is_address, settled
 from loopwright.transforms.step import moved
@@ -89,15 +90,28 @@ def fix(s: Schedule, /, **sizes: int) -> lp.LoopKernel | Schedule:
     if s._domains.assumptions.at(sizes).is_empty:
         raise IllegalStep("the kernel assumes otherwise")
     s = _with_typed_values(s, sizes)
-    if not any(Region.of_domain(domain).at(sizes).is_empty for domain in s._knl.domains):
+    if not has_empty_domain(s._knl, sizes):
         return _fixed(s._knl, sizes)
-    # An empty domain keeps none of its bounds, so the loops that do run have to leave it first.
     fixed = s._with(_fixed(decouple(s), sizes))
-    for insn in s._flat.instructions:
-        runs = not s._domains.region(insn.within_inames).at(sizes).is_empty
-        if runs and fixed._domains.region(insn.within_inames).is_empty:
-            raise IllegalStep(f"statement {insn.id} shares its domain with a loop that would be empty. Decouple it.")
+    check_still_run(s._flat.instructions, s._domains, sizes, fixed._domains, {})
     return fixed
+
+
+def has_empty_domain(knl: lp.LoopKernel, sizes: Mapping[str, int]) -> bool:
+    """An empty domain keeps none of its bounds, so the loops that do run have to leave it before `sizes` are put in."""
+    return any(Region.of_domain(domain).at(sizes).is_empty for domain in knl.domains)
+
+
+def check_still_run(
+    insns: Iterable[Instruction], before: Domains, sizes: Mapping[str, int], after: Domains, names: Mapping[str, str]
+) -> None:
+    """The loops that run at `sizes` must do so in the domains `after`, where they may have other `names`."""
+    for insn in insns:
+        for loops in (insn.within_inames, *(insn.within_inames | {iname} for iname in insn.reduction_inames())):
+            if not before.region(loops).at(sizes).is_empty and after.region(names.get(i, i) for i in loops).is_empty:
+                raise IllegalStep(
+                    f"statement {insn.id} shares its domain with a loop that would be empty. Decouple it."
+                )
 
 
 def _fixed(knl: lp.LoopKernel, sizes: Mapping[str, int]) -> lp.LoopKernel:
@@ -110,6 +124,15 @@ def _fixed(knl: lp.LoopKernel, sizes: Mapping[str, int]) -> lp.LoopKernel:
 def _with_typed_values(s: Schedule, sizes: Mapping[str, int]) -> Schedule:
     """Where a size serves as a value it becomes a number of the width that it had. A plain one has none."""
 
+    declared = {name: declared_dtype(s._flat.arg_dict[name]) for name in sizes}
+    numbers = {name: dtype.type(sizes[name]) for name, dtype in declared.items() if dtype and dtype != INT32}
+    indices = s._flat.all_inames() | size_names(s._flat)
+
+    def beside_data(part: Expr) -> Expr | None:
+        """In a subscript only the outermost sums and products have no width."""
+        is_outermost = isinstance(part, tuple | p.Subscript | p.Sum | p.Product)
+        return None if is_outermost else part if names_in(part) <= indices else substituted(part, numbers)
+
     def fixed(knl: lp.LoopKernel, types: Types | None) -> list[Instruction]:
         def within(expr: Expr, result: Expr) -> Expr:
             def change(part: Expr) -> Expr | None:
@@ -118,6 +141,8 @@ def _with_typed_values(s: Schedule, sizes: Mapping[str, int]) -> Schedule:
                 if isinstance(part, Reduction):
                     body = within(part.expr, part)
                     return Reduction(part.operation, tuple(part.inames), body, part.allow_simultaneous)
+                if isinstance(part, p.Subscript) and numbers:
+                    return rewritten(part, beside_data)
                 return part if is_address(knl, part) else None
 
             return rewritten(expr, change)

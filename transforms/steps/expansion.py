@@ -7,12 +7,16 @@ import math
 from typing import TYPE_CHECKING
 
 import loopy as lp
+import numpy as np
 import pymbolic.primitives as p
 
+from loopwright.common.dtypes import is_half
 from loopwright.common.errors import IllegalStep, StepError, unknown
 from loopwright.ir.domains import limit, sides
 from loopwright.ir.linear import Expr, Linear, is_integer, rewritten
+from loopwright.ir.prepare import with_wide_indices
 from loopwright.ir.statements import index_of
+from loopwright.ir.variables import declared_dtype
 from loopwright.transforms.kernel import Names, loops_of, needed_shape, new_name, summed_loops
 from loopwright.transforms.legality.lifetimes import is_filled_within
 from loopwright.transforms.legality.timeline import GLOBAL, Timeline, Touch
@@ -35,7 +39,7 @@ def expand(s: Schedule, variable: str, inames: Names, *, name: str | None = None
     Every iteration must set what it reads. Where other loops use the temporary too, the copies are `NAME_copies`,
     unless `name` says otherwise. They lie in global memory, but for a few of constant number, which stay where it was.
     """
-    s, _ = settled(s)
+    s, types = settled(s)
     knl, loops = s._flat, loops_of(s._knl, inames)
     if not isinstance(variable, str) or variable not in knl.temporary_variables:
         raise StepError(unknown("temporary variable", variable, knl.temporary_variables))
@@ -63,7 +67,11 @@ def expand(s: Schedule, variable: str, inames: Names, *, name: str | None = None
 
     shape, ids = (*lengths, *needed_shape(old)), {touch.insn.id for touch in inside}
     is_small = all(map(is_integer, shape)) and math.prod(Linear.of(n).constant for n in shape) <= _MOST_PRIVATE
-    copies = lp.TemporaryVariable(new, old.dtype, shape, line.space(variable) if is_small else GLOBAL)
+    space = line.space(variable) if is_small else GLOBAL
+    dtype = declared_dtype(with_wide_indices(knl).temporary_variables[variable] if types else old)
+    if is_half(dtype) and space != line.space(variable):  # Only in global memory is it rounded.
+        dtype = np.dtype(np.float32)
+    copies = lp.TemporaryVariable(new, old.dtype if dtype == declared_dtype(old) else dtype, shape, space)
     insns = [
         insn.with_transformed_expressions(lambda expr: rewritten(expr, change)) if insn.id in ids else insn
         for insn in knl.instructions

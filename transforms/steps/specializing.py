@@ -10,6 +10,8 @@ import loopy as lp
 import pymbolic.primitives as p
 
 from loopwright.common.errors import IllegalStep, StepError, unknown
+from loopwright.ir.domains import Domains
+from loopwright.ir.interface import size_names
 from loopwright.ir.linear import Expr, Linear, is_integer, names_in, rewritten, substituted
 from loopwright.ir.polyhedra import Domain, Region, domain_inames
 from loopwright.ir.statements import Instruction, all_loops, array_name
@@ -20,6 +22,7 @@ from loopwright.transforms.fusion.stages import Level
 from loopwright.transforms.kernel import Names, count_of, pinned
 from loopwright.transforms.legality.timeline import Timeline
 from loopwright.transforms.moved_values import settled
+from loopwright.transforms.steps.domains import check_still_run, decouple, has_empty_domain
 from loopwright.transforms.twins import in_loops, with_twins
 
 if TYPE_CHECKING:
@@ -34,14 +37,15 @@ def specialize(s: Schedule, statements: Names | None = None, /, **sizes: int) ->
 
     The copy's loops, statements and temporaries end in `_fixed`. By default all statements are copied.
     """
-    s, _ = settled(s)
-    knl, line = s._flat, Timeline(s._flat, s._domains, s._order)
     if not sizes:
         raise StepError("give a size and its value, as in p=4")
     for size, value in sizes.items():
-        if size not in line.sizes:
-            raise StepError(unknown("size", size, line.sizes))
+        if size not in size_names(s._flat):
+            raise StepError(unknown("size", size, size_names(s._flat)))
         count_of(size, value, least=0)
+    s, _ = settled(s)
+    s = s._with(decouple(s)) if (has_empty := has_empty_domain(s._flat, sizes)) else s
+    knl, line = s._flat, Timeline(s._flat, s._domains, s._order)
     level, insns = _span(line, statements, sizes)
     ids, new_name = frozenset(insn.id for insn in insns), knl.get_var_name_generator()
     stages = set(level.holding(ids))
@@ -60,8 +64,12 @@ def specialize(s: Schedule, statements: Names | None = None, /, **sizes: int) ->
         if not isinstance(expr, p.Subscript):
             return None
         first = copies[name][1] if (name := array_name(expr)) in copies else 0
-        index = substituted(rewritten(expr.index_tuple[first:], in_subscripts), sizes)
-        return p.Subscript(expr.aggregate, index)
+        return p.Subscript(expr.aggregate, tuple(map(with_values, expr.index_tuple[first:])))
+
+    def with_values(index: Expr) -> Expr:
+        """Beside data a size lends its width to the arithmetic, which a plain number would not."""
+        is_plain = names_in(index) <= line.domains.inames | line.sizes
+        return substituted(index, sizes) if is_plain else rewritten(index, in_subscripts)
 
     def copied(insn: Instruction) -> Instruction:
         insn = in_loops(insn.with_transformed_expressions(lambda expr: rewritten(expr, in_subscripts)), twins | names)
@@ -85,6 +93,8 @@ def specialize(s: Schedule, statements: Names | None = None, /, **sizes: int) ->
         domains=list(map(fixed, knl.domains)),
         instructions=[*ordered[:at], *map(copied, insns), *map(kept, ordered[at:])],
     )
+    if has_empty:
+        check_still_run(insns, line.domains, sizes, Domains(knl), twins)
     return pinned(knl.tagged(Skipping()), [name for iname in s._order for name in (iname, twins.get(iname)) if name])
 
 

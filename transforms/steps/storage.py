@@ -12,7 +12,7 @@ import loopy as lp
 from loopwright.common.errors import IllegalStep
 from loopwright.ir.linear import Arithmetic, Linear
 from loopwright.ir.statements import Instruction, all_loops
-from loopwright.ir.tags import Staged
+from loopwright.ir.tags import Independent, Staged
 from loopwright.ir.variables import declared_dtype, known_shape
 from loopwright.transforms.fusion.stages import is_replaceable
 from loopwright.transforms.kernel import Names, array_of, names_of
@@ -47,6 +47,8 @@ def reuse_storage(s: Schedule, arrays: Names | None = None) -> lp.LoopKernel:
     knl, line = s._flat, Timeline(s._flat, s._domains, s._order)
     names = [name for name in line.touches if can_share(line, name)]
     for name in names_of(arrays):
+        if Independent(name) in knl.tags:
+            raise IllegalStep(f"{name} is assumed to be independent, which it would not be if it shared its memory")
         if array_of(knl, name).name not in names:
             raise IllegalStep(
                 f"{name} must be a temporary that is used by its elements, in loops that have no tags yet"
@@ -77,7 +79,8 @@ def can_share(line: Timeline, name: str) -> bool:
     touches = line.touches[name]
     loops = all_loops(*(touch.insn for touch in touches))
     is_in_turn = all(line.kinds[iname].is_ordered for iname in loops) and not any(map(line.axes, touches))
-    return is_in_turn and is_replaceable(line, name) and bool(line.knl.temporary_variables[name].shape)
+    is_checked = Independent(name) not in line.knl.tags
+    return is_in_turn and is_checked and is_replaceable(line, name) and bool(line.knl.temporary_variables[name].shape)
 
 
 def memories(line: Timeline, names: Sequence[str], units: Sequence[Set[str]] = ()) -> list[_Memory]:
