@@ -44,7 +44,7 @@ _MOST_TRIALS, _MOST_FOR_TIES = 2000, 200
 _MOST_FOUND, _MOST_LARGE = 24, 4
 _MOST_BYTES = 1 << 29
 _ENOUGH_ELEMENTS = 600
-_MOST_NOTES = 5
+_MOST_NOTES = _MOST_NAMED = 5
 _INSTRUMENTED = 8
 """So many times as long as the kernel, its instrumented copy takes to build."""
 _ALWAYS_SECONDS = 8.0
@@ -107,6 +107,7 @@ class EdgeCases:
         for branch, side in missed if (self._made or not self._is_too_slow) and self._program else ():
             operands = (branch.left, branch.right)
             fixed = sorted(self._flow.sources_of(operands) & self._flow.inputs - self._flow.counters - self._flow.free)
+            fixed[_MOST_NAMED:] = [f"and {len(fixed) - _MOST_NAMED} more"] * (len(fixed) > _MOST_NAMED)
             why = f" The checks cannot change {', '.join(fixed)}, on which addresses or bounds depend." * bool(fixed)
             notes += [f"No input reached the case where {side.text}, so it is unchecked.{why}"] * bool(side.text)
         notes = list(dict.fromkeys(notes))

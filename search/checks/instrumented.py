@@ -49,6 +49,8 @@ _FLOOR_FIRST, _CEILING, _FLOOR_LAST, _NAN_DOWN, _NAN_UP, _TINY, _WILD, _WILD_INT
 """The knobs of row 0. Each other row scales one operation."""
 _WILD_VALUES = (1e9, -1e9, np.nan, 0.375, 77.0, 0.0)
 _WILD_INTEGERS = (2**31 - 128, -(2**31), 0, 1234567, -77, 1)
+_NAN_SIDES = (0, 1, 0, 0, 1, 1)
+"""Whether a NaN becomes low or high. One that only a single turn of each pair makes must still become both."""
 _UNDERFLOW = frozenset(["exp", "exp2", "exp10", "erfc", "pow", "tgamma"])
 _STEPS = ROUNDINGS | {"fmod", "copysign"}
 _SAMPLE = 1 << 17
@@ -105,9 +107,10 @@ class Instrumented:
         if turn is not None and not only_rounding:
             reals = [value for value in case.members.values.values() if number_kind(value.dtype) in "fc"]
             if not _has_any(np.isnan, reals):  # Otherwise a NaN is data, and no sign of trouble.
-                limit = np.inf if _has_any(np.isinf, reals) else self._limit
-                knobs[0, [_CEILING, (_FLOOR_FIRST, _FLOOR_LAST)[turn % 2]]] = limit, -limit
-                knobs[0, (_NAN_DOWN, _NAN_UP)[turn % 2]] = (-np.inf, np.inf)[turn % 2]
+                # Among infinities a NaN stays one, or it could pass for the baseline's result.
+                limit, side = np.nan if _has_any(np.isinf, reals) else self._limit, _NAN_SIDES[turn]
+                knobs[0, [_CEILING, (_FLOOR_FIRST, _FLOOR_LAST)[side]]] = limit, -limit
+                knobs[0, (_NAN_DOWN, _NAN_UP)[side]] = (-np.inf, np.inf)[side]
             tiny = 4 * np.finfo(self._real).tiny * (-1) ** turn
             knobs[0, [_TINY, _WILD, _WILD_INTEGER]] = tiny, _WILD_VALUES[turn], _WILD_INTEGERS[turn]
         dtypes = {self._knobs: self._real, self._trace: self._wide}

@@ -186,3 +186,11 @@ def test_a_divisor_that_is_all_rounding_turns_no_candidate_away(checker):
 
     verdict = checker(quotient("x[i]*y[i] + 0.3*x[i] + 0.1*y[i] + 0.03"), {"n": 4000}, {"a": 0.25})
     assert verdict(quotient("0.03 + 0.1*y[i] + x[i]*(0.3 + y[i])")) == "ok"
+
+
+def test_an_infinity_whose_sign_hangs_on_rounding_turns_no_candidate_away(checker):
+    def root(difference):
+        return line(f"<> t = y[i] + y[i]*({difference})\nout[i] = sqrt(t*t)", np.float64, 3000)
+
+    verdict = checker(root("3*(0.1*x[i]) - 0.3*x[i]"), inputs={"a": 0.25, "n": 1})
+    assert verdict(root("0.1*(3*x[i]) - x[i]*0.2 - x[i]*0.1"), takes_the_lead=True) == "ok"
