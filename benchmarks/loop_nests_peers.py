@@ -11,6 +11,7 @@ import dataclasses
 import os
 import statistics
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Mapping
@@ -85,7 +86,10 @@ def scratch_bytes(s: lw.Schedule) -> int:
 
 
 def compare(loops: Loops, ours: Mapping[str, Callable[..., Any]], with_peers: bool = True) -> dict[str, float]:
-    """Seconds for `ours`, which take the kernel's arguments by name, and for the peers. All must agree with gcc."""
+    """Seconds for `ours`, which take the kernel's arguments by name and must agree with gcc, and for the peers.
+
+    A peer that disagrees is reported, and its time still counts.
+    """
     fresh = loops.arrays()
     arrays = {name: values.copy() for name, values in fresh.items()}
     arguments = {name: values for name, values in arrays.items() if name not in loops.temporaries}
@@ -106,7 +110,9 @@ def compare(loops: Loops, ours: Mapping[str, Callable[..., Any]], with_peers: bo
         call()
         for array, values in expected.items():
             if not np.linalg.norm(arrays[array] - values) <= tolerance * np.linalg.norm(values):
-                raise SystemExit(f"{loops.name}: {name} and gcc differ in {array}")
+                print(f"{loops.name}: {name} and gcc differ in {array}", file=sys.stderr)
+                if name in ours:
+                    raise SystemExit(1)
     return fastest(contenders, restore)
 
 
