@@ -22,6 +22,8 @@ Domain = isl.BasicSet
 
 ALWAYS, NEVER = p.LogicalAnd(()), p.LogicalOr(())
 _PARAM, _SET, _DIV = isl.dim_type.param, isl.dim_type.set, isl.dim_type.div
+_MOST_PIECES = 8
+"""The least point of a union of more convex pieces takes seconds to find."""
 
 
 @dataclass(frozen=True)
@@ -227,6 +229,8 @@ class Region:
 
     def sample(self) -> dict[str, int]:
         """One point of a region that is not empty, as near to zero as is easily found."""
+        if len(pieces := self._set.get_basic_sets()) > _MOST_PIECES:
+            return Region(next(piece for piece in pieces if not piece.is_empty()).to_set()).sample()
         names = sorted(self.names)
         near = (self & Region.box(dict.fromkeys(names, (low, high))) for low, high in [(0, 64), (0, 1 << 20)])
         region = next((part for part in near if not part.is_empty), None)

@@ -65,7 +65,7 @@ class Blocking:
             wishes += [self._wish(flat, depth, ahead="")]
         usual = [self._wish(tile, depth), self._wish(tile, depth * 2 // 3), self._wish(tile, depth, turns=4)]
         usual += [self._wish(tile, 2 * depth), *(self._wish(each, depth) for each in tiles[1:3])]
-        if m > 128 and n * min(k, depth) > panel * self.cores // 2 and k >= 64 and self.in_place:
+        if m > 128 and n * min(k, depth) > panel * self.cores // 2 and k >= 64 and self.in_place and not self.is_ragged:
             usual[:0] = [self._stacked(tile, 3 * depth // 2, 48) | {"ahead": "ac"}, self._stacked(tile, depth, 96)]
             usual[3:3] = [self._stacked(tiles[:2][-1], depth, 96, turns=2)]
         return wishes + usual

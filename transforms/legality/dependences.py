@@ -9,6 +9,8 @@ import itertools
 from collections.abc import Hashable, Iterator
 from functools import cached_property
 
+from pytools import memoize_on_first_arg
+
 from loopwright.ir.linear import Expr, Linear
 from loopwright.ir.loops import Kind
 from loopwright.ir.polyhedra import Region
@@ -18,6 +20,7 @@ from loopwright.transforms.legality.events import (
     Event,
     Stage,
     compared,
+    event,
     every,
     precedes,
     same_copy,
@@ -62,7 +65,7 @@ class _Variable:
             if not self._is_plainly_kept(a, b):
                 yield from self._broken(a, b)
         if changed and self.name in self.old.knl.temporary_variables and not self._stay_apart():
-            yield from self._overlaps()
+            yield from itertools.islice(self._overlaps(), 1)
         yield from self._new_races()
 
     def _fate(self, touch: Touch) -> Hashable:
@@ -133,7 +136,7 @@ class _Variable:
         return x.region & y.region & where(same_element(x, y), self._together(x, y), precedes(x, y))
 
     def _broken(self, a: Touch, b: Touch) -> Iterator[Hazard]:
-        x, y = Event(self.old, a, "1"), Event(self.old, b, "2")
+        x, y = event(self.old, a, "1"), event(self.old, b, "2")
         dependence = either_way = self._dependence(x, y)
         if a.commutes_with(b):
             # Updates in lanes or atomics have no order. They need one as soon as they stop being updates.
@@ -243,13 +246,13 @@ class _Variable:
         """Writes of one lifetime that could fall between a write and a read of another."""
         writes = [touch for touch in self.touches if touch.access.is_write]
         for a, b, c in itertools.product(writes, [t for t in self.touches if not t.access.is_write], writes):
-            events = x, y, z = [Event(self.old, touch, mark) for touch, mark in zip((a, b, c), "123", strict=True)]
+            events = x, y, z = [event(self.old, touch, mark) for touch, mark in zip((a, b, c), "123", strict=True)]
             others = (self._dependence(x, y) & z.region & where(same_element(z, y))) - where(self._together(z, y))
             if others.is_empty:
                 continue
             for heirs in itertools.product(*map(self.trace.heirs, (a, b, c))):
-                followed = [self.trace.follow(event, *heir) for event, heir in zip(events, heirs, strict=True)]
-                u, v, w = (event for event, _, _ in followed)
+                followed = [self.trace.follow(each, *heir) for each, heir in zip(events, heirs, strict=True)]
+                u, v, w = (each for each, _, _ in followed)
                 points = Region.all_of([others, *(ties for _, _, ties in followed), where(same_copy(w, v))])
                 points = points - where(precedes(w, u)) - where(precedes(v, w))
                 if not points.is_empty:
@@ -273,15 +276,25 @@ class _Variable:
 
 def _outline(line: Timeline, one: Touch, other: Touch) -> tuple[object, ...]:
     """All that decides how two accesses are ordered."""
-    name, common = one.access.name, one.insn.within_inames & other.insn.within_inames
-    path = line.common_path(one, other)
+    name, (path, jammed, own) = one.access.name, _setting(line, one)
     return (
-        [(iname, line.kinds[iname].is_ordered, iname in line.host_loops) for iname in path],
-        {iname: line.kinds[iname] for iname in line.of_kind(common, *JAMMED)},
-        [(t.insn.within_inames, bool(t.access.summed), line.axes_of(t.access.inames), line.repeats(t), t.is_atomic)
-         for t in (one, other)],
+        [loop for loop in path if loop[0] in other.insn.within_inames],
+        [loop for loop in jammed if loop[0] in other.insn.within_inames],
+        own,
+        _setting(line, other)[2],
         line.rank(one) < line.rank(other),
         line.places[one.insn.id].launch == line.places[other.insn.id].launch,
         line.space(name),
         line.copies(name),
-    )  # fmt: skip
+    )
+
+
+@memoize_on_first_arg
+def _setting(line: Timeline, touch: Touch) -> tuple[list[tuple[str, bool, bool]], list[tuple[str, Kind]], object]:
+    """The part of an outline that one access decides: its loops, its jammed loops, and the rest."""
+    loops, access = touch.insn.within_inames, touch.access
+    return (
+        [(i, line.kinds[i].is_ordered, i in line.host_loops) for i in line.places[touch.insn.id].path],
+        [(iname, line.kinds[iname]) for iname in line.of_kind(loops, *JAMMED)],
+        (loops, bool(access.summed), line.axes_of(access.inames), line.repeats(touch), touch.is_atomic),
+    )

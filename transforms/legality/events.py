@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import pymbolic.primitives as p
+from pytools import memoize_on_first_arg
 
 from loopwright.ir.grid import Axis, base_of
 from loopwright.ir.linear import Expr, Linear, in_bounds, is_integer, names_in, substituted
@@ -105,6 +106,12 @@ class Event:
             return anywhere if axis in self.line.repeats(self.touch) else 0
         base = base_of(self.line.knl, self.line.domains, iname)
         return self.marked((Linear.of(iname) - base).expr) if is_quasi_affine(base) else anywhere
+
+
+@memoize_on_first_arg
+def event(line: Timeline, touch: Touch, mark: str) -> Event:
+    """Shared by all the pairs that an access is in, so that its region is found once."""
+    return Event(line, touch, mark)
 
 
 def _divided(form: Linear, size: p.Variable) -> tuple[Expr, Expr]:

@@ -100,7 +100,7 @@ def reviewed(start: Schedule, result: Schedule | Kernel) -> Schedule:
             raise first.error() if first else IllegalStep(str(error)) from None
         if hazard is None:
             return s._noting(_legal=_Basis(state))
-        first = first or hazard
+        first = hazard if hazard.cause == "reuse" else first or hazard
         knl = cured(state.line, hazard)
         if knl is None:
             break
@@ -131,10 +131,13 @@ def _check_host_loops(line: Timeline) -> None:
 
 
 def _worst(trace: Trace) -> Hazard | None:
-    """One that no barrier cures, if there is one. A global barrier comes next, since it also serves the items."""
-    curable = []
+    """One that no barrier cures, if there is one. A global barrier comes next, since it also serves the items.
+
+    Lifetimes that overlap come last, since the barriers that the others need may part them too.
+    """
+    found = []
     for hazard in hazards(trace):
-        if hazard.gap is None:
+        if hazard.gap is None and hazard.cause != "reuse":
             return hazard
-        curable.append(hazard)
-    return min(curable, key=lambda h: (h.cause != "groups", bool(h.gap and h.gap[2].loop)), default=None)
+        found.append(hazard)
+    return min(found, key=lambda h: (not h.gap, h.cause != "groups", bool(h.gap and h.gap[2].loop)), default=None)

@@ -129,6 +129,7 @@ class Trace:
             if (shared := used & heir.insn.dependency_names())
         ]
 
+    @memoize_method
     def follow(self, event: Event, heir: Touch, carrier: str | None) -> tuple[Event, Event, Region]:
         """The heir's event, that of the statement itself, and the ties between them and `event`."""
         replaced, insn = self.loops[event.insn.id], self.new.knl.id_to_insn[event.insn.id]

@@ -15,7 +15,7 @@ from loopwright.ir.linear import Expr, Linear, substituted
 from loopwright.ir.polyhedra import Region
 from loopwright.ir.polyhedra.scheduler import Edge, Order, Row, SchedulerGaveUp, Unit, scheduled
 from loopwright.ir.tags import Independent
-from loopwright.transforms.legality.events import Event, compared, precedes, same_element, where
+from loopwright.transforms.legality.events import compared, event, precedes, same_element, where
 from loopwright.transforms.legality.hazards import Hazard
 from loopwright.transforms.legality.lifetimes import lifetime
 from loopwright.transforms.legality.timeline import Touch
@@ -39,7 +39,7 @@ def dependence(nest: Subnest, one: Touch, other: Touch, outer: Collection[str]) 
         return None
     if Independent(one.access.name) in nest.knl.tags:
         outer = one.insn.within_inames & other.insn.within_inames
-    x, y = Event(nest.line, one, "1"), Event(nest.line, other, "2")
+    x, y = event(nest.line, one, "1"), event(nest.line, other, "2")
     points = x.region & y.region & where(same_element(x, y), *compared(x, "==", y, sorted(outer)), precedes(x, y))
     return None if points.is_empty else Hazard("order", x, y, points)
 

@@ -6,7 +6,7 @@ from loopwright.kernels.planning.blocks import blocks_of
 from loopwright.kernels.planning.derived import estimate
 from loopwright.kernels.planning.derived.attempt import Attempt
 from loopwright.kernels.planning.derived.cpu import Strip, in_strips, spread, width_for, worthwhile_groups
-from loopwright.kernels.planning.derived.operands import Operand, operands, stride_of
+from loopwright.kernels.planning.derived.operands import Operand, operands, stride_of, with_scales
 from loopwright.kernels.planning.derived.scheme import Scheme
 from loopwright.kernels.planning.derived.structure import Nest
 from loopwright.kernels.planning.products import WHOLE_LINES, Blocking
@@ -28,7 +28,7 @@ class Product(Scheme):
         self.short = short if nest.count(short) <= 32 else []
         self.outer = [iname for iname in sums if iname not in (self.sum, *self.short)]
         self.others = [i for i in estimate.by_traffic(nest, nest.band, s.device) if i not in (lane, row)]
-        self.columns = [o for o in operands(s, nest, row) if {lane, self.sum} <= o.loops]
+        self.columns = with_scales(s, nest, [o for o in operands(s, nest, row) if {lane, self.sum} <= o.loops])
         self.rows = [o for o in operands(s, nest, lane) if {row, self.sum} <= o.loops]
         (self.result, *more) = (s._flat.id_to_insn[id_].assignee_var_names() for id_ in nest.statements)
         is_alone = not more and not {row, lane} & s._domains.coupled(sums)

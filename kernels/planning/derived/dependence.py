@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from loopwright.ir.tags import Independent
-from loopwright.transforms.legality.events import Event, compared, precedes, same_element, where
+from loopwright.transforms.legality.events import compared, event, precedes, same_element, where
 from loopwright.transforms.legality.hazards import Hazard
 from loopwright.transforms.legality.lifetimes import lifetime
 from loopwright.transforms.legality.pairs import conflicting
@@ -42,7 +42,7 @@ class Dependences:
             for one, other in conflicting(line, touches):
                 if iname in line.pinned(one, other):
                     continue
-                x, y = Event(line, one, "1"), Event(line, other, "2")
+                x, y = event(line, one, "1"), event(line, other, "2")
                 apart = (*compared(x, "==", y, sorted({*outer, *fresh})), *compared(x, "!=", y, [iname]))
                 points = x.region & y.region & where(same_element(x, y), *apart, precedes(x, y))
                 if points.is_empty:

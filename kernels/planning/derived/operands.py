@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pymbolic.primitives as p
 from loopy.symbolic import Reduction
@@ -29,10 +29,14 @@ class Operand:
     is_computed: bool = False
     """Whether it takes arithmetic, and not only a load."""
     is_sum: bool = False
+    scaled: str | None = None
+    """With the constant factors of its product, which a table can take in at no cost."""
 
     def staged(self, attempt: Attempt, sweep: Sequence[str | None], suffix: str = "panel") -> str | None:
         """Compute it ahead for the loops `sweep`. Returns the table's name, which its own loops begin with."""
         name, loops = attempt.name(f"{self.array}_{suffix}"), ",".join(filter(None, sweep))
+        if self.scaled and attempt.tried("", Schedule.precompute, self.scaled, loops, name=name):
+            return name
         step = Schedule.pack if self.is_array else Schedule.precompute
         return name if attempt.tried(f"keep {self.what}", lambda s: step(s, self.what, loops, name=name)) else None
 
@@ -64,6 +68,27 @@ def operands(s: Schedule, nest: Nest, shared_along: str) -> list[Operand]:
     insns = [knl.id_to_insn[id_] for id_ in nest.statements]
     found = (part for insn in insns for part in search(value_of(insn), frozenset()))
     return [_operand(s, part) for part in dict.fromkeys(found)]
+
+
+def with_scales(s: Schedule, nest: Nest, found: Sequence[Operand]) -> list[Operand]:
+    """Each that stands in just one product of a sum takes the constant factors of that product."""
+    values = tuple(value_of(s._flat.id_to_insn[id_]) for id_ in nest.statements)
+    sums = (part.expr for part in subexpressions(values) if isinstance(part, Reduction))
+    terms = (term for body in sums for term in statements.operands(body, p.Sum))
+    products, written = [list(statements.operands(term, p.Product)) for term in terms], s._flat.get_written_variables()
+
+    def scaled(operand: Operand) -> Operand:
+        def is_own(factor: Expr) -> bool:
+            is_array = operand.is_array and isinstance(factor, p.Subscript) and array_name(factor) == operand.array
+            return is_array or str(factor) == operand.what
+
+        own = [factors for factors in products if any(map(is_own, factors))]
+        scales = [f for f in own[0] if not loops_moving(s, f) and not names_in(f) & written] if len(own) == 1 else []
+        if not (scales := [factor for factor in scales if factor not in (1, -1)]):
+            return operand
+        return replace(operand, scaled=str(p.Product(arithmetic(*scales, next(filter(is_own, own[0]))))))
+
+    return list(map(scaled, found))
 
 
 def is_bounded(nest: Nest, operand: Operand) -> bool:
