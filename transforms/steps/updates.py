@@ -287,13 +287,14 @@ def _at(array: str, inames: list[str]) -> p.Subscript:
     return p.Subscript(p.Variable(array), tuple(map(p.Variable, inames)))
 
 
-def accumulate(s: Schedule, inames: Names) -> lp.LoopKernel:
+def accumulate(s: Schedule, inames: Names, *, start: bool = False) -> lp.LoopKernel:
     """Make `inames`, which are loops of one sum, ordinary loops that add to the result in place.
 
         for i:                              for i, k_outer:
             y[i] = sum(k, f(i, k))    ->        y[i] = (y[i] if k_outer > 0 else 0) + sum(k_inner, f(i, k))
 
     `reorder` can then move them outwards, as cache blocking needs, with no temporary. An empty sum still gives zero.
+    With `start` a statement of its own sets the result first, and the loops hold plain updates.
     """
     s, types = settled(s)
     knl, loops = s._flat, loops_of(s._knl, inames)
@@ -313,7 +314,7 @@ def accumulate(s: Schedule, inames: Names) -> lp.LoopKernel:
 
     points = s._domains.region(insn.within_inames.union(loops))
     firsts = {iname: (points & s._domains.assumptions).bounds(iname)[0] for iname in loops}
-    known = {iname: first for iname, first in firsts.items() if first is not None}
+    known = {iname: first for iname, first in firsts.items() if first is not None and not start}
     started = points.at(known) if known == firsts else Region.exactly(NEVER)
     is_first = p.LogicalAnd(tuple(p.Comparison(p.Variable(iname), "<=", first) for iname, first in known.items()))
     before = p.If(is_first, rest, insn.assignee) if known == firsts else insn.assignee
@@ -328,7 +329,7 @@ def accumulate(s: Schedule, inames: Names) -> lp.LoopKernel:
     if rows <= started:
         return knl.copy(instructions=[*knl.instructions[:at], update, *knl.instructions[at + 1 :]])
     tests = {condition.expr for condition in (rows - started).conditions(rows)}
-    start = insn.copy(
+    setter = insn.copy(
         id=knl.get_instruction_id_generator()(f"{insn.id}_start"), expression=rest, predicates=insn.predicates | tests
     )
     inside = members(knl)
@@ -338,14 +339,14 @@ def accumulate(s: Schedule, inames: Names) -> lp.LoopKernel:
         if kind_of(knl, iname).is_jammed
         or (kind_of(knl, iname).is_ordered and {m for m in inside[iname] if isinstance(m, str)} == {insn.id})
     ]
-    update = update.copy(depends_on=update.depends_on | {start.id})
-    knl = knl.copy(instructions=[*knl.instructions[:at], start, update, *knl.instructions[at + 1 :]])
-    writers = (knl.id_to_insn[id_] for name in start.read_dependency_names() for id_ in knl.writer_map().get(name, ()))
-    if not own or any(w.id not in (start.id, insn.id) and w.within_inames.intersection(own) for w in writers):
+    update = update.copy(depends_on=update.depends_on | {setter.id})
+    knl = knl.copy(instructions=[*knl.instructions[:at], setter, update, *knl.instructions[at + 1 :]])
+    writers = (knl.id_to_insn[id_] for name in setter.read_dependency_names() for id_ in knl.writer_map().get(name, ()))
+    if not own or any(w.id not in (setter.id, insn.id) and w.within_inames.intersection(own) for w in writers):
         return knl
     fresh = knl.get_var_name_generator()
     twins = [fresh(f"{iname}_start") for iname in own]
-    knl = lp.duplicate_inames(knl, own, within=f"id:{start.id}", new_inames=twins)
+    knl = lp.duplicate_inames(knl, own, within=f"id:{setter.id}", new_inames=twins)
     for twin in twins:
         knl = retagged(knl, twin)
     return knl

@@ -10,7 +10,6 @@ from loopwright.common.errors import Error
 from loopwright.ir.linear import Linear
 from loopwright.ir.polyhedra.scheduler import OPERATIONS, SchedulerGaveUp
 from loopwright.ir.statements import all_loops
-from loopwright.ir.variables import shape_of
 from loopwright.kernels.planning.derived import forms
 from loopwright.kernels.planning.derived.attempt import Attempt
 from loopwright.kernels.planning.derived.choices import schemes
@@ -18,8 +17,9 @@ from loopwright.kernels.planning.derived.scheme import Scheme
 from loopwright.kernels.planning.derived.structure import Nest, Structure
 from loopwright.kernels.planning.derived.work import elements_of
 from loopwright.kernels.planning.rescheduled.blocked import Blocked, as_sums
+from loopwright.kernels.planning.rescheduled.forms import room_for_copies, tileable
 from loopwright.kernels.planning.rescheduled.one_group import OneGroup
-from loopwright.kernels.planning.rescheduled.patterns import Outline, outlines, path_of
+from loopwright.kernels.planning.rescheduled.patterns import Outline, outlines
 from loopwright.kernels.planning.rescheduled.time_tiles import TimeTiles, Wavefront
 from loopwright.transforms.recipe import require
 from loopwright.transforms.reordering.orders import Graph, by_loop
@@ -35,8 +35,6 @@ _TRIFLE = 100_000
 """Cycles."""
 _LAUNCH = 1 << 15
 """Iterations that one group gets through in about the time of a launch."""
-_MOST_COPIED = 4
-"""The copies of a scratch array may take this many times the memory of the arguments."""
 
 
 class Plan(NamedTuple):
@@ -94,7 +92,7 @@ def _without_pivot(s: Schedule, loops: str, bound: Linear) -> Schedule:
 
 def _with_copies(s: Schedule, outline: Outline) -> Schedule:
     """With two loops or more around the scratch, the statements part in the innermost, which may leave a product."""
-    room = _MOST_COPIED * sum(elements_of(s, name) for name in s._flat.arg_dict if shape_of(s._flat, name))
+    room = room_for_copies(s)
     for variable in outline.scratch:
         users = [insn for insn in outline.statements if variable in insn.dependency_names()]
         loops = [iname for iname in outline.path if all(iname in insn.within_inames for insn in users)]
@@ -109,10 +107,8 @@ def _with_copies(s: Schedule, outline: Outline) -> Schedule:
 
 
 def _tiled(s: Schedule, found: list[Outline], notes: list[str]) -> Iterator[Plan]:
+    s, found = tileable(s, found)
     attempt = Attempt(s)
-    for outline in found:
-        _expand_totals(attempt, outline)
-    s, found = attempt.s, found if attempt.s is s else list(outlines(attempt.s))
     suited = sorted((each for each in found if each.is_stencil or each.eliminated), key=lambda each: -len(each.path))
     suited = [each for each in suited[:_MOST_NESTS] if len(each.path) == len(suited[0].path)]
     bands = {each.root: band for each in suited if (band := _band(s, each, notes))}
@@ -121,21 +117,12 @@ def _tiled(s: Schedule, found: list[Outline], notes: list[str]) -> Iterator[Plan
     own = all_loops(*(insn for each in suited if each.root in bands for insn in each.statements))
     as_sums(attempt, s._knl.all_inames() - own)
     structure = Structure(attempt.s, whole=own)
-    nests = {nest.loops[0]: nest for nest in structure.nests if nest.loops}
+    nests = {iname: nest for nest in structure.nests for iname in nest.loops}
     ours = [_scheme(attempt.s, each, nests[each.root], bands[each.root]) for each in suited if each.root in bands]
     chosen = [scheme for scheme in ours if scheme]
     if sum(scheme.nest.work for scheme in chosen) > _WORTHWHILE * sum(nest.work for nest in structure.nests):
         is_promising = not isinstance(chosen[0], TimeTiles) or chosen[0].is_promising
         yield Plan(chosen[0].label, structure, _usual(structure, chosen), is_promising)
-
-
-def _expand_totals(attempt: Attempt, outline: Outline) -> None:
-    """A sum that runs in a scalar cannot be left half done until the next block."""
-    knl = outline.s._flat
-    for insn in outline.statements if len(outline.path) > 2 and outline.eliminated else ():
-        variable, path = knl.temporary_variables.get(insn.assignee_name), path_of(outline.s, insn.id)
-        if variable and variable.shape == () and len(path) == len(outline.path):
-            attempt.tried("", Schedule.expand, variable.name, ",".join(path[:-1]))
 
 
 def _band(s: Schedule, outline: Outline, notes: list[str]) -> list[str]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import loopy as lp
+import pymbolic.primitives as p
 
 from loopwright.ir.linear import Linear, names_in
 from loopwright.ir.loops import Kind, kind_of
@@ -27,39 +28,50 @@ def is_total(insn: Instruction, iname: str) -> bool:
 
 @dataclass(frozen=True)
 class Outline:
-    """An outermost loop."""
+    """An outermost loop, or the one loop inside loops over a `batch` of separate problems."""
 
     s: Schedule
     root: str
     statements: Sequence[Instruction]
+    batch: tuple[str, ...] = ()
 
     @cached_property
     def hot(self) -> Instruction:
-        """The deepest statement, and of those the one that reads the most."""
-        return max(self.statements, key=lambda insn: (len(insn.within_inames), len(accesses(insn))))
+        """Of the deepest statements, one that eliminates, and then the one that reads the most."""
+        depth = max(len(insn.within_inames) for insn in self.statements)
+        deepest = (insn for insn in self.statements if len(insn.within_inames) == depth)
+        return max(deepest, key=lambda insn: (self._eliminated_by(insn) is not None, len(accesses(insn))))
 
     @cached_property
     def path(self) -> list[str]:
-        return path_of(self.s, self.hot.id)
+        return path_of(self.s, self.hot.id)[len(self.batch) :]
 
     @cached_property
-    def _writes(self) -> list[Access]:
+    def writes(self) -> list[Access]:
         return [access for insn in self.statements for access in accesses(insn) if access.is_write and access.index]
 
     def feedback(self, insn: Instruction) -> list[Access]:
         """What a statement reads of the arrays that the nest writes."""
-        names = {write.name for write in self._writes}
+        names = {write.name for write in self.writes}
         return [access for access in accesses(insn) if access.name in names and not access.is_write]
+
+    def is_apart_along(self, iname: str) -> bool:
+        """Whether each iteration of a loop plainly has its own part of every array that the nest writes."""
+        for name in {write.name for write in self.writes}:
+            indices = (a.index for insn in self.statements for a in accesses(insn) if a.name == name)
+            if not any(set(column) == {p.Variable(iname)} for column in zip(*indices, strict=False)):
+                return False
+        return True
 
     @cached_property
     def offsets(self) -> list[tuple[int, ...]]:
         """For a stencil, how far the deepest statements read from where they write, along their innermost loops."""
         found = []
-        for insn in (insn for insn in self.statements if len(insn.within_inames) == len(self.path)):
-            loops = path_of(self.s, insn.id)
+        for insn in (insn for insn in self.statements if len(insn.within_inames) == len(self.hot.within_inames)):
+            loops = path_of(self.s, insn.id)[len(self.batch) :]
             for access in self.feedback(insn):
                 forms = [Linear.of(index) for index in access.index]
-                homes = {tuple(Linear.of(index).terms for index in write.index): write for write in self._writes}
+                homes = {tuple(Linear.of(index).terms for index in write.index): write for write in self.writes}
                 home = homes.get(tuple(form.terms for form in forms))
                 if home is None or not all(form.is_affine and len(form.names & set(loops)) < 2 for form in forms):
                     return []
@@ -70,7 +82,7 @@ class Outline:
     @property
     def is_stencil(self) -> bool:
         """Whether its outermost loop carries dependences, and all of them join near neighbours."""
-        moving = frozenset().union(*(names_in(write.index) for write in self._writes))
+        moving = frozenset().union(*(names_in(write.index) for write in self.writes))
         is_carried = self.root not in moving or any(offset[0] for offset in self.offsets)
         is_sideways = any(any(offset[1:]) for offset in self.offsets)  # Or else the inner loops are free as they are.
         return is_sideways and is_carried and moving >= set(self.path[1:])
@@ -78,9 +90,12 @@ class Outline:
     @cached_property
     def eliminated(self) -> str | None:
         """The loop along which the hot statement takes in results of the nest itself, as a factorisation does."""
-        fed = names_in(tuple(access.index for access in self.feedback(self.hot)))
-        for iname in reversed([iname for iname in self.path if iname in fed and is_total(self.hot, iname)]):
-            if any(len(both := self.s._domains.coupled([other])) > 1 and iname in both for other in self.path):
+        return self._eliminated_by(self.hot)
+
+    def _eliminated_by(self, insn: Instruction) -> str | None:
+        fed, path = names_in(tuple(access.index for access in self.feedback(insn))), path_of(self.s, insn.id)
+        for iname in reversed([iname for iname in path if iname in fed and is_total(insn, iname)]):
+            if any(len(both := self.s._domains.coupled([other])) > 1 and iname in both for other in path):
                 return iname
         return None
 
@@ -103,7 +118,7 @@ class Outline:
     def scratch(self) -> list[str]:
         """The temporaries in global memory that seem to be all that ties the iterations of the outermost loop."""
         temporaries = self.s._flat.temporary_variables
-        names = sorted({write.name for write in self._writes if self.root not in names_in(write.index)})
+        names = sorted({write.name for write in self.writes if self.root not in names_in(write.index)})
         spaces = (getattr(temporaries.get(name), "address_space", None) for name in names)
         return names if all(space == lp.AddressSpace.GLOBAL for space in spaces) and self.path[1:] else []
 
@@ -114,4 +129,13 @@ def outlines(s: Schedule) -> Iterator[Outline]:
         if isinstance(node, Loop) and (insns := instructions([node])):
             is_plain = all(kind_of(knl, iname) is Kind.PLAIN for iname in all_loops(*insns))
             if is_plain and all(isinstance(insn, lp.Assignment) for insn in insns):
-                yield Outline(s, node.iname, insns)
+                yield _stencil_in_batch(Outline(s, node.iname, insns)) or Outline(s, node.iname, insns)
+
+
+def _stencil_in_batch(outline: Outline) -> Outline | None:
+    path = outline.path
+    if len(path) < 3 or not outline.is_apart_along(outline.root):
+        return None
+    inner = Outline(outline.s, path[1], outline.statements, (*outline.batch, outline.root))
+    is_whole = all(inner.root in insn.within_inames for insn in outline.statements)
+    return None if not is_whole else inner if inner.is_stencil else _stencil_in_batch(inner)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from loopwright.ir.domains import sides
 from loopwright.kernels.planning.blocks import PAGE_BYTES, is_far, near_bytes
 from loopwright.kernels.planning.derived.attempt import Attempt
 from loopwright.kernels.planning.derived.cpu import width_for
@@ -34,14 +35,17 @@ class _Tiles(Scheme):
         super().__init__(nest, s.device, nest.work)
         self.path, self.is_gpu = path, s.device.kind != "cpu"
         self.width = width_for(s, nest, path[-1:])
+        self.batch = nest.loops[: nest.loops.index(path[0])]
 
     def _tiled(self, attempt: Attempt, lengths: dict[str, int], shape: str) -> list[str]:
-        """Returns the loops over the tiles that can run in parallel."""
+        """Returns the loops to run in parallel: those of a long batch, or else some over the tiles."""
         tiles = [attempt.name(f"{iname}_tile") for iname in lengths]
         is_done = attempt.tried(
             "tile the nest", Schedule.tile_nest, ",".join(lengths), (*lengths.values(),), shape=shape
         )
-        return (tiles[1:2] if shape == "diamond" else tiles[1:3]) if is_done else []
+        if not is_done or self.nest.count(self.batch) >= (8 if self.is_gpu else 2) * self.device.compute_units:
+            return list(self.batch[:3])
+        return tiles[1:2] if shape == "diamond" else tiles[1:3]
 
     def _side_by_side(self, attempt: Attempt, iname: str, length: int) -> str | None:
         part, tag = ("item", "l.0") if self.is_gpu else ("lane", "vec")
@@ -59,11 +63,12 @@ class TimeTiles(_Tiles):
         extent, cores = nest.extents[first], s.device.compute_units
         swept = {use.array for body in nest.bodies for use in body.uses if len(use.strides) >= len(path) - 1}
         point_bytes = max(len(swept), 1) * nest.itemsize
-        room, paths = near_bytes(s.device) // point_bytes, [path_of(s, id_) for id_ in nest.statements]
+        room = near_bytes(s.device) // point_bytes
+        paths = [path_of(s, id_)[len(self.batch) :] for id_ in nest.statements]
         self.lanes = sorted({own[-1] for own in paths} & nest.free)
         self.rows = sorted({own[-2] for own in paths if len(own) == len(path) > 2} & nest.free) * (not self.is_gpu)
         sweep = nest.count(path[1:])
-        is_short = sweep < _SHORT_SWEEP * cores
+        is_short = sweep < _SHORT_SWEEP * cores and not self.batch
         self.is_promising = is_short or (not self.is_gpu and is_far(s.device, sweep * point_bytes))
         """Whether the usual plan, a launch for each sweep, would wait for its launches or for memory."""
         shape = "diamond" if nest.free.issuperset(own[1] for own in paths if own[1:]) else "wavefront"
@@ -78,7 +83,8 @@ class TimeTiles(_Tiles):
             row = min(nest.extents[others[-1]], run)
             usual["run"] = run if nest.extents[others[-1]] > 1.5 * run else 0
             side = (room / row) ** (1 / len(others))
-            usual["height"] = _power_near(min(side, extent / cores / 2), 16, 128)
+            # A diamond is on average half as high as at its widest.
+            usual["height"] = _power_near(min(2 * side, extent / cores / 2), 16, 128)
             usual["depth"] = _power_near(side, 4, 32) if others[1:] else 0
             low = {"shape": "wavefront", "height": max(usual["height"] // 2, 8)}
             wishes = [low, {"height": usual["height"] // 2, "run": 2 * usual["run"]}, {"height": usual["height"] * 2}]
@@ -120,14 +126,21 @@ class Wavefront(_Tiles):
         """Each row keeps `lag` points behind the one before. With 0 the rows go one after another."""
         super().__init__(s, nest, path)
         self.lag = lag
-        run = _power_near(nest.extents[path[-1]] / (2 * s.device.compute_units), 32, 256)
+        # With a further axis, the tiles along that one keep the cores busy.
+        parts = 2 * s.device.compute_units if len(path) < 4 or self.is_gpu else 0.5
+        run = _power_near(nest.extents[path[-1]] / parts, 32, 256 if self.is_gpu else 512)
         usual = {"height": 32 if self.is_gpu or not lag else 8, "run": run if lag else 32, "steps": 4}
-        usual["lanes"] = self.is_gpu
+        usual |= {"lanes": self.is_gpu, "unroll": bool(lag) and not self.is_gpu}
         self.offer(
             usual,
-            [{"height": 2 * usual["height"]}, {"lanes": bool(lag)}, {"steps": 16}],
+            [
+                {"height": usual["height"] // 2},
+                {"unroll": False},
+                {"height": 2 * usual["height"]},
+                {"lanes": bool(lag)},
+            ],
             height=[8, 16, 32, 64],
-            run=[32, 64, 128, 256, 512],
+            run=[32, 64, 128, 256, 512, 1024],
             steps=[1, 2, 4, 16] * (len(path) > 2),
         )
 
@@ -137,12 +150,24 @@ class Wavefront(_Tiles):
         tiles = self._tiled(attempt, lengths, "wavefront")
 
         def staggered(s: Schedule) -> Schedule:
-            return s.skew(column, row, self.lag).interchange(row, column)
+            return _from_edge(s, row, params["height"]).skew(column, row, self.lag).interchange(row, column)
 
-        if self.lag and attempt.tried(f"stagger the rows of {row}", staggered) and params["lanes"]:
-            self._side_by_side(attempt, row, 32 if self.is_gpu else self.width)
+        if self.lag and attempt.tried(f"stagger the rows of {row}", staggered):
+            if params["lanes"]:
+                self._side_by_side(attempt, row, 32 if self.is_gpu else self.width)
+            elif params["unroll"]:
+                attempt.tried("", Schedule.tag, **{row: "unr"})
         if not self.lag:
             as_sums(attempt, self.nest.loops)
             for iname in sorted(summed_loops(attempt.s._flat).intersection(self.nest.loops)):
                 self._side_by_side(attempt, iname, 32 if self.is_gpu else self.width)
         share_out(attempt, tiles)
+
+
+def _from_edge(s: Schedule, iname: str, length: int) -> Schedule:
+    """Count a loop from the edge of its tile, which gives it constant bounds."""
+    region = s._domains.region(s._domains.coupled([iname]).intersection(s._order[: s._order.index(iname) + 1]))
+    for side in sides(region, iname)[0]:
+        if side.slack and side.slack.weight(iname) == 1 and region.interval(side.slack) == (0, length - 1):
+            return s.shift(iname, str(side.slack.without(iname).expr))
+    return s
