@@ -107,18 +107,17 @@ class TimeTiles(_Tiles):
             lengths = {time: _ALL_STEPS, first: params["height"], **inner}
         else:
             lengths = {first: params["height"], **inner, time: params["steps"]}
-        tiles = self._tiled(attempt, lengths, params["shape"])
+        share_out(attempt, self._tiled(attempt, lengths, params["shape"]))  # The proof is quickest before any split.
         for iname in self.lanes:
             strip = self._side_by_side(attempt, iname, _ITEMS if self.is_gpu else self.width)
             if strip and params["unroll"] > 1:
                 attempt.tried("", Schedule.tag, **{strip: f"unr_hint.{params['unroll']}"})
         for iname in self.rows:
             attempt.cut(iname, params["rows"], (f"{iname}_rows", f"{iname}_row"), "ilp")
-        share_out(attempt, tiles)
 
 
 class Wavefront(_Tiles):
-    """For sweeps whose points wait for their neighbours. The `height` rows of a tile go on together, staggered."""
+    """For sweeps whose points wait for their neighbours. Of the `height` rows of a tile, `rows` go on together."""
 
     label = "wavefront"
 
@@ -126,20 +125,16 @@ class Wavefront(_Tiles):
         """Each row keeps `lag` points behind the one before. With 0 the rows go one after another."""
         super().__init__(s, nest, path)
         self.lag = lag
-        # With a further axis, the tiles along that one keep the cores busy.
-        parts = 2 * s.device.compute_units if len(path) < 4 or self.is_gpu else 0.5
-        run = _power_near(nest.extents[path[-1]] / parts, 32, 256 if self.is_gpu else 512)
-        usual = {"height": 32 if self.is_gpu or not lag else 8, "run": run if lag else 32, "steps": 4}
-        usual |= {"lanes": self.is_gpu, "unroll": bool(lag) and not self.is_gpu}
+        is_flat = len(path) < 4 or self.is_gpu  # With a further axis, the tiles along that one keep the cores busy.
+        run = _power_near(nest.extents[path[-1]] / (2 * s.device.compute_units if is_flat else 0.5), 32, 256)
+        run *= 2 if run == 256 and nest.extents[path[-1]] >= 1024 * s.device.compute_units and not self.is_gpu else 1
+        usual = {"height": 32, "rows": 32 if self.is_gpu else 8, "run": run if lag else 32, "steps": 4}
+        usual["lanes"] = self.is_gpu
+        staggered = [{"rows": usual["rows"] // 2}, {"height": usual["rows"]}, {"lanes": True}] * bool(lag)
         self.offer(
             usual,
-            [
-                {"height": usual["height"] // 2},
-                {"unroll": False},
-                {"height": 2 * usual["height"]},
-                {"lanes": bool(lag)},
-            ],
-            height=[8, 16, 32, 64],
+            [*staggered, {"height": 64}, {"steps": 16 if len(path) > 2 else 4}],
+            height=[8, 16, 32, 64, 128],
             run=[32, 64, 128, 256, 512, 1024],
             steps=[1, 2, 4, 16] * (len(path) > 2),
         )
@@ -148,20 +143,22 @@ class Wavefront(_Tiles):
         *outer, row, column = self.path
         lengths = {row: params["height"], column: params["run"], **dict.fromkeys(outer, params["steps"])}
         tiles = self._tiled(attempt, lengths, "wavefront")
+        band, line = attempt.name(f"{row}_band"), attempt.name(f"{row}_line")
 
         def staggered(s: Schedule) -> Schedule:
-            return _from_edge(s, row, params["height"]).skew(column, row, self.lag).interchange(row, column)
+            s = _from_edge(s, row, params["height"]).split(row, params["rows"], names=f"{band},{line}")
+            return s.skew(column, line, self.lag).interchange(line, column)
 
-        if self.lag and attempt.tried(f"stagger the rows of {row}", staggered):
-            if params["lanes"]:
-                self._side_by_side(attempt, row, 32 if self.is_gpu else self.width)
-            elif params["unroll"]:
-                attempt.tried("", Schedule.tag, **{row: "unr"})
+        is_staggered = self.lag and attempt.tried(f"stagger the rows of {row}", staggered)
         if not self.lag:
             as_sums(attempt, self.nest.loops)
-            for iname in sorted(summed_loops(attempt.s._flat).intersection(self.nest.loops)):
-                self._side_by_side(attempt, iname, 32 if self.is_gpu else self.width)
         share_out(attempt, tiles)
+        if is_staggered and params["lanes"]:
+            self._side_by_side(attempt, line, 32 if self.is_gpu else self.width)
+        elif is_staggered:
+            attempt.tried("", Schedule.tag, **{line: "unr"})
+        for iname in sorted(summed_loops(attempt.s._flat).intersection(self.nest.loops)) if not self.lag else ():
+            self._side_by_side(attempt, iname, 32 if self.is_gpu else self.width)
 
 
 def _from_edge(s: Schedule, iname: str, length: int) -> Schedule:
