@@ -280,7 +280,8 @@ def new_launch(d):
 @drawn(4)
 def accumulate(d):
     iname = d.summed()
-    d.do("accumulate", d.short(iname, inner=None).replace("_inner", "_outer") if d.one(False, True) else iname)
+    loop = d.short(iname, inner=None).replace("_inner", "_outer") if d.one(False, True) else iname
+    d.do("accumulate", loop, start=d.one(False, False, True))
 
 
 @drawn(1.5)

@@ -16,7 +16,7 @@ _PATTERNS = [
     r"test_moves.py::test_at_every_alignment_and_length\[[28]-",
     r"test_lying_driver.py::test_(a_search_measures|a_driver_that_never|an_old_dispatcher)",
     r"test_halves.py::test_a_library_built_for_narrower",
-    r"test_rescheduled.py::test_the_first_plan_.*\[cholesky",
+    r"test_rescheduled.py::test_the_first_plan_.*\[(cholesky|with_a_multiplier|in_a_batch)",
     r"test_notebooks.py::test_a_notebook_runs_.*\[[134]-",
 ]
 

@@ -40,6 +40,18 @@ def test_rows_whose_sums_start_late_or_are_empty(device):
     agrees(s, device, ({"x": x, "y": np.full_like(x, 99)}, {"y": x.sum() - x.cumsum()}))
 
 
+@pytest.mark.parametrize("start", [False, True])
+def test_a_result_that_is_set_again_keeps_its_last_sum(native, start):
+    s = schedule("{[i,l]: 0<=i<n and i<l<n}", "y[0] = sum(l, x[l]) {inames=i}", {"x": "n", "y": "1"})
+    x = numbers(4) + 10
+    agrees(s.accumulate("l", start=start), native, ({"x": x}, {"y": np.zeros(1, x.dtype)}))
+
+
+def test_plain_updates_may_run_backwards(native):
+    s = product().accumulate("l", start=True).reverse("l")
+    agrees(s, native, *products((3, 2, 5), (2, 2, 0)))
+
+
 @pytest.mark.parametrize(
     ("s", "message"),
     [

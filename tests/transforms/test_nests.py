@@ -20,6 +20,10 @@ def update():
     return schedule(CUBE, "c[i,j] = c[i,j] + a[i,k]*b[k,j]", MATRICES)
 
 
+def test_an_output_in_another_layout_is_copied_back(device):
+    agrees(update().layout("c", (1, 0), pad=1).vectorize("i", width=4), quickest(device), *products(1))
+
+
 def test_tile_unroll_and_layout(device):
     s = schedule(CUBE, "c[i,j] = sum(k, a[i,k]*b[k,j])", MATRICES)
     s = s.tile(j=4, i=2, k=3).unroll("k_inner").unroll("j_inner", 2).layout("b", (1, 0), pad=1)
@@ -138,7 +142,6 @@ def test_constant_memory_and_the_layout_of_a_block(device):
     [
         (lambda s: s.constant("c"), "never writes"),
         (lambda s: s.constant("a"), r"constant shape, not \(m, l\)"),
-        (lambda s: s.layout("c", (1, 0)), "layout is the caller's"),
         (lambda s: s.layout("a", (0, 0)), r"each axis of a once, such as \(1, 0\)"),
         (lambda s: s.fuse("i", "j"), "side by side"),
         (lambda s: s.fission("i", "d"), "no statement 'd'"),

@@ -12,7 +12,7 @@ from loopy.kernel.array import FixedStrideArrayDimTag
 from loopwright.common.errors import IllegalStep, StepError
 from loopwright.ir.linear import Arithmetic, Expr, Linear, is_integer
 from loopwright.ir.loops import loop_order
-from loopwright.ir.statements import uses_of
+from loopwright.ir.statements import is_atomic, uses_of
 from loopwright.ir.variables import Variable
 from loopwright.transforms.kernel import (
     array_of,
@@ -39,8 +39,9 @@ def layout(
             f(a[i,k])   ->      ... second launch ...
                                 for i, k: f(copy[i,k])
 
-    A temporary is simply stored that way. An input stays as the caller has it, and a launch before the others copies
-    it to a global temporary, in loops `NAME_dim_0` and so on, of which the slowest is on work-groups.
+    A temporary is simply stored that way. An argument stays as the caller has it, and a launch before the others copies
+    it to a global temporary, in loops `NAME_dim_0` and so on, of which the slowest is on work-groups. If the kernel
+    writes it, a last launch copies it back, in loops `NAME_back_0` and so on.
     """
     knl = s._flat
     variable = array_of(knl, array)
@@ -56,11 +57,11 @@ def layout(
             raise IllegalStep(f"{array} has initial values or shares its storage, so its layout is fixed")
         changed = variable.copy(shape=padded, dim_tags=strides, storage_shape=None)
         return knl.copy(temporary_variables={**knl.temporary_variables, array: changed})
-    if array in knl.get_written_variables():
-        raise IllegalStep(f"the kernel writes {array}, whose layout is the caller's. Use buffer.")
+    if any(is_atomic(insn, array) for insn, _ in uses_of(knl, array)):
+        raise IllegalStep(f"{array} is used atomically, which a copy cannot be")
     name, space = new_name(knl, name, f"{array}_copy"), lp.AddressSpace.GLOBAL
     copy = lp.TemporaryVariable(name, variable.dtype, shape=padded, dim_tags=strides, address_space=space)
-    return _copied_first(knl, variable, copy, axes)
+    return _through_copy(knl, variable, copy, axes)
 
 
 def _stored(
@@ -74,20 +75,31 @@ def _stored(
     return tuple(lengths), tuple(strides[axis] for axis in range(len(shape)))
 
 
-def _copied_first(
+def _through_copy(
     knl: lp.LoopKernel, variable: Variable, copy: lp.TemporaryVariable, axes: Sequence[int]
 ) -> lp.LoopKernel:
-    knl, loops = with_loops_over(knl, f"{copy.name}_dim_", needed_shape(variable))
-    index = tuple(map(p.Variable, loops))
-    new_id = knl.get_instruction_id_generator()
-    to, source = (p.Subscript(p.Variable(name), index) for name in (copy.name, variable.name))
-    fill = lp.Assignment(to, source, id=new_id(copy.name), within_inames=frozenset(loops))
+    new_id, orders = knl.get_instruction_id_generator(), []
+
+    def copying(to: Variable, source: Variable, id_: str, prefix: str, order: Sequence[int]) -> lp.Assignment:
+        nonlocal knl
+        knl, loops = with_loops_over(knl, prefix, needed_shape(variable))
+        knl = retagged(knl, loops[order[0]], "g.0") if len(order) > 1 else knl
+        orders.append(tuple(loops[axis] for axis in order))
+        left, right = (p.Subscript(p.Variable(each.name), tuple(map(p.Variable, loops))) for each in (to, source))
+        return lp.Assignment(left, right, id=new_id(id_), within_inames=frozenset(loops))
+
+    is_written = variable.name in knl.get_written_variables()
+    fill = copying(copy, variable, copy.name, f"{copy.name}_dim_", axes)
     barrier = barrier_after(new_id(f"{copy.name}_done"), [fill.id])
     insns = [in_loops(insn, {variable.name: copy.name}) for insn in knl.instructions]
     insns = [fill, barrier, *(insn.copy(depends_on=insn.depends_on | {barrier.id}) for insn in insns)]
+    if is_written:
+        last = barrier_after(new_id(f"{copy.name}_final"), [insn.id for insn in insns])
+        back = copying(variable, copy, f"{copy.name}_back", f"{copy.name}_back_", range(len(axes)))
+        insns[0] = fill.copy(depends_on_is_final=True)
+        insns += [last, back.copy(depends_on=frozenset([last.id]), depends_on_is_final=True)]
     knl = knl.copy(instructions=insns, temporary_variables={**knl.temporary_variables, copy.name: copy})
-    knl = retagged(knl, loops[axes[0]], "g.0") if len(axes) > 1 else knl
-    return pinned(knl, loop_order(knl, [tuple(loops[axis] for axis in axes)]))
+    return pinned(knl, loop_order(knl, orders))
 
 
 def constant(s: Schedule, array: str) -> lp.LoopKernel:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Set
+from collections.abc import Sequence, Set
 from typing import TYPE_CHECKING
 
 import loopy as lp
@@ -45,7 +45,7 @@ from loopwright.transforms.kernel import (
     summed_loops,
     with_loops_over,
 )
-from loopwright.transforms.legality.events import Event, compared, same_element, where
+from loopwright.transforms.legality.events import Event, compared, same_element, some, where
 from loopwright.transforms.legality.timeline import Timeline
 from loopwright.transforms.moved_values import is_plain, sealed, settled
 from loopwright.transforms.staging import constant_bounds
@@ -344,12 +344,26 @@ def accumulate(s: Schedule, inames: Names, *, start: bool = False) -> lp.LoopKer
     writers = (knl.id_to_insn[id_] for name in setter.read_dependency_names() for id_ in knl.writer_map().get(name, ()))
     if not own or any(w.id not in (setter.id, insn.id) and w.within_inames.intersection(own) for w in writers):
         return knl
+    if _meets_itself(s, insn, own):
+        return knl
     fresh = knl.get_var_name_generator()
     twins = [fresh(f"{iname}_start") for iname in own]
     knl = lp.duplicate_inames(knl, own, within=f"id:{setter.id}", new_inames=twins)
     for twin in twins:
         knl = retagged(knl, twin)
     return knl
+
+
+def _meets_itself(s: Schedule, insn: Instruction, loops: Sequence[str]) -> bool:
+    """Whether a statement uses an element in one iteration of `loops` that it writes in another."""
+    line = Timeline(s._flat, s._domains, s._order)
+    *reads, write = (touch for touch in line.touches[insn.assignee_name] if touch.insn.id == insn.id)
+    y, others = Event(line, write, "2"), sorted(insn.within_inames.difference(loops))
+    for x in (Event(line, touch, "1") for touch in (*reads, write) if not line.pinned(touch, write) >= set(loops)):
+        apart = some(compared(x, "!=", y, loops)), *compared(x, "==", y, others)
+        if not (x.region & y.region & where(same_element(x, y), *apart)).is_empty:
+            return True
+    return False
 
 
 def _terms(insn: Instruction, loops: tuple[str, ...]) -> tuple[Reduction, list[Expr]]:

@@ -53,7 +53,21 @@ def plans(s: Schedule, form: Schedule, usual: Sequence[Scheme], notes: list[str]
     found = list(outlines(s))
     yield from _parted(s, found)
     yield from _in_one_group(form, usual) if s.device.kind != "cpu" else ()
-    yield from _tiled(s, found, notes)
+    if turned := _transposed(s, found):
+        structure, _ = forms.prepared(turned)
+        yield from _tiled(turned, list(outlines(turned)), notes)
+        yield Plan("transposed", structure, _usual(structure, []), True)
+    else:
+        yield from _tiled(s, found, notes)
+
+
+def _transposed(s: Schedule, found: list[Outline]) -> Schedule | None:
+    """A CPU goes along rows far faster than down columns, which repays two copies of a matrix."""
+    attempt = Attempt(s)
+    for outline in found[:_MOST_NESTS] if s.device.kind == "cpu" else ():
+        for array in outline.columns if Attempt(s).extent(outline.root) >= _SHORTEST else ():
+            attempt.tried("", Schedule.layout, array, (1, 0))
+    return None if attempt.s is s else attempt.s
 
 
 def _in_one_group(s: Schedule, usual: Sequence[Scheme]) -> Iterator[Plan]:
@@ -143,7 +157,7 @@ def _scheme(s: Schedule, outline: Outline, nest: Nest, band: list[str]) -> Schem
         cut = cut if len(path) > 2 else next(iname for iname in path if iname != cut)
         if nest.extents[cut] < _SHORTEST:
             return None
-        if cut in band:
+        if {cut, outline.eliminated} <= set(band):
             return Blocked(s, nest, outline.hot.id, cut)
         return Wavefront(s, nest, path[:2], 0) if set(path[:2]) <= set(band) else None
     if not set(path) <= set(band) or nest.extents[path[0]] < 2 or nest.work < _TRIFLE:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -36,11 +37,14 @@ class Outline:
     batch: tuple[str, ...] = ()
 
     @cached_property
+    def deepest(self) -> list[Instruction]:
+        depth = max(len(insn.within_inames) for insn in self.statements)
+        return [insn for insn in self.statements if len(insn.within_inames) == depth]
+
+    @cached_property
     def hot(self) -> Instruction:
         """Of the deepest statements, one that eliminates, and then the one that reads the most."""
-        depth = max(len(insn.within_inames) for insn in self.statements)
-        deepest = (insn for insn in self.statements if len(insn.within_inames) == depth)
-        return max(deepest, key=lambda insn: (self._eliminated_by(insn) is not None, len(accesses(insn))))
+        return max(self.deepest, key=lambda insn: (self._eliminated_by(insn) is not None, len(accesses(insn))))
 
     @cached_property
     def path(self) -> list[str]:
@@ -67,7 +71,7 @@ class Outline:
     def offsets(self) -> list[tuple[int, ...]]:
         """For a stencil, how far the deepest statements read from where they write, along their innermost loops."""
         found = []
-        for insn in (insn for insn in self.statements if len(insn.within_inames) == len(self.hot.within_inames)):
+        for insn in self.deepest:
             loops = path_of(self.s, insn.id)[len(self.batch) :]
             for access in self.feedback(insn):
                 forms = [Linear.of(index) for index in access.index]
@@ -100,6 +104,20 @@ class Outline:
         return None
 
     @cached_property
+    def columns(self) -> list[str]:
+        """The matrices that it goes down again and again, for ever fewer columns, as an orthogonalisation does."""
+        is_shrinking = len(self.path) == 3 and self.root in self.s._domains.coupled(self.path[1:2])
+        is_product = all(map(self._eliminated_by, self.deepest))  # Blocks serve that, whatever the layout.
+        if not is_shrinking or is_product or not any(is_total(insn, self.root) for insn in self.deepest):
+            return []
+        axes = defaultdict(set)
+        for insn in self.deepest:
+            for access in (access for access in accesses(insn) if len(access.index) == 2):
+                inner = path_of(self.s, insn.id)[-1]
+                axes[access.name] |= {at for at, index in enumerate(access.index) if inner in names_in(index)}
+        return sorted(name for name, moved in axes.items() if moved == {0} and _is_by_rows(self.s, name))
+
+    @cached_property
     def pivots(self) -> dict[str, Linear]:
         """Loops of which one iteration writes what all the others read, each with the outer loop that says which."""
         found, target = dict[str, Linear](), index_of(self.hot.assignee)
@@ -121,6 +139,11 @@ class Outline:
         names = sorted({write.name for write in self.writes if self.root not in names_in(write.index)})
         spaces = (getattr(temporaries.get(name), "address_space", None) for name in names)
         return names if all(space == lp.AddressSpace.GLOBAL for space in spaces) and self.path[1:] else []
+
+
+def _is_by_rows(s: Schedule, array: str) -> bool:
+    tags = s._flat.get_var_descriptor(array).dim_tags
+    return bool(tags) and getattr(tags[-1], "stride", None) == 1
 
 
 def outlines(s: Schedule) -> Iterator[Outline]:
