@@ -10,6 +10,7 @@ import pymbolic.primitives as p
 from loopy.kernel.instruction import AtomicUpdate
 from loopy.types import AtomicNumpyType
 
+from loopwright.common.dtypes import is_half
 from loopwright.common.errors import IllegalStep, StepError, unknown
 from loopwright.ir.linear import Expr, Linear, in_bounds, is_integer, names_in, rewritten, substituted
 from loopwright.ir.loops import Kind, kind_of
@@ -18,7 +19,7 @@ from loopwright.ir.polyhedra import Region
 from loopwright.ir.statements import Instruction, all_loops, index_of, update_of
 from loopwright.ir.tags import PerLane
 from loopwright.ir.updates import identity
-from loopwright.ir.variables import known_shape
+from loopwright.ir.variables import declared_dtype, known_shape
 from loopwright.transforms.kernel import Names, loop_of, names_of, new_name, summed_loops, with_loop
 from loopwright.transforms.moved_values import settled
 from loopwright.transforms.shared_bounds import with_ids
@@ -49,6 +50,8 @@ def keep_private(s: Schedule, temporaries: Names | None = None) -> lp.LoopKernel
             raise IllegalStep(f"{name} needs a constant shape and no initial values to be private")
         if any(kind.var_name == name for insn in knl.instructions for kind in getattr(insn, "atomicity", ())):
             raise IllegalStep(f"{name} is updated atomically, which private memory cannot be")
+        if is_half(declared_dtype(written[name])) and written[name].address_space == lp.AddressSpace.GLOBAL:
+            raise IllegalStep(f"{name} is rounded to half precision, which only global memory does")
         moved[name] = written[name].copy(address_space=lp.AddressSpace.PRIVATE)
     return knl.copy(temporary_variables={**knl.temporary_variables, **moved})
 
