@@ -118,6 +118,66 @@ def sample(rng):
 KERNELS["batches"] = sample
 
 
+class Finite(Sample):
+    """With no infinities and no negative zeros, which `fold_tables` need not keep."""
+
+    def inputs(self, sizes, data, seed):
+        rng, data = np.random.default_rng(seed), "special" if data == "infinite" else data
+        return {name: self._array(rng, name, (sizes["n"], 4), data) + 0.0 for name in self.dtypes}
+
+
+def quadrature(rng):
+    """A loop over the rows of constant tables. Many are not linear, or pass values from one iteration to the next."""
+
+    def one(*options):
+        return rng.choice(options)
+
+    def rarely(usual, *others):
+        return one(*others) if rng.random() < 0.12 else usual
+
+    text = f"""
+    for i
+    g = x[i,0] - 1
+    f[z] = {one("0", "x[i,z]")}
+    {rarely("for q" + chr(10) + "r = g", "r = g" + chr(10) + "for q")}
+    {rarely("t = 0", "t = g", "t = T[q,1]", "t = r")}
+    d[c] = {one("0", "U[q,c]*g", "T[q,3-c] - x[i,c]")}
+    for a
+    t = t + T[q,a]*{rarely("x[i,a]", "(x[i,a] - g)", "x[i,q]", "t", "a", "d[a]")}
+    {rarely("d[a] = d[a] + U[q,a]*2", "d[1] = d[1] + T[q,a]", "d[a] = d[a] + t", "d[a] = g", "r = T[q,a]")}
+    end
+    r = r + {one("U[q,0]*t - g*t", "t + sum(k, U[q,k]*x[i,3-k])", "d[2]*g + t", "(-t)")}
+    {rarely("", "t = t + g", "r = 2*t")}
+    for e
+    {one("f[e] = f[e]", "f[3-e] = f[3-e]", "y[i,e] = y[i,e]", "f[0] = f[0]")} + U[q,e]*{rarely("t", "t*t", "f[1]", "g")}
+    {one("", "f[e] = f[e] - T[q,e]*d[e]", "y[i,e] = y[i,e] + x[i,e]*d[3-e]", "y[i,1] = y[i,1] + t*T[q-1,2]")}
+    end
+    {one("", "f[2] = f[2] + r*g")}
+    end
+    y[i,b] = y[i,b] + f[b]{rarely("", " + t")}
+    end"""
+    dtype, numbers = np.dtype(one("f4", "f8")), np.random.default_rng(rng.randrange(1000))
+    args = [lp.GlobalArg("x", dtype, "n,4"), lp.GlobalArg("y", dtype, "n,4", is_input=True), lp.ValueArg("n", np.int32)]
+    args += [lp.TemporaryVariable(name, dtype, (4,) * (name in "df")) for name in "dfgrt"]
+    for name in "TU":
+        values = numbers.integers(-2, 3, (4, 4)).astype(dtype)
+        args.append(
+            lp.TemporaryVariable(name, dtype, (4, 4), lp.AddressSpace.GLOBAL, initializer=values, read_only=True)
+        )
+    short = [f"{{[{name}]: 0<={name}<4}}" for name in "abcez" + "k" * ("sum(k" in text)]
+    domains = ["{[i]: 0<=i<n}", "{[q]: 1<=q<4}", *short]
+    kernel = lp.make_kernel(domains, text, args, seq_dependencies=True, lang_version=(2018, 2))
+    return Finite(kernel, f"{dtype}{text}", None, "float", dict.fromkeys("xy", dtype), ["n"], "n", [], set(), 0)
+
+
+KERNELS["quadrature"] = quadrature
+
+
+@drawn(1, home="quadrature")
+def fold_tables(d):
+    d.do("fold_tables", d.one("q", "q", d.loop()))
+
+
 @drawn(1, home="batches")
 def keep_private(d):
     d.do("keep_private", *d.one((), (), (d.some(d.s._knl.temporary_variables),)))

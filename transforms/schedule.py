@@ -36,7 +36,7 @@ from loopwright.ir.polyhedra import Condition
 from loopwright.ir.prepare import Kernel, as_unit, flattened, is_plain, quiet_loopy
 from loopwright.ir.variables import declared_dtype, variables_of
 from loopwright.transforms import saving
-from loopwright.transforms.expressions import batching, sharing, simplifying
+from loopwright.transforms.expressions import batching, folding, sharing, simplifying
 from loopwright.transforms.idle import IS_SILENT, silently
 from loopwright.transforms.kernel import loop_of, pinned
 from loopwright.transforms.legality.lifetimes import with_lane_marks
@@ -118,6 +118,7 @@ class Schedule(Displayed):
     hoist = as_method(factors.hoist)
     share = as_method(sharing.share)
     batch = as_method(batching.batch)
+    fold_tables = as_method(folding.fold_tables)
     inline = as_method(inlining.inline)
     precompute = as_method(tables.precompute)
     reduce_across_groups = as_method(mapping.reduce_across_groups)

@@ -6,12 +6,14 @@ import math
 from dataclasses import replace
 from typing import NamedTuple
 
+from loopwright.backends.device import MAX_LANES
 from loopwright.ir.loops import Kind, kind_of
 from loopwright.ir.statements import accesses, all_loops, is_atomic
 from loopwright.ir.variables import shape_of
 from loopwright.kernels.planning.blocks import PAGE_BYTES, blocks_of, group_sizes, registers
 from loopwright.kernels.planning.derived.attempt import Attempt
 from loopwright.kernels.planning.derived.batches import Batch, batch_loops, batches, prepared
+from loopwright.kernels.planning.derived.bodies import folded, has_stages, in_stages
 from loopwright.kernels.planning.derived.choices import schemes
 from loopwright.kernels.planning.derived.cpu import worthwhile_groups
 from loopwright.kernels.planning.derived.scheme import Scheme
@@ -23,7 +25,7 @@ from loopwright.transforms.schedule import Schedule
 _ATOMIC, _COPIED = 20, 4
 """Cycles for an atomic update, and for an element of a copy to be cleared and added up."""
 
-_LONGEST_TURN = 4096
+_LONGEST_TURN, _FEWEST_TURNS = 4096, 8
 _RAGGED_BLOCK = 256
 _SURELY_UNROLLED = 4
 
@@ -89,7 +91,8 @@ class _Batched(Scheme):
 class InLanes(_Batched):
     """A vector holds `width` iterations of the loop `lane`. Private arrays become arrays of vectors.
 
-    An `unroll` of 1 leaves the short loops to the compiler, and 0 keeps it from unrolling them.
+    An `unroll` of 1 leaves the short loops to the compiler, and 0 keeps it from unrolling them. With `stages`, a
+    short loop with inner loops at both ends is cut into three.
     """
 
     def __init__(self, s: Schedule, batch: Batch, lane: str | None, label: str) -> None:
@@ -105,15 +108,30 @@ class InLanes(_Batched):
             widths.append(max(width // 2, 2))
         elif lane == batch.each and 2 * _values_in(s, nest) <= registers(s.device) + 2:
             widths.reverse()  # Two registers a value share each number that they load, and hide a sum's latency.
+        self.width, self.row = width, self._row() if lane and lane == batch.each else None
+        self.short = [iname for iname in self.short if iname != self.row]
+        self.staged = next((i for i in self.short if i in nest.hot.loops and has_stages(s, i)), None)
         limits = [1, *[0] * bool(self._rolled), *self._limits(1, 32, 256)[1:]]
         alone = nest.work / width
         groups = 1 if self.unsafe and alone + _cost_of_atomics(batch) > cores * alone else counts[-1]
         self.offer(
-            {"width": widths[0], "unroll": 1, "groups": groups},
-            [*({"width": other} for other in widths[1:]), *({"unroll": most} for most in limits)]
+            {"width": widths[0], "unroll": 1, "stages": bool(self.staged), "groups": groups},
+            [*({"width": other} for other in widths[1:]), {"stages": False}, *({"unroll": most} for most in limits)]
             + [{"groups": 1}, {"groups": counts[-1]}] * bool(self.unsafe),
             groups=counts,
         )
+
+    def _row(self) -> str | None:
+        """The short loop just outside the hottest statements' sums, whose iterations can share what those load."""
+        nest = self.nest
+        around = [iname for iname in self.short if iname in nest.hot.loops - nest.summed]
+        is_summing = bool(sums := nest.hot.loops & nest.summed) and sums.issubset(self.short)
+        return around[-1] if is_summing and around and around[-1] in nest.free else None
+
+    def _rows(self, width: int) -> int:
+        """The height of even tiles, whose totals leave four registers free."""
+        length, most = self.nest.extents[self.row or ""], (registers(self.device) - 4) // blocks_of(width, self.width)
+        return blocks_of(length, blocks_of(length, most))
 
     @property
     def _rolled(self) -> list[str]:
@@ -129,6 +147,8 @@ class InLanes(_Batched):
     def build(self, attempt: Attempt, params: Params) -> None:
         batch, lane, groups = self.batch, self.lane, params["groups"]
         rest = {batch.outer: batch.outer}
+        if self.staged and params["stages"]:
+            attempt.tried("", in_stages, self.staged)
         is_dealt = self._is_dealt(groups)
         if is_dealt and batch.each:
             inner = self._deal_out(attempt, batch.each, groups)
@@ -140,6 +160,8 @@ class InLanes(_Batched):
             )
             if lanes and (vectors := rest[lane]):
                 attempt.tried("", Schedule.partial_totals, vectors, lanes)
+        if self.row:
+            attempt.cut(self.row, self._rows(params["width"]), (f"{self.row}_tile", f"{self.row}_row"), "ilp")
         if groups > 1 and batch.outer and (outer := rest[batch.outer]) and self.axis < 3:
             self._make_atomic(attempt)
             attempt.shared_out(outer, batch.outer, groups, self.axis)
@@ -155,6 +177,19 @@ def _values_in(s: Schedule, nest: Nest) -> int:
     found = (access for id_ in nest.statements for access in accesses(knl.id_to_insn[id_]))
     private = knl.temporary_variables.keys() & knl.get_written_variables()
     return len({(a.name, a.index) for a in found if a.name in private and a.inames == nest.hot.loops})
+
+
+class Cleared(Scheme):
+    """Each core clears the copy that it will add to, which then lies in its own cache."""
+
+    label = "cleared"
+
+    def __init__(self, s: Schedule, nest: Nest) -> None:
+        super().__init__(nest, s.device, nest.work)
+        self.offer({}, [])
+
+    def build(self, attempt: Attempt, params: Params) -> None:
+        attempt.grouped(self.nest.loops[0], 0)
 
 
 class OnItems(_Batched):
@@ -194,20 +229,32 @@ def batch_plans(s: Schedule, bare: Schedule | None) -> list[Plan]:
     form = s if kinds <= {Kind.PLAIN, Kind.UNROLLED, Kind.GROUP} else bare
     if form is None or not (loops := batch_loops(form._started())):
         return []
-    structure = Structure(prepared(form, loops), loops)
+    form = prepared(form, loops)
+    plans = _plans_of(form, loops, "")
+    if plans and (shorter := folded(form, loops)) is not form:
+        return [*_plans_of(shorter, loops, "_folded")[:1], *plans]
+    return plans
+
+
+def _plans_of(s: Schedule, loops: set[str], suffix: str) -> list[Plan]:
+    structure = Structure(s, loops)
     found = list(batches(structure, loops))
     if 2 * sum(batch.nest.work for batch in found) <= sum(nest.work for nest in structure.nests):
         return []
-    plans = _plans(structure, found, "")
+    plans = _plans(structure, found, suffix)
     if s.device.kind == "cpu" and (copied := _with_copies(structure, found, loops)):
         is_cheaper = sum(_cost_of_copies(structure.s, b) - _cost_of_atomics(b) for b in found) < 0
-        plans = [*_plans(*copied, "_copies"), *plans] if is_cheaper else [*plans, *_plans(*copied, "_copies")]
+        others = _plans(*copied, f"{suffix}_copies")
+        plans = [*others, *plans] if is_cheaper else [*plans, *others]
     return plans
 
 
 def _plans(structure: Structure, found: list[Batch], suffix: str) -> list[Plan]:
     s, hottest = structure.s, max(found, key=lambda batch: batch.nest.work).nest
-    own = {batch.nest: _schemes(s, batch) for batch in found}
+    copies = {name for batch in found for name in batch.copies}
+    starts = (nest for nest in structure.nests if nest.name in copies and len(nest.statements) == 1 and not nest.summed)
+    own: dict[Nest, list[Scheme]] = {nest: [Cleared(s, nest)] for nest in starts}
+    own |= {batch.nest: _schemes(s, batch) for batch in found}
     choices = {nest: options for nest in structure.nests if (options := own.get(nest) or schemes(s, nest)[:1])}
     for batch in found:  # What keeps a body's own loops sequential is no news, and nor is a scatter.
         for iname in [i for i in batch.nest.loops if i in batch.nest.constant or i in (batch.outer, batch.totalled)]:
@@ -257,7 +304,8 @@ def _with_copies(structure: Structure, found: list[Batch], loops: set[str]) -> t
 
 
 def _copied(attempt: Attempt, batch: Batch, iname: str, copies: int) -> Batch:
-    turn = 1 << max(min(batch.nest.extents[iname] // (8 * copies), _LONGEST_TURN), 16).bit_length() - 1
+    share = blocks_of(batch.nest.extents[iname], copies)
+    turn = MAX_LANES * blocks_of(share, MAX_LANES * max(blocks_of(share, _LONGEST_TURN), _FEWEST_TURNS))
     turns, step, rounds, copy = (attempt.name(f"{iname}_{part}") for part in ("turns", "step", "round", "copy"))
 
     def change(s: Schedule) -> Schedule:
@@ -268,6 +316,7 @@ def _copied(attempt: Attempt, batch: Batch, iname: str, copies: int) -> Batch:
             s = s.private_copies(array, copy, pad=blocks_of(PAGE_BYTES, max(row, 1)))
         return s
 
+    names = tuple(attempt.name(f"{array}_copies") for array in batch.scattered)
     if not attempt.tried("", change):
         return batch
-    return replace(batch, outer=copy, scattered=(), each=step if batch.each == iname else batch.each)
+    return replace(batch, outer=copy, scattered=(), copies=names, each=step if batch.each == iname else batch.each)

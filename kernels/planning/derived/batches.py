@@ -1,6 +1,6 @@
 """Find the loops whose every iteration is a small program of its own, as for one particle or one cell.
 
-Such a body is left as it is written. The iterations run side by side, in batches.
+The iterations run side by side, in batches.
 """
 
 from __future__ import annotations
@@ -52,6 +52,8 @@ class Batch:
     """Whether the loops inside `each` have the same bounds in all its iterations, as lanes need."""
     totalled: str | None
     """The innermost loop, if it only keeps totals."""
+    copies: tuple[str, ...] = ()
+    """The arrays that have taken the place of `scattered`, with a part for each iteration of `outer`."""
 
 
 def batch_loops(s: Schedule) -> set[str]:

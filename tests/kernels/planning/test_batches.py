@@ -26,12 +26,13 @@ def made(domains, text, shapes, *more, **options):
     return lp.make_kernel(domains, text, [*args, *more, ...], lang_version=(2018, 2), **options)
 
 
-def assembly():
+def assembly(power=2):
     """A callee with local temporaries, a table and an empty piece of C, between a gather and a scatter."""
+    steps = "t = t*t\nt = t + 1\nt = 2*t\nt = t - 2\n" * (power == 2)
     local = lp.make_function(
         "{[q,a,b]: 0<=q<5 and 0<=a,b<3}",
         [
-            "for q\nt = 0\nt = t + table[q,a]*w[a]\nA[b] = A[b] + table[q,b]*t*t\nend",
+            f"for q\nt = 0\nt = t + table[q,a]*w[a]\n{steps}A[b] = A[b] + table[q,b]*t\nend",
             lp.CInstruction("", "", read_variables=frozenset(["A", "w"]), within_inames_is_final=True),
         ],
         [
@@ -54,8 +55,12 @@ def assembly():
     domains = ["{[cell]: 0<=cell<n}", *(f"{{[{name}]: 0<={name}<3}}" for name in "izogk")]
     kernel = lp.merge([made(domains, text, {"u": "m", "v": "m", "nodes": ("n,3",)}, seq_dependencies=True), local])
     nodes, u, v = RNG.integers(0, 7, (37, 3), np.int32), RNG.random(7), RNG.random(7)
-    added = np.bincount(nodes.ravel(), ((u[nodes] @ TABLE.T) ** 2 @ TABLE).ravel(), 7)
+    added = np.bincount(nodes.ravel(), (power * (u[nodes] @ TABLE.T) ** power @ TABLE).ravel(), 7)
     return kernel, {"n": 100_000, "m": 20_000}, {"nodes": nodes, "u": u, "v": v}, {"v": v + added}
+
+
+def linear_assembly():
+    return assembly(1)
 
 
 def boxes():
@@ -137,7 +142,8 @@ def planned(make, device, rank):
 @pytest.mark.parametrize(
     ("make", "rank", "name", "step"),
     [
-        (assembly, 0, "batches_cell_copies", "private_copies"),
+        (assembly, 0, "batches_cell_copies", "fission"),
+        (linear_assembly, 0, "batches_cell_folded_copies", "fold_tables"),
         (assembly, 1, "batches_cell", "atomic"),
         (boxes, 0, "batches_t", "tag"),
         (tagged_boxes, 0, "batches_t", "from_zero"),
@@ -155,7 +161,9 @@ def test_cpu_plans_use_vectors_and_cores(device, make, rank, name, step):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("make", "where"), [(assembly, "cuda-cpu"), (tagged_boxes, "oclgrind"), (rows, "oclgrind")])
+@pytest.mark.parametrize(
+    ("make", "where"), [(linear_assembly, "cuda-cpu"), (tagged_boxes, "oclgrind"), (rows, "oclgrind")]
+)
 def test_gpu_plans_use_work_items(make, where):
     _, s, case = planned(make, "sm_80", 0)
     assert "threadIdx" in s.code("cuda")
@@ -225,6 +233,12 @@ def test_what_is_no_plain_total_gets_no_parts(update):
 def test_refusals(make, step, error, reason):
     with pytest.raises(error, match=reason):
         step(lw.Schedule(make()[0]))
+
+
+def test_a_half_that_is_rounded_in_memory_cannot_be_private():
+    half = lp.TemporaryVariable("t", np.float16, (4,), lp.AddressSpace.GLOBAL)
+    with pytest.raises(lw.IllegalStep, match="half precision"):
+        lw.Schedule(made("{[i]: 0<=i<4}", "t[i] = x[i]\ny[i] = t[i]", {"x": "4", "y": "4"}, half)).keep_private("t")
 
 
 def test_a_temporary_that_items_share_cannot_be_private():
