@@ -40,7 +40,7 @@ def _first_right(
     task: Task, variants: Sequence[Variant], placement: LocalPlacement, store: Archive, within: float
 ) -> tuple[Tuned, Variant] | str:
     placement.client.clock = clock = Clock(None, DEFAULT_TIMEOUT)
-    measurer, reasons = Measurer(task, placement.client, store, clock), []
+    measurer, reasons = Measurer(task, placement.client, store, clock), list[str]()
     for variant in variants:
         conditions = conditions_of(task, variant.program, variant.conditions.independent)
         found = measured(_checked(task, measurer, variant))
