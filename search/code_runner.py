@@ -61,7 +61,7 @@ class CodeRunner:
             samples = call("repeat", best, allowance, timed=True)
             if fault := call("fault"):  # A race, or state that one run leaves for the next, may show only now.
                 fault = dataclasses.replace(fault, reason=f"on a later run, {fault.reason}")
-        found = self._verdict(fault or call("check", code, keys[1:]), samples=samples)
+        found = self._verdict(fault or call("check", code, keys[1:])[0], samples=samples)
         return dataclasses.replace(found, resources=resources_of(code.binary))
 
     @property
@@ -93,7 +93,12 @@ class CodeRunner:
             return Measurement("ok")
         try:
             self._client.candidates_run = max(self._client.candidates_run, 1)
-            return self._verdict(self._call("check", code, keys, cases=keys, limit=limit + 5))
+            while True:
+                fault, key = self._call("check", code, keys, cases=keys, limit=limit + 5)
+                is_close = fault and fault.cause in (Cause.INEXACT, Cause.MISMATCH)
+                if not (is_close and self._oracle.refine_small_case(key)):
+                    return self._verdict(fault)
+                keys = keys[keys.index(key) :]
         except CandidateFault as error:
             return as_failure(error, "on other sizes or inputs, the kernel", limit)
 

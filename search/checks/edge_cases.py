@@ -7,7 +7,7 @@ import itertools
 import math
 import numbers
 import time
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -28,6 +28,7 @@ from loopwright.search.checks.dataflow import Dataflow
 from loopwright.search.checks.edge_inputs import EdgeInputs
 from loopwright.search.checks.inputs import kept_assumptions, varied
 from loopwright.search.checks.instrumented import TURNS, Instrumented, Trace, moves
+from loopwright.search.checks.lost_digits import with_lost_digits
 from loopwright.search.checks.other_sizes import edge_sizes, is_small
 from loopwright.search.checks.tolerance import Outputs, sum_length
 from loopwright.search.task import Task
@@ -69,6 +70,9 @@ class NoEdgeCases:
         return []
 
     def with_jumps(self, case: Case) -> Case:
+        return case
+
+    def with_lost_digits(self, case: Case, *, is_generated: bool) -> Case:
         return case
 
 
@@ -155,18 +159,23 @@ class EdgeCases:
 
     def with_jumps(self, case: Case) -> Case:
         """`case` with room for the elements that jump when a last bit tips a comparison or a conversion."""
-        if not self._copy.has_steps or self._program is None:
-            return case
-        terms, bare = self._terms(case), dataclasses.replace(case, expected={})
-        runs = [self._trace(bare, turn, self._step(terms), terms, True)[0] for turn in (None, *range(TURNS))]
-        rest, *turned = [run for run in runs if run] or [{}]
-        if len(turned) < TURNS:
+        if not self._copy.has_steps or not (runs := self._rounded(case, (None, *range(TURNS)))):
             return case
         expected = {
-            name: each.by_parts(_with_jumps, rest[name], *(run[name] for run in turned))
-            for name, each in case.expected.items()
+            name: each.by_parts(_with_jumps, *(run[name] for run in runs)) for name, each in case.expected.items()
         }
         return dataclasses.replace(case, expected=expected)
+
+    def with_lost_digits(self, case: Case, *, is_generated: bool) -> Case:
+        """`case` with room for the results that are all rounding. Inputs that we made up may be singular too."""
+        runs = self._rounded(case, range(TURNS))
+        return with_lost_digits(case, runs, self._roundoff, is_generated and self._has_poles) if runs else case
+
+    def _rounded(self, case: Case, turns: Iterable[int | None]) -> list[Outputs]:
+        """The outputs when each operation rounds a little differently. Nothing if a run fails."""
+        terms, bare = self._terms(case), dataclasses.replace(case, expected={})
+        runs = [self._trace(bare, turn, self._step(terms), terms, True)[0] for turn in turns] if self._program else []
+        return list(filter(None, runs)) if all(runs) else []
 
     def _divisor(self, node: Expr) -> Expr | None:
         if isinstance(node, p.Power):

@@ -61,6 +61,7 @@ class Oracle:
         self.baseline: Code | None = None
         """The untransformed kernel, once it is built."""
         self._small: dict[Hashable, list[Hashable]] = {}
+        self._unrefined: set[Hashable] = set()
         self._slow: _SlowOracle | None = None
         self._baseline_seconds = math.inf
         """Of one run at full size."""
@@ -150,7 +151,7 @@ class Oracle:
         """Do what was too costly until a candidate failed, if `seconds` allow. Says whether anything changed.
 
         A slow oracle gives each element its own tolerance: one scale for a whole output is too tight where sums cancel.
-        And the elements that hang on a last bit are found.
+        And the elements that hang on a last bit are found, and those that are all rounding.
         """
         before = self._client.cases[MAIN]
         if (slow := self._slow) and MOST_RERUNS * slow.seconds <= seconds:
@@ -160,8 +161,18 @@ class Oracle:
         is_strict = tolerance and not (tolerance.relative or tolerance.absolute)
         if not (self._has_jumps or is_strict) and 2 * MOST_RERUNS * self._baseline_seconds < seconds:
             self._has_jumps = True
-            self._client.cases[MAIN] = self._edges.with_jumps(self._client.cases[MAIN])
+            case = self._edges.with_jumps(self._client.cases[MAIN])
+            self._client.cases[MAIN] = case if tolerance else self._edges.with_lost_digits(case, is_generated=False)
         return self._client.cases[MAIN] is not before
+
+    def refine_small_case(self, key: Hashable) -> bool:
+        """The same for a case at other sizes, on which a candidate has failed."""
+        if key not in self._unrefined:
+            return False
+        self._unrefined.remove(key)
+        before = self._client.cases[key]
+        self._client.cases[key] = self._edges.with_lost_digits(before, is_generated=True)
+        return self._client.cases[key] is not before
 
     def edge_keys(self, program: Program, seconds: float, only_cheap: bool = False) -> list[Hashable]:
         """Cases on inputs chosen from the kernel. Making them may take about `seconds`."""
@@ -232,6 +243,7 @@ class Oracle:
         ]
         made: dict[Hashable, Case] = {case.label: self._loosened(case) for case in cases if case}
         self._client.cases |= made
+        self._unrefined.add(case.label)
         return list(made)
 
     def _settle(self, exact: Outputs, own: Outputs | None, rerun: Rerun) -> bool:

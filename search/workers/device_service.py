@@ -210,14 +210,14 @@ class DeviceService:
         self.run_once()
         return self.outcome()
 
-    def check(self, code: Code, keys: Sequence[Hashable]) -> Measurement | None:
-        """The first fault in these cases, if any."""
+    def check(self, code: Code, keys: Sequence[Hashable]) -> tuple[Measurement | None, Hashable]:
+        """The first fault in these cases, if any, and its case."""
         for key in keys:
             self.load(code, key)
             self.run_once()
             if fault := self.fault():
-                return fault
-        return None
+                return fault, key
+        return None, None
 
     # A measurement is several requests, so that only those which time need have the machine to themselves.
 

@@ -194,3 +194,15 @@ def test_an_infinity_whose_sign_hangs_on_rounding_turns_no_candidate_away(checke
 
     verdict = checker(root("3*(0.1*x[i]) - 0.3*x[i]"), inputs={"a": 0.25, "n": 1})
     assert verdict(root("0.1*(3*x[i]) - x[i]*0.2 - x[i]*0.1"), takes_the_lead=True) == "ok"
+
+
+@pytest.mark.parametrize("result", ["out[i] = {}", "<> rest = {}\nout[i] = rest / abs(rest) if n < 9 else x[i]"])
+def test_a_result_that_is_all_rounding_turns_no_candidate_away(checker, result):
+    def cancelled(expression, shift=""):
+        return line(f"{result.format(expression)}\ny[i] = 3*x[i]{shift}", np.float64)
+
+    verdict = checker(cancelled("x[i] - sqrt(x[i]*x[i] + 1)*(x[i]/sqrt(x[i]*x[i] + 1))"), {"n": 40})
+    assert verdict(cancelled("x[i] - (x[i]/7)*7")) == "ok"
+    assert verdict(cancelled("x[i] - (x[i]/7)*7", " + (1e-9 if n < 9 else 0)")).startswith("y[")
+    if "rest" not in result:
+        assert verdict(cancelled("1e-9*x[i]")).startswith("out[")
