@@ -127,6 +127,8 @@ def _row(loops: Loops, options: argparse.Namespace) -> tuple[float, list[str]]:
         search = {"time_limit": options.time_limit, "budget": options.budget, "device": options.device}
         result = lw.tune(kernel, sizes=loops.open_sizes, inputs=inputs, store=False, **search)
         function, schedule, tried, label = result.best, result.best.schedule, len(result.trials), result.best.label
+        if result.failures:
+            print(f"{loops.name}: failed candidates: {dict(result.failures)}", file=sys.stderr)
     seconds = compare(loops, {"Loopwright": function})
     ratio = min(seconds[name] for name in PEERS) / seconds["Loopwright"]
     times = [f"{each * 1e3:.2f}" for each in seconds.values()]

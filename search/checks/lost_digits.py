@@ -10,9 +10,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from loopwright.search.checks.tolerance import Outputs
+from loopwright.common.dtypes import number_kind
+from loopwright.search.checks.tolerance import Outputs, largest
 from loopwright.search.workers.cases import Case, Expected, is_poison
-from loopwright.search.workers.spilling import by_parts, in_parts
+from loopwright.search.workers.spilling import by_parts
 
 
 def with_lost_digits(case: Case, runs: Sequence[Outputs], roundoff: float, may_be_singular: bool) -> Case:
@@ -23,8 +24,8 @@ def with_lost_digits(case: Case, runs: Sequence[Outputs], roundoff: float, may_b
     """
     floats = {name: each for name, each in case.expected.items() if each.tolerance is not None}
     spreads = {name: by_parts(_spread, each.values, *(run[name] for run in runs)) for name, each in floats.items()}
-    small = {name: math.sqrt(roundoff) * _largest(each.values) for name, each in floats.items()}
-    is_singular = may_be_singular and any(_largest(spreads[name]) > small[name] for name in floats)
+    small = {name: math.sqrt(roundoff) * _scale(case, each.values, spreads[name]) for name, each in floats.items()}
+    is_singular = may_be_singular and any(largest(spreads[name]).max(initial=0) > small[name] for name in floats)
     changed = {
         name: each.by_parts(functools.partial(_with_room, small[name], is_singular), spreads[name])
         for name, each in floats.items()
@@ -40,8 +41,11 @@ def _spread(own: np.ndarray, *others: np.ndarray) -> np.ndarray:
     return np.where(is_poison(own), 0, moved)
 
 
-def _largest(flat: np.ndarray) -> float:
-    return max((float(np.abs(part[np.isfinite(part)]).max(initial=0)) for part in in_parts(flat)), default=0.0)
+def _scale(case: Case, values: np.ndarray, spread: np.ndarray) -> float:
+    """The size of an output's largest element that has digits. Without one, that of the largest input."""
+    inputs = (np.atleast_1d(each) for each in case.members.values.values() if number_kind(each.dtype) in "fc")
+    with_digits = by_parts(lambda values, spread: np.where(spread > 0, 0, values), values, spread)
+    return float(largest(with_digits).max(initial=0) or max((largest(x).max(initial=0) for x in inputs), default=0))
 
 
 def _with_room(small: float, is_singular: bool, expected: Expected, spread: np.ndarray) -> Expected:

@@ -18,7 +18,7 @@ from loopwright.search.checks.edge_cases import EdgeCases, NoEdgeCases, edge_cas
 from loopwright.search.checks.inputs import DRAWS, Draw, kept_assumptions, make_case, needed_inputs
 from loopwright.search.checks.other_sizes import checked_sizes, is_small
 from loopwright.search.checks.sparse_case import sparse_case
-from loopwright.search.checks.tolerance import LONG_SUM, MOST_RERUNS, Outputs, Rerun, Tolerances, sum_length
+from loopwright.search.checks.tolerance import LONG_SUM, MOST_RERUNS, Outputs, Rerun, Tolerances, largest, sum_length
 from loopwright.search.failures import CandidateFault, as_failure
 from loopwright.search.measurement import Cause
 from loopwright.search.task import Task
@@ -257,7 +257,7 @@ class Oracle:
                 name: each.by_parts(tolerance.in_place_of, own[name] if own and name not in self._exact else None)
                 for name, each in expected.items()
             }
-            self._timed = {name: _largest(flat) for name, flat in exact.items()}
+            self._timed = {name: largest(flat) for name, flat in exact.items()}
             wide = self._loosened(dataclasses.replace(self.case, expected=wide)).expected
         for name in self._exact if own else ():
             if own and (problem := compare(name, own[name], wide[name], self.case.members.layouts[name])):
@@ -413,8 +413,3 @@ def _converted(value: np.ndarray, dtype: np.dtype) -> np.ndarray:
 
 def _as_stored(case: Case, outputs: Outputs) -> Outputs:
     return {name: _converted(flat, case.members.layouts[name].dtype) for name, flat in outputs.items()}
-
-
-def _largest(flat: np.ndarray) -> np.ndarray:
-    """The greatest finite size in each part."""
-    return np.array([np.abs(part[np.isfinite(part)]).max(initial=0) for part in in_parts(flat)])

@@ -221,6 +221,11 @@ def sum_length(task: Task, case: Case, output: str) -> int:
     return task.analysis.terms(output, case.sizes, unknown=max(layout.count for layout in case.layouts.values()))
 
 
+def largest(flat: np.ndarray) -> np.ndarray:
+    """The greatest finite size in each part."""
+    return np.array([np.abs(part[np.isfinite(part)]).max(initial=0) for part in in_parts(flat)])
+
+
 def _step(roundoff: float) -> float:
     """The relative size of a perturbation: well above rounding, and still small."""
     return min(512 * roundoff, 1 / 32)

@@ -110,7 +110,7 @@ class Outline:
         is_product = all(map(self._eliminated_by, self.deepest))  # Blocks serve that, whatever the layout.
         if not is_shrinking or is_product or not any(is_total(insn, self.root) for insn in self.deepest):
             return []
-        axes = defaultdict(set)
+        axes = defaultdict[str, set[int]](set)
         for insn in self.deepest:
             for access in (access for access in accesses(insn) if len(access.index) == 2):
                 inner = path_of(self.s, insn.id)[-1]
@@ -142,8 +142,8 @@ class Outline:
 
 
 def _is_by_rows(s: Schedule, array: str) -> bool:
-    tags = s._flat.get_var_descriptor(array).dim_tags
-    return bool(tags) and getattr(tags[-1], "stride", None) == 1
+    *_, last = s._flat.get_var_descriptor(array).dim_tags or [None]
+    return getattr(last, "stride", None) == 1
 
 
 def outlines(s: Schedule) -> Iterator[Outline]:

@@ -130,10 +130,10 @@ class Wavefront(_Tiles):
         run *= 2 if run == 256 and nest.extents[path[-1]] >= 1024 * s.device.compute_units and not self.is_gpu else 1
         usual = {"height": 32, "rows": 32 if self.is_gpu else 8, "run": run if lag else 32, "steps": 4}
         usual["lanes"] = self.is_gpu
-        staggered = [{"rows": usual["rows"] // 2}, {"height": usual["rows"]}, {"lanes": True}] * bool(lag)
+        staggered: list[Params] = [{"rows": usual["rows"] // 2}, {"height": usual["rows"]}, {"lanes": True}]
         self.offer(
             usual,
-            [*staggered, {"height": 64}, {"steps": 16 if len(path) > 2 else 4}],
+            [*staggered * bool(lag), {"height": 64}, {"steps": 16 if len(path) > 2 else 4}],
             height=[8, 16, 32, 64, 128],
             run=[32, 64, 128, 256, 512, 1024],
             steps=[1, 2, 4, 16] * (len(path) > 2),
