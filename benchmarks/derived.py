@@ -5,13 +5,13 @@ python benchmarks/derived.py [ROW ...] [--time-limit SECONDS] [--budget N]
 
 from __future__ import annotations
 
-import argparse
 import statistics
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import derived_numba
 import numpy as np
+from command_line import parser_for
 from derived_kernels import CASES, Case
 from placement import Place
 from timing import alternate
@@ -95,14 +95,9 @@ def library_row(name: str, place: Place, search: dict[str, Any]) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("rows", nargs="*", metavar="ROW", help=f"any of {', '.join([*CASES, *LIBRARY])}")
-    parser.add_argument("--time-limit", type=float, default=60, help="seconds for each search")
-    parser.add_argument("--budget", type=int, help="the most candidates in each search")
+    parser = parser_for(__doc__, [*CASES, *LIBRARY])
     parser.add_argument("--device", default="native")
     options = parser.parse_args()
-    if strangers := sorted(set(options.rows) - {*CASES, *LIBRARY}):
-        parser.error(f"no row {strangers[0]!r}. The rows are {', '.join([*CASES, *LIBRARY])}.")
     place = Place(options.device)
     search = {"time_limit": options.time_limit, "budget": options.budget, "device": place.spec, "store": False}
     print(f"{place}, Numba {derived_numba.numba.__version__}")

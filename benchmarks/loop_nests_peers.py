@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from command_line import parser_for
 from loop_nests_source import Loops
 from timing import pause
 
@@ -136,16 +137,11 @@ def _row(loops: Loops, options: argparse.Namespace) -> tuple[float, list[str]]:
 
 
 def main(table: Mapping[str, Loops], description: str | None) -> None:
-    parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("rows", nargs="*", metavar="ROW", help=f"any of {', '.join(table)}")
-    parser.add_argument("--time-limit", type=float, default=60, help="seconds for each search")
-    parser.add_argument("--budget", type=int, help="the most candidates in each search")
+    parser = parser_for(description, table)
     parser.add_argument("--first", action="store_true", help="time the first derived plan, with no search")
     parser.add_argument("--size", action="append", default=[], metavar="NAME=VALUE", help="in place of a row's own")
     parser.add_argument("--device", default="native", help="a CPU")
     options = parser.parse_args()
-    if strangers := [name for name in options.rows if name not in table]:
-        parser.error(f"no row {strangers[0]!r}. The rows are {', '.join(table)}.")
     sizes = {name: int(value) for name, _, value in (each.partition("=") for each in options.size)}
     times = [f"{name} (ms)" for name in ("Loopwright", *PEERS)]
     heads = ["Loops", *times, "Over the best", "Scratch (KiB)", "Trials", "Winner"]

@@ -4,11 +4,11 @@ It is planned for the benchmark's sizes and compiled by NVRTC. Then it runs on `
 plain loops on `native`.
 """
 
-import argparse
 import dataclasses
 import sys
 
 import numpy as np
+from command_line import parser_for
 from loop_nests_source import Loops
 from polybench import TABLE
 
@@ -34,12 +34,9 @@ def is_right(loops: Loops, s: lw.Schedule, device: str) -> bool:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("rows", nargs="*", metavar="ROW", help=f"any of {', '.join(TABLE)}")
+    parser = parser_for(__doc__, TABLE, searches=False)
     parser.add_argument("--profile", default="sm_80")
     options = parser.parse_args()
-    if strangers := [name for name in options.rows if name not in TABLE]:
-        parser.error(f"no row {strangers[0]!r}. The rows are {', '.join(TABLE)}.")
     print("| Loops | First plan | Functions | On `cuda-cpu` |\n|---|---|---|---|")
     verdicts = []
     for loops in map(TABLE.__getitem__, options.rows or TABLE):
