@@ -39,7 +39,7 @@ def inline(s: Schedule, name: str) -> lp.LoopKernel:
     One statement must set the temporary, from values that stay as they are until it is used. An array is computed
     anew at each read, from the loops that its subscript gives.
     """
-    if isinstance(name, str) and getattr(s._flat.temporary_variables.get(name), "shape", ()):
+    if any(key == name and temporary.shape for key, temporary in s._flat.temporary_variables.items()):
         return recomputed(s, name)
     s, types = settled(s)
     knl = s._flat
