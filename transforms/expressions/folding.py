@@ -108,9 +108,9 @@ def contractions(s: Schedule, found: Expansion) -> Iterable[tuple[str, Contracti
             constants[tuple(factor for factor in data if factor not in moving)][constant] += 1
         for (moving, left), constants in sorts.items():
             weights = defaultdict(list)
-            for product, constant in constants.items():
-                weights[frozenset(constant.items())].append(product)
-            used = names_in(tuple(term.known for constant in constants.values() for term in constant))
+            for product, counts in constants.items():
+                weights[frozenset(counts.items())].append(product)
+            used = names_in(tuple(term.known for counts in constants.values() for term in counts))
             loops = {
                 loop: s._domains.interval(loop) or (0, 0) for loop in (*s._order, *sorted(found.outer)) if loop in used
             }

@@ -106,7 +106,7 @@ class Expansion:
 
     def _expanded(self, expr: Expr, loops: frozenset[str]) -> list[Term]:
         if is_plain(expr) or (isinstance(expr, np.floating) and expr.dtype == self.dtype):
-            return [Term(known=(float(self.dtype.type(expr)),))]  # type: ignore[arg-type]
+            return [Term(known=(float(self.dtype.type(expr)),))]
         if isinstance(expr, p.Variable | p.Subscript) and _name(expr) in self._scratch:
             return self._read(expr, loops)
         if self._is_data(expr) or self._is_entry(expr):

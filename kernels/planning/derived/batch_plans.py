@@ -114,12 +114,11 @@ class InLanes(_Batched):
         limits = [1, *[0] * bool(self._rolled), *self._limits(1, 32, 256)[1:]]
         alone = nest.work / width
         groups = 1 if self.unsafe and alone + _cost_of_atomics(batch) > cores * alone else counts[-1]
-        self.offer(
-            {"width": widths[0], "unroll": 1, "stages": bool(self.staged), "groups": groups},
-            [*({"width": other} for other in widths[1:]), {"stages": False}, *({"unroll": most} for most in limits)]
-            + [{"groups": 1}, {"groups": counts[-1]}] * bool(self.unsafe),
-            groups=counts,
-        )
+        others: list[Params] = [{"width": other} for other in widths[1:]]
+        others += [{"stages": False}, *({"unroll": most} for most in limits)]
+        others += [{"groups": 1}, {"groups": counts[-1]}] * bool(self.unsafe)
+        usual = {"width": widths[0], "unroll": 1, "stages": bool(self.staged), "groups": groups}
+        self.offer(usual, others, groups=counts)
 
     def _row(self) -> str | None:
         """The short loop just outside the hottest statements' sums, whose iterations can share what those load."""
@@ -232,7 +231,7 @@ def batch_plans(s: Schedule, bare: Schedule | None) -> list[Plan]:
     form = prepared(form, loops)
     plans = _plans_of(form, loops, "")
     if plans and (shorter := folded(form, loops)) is not form:
-        return [*_plans_of(shorter, loops, "_folded")[:1], *plans]
+        plans[1:1] = _plans_of(shorter, loops, "_folded")[:1]  # It may lose digits, and the first may run unchecked.
     return plans
 
 

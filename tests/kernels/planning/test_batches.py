@@ -143,7 +143,7 @@ def planned(make, device, rank):
     ("make", "rank", "name", "step"),
     [
         (assembly, 0, "batches_cell_copies", "fission"),
-        (linear_assembly, 0, "batches_cell_folded_copies", "fold_tables"),
+        (linear_assembly, 1, "batches_cell_folded_copies", "fold_tables"),
         (assembly, 1, "batches_cell", "atomic"),
         (boxes, 0, "batches_t", "tag"),
         (tagged_boxes, 0, "batches_t", "from_zero"),
@@ -165,7 +165,7 @@ def test_cpu_plans_use_vectors_and_cores(device, make, rank, name, step):
     ("make", "where"), [(linear_assembly, "cuda-cpu"), (tagged_boxes, "oclgrind"), (rows, "oclgrind")]
 )
 def test_gpu_plans_use_work_items(make, where):
-    _, s, case = planned(make, "sm_80", 0)
+    _, s, case = planned(make, "sm_80", int(make is linear_assembly))
     assert "threadIdx" in s.code("cuda")
     try:
         device = simulator() if where == "oclgrind" else where
