@@ -13,6 +13,10 @@ from loopwright.backends.program import Program
 Buffer = Any
 """Device memory, freed when the last reference to it goes."""
 
+NUMPY_OFFSET = 16
+"""Bytes into a cache line at which NumPy's large arrays start. The native device is called on those, so it is timed
+there: some candidates that win on aligned arrays take twice as long."""
+
 VIEW_ALIGNMENT = 4096
 
 

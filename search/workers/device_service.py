@@ -15,7 +15,7 @@ from loopwright.backends.device import Device
 from loopwright.backends.devices import open_runtime
 from loopwright.backends.limits import bytes_to_evict
 from loopwright.backends.program import Program
-from loopwright.backends.runtime import VIEW_ALIGNMENT, Buffer, Runtime
+from loopwright.backends.runtime import NUMPY_OFFSET, VIEW_ALIGNMENT, Buffer, Runtime
 from loopwright.search.measurement import Cause, Measurement
 from loopwright.search.workers.cases import Case, by_member, compare, poison, same_bytes
 from loopwright.search.workers.spilling import in_parts, joined, release
@@ -24,10 +24,6 @@ DEVICE_SERVICE = f"{__name__}.DeviceService"
 GUARD_BYTES = 16 * VIEW_ALIGNMENT
 SLOW_RUN = 0.5
 """Seconds. A run this long is its own warm-up."""
-
-_NUMPY_OFFSET = 16
-"""Bytes into a cache line at which NumPy's large arrays start. The native device is called on those, so it is timed
-there: some candidates that win on aligned arrays take twice as long."""
 
 _MOVED = 1 << 20
 """Elements that go to the device, or come back, at a time."""
@@ -106,7 +102,7 @@ class _CaseMemory:
 
     def __init__(self, runtime: Runtime, case: Case) -> None:
         self._runtime = runtime
-        offset = _NUMPY_OFFSET if runtime.device.target == "c" else 0
+        offset = NUMPY_OFFSET if runtime.device.target == "c" else 0
         # Around inputs lie NaNs, which spoil what is computed from a stray read. Around each output lies a finite
         # pattern of its own, which a stray copy or `+=` cannot leave as it was.
         self.arrays = {

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from loopwright.backends.runtime import NUMPY_OFFSET
 from loopwright.ir.domains import sides
 from loopwright.kernels.planning.blocks import PAGE_BYTES, is_far, near_bytes
 from loopwright.kernels.planning.derived.attempt import Attempt
@@ -73,7 +74,7 @@ class TimeTiles(_Tiles):
         """Whether the usual plan, a launch for each sweep, would wait for its launches or for memory."""
         shape = "diamond" if nest.free.issuperset(own[1] for own in paths if own[1:]) else "wavefront"
         usual: dict[str, Any] = {"shape": shape, "steps": 16, "run": 0, "depth": 0, "unroll": 1}
-        usual["rows"] = 2 if self.rows else 1
+        usual["rows"], usual["phase"] = 2 if self.rows else 1, self._phase(s)
         if not others:
             usual["height"] = 8 * _ITEMS if self.is_gpu else _power_near(min(extent / cores, room / 8), 64, 4096)
             usual["unroll"] = 1 if self.is_gpu else 4
@@ -90,7 +91,7 @@ class TimeTiles(_Tiles):
             wishes = [low, {"height": usual["height"] // 2, "run": 2 * usual["run"]}, {"height": usual["height"] * 2}]
         self.offer(
             usual,
-            wishes,
+            [*wishes, {"phase": 0}],
             height=[usual["height"] * 2**power // 4 for power in range(5)],
             rows=[1, 2, 4] * bool(self.rows),
             unroll=[1, 2, 4] * (not self.is_gpu),
@@ -99,8 +100,19 @@ class TimeTiles(_Tiles):
             depth=[usual["depth"] * 2**power // 2 for power in range(4)],
         )
 
+    def _phase(self, s: Schedule) -> int:
+        """The shift along a row that keeps the stores to NumPy's arrays within cache lines, if one does."""
+        nest = self.nest
+        stores = [use for use in nest.hot.uses if use.is_write]
+        is_numpy = all(use.array in s._flat.arg_dict and nest.footprint(use) > near_bytes(s.device) for use in stores)
+        strides = (stride for use in stores for iname, stride in use.strides.items() if iname not in self.lanes)
+        is_whole = all(stride % self.width == 0 for stride in strides)
+        return NUMPY_OFFSET // nest.itemsize % self.width if is_whole and is_numpy and s.device.target == "c" else 0
+
     def build(self, attempt: Attempt, params: Params) -> None:
         time, first, *others = self.path
+        if params["phase"]:
+            attempt.tried("", Schedule.shift, ",".join(self.lanes), params["phase"])
         inner = {iname: params["run" if iname == others[-1] else "depth"] for iname in others}
         inner = {iname: length for iname, length in inner.items() if length}
         if params["shape"] == "diamond":
