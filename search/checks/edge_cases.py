@@ -167,7 +167,7 @@ class EdgeCases:
         return dataclasses.replace(case, expected=expected)
 
     def with_lost_digits(self, case: Case, *, is_generated: bool) -> Case:
-        """`case` with room for the results that are all rounding. Inputs that we made up may be singular too."""
+        """`case` with room for the results that lose digits. Inputs that we made up may be singular too."""
         runs = self._rounded(case, range(TURNS))
         return with_lost_digits(case, runs, self._roundoff, is_generated and self._has_poles) if runs else case
 

@@ -151,7 +151,7 @@ class Oracle:
         """Do what was too costly until a candidate failed, if `seconds` allow. Says whether anything changed.
 
         A slow oracle gives each element its own tolerance: one scale for a whole output is too tight where sums cancel.
-        And the elements that hang on a last bit are found, and those that are all rounding.
+        And the elements that hang on a last bit are found, and those that lose digits to rounding.
         """
         before = self._client.cases[MAIN]
         if (slow := self._slow) and MOST_RERUNS * slow.seconds <= seconds:

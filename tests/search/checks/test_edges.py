@@ -206,3 +206,12 @@ def test_a_result_that_is_all_rounding_turns_no_candidate_away(checker, result):
     assert verdict(cancelled("x[i] - (x[i]/7)*7", " + (1e-9 if n < 9 else 0)")).startswith("y[")
     if "rest" not in result:
         assert verdict(cancelled("1e-9*x[i]")).startswith("out[")
+
+
+def test_a_kernel_that_amplifies_its_own_rounding_turns_no_candidate_away(checker):
+    def amplified(third):
+        return line(f"<> third = {third}\nout[i] = x[i] + 1e6*(3*third - x[i])", np.float64)
+
+    verdict = checker(amplified("x[i]/3"), {"n": 40})
+    assert verdict(amplified("(x[i]/21)*7")) == "ok"
+    assert verdict(amplified("x[i]/3.000000001")).startswith("out[")
