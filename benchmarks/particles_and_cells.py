@@ -7,7 +7,6 @@ A row whose package is not installed is left out.
 
 from __future__ import annotations
 
-import argparse
 import copy
 import ctypes
 import shutil
@@ -21,6 +20,7 @@ import loopy as lp
 import numpy as np
 import pyopencl as cl
 import pyopencl.array
+from command_line import parser_for
 from particles_and_cells_cases import CASES, Case, parts
 from placement import Place
 from timing import alternate
@@ -115,13 +115,8 @@ def row(name: str, case: Case, queue: cl.CommandQueue, search: dict[str, Any]) -
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("rows", nargs="*", metavar="ROW", help=f"any of {', '.join(CASES)}")
-    parser.add_argument("--time-limit", type=float, default=60, help="seconds for each search")
-    parser.add_argument("--budget", type=int, help="the most candidates in each search")
+    parser = parser_for(__doc__, CASES)
     options = parser.parse_args()
-    if strangers := sorted(set(options.rows) - CASES.keys()):
-        parser.error(f"no row {strangers[0]!r}. The rows are {', '.join(CASES)}.")
     place = Place("opencl")
     queue = place.queue
     print(f"{Place('native')}. sumpy runs on {place}.\n")
