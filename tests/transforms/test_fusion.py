@@ -153,12 +153,15 @@ def test_a_value_that_outlives_a_time_step_stays():
     assert [each.name for each in plain.fuse_nests("t,y", {"j": 4}).program().temporaries] == ["t"]
 
 
-def test_a_tile_is_not_taken_for_fresh_in_a_loop_that_is_fused_later():
+def test_a_tile_is_not_taken_for_fresh_in_a_loop_that_is_fused_later(native):
     statements = "t[a,b] = x[a,b]\ny[i,j] = t[i,j] + (t[i,j-1] if j > 0 else 0)"
     plain = chain(["[a,b]: 0<=a<n and 0<=b<8", "[i,j]: 0<=i<n and 0<=j<8"], statements, {"x,y": "n,8"}, {"t": "n,8"})
     s = plain.fuse_nests("t,y", {"i": 1}).fuse("b", "j")
     with pytest.raises(lw.IllegalStep):
-        s.tag(b="g.0")
+        s.reverse("b")
+    shared, x = s.tag(b="g.0"), numbers(3, 8)
+    assert len(shared.program().functions) == 2
+    np.testing.assert_array_equal(unoptimised(shared)(x=x)["y"], x + np.pad(x[:, :-1], [(0, 0), (1, 0)]))
 
 
 @pytest.mark.parametrize(
