@@ -9,7 +9,7 @@ import numpy as np
 
 from loopwright.backends.arguments import ArrayLayout, layout_of
 from loopwright.backends.program import WIDEST_VECTOR, Array
-from loopwright.common.dtypes import number_kind
+from loopwright.common.dtypes import make_known, number_kind
 from loopwright.common.errors import InputError
 
 
@@ -88,7 +88,10 @@ def check_no_gradient(array: Array, tensor: Any) -> None:
 def as_numpy(tensor: Any) -> np.ndarray:
     """A tensor on the CPU, in the same memory. PyTorch passes bfloat16 to NumPy only as bits."""
     torch = sys.modules["torch"]
-    return tensor.view(torch.int16).numpy().view("bfloat16") if tensor.dtype == torch.bfloat16 else tensor.numpy()
+    if tensor.dtype != torch.bfloat16:
+        return tensor.numpy()
+    make_known("bfloat16")
+    return tensor.view(torch.int16).numpy().view("bfloat16")
 
 
 def as_tensor(host: np.ndarray) -> Any:

@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 
 from loopwright.backends.device import Target
+from loopwright.common.dtypes import make_known
 from loopwright.common.errors import InputError
 
 Formula = str
@@ -72,6 +73,13 @@ class Typed:
     dtype: str
     """NumPy's name for a number. A struct has ``V`` and its size in bytes, as in ``V8``, and `members`."""
     members: tuple["Member", ...] = field(default=(), metadata=_ADDED)
+
+    def __post_init__(self) -> None:
+        make_known(self.dtype)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        make_known(self.dtype)
 
     @functools.cached_property
     def numpy_dtype(self) -> np.dtype:

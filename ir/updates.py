@@ -11,7 +11,7 @@ import pymbolic.primitives as p
 from loopy.library import reduction
 from loopy.symbolic import LinearSubscript, TypeCast
 
-from loopwright.common.dtypes import BFLOAT16, number_kind
+from loopwright.common.dtypes import is_bfloat16, number_kind
 from loopwright.ir.linear import Expr, rewritten
 from loopwright.ir.statements import Instruction, array_name, value_of
 from loopwright.ir.value_types import BOOL, FLOAT64, INT32, KEEP_INTEGERS, operands_of
@@ -22,7 +22,7 @@ _TESTS = (p.Comparison, p.LogicalAnd, p.LogicalOr, p.LogicalNot)
 
 def identity(operation: str, dtype: np.dtype) -> Expr:
     """What changes no total. For floats that is -0 in a sum, and NaN in a minimum or maximum, which pass over NaNs."""
-    dtype = np.dtype(np.float32) if dtype == BFLOAT16 else dtype  # loopy has no numbers of that type.
+    dtype = np.dtype(np.float32) if is_bfloat16(dtype) else dtype  # loopy has no numbers of that type.
     if operation == "product":
         return dtype.type(1)
     if operation == "sum":

@@ -14,7 +14,7 @@ import pymbolic.primitives as p
 from loopy.symbolic import Reduction, TypeCast
 from numpy.typing import DTypeLike
 
-from loopwright.common.dtypes import is_half, number_kind
+from loopwright.common.dtypes import is_half, make_known, number_kind
 from loopwright.common.errors import InputError
 from loopwright.ir.linear import Arithmetic
 from loopwright.kernels.common import normal
@@ -178,6 +178,7 @@ def _result_type(
     if casting not in get_args(Casting):
         raise InputError(f"casting must be one of {', '.join(map(repr, get_args(Casting)))}, not {casting!r}")
     every = [*known, *([] if stored is None else [stored])]
+    make_known(asked)
     try:
         result = np.dtype(asked) if asked is not None else np.result_type(*every) if every else np.dtype(np.float32)
     except TypeError:

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from loopwright.common.dtypes import make_known
 from loopwright.common.errors import InputError, unknown
 from loopwright.kernels.problem import Problem
 
@@ -31,6 +32,7 @@ class Entry:
             if key not in self.defaults:
                 raise InputError(f"{self.name} has {unknown('setting', key, self.defaults)}")
         checked = self.defaults | {key: self._checked(key, value) for key, value in settings.items()}
+        make_known(checked.get("dtype"))
         return dataclasses.replace(self.build(**checked), name=self.name, settings=checked)
 
     def _checked(self, key: str, value: Any) -> Any:

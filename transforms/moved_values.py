@@ -15,7 +15,7 @@ import numpy as np
 import pymbolic.primitives as p
 from loopy.symbolic import LinearSubscript, Reduction, TypeCast
 
-from loopwright.common.dtypes import BFLOAT16
+from loopwright.common.dtypes import is_bfloat16
 from loopwright.common.errors import InputError
 from loopwright.ir.arithmetic import explicit, starts_narrow
 from loopwright.ir.interface import size_names
@@ -55,7 +55,7 @@ def converted(expr: Expr, dtype: np.dtype) -> Expr:
     """As a variable of `dtype` would hold it. loopy casts to numbers only."""
     if dtype.kind == "b":
         return expr if isinstance(expr, p.Comparison) else p.Comparison(expr, "!=", 0)
-    return expr if dtype.names else TypeCast(working(dtype) if dtype == BFLOAT16 else dtype, expr)
+    return expr if dtype.names else TypeCast(working(dtype) if is_bfloat16(dtype) else dtype, expr)
 
 
 def counter_type(types: Types, counter: Expr, place: np.dtype) -> np.dtype:

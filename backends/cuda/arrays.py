@@ -16,6 +16,7 @@ from loopwright.backends.limits import only
 from loopwright.backends.numpy_arrays import as_numpy, as_tensor, check_no_gradient, is_tensor
 from loopwright.backends.program import Array, Program
 from loopwright.backends.sizes import Sizes
+from loopwright.common.dtypes import make_known
 from loopwright.common.errors import InputError
 
 # Never unloaded: a launch may still be queued, or be part of a graph that the caller has captured.
@@ -76,6 +77,7 @@ class TorchCaller(LibraryCaller):
         """The values of a conjugate or negative view differ from what is in its memory."""
         check_no_gradient(array, value)
         name, kind = array.name, str(value.dtype).removeprefix("torch.")
+        make_known(kind)
         if kind not in np.sctypeDict or kind.startswith(("float8", "float4", "complex32")):
             raise InputError(f"{name!r} has dtype {kind}, which no kernel takes. Convert it with {name}.float().")
         strides = tuple(stride * value.element_size() for stride in value.stride())

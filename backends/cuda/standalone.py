@@ -31,6 +31,7 @@ from loopwright.backends.numpy_arrays import is_tensor, pack, unpack
 from loopwright.backends.program import Array, Program
 from loopwright.backends.sizes import Sizes, row_major
 from loopwright.backends.standalone import PORTFOLIO, SOURCES, ExportedKernel
+from loopwright.common.dtypes import make_known
 from loopwright.common.errors import InputError
 
 _in_use: set["_InterfaceCaller"] = set()
@@ -56,7 +57,8 @@ def _interface_signature(value: Any) -> tuple[ArrayLayout, bool]:
     shape, dtype = tuple(described["shape"]), np.dtype(described["typestr"])
     if dtype.kind == "V":  # Of a struct or a bfloat16, the interface names only the size.
         own = getattr(value, "dtype", dtype)
-        dtype = np.dtype(str(own).removeprefix("torch.")) if is_tensor(value) else own
+        make_known(kind := str(own).removeprefix("torch."))
+        dtype = np.dtype(kind) if is_tensor(value) else own
     strides = tuple(described.get("strides") or (step * dtype.itemsize for step in row_major(shape)))
     is_lazy = getattr(value, "is_conj", bool)() or getattr(value, "is_neg", bool)()
     return ArrayLayout(shape, strides, dtype), not is_lazy

@@ -11,7 +11,7 @@ import numpy as np
 from loopwright.backends.program import NARROW_INDEX_MACRO
 from loopwright.codegen import tree as t
 from loopwright.codegen.printers import dialects, structs
-from loopwright.common.dtypes import BFLOAT16, number_kind
+from loopwright.common.dtypes import is_bfloat16, number_kind
 from loopwright.ir.linear import signed_sum
 from loopwright.ir.loops import Kind
 from loopwright.ir.names import file_scope_identifier, identifier
@@ -41,7 +41,7 @@ _FLOATS = {2: "half", 4: "float", 8: "double"}
 
 def short_name(dtype: np.dtype, width: int = 1) -> str:
     """OpenCL's name for a type, such as ``uint4``."""
-    if dtype == BFLOAT16:
+    if is_bfloat16(dtype):
         return "bfloat" if width == 1 else f"bfloat{width}"
     name = _FLOATS[dtype.itemsize] if dtype.kind == "f" else "u" * (dtype.kind == "u") + _INTEGERS[dtype.itemsize]
     return name if width == 1 else f"{name}{width}"

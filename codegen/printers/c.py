@@ -14,7 +14,7 @@ from loopwright.backends.program import C_TYPES
 from loopwright.codegen import tree as t
 from loopwright.codegen.printers import c_entry, c_maths, c_prelude, c_vectors, dialects
 from loopwright.codegen.printers.base import INDEX, Printer, declarator, indented, short_name
-from loopwright.common.dtypes import BFLOAT16, is_half
+from loopwright.common.dtypes import is_bfloat16, is_half
 from loopwright.ir.loops import Kind
 from loopwright.ir.names import identifier
 from loopwright.ir.storage import Storage
@@ -62,7 +62,7 @@ class C(Printer):
         return [f"#pragma GCC unroll {min(count, _MOST_UNROLLED)}"] if count else []
 
     def number_type(self, dtype: np.dtype, width: int) -> str:
-        if dtype == BFLOAT16:
+        if is_bfloat16(dtype):
             return self.helper("lw_bfloat16", c_prelude.BFLOAT16)
         if is_half(dtype):
             return self.helper("lw_half", c_prelude.HALF)

@@ -9,7 +9,7 @@ import numpy as np
 
 from loopwright.codegen.printers import c_prelude
 from loopwright.codegen.printers.base import short_name
-from loopwright.common.dtypes import BFLOAT16, is_half
+from loopwright.common.dtypes import is_bfloat16, is_half
 
 if TYPE_CHECKING:
     from loopwright.codegen.printers.c import C
@@ -54,7 +54,7 @@ def _computed(stored: np.dtype) -> np.dtype:
 
 
 def read(c: C, stored: np.dtype, pointer: str, width: int) -> str:
-    if stored == BFLOAT16:
+    if is_bfloat16(stored):
         c.type(stored)
         if width == 1:
             return f"lw_from_bfloat16(*({pointer}))"
@@ -78,8 +78,8 @@ def read(c: C, stored: np.dtype, pointer: str, width: int) -> str:
     return f"{c.function(f'lw_load_half{width}', vector, 'const lw_half *at', *body)}({pointer})"
 
 
-def _write_bfloat16(c: C, pointer: str, text: str, width: int) -> str:
-    kind = c.type(BFLOAT16)
+def _write_bfloat16(c: C, stored: np.dtype, pointer: str, text: str, width: int) -> str:
+    kind = c.type(stored)
     if width == 1:
         return f"*({pointer}) = lw_to_bfloat16({text});"
     bits = c.type(_UINT32, width)
@@ -90,8 +90,8 @@ def _write_bfloat16(c: C, pointer: str, text: str, width: int) -> str:
 
 
 def write(c: C, stored: np.dtype, pointer: str, text: str, width: int) -> str:
-    if stored == BFLOAT16:
-        return _write_bfloat16(c, pointer, text, width)
+    if is_bfloat16(stored):
+        return _write_bfloat16(c, stored, pointer, text, width)
     if stored != _HALF:
         return f"*({c.unaligned(stored, width)} *) ({pointer}) = {text};" if width > 1 else f"*({pointer}) = {text};"
     c.type(stored)

@@ -9,7 +9,7 @@ from loopwright.codegen import tree as t
 from loopwright.codegen.printers import dialects
 from loopwright.codegen.printers.base import Printer, declarator, short_name
 from loopwright.codegen.printers.opencl_inline import any_lane, written_out
-from loopwright.common.dtypes import BFLOAT16, is_half
+from loopwright.common.dtypes import is_bfloat16, is_half
 from loopwright.ir.loops import Kind
 from loopwright.ir.storage import Storage
 from loopwright.ir.value_types import VECTOR_TYPES, is_vector_type
@@ -78,7 +78,7 @@ class OpenCL(Printer):
     def number_type(self, dtype: np.dtype, width: int) -> str:
         if dtype == np.float64:
             self._enable("cl_khr_fp64")
-        return short_name(_BFLOAT16_BITS if dtype == BFLOAT16 else dtype, width)
+        return short_name(_BFLOAT16_BITS if is_bfloat16(dtype) else dtype, width)
 
     def _enable(self, extension: str) -> None:
         self.helper(extension, f"#pragma OPENCL EXTENSION {extension} : enable")
@@ -128,7 +128,7 @@ class OpenCL(Printer):
         return f"__{storage.space}, {kind}, {width}"
 
     def _read(self, storage: Storage, pointer: str, width: int) -> str:
-        if storage.real == BFLOAT16:
+        if is_bfloat16(storage.real):
             lanes, bits = width if width > 1 else "", self._read(replace(storage, dtype=_BFLOAT16_BITS), pointer, width)
             return f"as_float{lanes}(convert_uint{lanes}({bits}) << 16)"
         if is_half(storage.real):
@@ -136,7 +136,7 @@ class OpenCL(Printer):
         return f"LW_LOAD({self._vector_access(storage, width)}, {pointer})" if width > 1 else f"*({pointer})"
 
     def _write(self, storage: Storage, pointer: str, text: str, width: int) -> str:
-        if storage.real == BFLOAT16:
+        if is_bfloat16(storage.real):
             return self._write(replace(storage, dtype=_BFLOAT16_BITS), pointer, self._rounded(text, width), width)
         if is_half(storage.real):
             return f"vstore_half{width if width > 1 else ''}({text}, 0, {pointer});"

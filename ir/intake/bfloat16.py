@@ -6,7 +6,7 @@ import loopy as lp
 import numpy as np
 from loopy.tools import LoopyKeyBuilder
 
-from loopwright.common.dtypes import BFLOAT16
+from loopwright.common.dtypes import is_bfloat16
 from loopwright.ir.variables import declared_dtype, variables_of
 
 # A kernel's hash goes through this class, which looks for a method by the name of each type that it meets.
@@ -17,13 +17,14 @@ def in_disguise(
     transform: Callable[[lp.TranslationUnit], lp.TranslationUnit], unit: lp.TranslationUnit
 ) -> lp.TranslationUnit:
     """Apply `transform` with float16 in place of bfloat16, or float32 where the kernel has both."""
-    hidden = _having(unit, BFLOAT16)
-    if not hidden:
+    dtypes = map(declared_dtype, (v for v in variables_of(unit.default_entrypoint) if v.dtype))
+    if (own := next(filter(is_bfloat16, dtypes), None)) is None:
         return transform(unit)
+    hidden = _having(unit, own)
     if _having(unit, np.dtype(np.float16)):
-        return _retyped(transform(_retyped(unit, hidden, np.dtype(np.float32))), hidden, BFLOAT16)
+        return _retyped(transform(_retyped(unit, hidden, np.dtype(np.float32))), hidden, own)
     result = transform(_retyped(unit, hidden, np.dtype(np.float16)))
-    return _retyped(result, _having(result, np.dtype(np.float16)), BFLOAT16)
+    return _retyped(result, _having(result, np.dtype(np.float16)), own)
 
 
 def _having(unit: lp.TranslationUnit, dtype: np.dtype) -> set[str]:

@@ -2,6 +2,8 @@
 
 import importlib.util
 import pickle
+import subprocess
+import sys
 
 import loopy as lp
 import numpy as np
@@ -95,3 +97,18 @@ def test_the_checks_know_its_rounding_and_reach_its_branches(device):
     assert "within" in verdict(capped("3.1f*x[i]"))
     assert "never written" in verdict(capped(first=1))
     assert " on " in verdict(capped(cap=60))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "use",
+    [
+        "pickle.load(sys.stdin.buffer).arrays[0].numpy_dtype",
+        "lw.kernels.get('gemm', m=2, n=2, k=2, dtype='bfloat16').inputs()['a'].dtype",
+    ],
+)
+def test_ml_dtypes_is_imported_only_where_the_name_comes_up(use):
+    start = "import pickle, sys, loopwright as lw, loopwright.search.workers.build_service"
+    command = [sys.executable, "-c", f"{start}; print('ml_dtypes' in sys.modules, {use})"]
+    program = Program.from_json(scaling().program("c").to_json())
+    assert subprocess.run(command, input=pickle.dumps(program), capture_output=True).stdout == b"False bfloat16\n"

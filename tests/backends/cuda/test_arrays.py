@@ -5,11 +5,11 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from ml_dtypes import bfloat16
 from stepping import numbers, schedule
 
 import loopwright as lw
 from loopwright.backends.call import Compiled
-from loopwright.common.dtypes import BFLOAT16
 
 pytestmark = pytest.mark.gpu
 IS_STAND_IN = "STAND_IN_FOLDER" in os.environ
@@ -103,7 +103,7 @@ def test_a_call_can_be_captured_in_a_pytorch_graph(scale):
 
 
 def test_pytorchs_bfloat16_is_taken_and_autograd_hears_of_writes(gpu):
-    torch, scale = torch_on_gpu(), scaling(BFLOAT16).compile(gpu)
+    torch, scale = torch_on_gpu(), scaling(np.dtype(bfloat16)).compile(gpu)
     a, b, out = (torch.randn(*shape, device="cuda").bfloat16() for shape in ((3, 40), (40,), (3, 40)))
     loss = (torch.ones_like(out, requires_grad=True) * out).sum()
     assert torch.equal(scale(alpha=2, a=a, b=b, out=out)["out"], 2 * a + b)

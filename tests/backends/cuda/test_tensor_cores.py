@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import random_sequences
+from ml_dtypes import bfloat16
 from random_sequences import Runner, difference
 from stepping import numbers, schedule
 
@@ -16,7 +17,6 @@ from loopwright.backends.limits import check_limits
 from loopwright.backends.profiles import EMULATOR
 from loopwright.codegen.lower import fragments
 from loopwright.codegen.printers import cuda_warps
-from loopwright.common.dtypes import BFLOAT16
 from loopwright.kernels.planning.derived import derive
 
 LOOPS = "{[i, j, l]: 0 <= i < m and 0 <= j < n and 0 <= l < k}"
@@ -93,9 +93,13 @@ def test_a_band_spreads_no_infinity_and_loses_no_weight(cuda):
 
 def test_a_factor_on_halves_keeps_single_precision(cuda):
     shapes = SHAPES | {"w": ("k", np.float32), "c": ("m, n", np.float32)}
-    s = small_product(BFLOAT16, "a[i,l] * w[l] * b[l,j]", shapes)
+    s = small_product(np.dtype(bfloat16), "a[i,l] * w[l] * b[l,j]", shapes)
     assert "tf32" not in s.code("cuda")
-    a, b, w = numbers(9, 21, dtype=BFLOAT16), numbers(21, 9, dtype=BFLOAT16), np.linspace(1, 2, 21, dtype=np.float32)
+    a, b, w = (
+        numbers(9, 21, dtype=np.dtype(bfloat16)),
+        numbers(21, 9, dtype=np.dtype(bfloat16)),
+        np.linspace(1, 2, 21, dtype=np.float32),
+    )
     np.testing.assert_allclose(s.compile(cuda)(a=a, b=b, w=w)["c"], a.astype("f8") * w @ b.astype("f8"), atol=1e-4)
 
 
