@@ -98,6 +98,18 @@ def tied_groups(inames: Iterable[str], ties: Iterable[Set[str]]) -> list[set[str
     return groups
 
 
+def without_loops(domain: Domain, gone: Collection[str]) -> Domain | None:
+    """What a domain says of its other loops, as `Domains` reads it."""
+    inames, names = domain_inames(domain), [*domain_inames(domain), *domain_parameters(domain)]
+    if set(names).isdisjoint(gone):
+        return domain
+    if not (rest := [iname for iname in inames if iname not in gone]):
+        return None
+    conditions, loops = conditions_of(domain), {*inames, *(name for name in names if name in gone)}
+    idle = set().union(*(g for g in tied_groups(loops, (c.names for c in conditions)) if g.isdisjoint(rest)))
+    return Region.all_of(c.region for c in conditions if c.names.isdisjoint(idle)).without(gone).to_domain(rest)
+
+
 def sides(region: Region, iname: str) -> tuple[list[Condition], list[Condition]]:
     """The lower and the upper sides of a region's hull along one loop."""
     found = region.hull().conditions()

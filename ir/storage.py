@@ -26,6 +26,7 @@ from loopwright.ir.variables import dtype_of
 Space = Literal["value", "global", "constant", "local", "private"]
 
 _SPACES: dict[lp.AddressSpace | type[lp.auto], Space] = {
+    lp.auto: "private",  # loopy leaves open the place of a temporary that nothing writes.
     lp.AddressSpace.GLOBAL: "global",
     lp.AddressSpace.LOCAL: "local",
     lp.AddressSpace.PRIVATE: "private",

@@ -75,7 +75,9 @@ class Lowering:
         region = self.domains.region([*counters, loop.iname])
         if computed := sorted(region.names & self.knl.temporary_variables.keys()):
             raise BuildError(f"loop {loop.iname} holds a global barrier, so it cannot depend on data ({computed[0]})")
-        start, stop = (interface.formula(limit(side, loop.iname) if side else 0) for side in sides(region, loop.iname))
+        if not all(ends := sides(region, loop.iname)) and not region.is_empty:
+            raise BuildError(f"loop {loop.iname} has no {'upper' if ends[0] else 'lower'} bound")
+        start, stop = (interface.formula(limit(side, loop.iname) if side else 0) for side in ends)
         return HostLoop(counter=loop.iname, start=start, stop=stop, body=self._plan(loop.body, (*counters, loop.iname)))
 
     def _launch(self, nodes: Sequence[Node], counters: tuple[str, ...]) -> Launch:

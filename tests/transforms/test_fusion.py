@@ -181,6 +181,15 @@ def test_a_tile_is_not_taken_for_fresh_once_its_nests_are_reordered(step, loop):
         s.reverse(loop)
 
 
+def test_tiles_of_a_split_loop_leave_the_outer_part_its_bounds(native):
+    plain = chain(["[i]: 1<=i<n"], "t[i] = 2*x[i]\ny[i] = t[i] + y[i-1]", {"x,y": "n"}, {"t": "n"})
+    s = plain.split("i", 3).fuse_nests("t,y", {"i_inner": 1})
+    assert lw.Schedule(s.kernel, {"n": 7}).extent("i_outer") == 3
+    x = numbers(7)
+    found = unoptimised(s.new_launch("y"))(x=x, y=2 * x)["y"]
+    np.testing.assert_array_equal(found, 2 * x.cumsum())
+
+
 def test_a_later_write_waits_for_the_reads_that_inlining_adds(native):
     statements = "t[i] = 2*x[i] {id=fill, dep=*}\ny[j] = t[n-1-j] {dep=fill}\nx[k] = 0 {dep=fill}"
     data = [

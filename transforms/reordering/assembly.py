@@ -16,9 +16,9 @@ from constantdict import constantdict
 from loopy.symbolic import Reduction, TypeCast
 
 from loopwright.common.errors import IllegalStep
-from loopwright.ir.domains import conditions_of, sides, tied_groups
+from loopwright.ir.domains import sides, without_loops
 from loopwright.ir.linear import Expr, Linear, names_in, rewritten
-from loopwright.ir.polyhedra import Condition, Domain, Region, domain_inames, domain_parameters
+from loopwright.ir.polyhedra import Condition, Domain, Region, domain_inames
 from loopwright.ir.prepare import with_wide_indices
 from loopwright.ir.statements import Instruction, all_loops
 from loopwright.ir.value_types import Types
@@ -60,7 +60,7 @@ class _Assembly:
 
     def schedule(self) -> Schedule:
         knl, outer = self.knl, self.nest.outer
-        kept = [rest for domain in knl.domains if (rest := _without(domain, self.gone)) is not None]
+        kept = [rest for domain in knl.domains if (rest := without_loops(domain, self.gone)) is not None]
         homes = [(n + 1, iname) for n, domain in enumerate(kept) for iname in domain_inames(domain) if iname in outer]
         at, parent = max(homes, default=(len(kept), None))
         nested = self._place(self.pieces, (), self.nest.context, parent)
@@ -202,15 +202,3 @@ class _Assembly:
             return p.Subscript(part.aggregate, index)
 
         return rewritten(expr, change)
-
-
-def _without(domain: Domain, gone: Collection[str]) -> Domain | None:
-    """What a domain says of its other loops, as `Domains` reads it."""
-    inames, names = domain_inames(domain), [*domain_inames(domain), *domain_parameters(domain)]
-    if set(names).isdisjoint(gone):
-        return domain
-    if not (rest := [iname for iname in inames if iname not in gone]):
-        return None
-    conditions, loops = conditions_of(domain), {*inames, *(name for name in names if name in gone)}
-    idle = set().union(*(g for g in tied_groups(loops, (c.names for c in conditions)) if g.isdisjoint(rest)))
-    return Region.all_of(c.region for c in conditions if c.names.isdisjoint(idle)).without(gone).to_domain(rest)

@@ -12,10 +12,10 @@ from constantdict import constantdict
 from pytools.tag import Tag
 
 from loopwright.common.errors import IllegalStep, StepError
-from loopwright.ir.domains import conditions_of, sides
+from loopwright.ir.domains import conditions_of, sides, without_loops
 from loopwright.ir.linear import Arithmetic, Expr, Linear, is_integer, rewritten, substituted
 from loopwright.ir.loops import kind_of
-from loopwright.ir.polyhedra import Domain, Region, domain_inames, domain_parameters
+from loopwright.ir.polyhedra import Region, domain_inames
 from loopwright.ir.statements import Instruction, all_loops, array_name, index_of
 from loopwright.ir.tags import Refilled, Skipping, Staged
 from loopwright.ir.variables import declared_dtype, known_shape
@@ -160,7 +160,7 @@ class _Fusion:
         fused = {insn.id: insn for stage in stages for insn in self._fused(stage)}
         insns = _in_sequence(self.level, stages, fused)
         used = frozenset().union(*(insn.dependency_names() for insn in insns))
-        domains = [domain for domain in map(self._without_old_loops, knl.domains) if domain is not None]
+        domains = [rest for domain in knl.domains if (rest := without_loops(domain, self.loops)) is not None]
         slabs = {iname: counts for iname, counts in knl.iname_slab_increments.items() if iname not in self.loops}
         knl = knl.copy(
             domains=domains + self.added,
@@ -179,13 +179,6 @@ class _Fusion:
         rest = (self.heirs.get(iname, iname) for iname in self.level.line.order if iname not in first)
         knl = unstaged(knl, self.tiling.chain.links if self.cuts else ())
         return pinned(knl.tagged(Skipping()), [*first, *(iname for iname in rest if iname in knl.all_inames())])
-
-    def _without_old_loops(self, domain: Domain) -> Domain | None:
-        if self.loops.isdisjoint([*domain_inames(domain), *domain_parameters(domain)]):
-            return domain
-        left = [iname for iname in domain_inames(domain) if iname not in self.loops]
-        kept = (condition.region for condition in conditions_of(domain) if not condition.names & self.loops)
-        return Region.all_of(kept).to_domain(left) if left else None
 
     def _loops_of(self, stage: Stage, old: Sequence[str]) -> tuple[list[str], frozenset[Expr]]:
         """Its new loops, and the tests beyond their bounds that keep it to the iterations that it had."""
