@@ -160,7 +160,7 @@ class _Fusion:
         fused = {insn.id: insn for stage in stages for insn in self._fused(stage)}
         insns = _in_sequence(self.level, stages, fused)
         used = frozenset().union(*(insn.dependency_names() for insn in insns))
-        domains = [rest for domain in knl.domains if (rest := without_loops(domain, self.loops)) is not None]
+        domains = [left for domain in knl.domains if (left := without_loops(domain, self.loops)) is not None]
         slabs = {iname: counts for iname, counts in knl.iname_slab_increments.items() if iname not in self.loops}
         knl = knl.copy(
             domains=domains + self.added,
