@@ -57,7 +57,7 @@ def layout(
             raise IllegalStep(f"{array} has initial values or shares its storage, so its layout is fixed")
         changed = variable.copy(shape=padded, dim_tags=strides, storage_shape=None)
         return knl.copy(temporary_variables={**knl.temporary_variables, array: changed})
-    if any(is_atomic(insn, array) for insn, _ in uses_of(knl, array)):
+    if array in knl.get_written_variables() and any(is_atomic(insn, array) for insn, _ in uses_of(knl, array)):
         raise IllegalStep(f"{array} is used atomically, which a copy cannot be")
     name, space = new_name(knl, name, f"{array}_copy"), lp.AddressSpace.GLOBAL
     copy = lp.TemporaryVariable(name, variable.dtype, shape=padded, dim_tags=strides, address_space=space)
