@@ -152,7 +152,8 @@ def outlines(s: Schedule) -> Iterator[Outline]:
         if isinstance(node, Loop) and (insns := instructions([node])):
             is_plain = all(kind_of(knl, iname) is Kind.PLAIN for iname in all_loops(*insns))
             if is_plain and all(isinstance(insn, lp.Assignment) for insn in insns):
-                yield _stencil_in_batch(Outline(s, node.iname, insns)) or Outline(s, node.iname, insns)
+                outline = Outline(s, node.iname, insns)
+                yield _stencil_in_batch(outline) or outline
 
 
 def _stencil_in_batch(outline: Outline) -> Outline | None:
